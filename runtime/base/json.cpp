@@ -1,0 +1,42 @@
+#include "runtime/base/json.h"
+
+#include <fmt/core.h>
+
+namespace hotrow {
+namespace {
+
+constexpr int max_depth = 64;
+
+// Copying and printing a document recurse. The parser's own callback could count depth, but in quadratic time.
+bool nests_too_deeply(std::string_view text) {
+  int depth = 0;
+  bool quoted = false;
+  for (size_t i = 0; i < text.size() && depth <= max_depth; ++i) {
+    const char c = text[i];
+    if (c == '\\') ++i;
+    if (c == '"') quoted = !quoted;
+    if (!quoted) depth += static_cast<int>(c == '[' || c == '{') - static_cast<int>(c == ']' || c == '}');
+  }
+  return depth > max_depth;
+}
+
+}  // namespace
+
+Json parse_json(std::string_view text, std::string_view origin, std::string_view fix) {
+  if (nests_too_deeply(text)) {
+    throw Error(fmt::format("{}: JSON is nested more than {} levels deep", origin, max_depth), std::string(fix));
+  }
+  try {
+    return Json::parse(text);
+  } catch (const Json::exception& error) {
+    throw_json_error(error, origin, fix);
+  }
+}
+
+void throw_json_error(const Json::exception& error, std::string_view origin, std::string_view fix) {
+  std::string_view detail = error.what();
+  detail.remove_prefix(detail.find(' ') + 1);  // the library's "[json.exception...]" tag
+  throw Error(fmt::format("{}: invalid JSON: {:.200}", origin, detail), std::string(fix));
+}
+
+}  // namespace hotrow

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string_view>
+
+#include "runtime/base/error.h"
+
+namespace hotrow {
+
+using Json = nlohmann::json;
+
+// Parses `text`, which may start with a BOM. `origin` names it in errors, and `fix` is their advice.
+// Nesting deeper than 64 levels is refused.
+Json parse_json(std::string_view text, std::string_view origin, std::string_view fix);
+
+[[noreturn]] void throw_json_error(const Json::exception& error, std::string_view origin, std::string_view fix);
+
+// Returns `read(document)`. A missing key or a value of the wrong type becomes an Error that names `origin`.
+template <class Read>
+auto read_json(std::string_view text, std::string_view origin, std::string_view fix, Read read) {
+  try {
+    return read(parse_json(text, origin, fix));
+  } catch (const Json::exception& error) {
+    throw_json_error(error, origin, fix);
+  }
+}
+
+}  // namespace hotrow

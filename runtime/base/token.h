@@ -1,0 +1,9 @@
+#pragma once
+
+#include <cstdint>
+
+namespace hotrow {
+
+using Token = int32_t;
+
+}  // namespace hotrow

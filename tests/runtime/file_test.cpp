@@ -1,0 +1,33 @@
+#include "runtime/base/file.h"
+
+#include <doctest/doctest.h>
+#include <fcntl.h>
+
+#include "runtime/base/json.h"
+#include "tests/support/helpers.h"
+
+namespace hotrow::test {
+
+TEST_CASE("an atomic write replaces the file and leaves nothing beside it") {
+  const TemporaryFolder folder;
+  write_file_atomically(folder.path() / "a", bytes_of("old"));
+  write_file_atomically(folder.path() / "a", bytes_of("newer"));
+  CHECK(read_file(folder.path() / "a", 5) == "newer");
+  CHECK(std::distance(std::filesystem::directory_iterator(folder.path()), {}) == 1);
+  CHECK(contains(error_of([&] { read_file(folder.path() / "a", 4); }), "larger than the limit"));
+}
+
+TEST_CASE("a full disk is named, before and during a write") {
+  const TemporaryFolder folder;
+  CHECK(contains(error_of([&] { require_disk_space(folder.path(), UINT64_MAX, "packing"); }), "packing needs"));
+  CHECK(contains(error_of([] { File("/dev/full", O_WRONLY).write_at(0, bytes_of("x")); }), "free some space"));
+}
+
+TEST_CASE("JSON may have a BOM, and its faults name the file") {
+  CHECK(parse_json("\xEF\xBB\xBF{\"a\":\r\n1}", "a.json", "").at("a") == 1);
+  CHECK(parse_json('"' + std::string(100, '[') + '"', "a.json", "").is_string());
+  CHECK(contains(error_of([] { parse_json("{", "a.json", ""); }), "a.json: invalid JSON"));
+  CHECK(contains(error_of([] { parse_json(std::string(100000, '['), "a.json", ""); }), "nested more than"));
+}
+
+}  // namespace hotrow::test
