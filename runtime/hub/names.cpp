@@ -1,0 +1,59 @@
+#include "runtime/hub/names.h"
+
+#include <algorithm>
+
+namespace hotrow::hub {
+namespace {
+
+bool is_name_character(char c) {
+  return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || c == '.' || c == '_' || c == '-';
+}
+
+// "--" separates the owner from the repository in the cache's folder names.
+bool is_id_part(std::string_view text) {
+  constexpr size_t longest = 96;
+  return is_plain_file_name(text) && text.size() <= longest && text.find("--") == std::string_view::npos;
+}
+
+bool is_revision(std::string_view text) {
+  for (size_t slash = text.find('/'); slash != std::string_view::npos; slash = text.find('/')) {
+    if (!is_plain_file_name(text.substr(0, slash))) return false;
+    text.remove_prefix(slash + 1);
+  }
+  return is_plain_file_name(text);
+}
+
+}  // namespace
+
+std::optional<ModelName> parse_model_name(std::string_view text) {
+  const size_t at = text.find('@');
+  const std::string_view id = text.substr(0, at);
+  const size_t slash = id.find('/');
+  if (slash == std::string_view::npos) return std::nullopt;
+  ModelName name{.owner = std::string(id.substr(0, slash)),
+                 .repository = std::string(id.substr(slash + 1)),
+                 .revision = std::string(at == std::string_view::npos ? "main" : text.substr(at + 1))};
+  if (!is_id_part(name.owner) || !is_id_part(name.repository) || !is_revision(name.revision)) return std::nullopt;
+  return name;
+}
+
+bool is_hash(std::string_view text) {
+  return (text.size() == sha1_digits || text.size() == sha256_digits) &&
+         text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
+}
+
+bool is_plain_file_name(std::string_view text) {
+  constexpr size_t longest = 200;  // leaves room for a suffix in the 255 bytes that file systems allow
+  return !text.empty() && text.size() <= longest && text.front() != '.' && text.front() != '-' &&
+         std::all_of(text.begin(), text.end(), is_name_character);
+}
+
+std::string printable(std::string_view text) {
+  constexpr size_t longest = 100;
+  std::string shown(text.substr(0, longest));
+  std::replace_if(
+      shown.begin(), shown.end(), [](char c) { return c < ' ' || c > '~'; }, '?');
+  return shown;
+}
+
+}  // namespace hotrow::hub

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+// Checks on the names that become parts of paths and URLs. None that passes needs escaping or can leave its folder.
+namespace hotrow::hub {
+
+struct ModelName {
+  std::string owner;
+  std::string repository;
+  std::string revision;  // a branch, tag or commit; may contain slashes
+
+  std::string id() const { return owner + "/" + repository; }
+};
+
+std::optional<ModelName> parse_model_name(std::string_view text);
+
+constexpr size_t sha1_digits = 40;
+constexpr size_t sha256_digits = 64;
+
+// A commit or a checksum, in lower-case hexadecimal.
+bool is_hash(std::string_view text);
+bool is_plain_file_name(std::string_view text);
+
+// A server's text, cut short and without control characters, for a message.
+std::string printable(std::string_view text);
+
+}  // namespace hotrow::hub
