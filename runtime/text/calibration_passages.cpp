@@ -137,7 +137,8 @@ static uint32_t checksum(const unsigned char *data, size_t length) {
     "sound. She thought of the quarrel at their mother's funeral, and of all the clever, unforgivable things she had "
     "said about the piano.\n\n\"Is he ill?\" she asked at last. \"You would tell me, wouldn't you?\"\n\n"
     "\"Ill? No.\" The man seemed to be struggling with a smile. \"But I'd straighten that hat, if I were you. "
-    "There's a wedding tomorrow, and he's been trying for three months to think how to invite you.\"",
+    "There's a wedding tomorrow, and he's been trying for three months to think how to invite you. Mind the rope, "
+    "now.\"",
 
     "长江是中国最长的河流，发源于青藏高原，最后在上海附近流入东海。沿岸土地肥沃，\n"
     "自古以来就是重要的水稻产区。近年来，许多城市开始治理污染。\n\n"

@@ -130,7 +130,8 @@ done
     "the old man's prize rose bed.\n\nNobody breathed. Grandfather had planted those bushes the year he came home "
     "from the war, and had once chased a tax collector down the lane for leaning on them. He came slowly across the "
     "yard, took off his jacket, and folded it over the fence.\n\n\"I always wondered why they did so well,\" he said. "
-    "\"Bring the lamp, child, and find me something to dig with. We shall be here until morning.\"",
+    "\"Bring the lamp, child, and find me something to dig with. We shall be here until morning, and the mule can pull "
+    "the bucket.\"",
 
     "学习一门外语需要时间和耐心。老师建议我们每天坚持阅读半个小时，\n"
     "遇到不认识的词先猜意思，然后再查字典。这个方法虽然简单，效果却很好。\n\n"
