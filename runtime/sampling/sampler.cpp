@@ -1,0 +1,150 @@
+#include "runtime/sampling/sampler.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "runtime/base/error.h"
+#include "runtime/base/units.h"
+
+namespace hotrow {
+namespace {
+
+constexpr float infinity = std::numeric_limits<float>::infinity();
+constexpr float largest = std::numeric_limits<float>::max();
+constexpr size_t max_repeat_last_n = size_t{1} << 24;
+constexpr size_t block = 64;  // scores that are ruled out together
+constexpr const char* broken_logits_fix = "the weights may be damaged: download or pack the model again";
+
+template <class Value>
+void require(bool valid, std::string_view flag, Value value, std::string_view range) {
+  if (valid) return;
+  throw UsageError(fmt::format("{} {} is out of range", flag, value), fmt::format("give {} {}", flag, range));
+}
+
+// NaN counts as above. The fixed length and the lack of branches let the compiler vectorise this.
+bool any_above(const float* scores, float threshold) {  // scores[block]
+  unsigned at_most = 0;
+  for (size_t i = 0; i < block; ++i) at_most += scores[i] <= threshold;
+  return at_most != block;
+}
+
+}  // namespace
+
+void validate(const SamplerOptions& options) {
+  require(std::isfinite(options.temperature) && options.temperature >= 0, "--temp", options.temperature,
+          "a positive number, or 0 for greedy decoding");
+  require(options.top_k >= 0, "--top-k", options.top_k, "a positive number, or 0 to keep all tokens");
+  require(options.top_p >= 0 && options.top_p <= 1, "--top-p", options.top_p, "a number from 0 to 1");
+  require(options.min_p >= 0 && options.min_p <= 1, "--min-p", options.min_p, "a number from 0 to 1");
+  require(std::isfinite(options.repeat_penalty) && options.repeat_penalty > 0, "--repeat-penalty",
+          options.repeat_penalty, "a positive number; 1 turns it off");
+  require(options.repeat_last_n <= max_repeat_last_n, "--repeat-last-n", options.repeat_last_n,
+          fmt::format("a number from 0 to {}", max_repeat_last_n));
+}
+
+Sampler::Sampler(const SamplerOptions& options, size_t vocabulary, std::vector<Token> banned)
+    : options_(options),
+      vocabulary_(vocabulary),
+      banned_(std::move(banned)),
+      scores_(round_up(vocabulary, block), -infinity),
+      random_(options.seed) {
+  validate(options);
+  std::erase_if(banned_, [&](Token token) { return static_cast<size_t>(token) >= vocabulary; });
+  recent_.reserve(options.repeat_last_n);
+  candidates_.reserve(vocabulary);
+}
+
+void Sampler::accept(Token token) {
+  if (recent_.size() < options_.repeat_last_n) {
+    recent_.push_back(token);
+  } else if (!recent_.empty()) {
+    recent_[oldest_] = token;
+    oldest_ = (oldest_ + 1) % recent_.size();
+  }
+}
+
+Token Sampler::sample(std::span<const float> logits) {
+  if (logits.size() != vocabulary_) {
+    throw std::invalid_argument(fmt::format("sampling: expected {} logits, found {}", vocabulary_, logits.size()));
+  }
+  const bool greedy = options_.temperature == 0;
+  score(logits);
+  keep_top_k(greedy ? 1 : options_.top_k == 0 ? vocabulary_ : options_.top_k);
+  if (candidates_.empty()) throw Error("the model gave no allowed token a finite logit", broken_logits_fix);
+  if (greedy) return candidates_.front().token;
+  keep_top_p_and_min_p();
+  return draw();
+}
+
+void Sampler::score(std::span<const float> logits) {
+  std::copy(logits.begin(), logits.end(), scores_.begin());
+  for (const Token token : recent_) {
+    if (static_cast<size_t>(token) >= vocabulary_ || !std::isfinite(logits[token])) continue;
+    const float logit = logits[token];  // not the score: a token is penalised once, however often it came
+    const float penalised = logit > 0 ? logit / options_.repeat_penalty : logit * options_.repeat_penalty;
+    scores_[token] = std::clamp(penalised, -largest, largest);
+  }
+  for (const Token token : banned_) scores_[token] = -infinity;
+}
+
+// One pass. The threshold is the k-th best score at the last pruning, so nearly every block is skipped whole.
+void Sampler::keep_top_k(size_t k) {
+  float threshold = -infinity;
+  const auto prune = [&] {
+    std::nth_element(candidates_.begin(), candidates_.begin() + (k - 1), candidates_.end());
+    candidates_.resize(k);
+    threshold = candidates_.back().score;
+  };
+  candidates_.clear();
+  for (size_t start = 0; start < scores_.size(); start += block) {
+    if (!any_above(&scores_[start], threshold)) continue;
+    for (size_t token = start; token < start + block; ++token) {
+      const float value = scores_[token];
+      if (value <= threshold) continue;
+      if (!std::isfinite(value)) {
+        throw Error(fmt::format("the model gave token {} the logit {}", token, value), broken_logits_fix);
+      }
+      candidates_.push_back({value, static_cast<Token>(token)});
+    }
+    if (candidates_.size() >= 2 * k) prune();
+  }
+  if (candidates_.size() > k) prune();
+}
+
+// Each keeps a prefix of the ranking, so min-p can go first and spare most of the sort, once top-p has its total.
+void Sampler::keep_top_p_and_min_p() {
+  const float best = std::min_element(candidates_.begin(), candidates_.end())->score;
+  double total = 0;
+  for (const Candidate& candidate : candidates_) total += std::exp(candidate.score - best);
+  const float lowest = best + std::log(options_.min_p);
+  std::erase_if(candidates_, [&](const Candidate& candidate) { return candidate.score < lowest; });
+  std::sort(candidates_.begin(), candidates_.end());
+  if (options_.top_p == 1) return;
+  size_t kept = 0;
+  double mass = 0;
+  do {
+    mass += std::exp(candidates_[kept++].score - best);
+  } while (kept < candidates_.size() && mass < options_.top_p * total);
+  candidates_.resize(kept);
+}
+
+Token Sampler::draw() {
+  const float best = candidates_.front().score;
+  const auto weight = [&](const Candidate& candidate) {
+    return std::exp((candidate.score - best) / options_.temperature);
+  };
+  double total = 0;
+  for (const Candidate& candidate : candidates_) total += weight(candidate);
+  // The standard distributions differ between libraries, and a seed should give the same text with each.
+  double remaining = static_cast<double>(random_() >> 11) * 0x1p-53 * total;
+  for (const Candidate& candidate : candidates_) {
+    remaining -= weight(candidate);
+    if (remaining < 0) return candidate.token;
+  }
+  return candidates_.front().token;  // rounding left a sliver
+}
+
+}  // namespace hotrow

@@ -1,0 +1,110 @@
+#include "runtime/sampling/sampler.h"
+
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/base/error.h"
+#include "tests/support/helpers.h"
+
+namespace hotrow::test {
+namespace {
+
+const std::vector<float> four_logits = {std::log(0.2f), std::log(0.4f), std::log(0.1f), std::log(0.3f)};
+
+// Whether 10,000 draws from `four_logits` give each token its share of `weights` to within 0.02, and none if that is 0.
+bool draws_in_proportion(const SamplerOptions& options, std::vector<double> weights, std::vector<Token> banned = {}) {
+  Sampler sampler(options, 4, std::move(banned));
+  double counts[4] = {};
+  for (int i = 0; i < 10'000; ++i) ++counts[sampler.sample(four_logits)];
+  const double total = weights[0] + weights[1] + weights[2] + weights[3];
+  return std::equal(weights.begin(), weights.end(), counts, [&](double weight, double count) {
+    return weight == 0 ? count == 0 : std::abs(count / 10'000 - weight / total) < 0.02;
+  });
+}
+
+TEST_CASE("draws follow the softmax at the given temperature") {
+  CHECK(draws_in_proportion({.temperature = 1, .top_k = 0, .top_p = 1, .min_p = 0}, {2, 4, 1, 3}));
+  CHECK(draws_in_proportion({.temperature = 0.5f, .top_p = 1}, {4, 16, 1, 9}));
+}
+
+TEST_CASE("each filter keeps the likeliest tokens, and at least one") {
+  CHECK(draws_in_proportion({.temperature = 1, .top_k = 2}, {0, 4, 0, 3}));
+  CHECK(draws_in_proportion({.temperature = 1, .top_p = 0.75f}, {2, 4, 0, 3}));
+  CHECK(draws_in_proportion({.temperature = 1, .min_p = 0.6f}, {0, 4, 0, 3}));
+  CHECK(draws_in_proportion({.top_p = 0, .min_p = 1}, {0, 1, 0, 0}));
+}
+
+TEST_CASE("filters apply in the order top-k, top-p, min-p, temperature") {
+  CHECK(draws_in_proportion({.temperature = 1, .top_k = 2, .top_p = 0.5f}, {0, 1, 0, 0}));
+  CHECK(draws_in_proportion({.temperature = 1, .top_p = 0.5f, .min_p = 0.6f}, {0, 4, 0, 3}));
+  CHECK(draws_in_proportion({.temperature = 0.5f, .min_p = 0.4f}, {4, 16, 0, 9}));
+}
+
+TEST_CASE("banned tokens are never drawn") {
+  CHECK(draws_in_proportion({.temperature = 1, .top_p = 1, .min_p = 0}, {2, 0, 1, 3}, {1, 99}));
+  CHECK(Sampler({.temperature = 0}, 4, {1}).sample(four_logits) == 3);
+  CHECK(contains(error_of([] { Sampler({}, 4, {0, 1, 2, 3}).sample(four_logits); }), "no allowed token"));
+}
+
+TEST_CASE("top-k finds exactly the best of a large ragged vocabulary") {
+  std::vector<float> logits = random_floats(4099, 1);
+  logits.back() = 5;
+  std::vector<float> sorted = logits;
+  std::sort(sorted.rbegin(), sorted.rend());
+  Sampler sampler({.temperature = 100, .top_k = 10, .top_p = 1, .min_p = 0}, logits.size(), {});
+  std::vector<bool> drawn(logits.size());
+  for (int i = 0; i < 300; ++i) drawn[sampler.sample(logits)] = true;
+  for (size_t token = 0; token < logits.size(); ++token) CHECK(drawn[token] == (logits[token] >= sorted[9]));
+}
+
+TEST_CASE("greedy takes the lowest id among equals") {
+  CHECK(Sampler({.temperature = 0}, 4, {}).sample(std::vector<float>{1, 7, 7, 7}) == 1);
+}
+
+TEST_CASE("the repeat penalty lowers a token once, while it is recent") {
+  Sampler sampler({.temperature = 0, .repeat_penalty = 2, .repeat_last_n = 2}, 3, {});
+  sampler.accept(0);
+  sampler.accept(0);
+  CHECK(sampler.sample(std::vector<float>{4, 3, 0}) == 1);
+  CHECK(sampler.sample(std::vector<float>{4, 1.5f, 0}) == 0);
+  CHECK(sampler.sample(std::vector<float>{-1, -1.5f, -9}) == 1);
+  sampler.accept(2);
+  CHECK(sampler.sample(std::vector<float>{4, 3, 0}) == 1);
+  sampler.accept(2);
+  CHECK(sampler.sample(std::vector<float>{4, 3, 0}) == 0);
+}
+
+TEST_CASE("the seed decides the draws") {
+  const auto draws = [](uint64_t seed) {
+    Sampler sampler({.seed = seed}, 4, {});
+    std::vector<Token> tokens(32);
+    for (Token& token : tokens) token = sampler.sample(four_logits);
+    return tokens;
+  };
+  CHECK(draws(1) == draws(1));
+  CHECK(draws(1) != draws(2));
+}
+
+TEST_CASE("a NaN or infinite logit is an error that names the token") {
+  for (const float broken : {NAN, INFINITY}) {
+    std::vector<float> logits(1000);
+    logits[700] = broken;
+    CHECK(contains(error_of([&] { Sampler({}, 1000, {}).sample(logits); }), "token 700"));
+    CHECK(contains(error_of([&] { Sampler({.temperature = 0}, 1000, {}).sample(logits); }), "token 700"));
+  }
+}
+
+TEST_CASE("an option out of range is a usage error that names its flag") {
+  CHECK_THROWS_AS(validate({.temperature = -1}), UsageError);
+  CHECK(contains(error_of([] { validate({.temperature = NAN}); }), "--temp"));
+  CHECK(contains(error_of([] { validate({.top_k = -1}); }), "--top-k"));
+  CHECK(contains(error_of([] { validate({.top_p = 1.5f}); }), "--top-p"));
+  CHECK(contains(error_of([] { validate({.min_p = -0.1f}); }), "--min-p"));
+  CHECK(contains(error_of([] { validate({.repeat_penalty = 0}); }), "--repeat-penalty"));
+  CHECK(contains(error_of([] { validate({.repeat_last_n = SIZE_MAX}); }), "--repeat-last-n"));
+}
+
+}  // namespace
+}  // namespace hotrow::test
