@@ -1,0 +1,58 @@
+#pragma once
+
+#include <array>
+
+#include "runtime/text/vocabulary.h"
+
+namespace hotrow {
+
+// A character with no token becomes its byte tokens, failing that `unknown`, and failing that is dropped.
+struct BpeOptions {
+  bool byte_fallback = false;  // bytes are spelled <0x0A>
+  std::optional<Token> unknown;
+  bool fuse_unknown = false;   // a run of unknown characters gives one token
+  bool ignore_merges = false;  // a word that is in the vocabulary is one token, whatever the merges would give
+};
+
+// Byte-pair encoding: starts from a word's characters and keeps joining the adjacent pair of lowest rank.
+class Bpe {
+ public:
+  struct Merge {
+    Token left, right, joined;
+    uint32_t rank;
+  };
+
+  // Reused from word to word.
+  struct Workspace {
+    struct Symbol {
+      Token token;
+      int32_t previous, next;  // -1 at the ends of the word
+    };
+    struct Candidate {
+      uint32_t rank;
+      int32_t position;  // of the left symbol
+      Token joined;
+    };
+    std::vector<Symbol> symbols;
+    std::vector<Candidate> heap;
+  };
+
+  Bpe(Vocabulary vocabulary, std::vector<Merge> merges, const BpeOptions& options);
+
+  // Appends the tokens of `word`, which is valid UTF-8, in O(n log n).
+  void encode(std::string_view word, Workspace& work, std::vector<Token>& tokens) const;
+  const Vocabulary& vocabulary() const { return vocabulary_; }
+
+ private:
+  void split_into_symbols(std::string_view word, std::vector<Workspace::Symbol>& symbols) const;
+  void merge_symbols(Workspace& work) const;
+  const Merge* find_merge(Token left, Token right) const;
+
+  Vocabulary vocabulary_;
+  BpeOptions options_;
+  std::vector<Merge> merges_;          // sorted by left, then right
+  std::vector<uint32_t> first_merge_;  // [left]: where its merges start; one more entry marks the end
+  std::array<std::optional<Token>, 256> byte_tokens_;
+};
+
+}  // namespace hotrow

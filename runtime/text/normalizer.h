@@ -1,0 +1,21 @@
+#pragma once
+
+#include "runtime/text/pattern.h"
+
+namespace hotrow {
+
+// Rewrites valid UTF-8 before it is split into words.
+using Normalizer = std::function<std::string(std::string_view text)>;
+
+// NFC is {.composed = true}; NFKD is {.compatibility = true}.
+struct NormalForm {
+  bool composed = false;
+  bool compatibility = false;
+};
+
+Normalizer unicode_normalizer(NormalForm form);
+// Leaves empty text empty.
+Normalizer prepend_normalizer(std::string prefix);
+Normalizer replace_normalizer(Pattern pattern, std::string replacement);
+
+}  // namespace hotrow

@@ -1,0 +1,28 @@
+#include "runtime/text/piece_decoder.h"
+
+#include <charconv>
+
+#include "runtime/text/byte_alphabet.h"
+
+namespace hotrow {
+namespace {
+
+std::optional<std::string> from_byte_token(std::string_view spelling) {
+  if (spelling.size() != 6 || !spelling.starts_with("<0x") || !spelling.ends_with('>')) return std::nullopt;
+  unsigned char byte = 0;
+  if (std::from_chars(&spelling[3], &spelling[5], byte, 16).ptr != &spelling[5]) return std::nullopt;
+  return std::string(1, static_cast<char>(byte));
+}
+
+}  // namespace
+
+std::string PieceDecoder::decode(std::string_view spelling) const {
+  std::string piece(spelling);
+  for (const auto& [pattern, replacement] : replacements) piece = pattern.replace(piece, replacement);
+  if (byte_alphabet) piece = from_byte_alphabet(piece).value_or(piece);
+  if (byte_fallback) piece = from_byte_token(piece).value_or(piece);
+  if (space_separated) piece.insert(piece.begin(), ' ');
+  return piece;
+}
+
+}  // namespace hotrow

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/text/pattern.h"
+
+namespace hotrow {
+
+// How a token's spelling becomes the bytes that it stands for. The fields apply in this order.
+struct PieceDecoder {
+  std::vector<std::pair<Pattern, std::string>> replacements;
+  bool byte_alphabet = false;
+  bool byte_fallback = false;         // <0x0A> is one byte
+  bool space_separated = false;       // a space goes before every token
+  bool strips_leading_space = false;  // once, at the start of the whole text; left to TextStream
+
+  std::string decode(std::string_view spelling) const;
+};
+
+}  // namespace hotrow

@@ -1,0 +1,133 @@
+#include "runtime/text/tokenizer.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <span>
+
+#include "runtime/base/error.h"
+#include "runtime/base/units.h"
+#include "runtime/text/pipeline.h"
+#include "runtime/text/utf8.h"
+
+namespace hotrow {
+namespace {
+
+constexpr size_t max_text_bytes = 512 * MiB;  // positions in a word are 32-bit, and respelling can triple its size
+
+enum class Kind : uint8_t { absent, ordinary, control };
+
+void require_encodable(std::string_view text) {
+  if (text.size() > max_text_bytes) {
+    throw Error(fmt::format("the text is {}, and the tokenizer takes at most {}", format_bytes(text.size()),
+                            format_bytes(max_text_bytes)),
+                "split the text into smaller parts");
+  }
+  if (const size_t offset = valid_utf8_length(text); offset < text.size()) {
+    throw Error(fmt::format("the text is not valid UTF-8 at byte offset {} (0x{:02X})", offset,
+                            static_cast<uint8_t>(text[offset])),
+                "convert it to UTF-8, for example with iconv");
+  }
+}
+
+std::string normalize(std::string_view text, std::span<const Normalizer> steps) {
+  std::string result(text);
+  for (const Normalizer& step : steps) result = step(result);
+  return result;
+}
+
+void pre_tokenize(Word word, std::span<const PreTokenizer> steps, const WordSink& sink) {
+  if (steps.empty()) return sink(word);
+  steps.front()(word, [&](Word part) { pre_tokenize(part, steps.subspan(1), sink); });
+}
+
+AddedTokenMatcher make_matcher(const Pipeline& pipeline, bool normalized) {
+  std::vector<AddedToken> tokens;
+  for (const AddedToken& token : pipeline.added_tokens) {
+    if (token.normalized != normalized) continue;
+    tokens.push_back(token);
+    if (normalized) tokens.back().content = normalize(token.content, pipeline.normalizers);
+  }
+  return AddedTokenMatcher(std::move(tokens));
+}
+
+}  // namespace
+
+struct Tokenizer::State {
+  explicit State(Pipeline described);
+
+  Pipeline pipeline;
+  AddedTokenMatcher raw_tokens, normalized_tokens;
+  std::vector<Kind> kinds;  // [id]
+  StringList pieces;        // [id]
+};
+
+Tokenizer::State::State(Pipeline described)
+    : pipeline(std::move(described)),
+      raw_tokens(make_matcher(pipeline, false)),
+      normalized_tokens(make_matcher(pipeline, true)) {
+  std::vector<std::string_view> spellings;
+  const auto define = [&](size_t id, std::string_view spelling, Kind kind) {
+    spellings.resize(std::max(spellings.size(), id + 1));
+    kinds.resize(spellings.size(), Kind::absent);
+    spellings[id] = spelling;
+    kinds[id] = kind;
+  };
+  const Vocabulary& vocabulary = pipeline.model.vocabulary();
+  spellings.reserve(vocabulary.entries() + pipeline.added_tokens.size());
+  for (size_t i = 0; i < vocabulary.entries(); ++i) define(vocabulary.id(i), vocabulary.spelling(i), Kind::ordinary);
+  for (const AddedToken& token : pipeline.added_tokens) {
+    define(token.id, token.content, token.control ? Kind::control : Kind::ordinary);
+  }
+  for (const std::string_view spelling : spellings) {
+    pieces.push_back(spelling.empty() ? std::string() : pipeline.decoder.decode(spelling));
+  }
+}
+
+Tokenizer::Tokenizer(Pipeline pipeline) : state_(std::make_unique<State>(std::move(pipeline))) {}
+Tokenizer::Tokenizer(Tokenizer&&) noexcept = default;
+Tokenizer& Tokenizer::operator=(Tokenizer&&) noexcept = default;
+Tokenizer::~Tokenizer() = default;
+
+std::vector<Token> Tokenizer::encode(std::string_view text, EncodeOptions options) const {
+  require_encodable(text);
+  const Pipeline& pipeline = state_->pipeline;
+  std::vector<Token> tokens;
+  Bpe::Workspace work;
+  const std::function<void(Token)> add_token = [&](Token token) { tokens.push_back(token); };
+  const WordSink add_word = [&](Word word) { pipeline.model.encode(word.text, work, tokens); };
+  const auto add_raw_text = [&](std::string_view raw) {
+    const std::string normalized = normalize(raw, pipeline.normalizers);
+    const auto add_normalized_text = [&](std::string_view part) {
+      const bool starts_input = raw.data() == text.data() && part.data() == normalized.data();
+      pre_tokenize({part, starts_input}, pipeline.pre_tokenizers, add_word);
+    };
+    state_->normalized_tokens.split(normalized, options.parse_special, add_normalized_text, add_token);
+  };
+
+  if (options.add_special) tokens = pipeline.prefix;
+  state_->raw_tokens.split(text, options.parse_special, add_raw_text, add_token);
+  if (options.add_special) tokens.insert(tokens.end(), pipeline.suffix.begin(), pipeline.suffix.end());
+  return tokens;
+}
+
+std::string_view Tokenizer::piece(Token token) const { return has_token(token) ? state_->pieces[token] : ""; }
+
+bool Tokenizer::has_token(Token token) const {
+  return token >= 0 && token < std::ssize(state_->kinds) && state_->kinds[token] != Kind::absent;
+}
+
+bool Tokenizer::is_control(Token token) const { return has_token(token) && state_->kinds[token] == Kind::control; }
+
+std::optional<Token> Tokenizer::find(std::string_view content) const {
+  for (const AddedToken& token : state_->pipeline.added_tokens) {
+    if (token.content == content) return token.id;
+  }
+  return state_->pipeline.model.vocabulary().find(content);
+}
+
+size_t Tokenizer::size() const { return state_->kinds.size(); }
+
+bool Tokenizer::strips_leading_space() const { return state_->pipeline.decoder.strips_leading_space; }
+
+}  // namespace hotrow

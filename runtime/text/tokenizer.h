@@ -1,0 +1,50 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "runtime/base/token.h"
+
+namespace hotrow {
+
+struct Pipeline;
+
+struct EncodeOptions {
+  bool add_special = true;    // the post-processor's BOS and the like
+  bool parse_special = true;  // if false, control tokens spelled in the text are ordinary text
+};
+
+// Turns text into the ids that the tokenizers library gives, and ids into bytes. Safe to share between threads.
+class Tokenizer {
+ public:
+  using EncodeOptions = hotrow::EncodeOptions;
+
+  // `origin` names the document in errors. A step that is not implemented is refused by name.
+  static Tokenizer from_json(std::string_view tokenizer_json, std::string_view origin);
+  explicit Tokenizer(Pipeline pipeline);
+  Tokenizer(Tokenizer&&) noexcept;
+  Tokenizer& operator=(Tokenizer&&) noexcept;
+  ~Tokenizer();
+
+  // Invalid UTF-8 is an Error.
+  std::vector<Token> encode(std::string_view text, EncodeOptions options = {}) const;
+
+  // The raw bytes of a token, which may be part of a character. Empty for an id with no token.
+  std::string_view piece(Token token) const;
+  bool has_token(Token token) const;
+  bool is_control(Token token) const;
+  // By the spelling in the model file, such as "<|im_end|>" or "Ġthe".
+  std::optional<Token> find(std::string_view content) const;
+  // The largest id plus one.
+  size_t size() const;
+  // Whether decoding drops a space at the start of a text, which encoding put there.
+  bool strips_leading_space() const;
+
+ private:
+  struct State;
+  std::unique_ptr<const State> state_;
+};
+
+}  // namespace hotrow

@@ -1,0 +1,220 @@
+// Reads the steps that a tokenizer.json lists into a Pipeline.
+
+#include <fmt/core.h>
+
+#include "runtime/text/pipeline.h"
+#include "runtime/text/tokenizer.h"
+#include "runtime/text/tokenizer_document.h"
+
+namespace hotrow {
+namespace {
+
+constexpr size_t max_steps = 64;  // pre-tokenizers call one another, so their number bounds the stack
+
+[[noreturn]] void refuse(std::string_view what, std::string_view name) {
+  throw Error(fmt::format("{} \"{:.100}\" is not supported", what, name),
+              "use a model with a byte-level or SentencePiece BPE tokenizer");
+}
+
+// Null if absent.
+const Json& field(const Json& object, const char* key) {
+  static const Json absent;
+  return object.contains(key) ? object.at(key) : absent;
+}
+
+std::string text(const Json& object, const char* key) { return object.at(key).get<std::string>(); }
+
+bool flag(const Json& object, const char* key, bool otherwise = false) {
+  const Json& value = field(object, key);
+  return value.is_null() ? otherwise : value.get<bool>();
+}
+
+// The steps of one stage in order, with every Sequence opened. `children` is a Sequence's key for its steps.
+std::vector<const Json*> steps_of(const Json& stage, const char* children) {
+  if (stage.is_null()) return {};
+  if (text(stage, "type") != "Sequence") return {&stage};
+  std::vector<const Json*> steps;
+  for (const Json& child : stage.at(children)) {
+    for (const Json* step : steps_of(child, children)) steps.push_back(step);
+    if (steps.size() > max_steps) {
+      throw Error(fmt::format("there are more than {} {}", max_steps, children), damaged_tokenizer_fix);
+    }
+  }
+  return steps;
+}
+
+Pattern read_pattern(const Json& step) {
+  const Json& pattern = step.at("pattern");
+  return pattern.contains("Regex") ? Pattern::regex(text(pattern, "Regex")) : Pattern::literal(text(pattern, "String"));
+}
+
+Delimiter read_delimiter(const Json& step) {
+  const std::string name = step.value("behavior", "Isolated");
+  if (name == "Removed") return Delimiter::removed;
+  if (name == "Isolated") return Delimiter::isolated;
+  if (name == "MergedWithPrevious") return Delimiter::merged_with_previous;
+  if (name == "MergedWithNext") return Delimiter::merged_with_next;
+  if (name == "Contiguous") return Delimiter::contiguous;
+  refuse("split behavior", name);
+}
+
+SpacePrefix read_space_prefix(const Json& step) {
+  const std::string name = step.value("prepend_scheme", "always");
+  if (name == "never" || !flag(step, "add_prefix_space", true)) return SpacePrefix::never;
+  if (name == "first") return SpacePrefix::first;
+  if (name == "always") return SpacePrefix::always;
+  refuse("prepend_scheme", name);
+}
+
+std::string read_space_marker(const Json& step) {
+  std::string marker = text(step, "replacement");
+  if (marker.empty()) refuse("Metaspace replacement", marker);
+  return marker;
+}
+
+Normalizer read_normalizer(const Json& step) {
+  const std::string type = text(step, "type");
+  if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
+    return unicode_normalizer({.composed = type.ends_with('C'), .compatibility = type.starts_with("NFK")});
+  }
+  if (type == "Prepend") return prepend_normalizer(text(step, "prepend"));
+  if (type == "Replace") return replace_normalizer(read_pattern(step), text(step, "content"));
+  refuse("normalizer", type);
+}
+
+PreTokenizer read_pre_tokenizer(const Json& step) {
+  const std::string type = text(step, "type");
+  if (type == "ByteLevel") return byte_level(flag(step, "add_prefix_space", true), flag(step, "use_regex", true));
+  if (type == "Digits") return split_digits(flag(step, "individual_digits"));
+  if (type == "Metaspace")
+    return metaspace(read_space_marker(step), read_space_prefix(step), flag(step, "split", true));
+  if (type == "Punctuation") return split_punctuation(read_delimiter(step));
+  if (type == "Split") return split_on(read_pattern(step), read_delimiter(step), flag(step, "invert"));
+  refuse("pre-tokenizer", type);
+}
+
+Token required_token(const Vocabulary& vocabulary, std::string_view spelling, std::string_view user) {
+  if (const auto token = vocabulary.find(spelling)) return *token;
+  throw Error(fmt::format("{} needs \"{:.100}\", which is not in the vocabulary", user, spelling),
+              damaged_tokenizer_fix);
+}
+
+std::vector<Bpe::Merge> read_merges(const StringList& parts, const Vocabulary& vocabulary) {
+  std::vector<Bpe::Merge> merges(parts.size() / 2);
+  const auto token = [&](std::string_view spelling) { return required_token(vocabulary, spelling, "a merge"); };
+  for (uint32_t rank = 0; rank < merges.size(); ++rank) {
+    const std::string_view left = parts[2 * rank], right = parts[2 * rank + 1];
+    merges[rank] = {token(left), token(right), token(std::string(left).append(right)), rank};
+  }
+  return merges;
+}
+
+Bpe read_model(TokenizerDocument& document) {
+  const Json& model = document.settings.at("model");
+  if (const std::string type = model.value("type", "BPE"); type != "BPE") refuse("tokenizer model", type);
+  if (!model.at("vocab").is_object() || !model.at("merges").is_array()) {
+    throw Error("model.vocab must be an object, and model.merges an array", damaged_tokenizer_fix);
+  }
+  for (const char* option : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
+    const Json& value = field(model, option);
+    if (!value.is_null() && value != 0 && value != Json("")) refuse("BPE option", option);
+  }
+  Vocabulary vocabulary(std::move(document.spellings), std::move(document.ids));
+  BpeOptions options{.byte_fallback = flag(model, "byte_fallback"),
+                     .fuse_unknown = flag(model, "fuse_unk"),
+                     .ignore_merges = flag(model, "ignore_merges")};
+  // Some byte-level files name an unknown token that they neither have nor need.
+  if (!field(model, "unk_token").is_null()) options.unknown = vocabulary.find(text(model, "unk_token"));
+  std::vector<Bpe::Merge> merges = read_merges(std::exchange(document.merge_parts, {}), vocabulary);
+  return {std::move(vocabulary), std::move(merges), options};
+}
+
+AddedToken read_added_token(const Json& token) {
+  return {.content = text(token, "content"),
+          .id = checked_token_id(token.at("id").get<int64_t>()),
+          .control = flag(token, "special"),
+          .normalized = flag(token, "normalized"),
+          .single_word = flag(token, "single_word"),
+          .strip_left = flag(token, "lstrip"),
+          .strip_right = flag(token, "rstrip")};
+}
+
+void add_post_processor(const Json& step, Pipeline& pipeline) {
+  const std::string type = text(step, "type");
+  if (type == "ByteLevel") return;  // it only adjusts offsets
+  if (type != "TemplateProcessing") refuse("post-processor", type);
+  std::vector<Token> before, after;
+  int sequences = 0;
+  for (const Json& item : step.at("single")) {
+    if (item.contains("Sequence")) {
+      ++sequences;
+      continue;
+    }
+    for (const Json& id : step.at("special_tokens").at(text(item.at("SpecialToken"), "id")).at("ids")) {
+      (sequences == 0 ? before : after).push_back(checked_token_id(id.get<int64_t>()));
+    }
+  }
+  if (sequences != 1) throw Error("the post-processor's template must hold the text once", damaged_tokenizer_fix);
+  pipeline.prefix.insert(pipeline.prefix.begin(), before.begin(), before.end());
+  pipeline.suffix.insert(pipeline.suffix.end(), after.begin(), after.end());
+}
+
+// Streaming needs each token's bytes to be its own, so once tokens are joined only a leading space may go.
+PieceDecoder read_decoder(const Json& stage) {
+  if (stage.is_null()) return {.space_separated = true, .strips_leading_space = true};
+  PieceDecoder decoder;
+  bool joined = false;
+  for (const Json* step : steps_of(stage, "decoders")) {
+    const std::string type = text(*step, "type");
+    const bool untouched = !joined && !decoder.byte_fallback;
+    if (type == "Fuse") {
+      joined = true;
+    } else if (type == "ByteLevel" && untouched) {
+      decoder.byte_alphabet = joined = true;
+    } else if (type == "ByteFallback" && untouched) {
+      decoder.byte_fallback = true;
+    } else if (type == "Replace" && untouched) {
+      decoder.replacements.emplace_back(read_pattern(*step), text(*step, "content"));
+    } else if (type == "Metaspace" && untouched) {
+      decoder.replacements.emplace_back(Pattern::literal(read_space_marker(*step)), " ");
+      decoder.strips_leading_space = read_space_prefix(*step) != SpacePrefix::never;
+    } else if (type == "Strip" && joined && text(*step, "content") == " " && step->at("start") <= 1 &&
+               step->at("stop") == 0) {
+      decoder.strips_leading_space |= step->at("start") == 1;
+    } else {
+      refuse("in this place or form, decoder", type);
+    }
+  }
+  return decoder;
+}
+
+Pipeline read_pipeline(std::string_view tokenizer_json) {
+  TokenizerDocument document(tokenizer_json);
+  const Json& settings = document.settings;
+  Pipeline pipeline{.model = read_model(document)};
+  for (const Json& token : field(settings, "added_tokens")) pipeline.added_tokens.push_back(read_added_token(token));
+  for (const Json* step : steps_of(field(settings, "normalizer"), "normalizers")) {
+    pipeline.normalizers.push_back(read_normalizer(*step));
+  }
+  for (const Json* step : steps_of(field(settings, "pre_tokenizer"), "pretokenizers")) {
+    pipeline.pre_tokenizers.push_back(read_pre_tokenizer(*step));
+  }
+  for (const Json* step : steps_of(field(settings, "post_processor"), "processors"))
+    add_post_processor(*step, pipeline);
+  pipeline.decoder = read_decoder(field(settings, "decoder"));
+  return pipeline;
+}
+
+}  // namespace
+
+Tokenizer Tokenizer::from_json(std::string_view tokenizer_json, std::string_view origin) {
+  try {
+    return Tokenizer(read_pipeline(tokenizer_json));
+  } catch (const Json::exception& error) {
+    throw_json_error(error, origin, damaged_tokenizer_fix);
+  } catch (const Error& error) {
+    throw Error(fmt::format("{}: {}", origin, error.what()), error.fix());
+  }
+}
+
+}  // namespace hotrow
