@@ -84,7 +84,15 @@ Tokenizer::State::State(Pipeline described)
   }
 }
 
-Tokenizer::Tokenizer(Pipeline pipeline) : state_(std::make_unique<State>(std::move(pipeline))) {}
+Tokenizer::Tokenizer(Pipeline pipeline) : state_(std::make_unique<State>(std::move(pipeline))) {
+  for (const auto* tokens : {&state_->pipeline.prefix, &state_->pipeline.suffix}) {
+    for (const Token token : *tokens) {
+      if (has_token(token)) continue;
+      throw Error(fmt::format("id {} is added to every text, but has no token", token), "download the model again");
+    }
+  }
+}
+
 Tokenizer::Tokenizer(Tokenizer&&) noexcept = default;
 Tokenizer& Tokenizer::operator=(Tokenizer&&) noexcept = default;
 Tokenizer::~Tokenizer() = default;

@@ -127,6 +127,10 @@ TEST_CASE("an unsupported or damaged tokenizer is refused with its name and the 
   }
 }
 
+TEST_CASE("a BOS id outside the vocabulary is refused") {
+  CHECK(contains(error_of([] { load(edited(sentencepiece_json, "[1]", "[99]")); }), "id 99"));
+}
+
 TEST_CASE("long runs take far less than quadratic time") {
   const Tokenizer tokenizer = load(byte_level_json);
   for (const std::string_view unit : {"a", " ", "<s", " <m>", "\u0301\u0323"}) {
