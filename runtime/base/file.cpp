@@ -36,6 +36,13 @@ const char* fix_for(int code) {
   }
 }
 
+File open_pending(const Path& target, const Path& temporary) {
+  int descriptor = open(absolute(target).parent_path().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+  if (descriptor < 0) descriptor = open(temporary.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
+  if (descriptor < 0) throw_file_error("write", target, errno);
+  return {descriptor, target};
+}
+
 }  // namespace
 
 void throw_file_error(std::string_view action, const Path& path, int code) {
@@ -82,6 +89,32 @@ void File::publish_as(const Path& target) {
   sync();
   if (rename(path_.c_str(), target.c_str()) != 0) throw_file_error("write", target, errno);
   path_ = target;
+}
+
+PendingFile::PendingFile(Path target)
+    : target_(std::move(target)),
+      temporary_(fmt::format("{}.{}.tmp", target_.string(), getpid())),
+      file_(open_pending(target_, temporary_)) {}
+
+PendingFile::~PendingFile() { unlink(temporary_.c_str()); }
+
+void PendingFile::append(Bytes bytes) {
+  file_.write_at(size_, bytes);
+  size_ += bytes.size();
+}
+
+void PendingFile::publish() {
+  file_.sync();
+  // Only rename replaces a file in one step, so a nameless file first gets the temporary name.
+  struct stat status {};
+  if (fstat(file_.descriptor(), &status) == 0 && status.st_nlink == 0) {
+    unlink(temporary_.c_str());
+    const std::string self = fmt::format("/proc/self/fd/{}", file_.descriptor());
+    if (linkat(AT_FDCWD, self.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+      throw_file_error("write", target_, errno);
+    }
+  }
+  if (rename(temporary_.c_str(), target_.c_str()) != 0) throw_file_error("write", target_, errno);
 }
 
 MappedFile::MappedFile(const Path& path) : path_(path) {
@@ -137,15 +170,9 @@ std::string read_file(const Path& path, uint64_t limit) {
 }
 
 void write_file_atomically(const Path& path, Bytes bytes) {
-  const Path temporary = fmt::format("{}.{}.tmp", path.string(), getpid());
-  File file(temporary, O_WRONLY | O_CREAT | O_TRUNC);
-  try {
-    file.write_at(0, bytes);
-    file.publish_as(path);
-  } catch (const Error&) {
-    unlink(temporary.c_str());
-    throw;
-  }
+  PendingFile file(path);
+  file.append(bytes);
+  file.publish();
 }
 
 void make_directories(const Path& path) {

@@ -23,6 +23,8 @@ inline std::string_view text_of(Bytes bytes) { return {reinterpret_cast<const ch
 class File {
  public:
   File(Path path, int open_flags);
+  // Takes over an open descriptor. `path` names it in errors.
+  File(int descriptor, Path path) : path_(std::move(path)), descriptor_(descriptor) {}
   File(File&& from) noexcept;
   File& operator=(File&&) = delete;
   ~File();
@@ -39,6 +41,26 @@ class File {
  private:
   Path path_;
   int descriptor_;
+};
+
+// A file that takes the name `target` only in publish(). Until then it has no name at all where the file system
+// allows that, so that even a killed process leaves nothing behind.
+class PendingFile {
+ public:
+  explicit PendingFile(Path target);
+  PendingFile(const PendingFile&) = delete;
+  ~PendingFile();
+
+  uint64_t size() const { return size_; }
+  void append(Bytes bytes);
+  void overwrite(uint64_t offset, Bytes bytes) const { file_.write_at(offset, bytes); }
+  void publish();
+
+ private:
+  Path target_;
+  Path temporary_;
+  File file_;
+  uint64_t size_ = 0;
 };
 
 // A whole file, mapped read-only.

@@ -4,6 +4,7 @@
 
 #include "runtime/base/json.h"
 #include "runtime/base/units.h"
+#include "runtime/files/safetensors.h"
 #include "runtime/hub/names.h"
 
 namespace hotrow::hub {
@@ -37,19 +38,13 @@ Listing parse_listing(std::string_view reply, std::string_view url) {
 }
 
 std::set<std::string> read_shard_names(const Path& index) {
-  const std::string fix = "try --refresh; if that fails too, the model's author must correct the index";
-  return read_json(read_file(index, document_limit), index.string(), fix, [&](const Json& document) {
-    std::set<std::string> shards;
-    for (const Json& shard : document.at("weight_map")) {
-      const auto name = shard.get<std::string>();
-      if (!is_plain_file_name(name) || !name.ends_with(".safetensors")) {
-        throw Error(fmt::format("{} names an invalid shard, \"{}\"", index.string(), printable(name)), fix);
-      }
-      shards.insert(name);
-    }
-    if (shards.empty()) throw Error(fmt::format("{} names no shards", index.string()), fix);
-    return shards;
-  });
+  const std::vector<std::string> shards = parse_shard_index(read_file(index, document_limit), index);
+  for (const std::string& name : shards) {
+    if (is_plain_file_name(name)) continue;
+    throw Error(fmt::format("{} names an invalid shard, \"{}\"", index.string(), printable(name)),
+                "try --refresh; if that fails too, the model's author must correct the index");
+  }
+  return {shards.begin(), shards.end()};
 }
 
 bool saved_listing_lacks(const Path& listing, const std::string& name) {

@@ -1,0 +1,39 @@
+#include "runtime/base/buffer.h"
+
+#include <fmt/core.h>
+#include <sys/mman.h>
+
+#include <cstring>
+
+#include "runtime/base/error.h"
+#include "runtime/base/units.h"
+
+namespace hotrow {
+
+#ifdef __SANITIZE_ADDRESS__  // the sanitizer guards only what malloc gave
+
+void PageReleaser::operator()(void* pages) const { std::free(pages); }
+
+Pages allocate_pages(size_t bytes) {
+  void* pages = nullptr;
+  if (posix_memalign(&pages, 4 * KiB, bytes) != 0) throw std::bad_alloc();
+  return Pages(std::memset(pages, 0, bytes), {bytes});
+}
+
+#else
+
+void PageReleaser::operator()(void* pages) const { munmap(pages, bytes); }
+
+Pages allocate_pages(size_t bytes) {
+  if (bytes == 0) return {};
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (pages == MAP_FAILED) {
+    throw Error(fmt::format("cannot reserve {} of memory: {}", format_bytes(bytes), std::strerror(errno)),
+                "lower -c, or free some memory");
+  }
+  return Pages(pages, {bytes});
+}
+
+#endif
+
+}  // namespace hotrow

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <span>
+
+#include "runtime/base/function_ref.h"
+#include "runtime/base/token.h"
+#include "runtime/model/architecture.h"
+
+namespace hotrow {
+
+enum class Reading {
+  selected,   // each token reads the rows that its predictor picks: decoding, and scoring decode in batches
+  every_row,  // prefill: rows are shared by so many tokens that choosing among them gains nothing
+};
+
+// Consecutive tokens of one sequence.
+struct Batch {
+  std::span<const Token> tokens;
+  size_t position = 0;  // of the first token
+  Reading reading = Reading::selected;
+  std::span<float> logits;  // [n, vocabulary], for the last n tokens; may be empty
+};
+
+enum class Branch { attention, ffn };
+
+// Bytes that kernels have read from memory, counted for each token.
+struct Traffic {
+  uint64_t tokens = 0;
+  uint64_t layer_bytes = 0;  // the layers' matrices: rows, scales and offsets
+  uint64_t other_bytes = 0;  // the head, routers and the KV cache
+
+  uint64_t bytes() const { return layer_bytes + other_bytes; }
+  double bits_per_weight(size_t active_weights) const {
+    return 8.0 * static_cast<double>(layer_bytes) / static_cast<double>(tokens * active_weights);
+  }
+  Traffic operator-(const Traffic& earlier) const {
+    return {tokens - earlier.tokens, layer_bytes - earlier.layer_bytes, other_bytes - earlier.other_bytes};
+  }
+};
+
+// The steps that the decoder is written in. A backend owns the activations and the KV cache, and is free to fuse a
+// step into the next one.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  virtual size_t context() const = 0;
+  virtual size_t max_batch() const = 0;
+  virtual Traffic traffic() const = 0;
+
+  // Runs `steps`, which calls the functions below, on a batch. The logits are complete on return.
+  virtual void run(const Batch& batch, FunctionRef<void()> steps) = 0;
+
+  virtual void embed() = 0;                                 // tokens -> residual
+  virtual void normalize(size_t layer, Branch branch) = 0;  // residual -> the input of qkv, the router and gate_up
+  virtual void multiply(size_t layer, Role role) = 0;       // attention_out and down add to the residual
+  virtual void attend(size_t layer) = 0;                    // qkv -> RoPE -> KV cache -> the input of attention_out
+  virtual void route(size_t layer) = 0;                     // picks each token's experts
+  virtual void activate(size_t layer) = 0;                  // gate_up -> the input of down
+  virtual void predict() = 0;                               // residual -> logits
+};
+
+}  // namespace hotrow

@@ -1,0 +1,74 @@
+#include "runtime/decoder/generation.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "runtime/base/error.h"
+#include "runtime/base/units.h"
+#include "runtime/text/text_stream.h"
+
+namespace hotrow {
+namespace {
+
+std::vector<Token> end_tokens(const Model& model, const Tokenizer& tokenizer) {
+  EndOfText end = parse_end_of_text(model.documents, model.path.native());
+  for (const std::string& text : end.texts) {
+    if (const std::optional<Token> token = tokenizer.find(text)) end.ids.push_back(*token);
+  }
+  return end.ids;
+}
+
+// A vocabulary is often padded beyond the tokenizer.
+std::vector<Token> ids_without_tokens(const Tokenizer& tokenizer, size_t vocabulary) {
+  std::vector<Token> ids;
+  for (Token id = 0; static_cast<size_t>(id) < vocabulary; ++id) {
+    if (!tokenizer.has_token(id)) ids.push_back(id);
+  }
+  return ids;
+}
+
+}  // namespace
+
+Generation generate(const Model& model, const Tokenizer& tokenizer, Decoder& decoder, std::span<const Token> prompt,
+                    size_t max_tokens, const SamplerOptions& sampling, FunctionRef<void(std::string_view)> emit) {
+  if (prompt.empty()) throw UsageError("the prompt has no tokens", "give some text with -p or -f");
+  if (decoder.position() + prompt.size() > decoder.context()) {
+    throw Error(fmt::format("the prompt has {} tokens, and the context holds {}", prompt.size(), decoder.context()),
+                fmt::format("shorten the prompt, or raise -c (this model allows {})", model.config.max_context));
+  }
+  const std::vector<Token> ends = end_tokens(model, tokenizer);
+  Sampler sampler(sampling, model.config.vocabulary, ids_without_tokens(tokenizer, model.config.vocabulary));
+  TextStream stream(tokenizer,
+                    std::all_of(prompt.begin(), prompt.end(), [&](Token t) { return tokenizer.is_control(t); }));
+  Generation result;
+  result.tokens.reserve(std::min(max_tokens, decoder.context()));
+
+  const double start = now_seconds();
+  std::span<const float> logits = decoder.prefill(prompt);
+  for (const Token token : prompt) sampler.accept(token);
+  result.prefill_seconds = now_seconds() - start;
+  const Traffic before = decoder.traffic();
+  while (result.tokens.size() < max_tokens) {
+    const Token token = sampler.sample(logits);
+    if (std::find(ends.begin(), ends.end(), token) != ends.end()) {
+      result.reason = StopReason::end_of_text;
+      break;
+    }
+    result.tokens.push_back(token);
+    sampler.accept(token);
+    emit(stream.push(token));
+    if (result.tokens.size() == max_tokens) break;
+    if (decoder.position() == decoder.context()) {
+      result.reason = StopReason::context_full;
+      break;
+    }
+    logits = decoder.decode(token);
+  }
+  emit(stream.finish());
+  result.decode_seconds = now_seconds() - start - result.prefill_seconds;
+  result.decode_traffic = decoder.traffic() - before;
+  return result;
+}
+
+}  // namespace hotrow

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "runtime/decoder/decoder.h"
+#include "runtime/model/model.h"
+#include "runtime/sampling/sampler.h"
+#include "runtime/text/tokenizer.h"
+
+namespace hotrow {
+
+enum class StopReason { end_of_text, token_limit, context_full };
+
+struct Generation {
+  std::vector<Token> tokens;  // without the one that ended the text
+  StopReason reason = StopReason::token_limit;
+  double prefill_seconds = 0;
+  double decode_seconds = 0;
+  Traffic decode_traffic;
+};
+
+// Continues `prompt` with up to `max_tokens` tokens, handing whole UTF-8 characters to `emit` as they arrive.
+Generation generate(const Model& model, const Tokenizer& tokenizer, Decoder& decoder, std::span<const Token> prompt,
+                    size_t max_tokens, const SamplerOptions& sampling, FunctionRef<void(std::string_view)> emit);
+
+}  // namespace hotrow

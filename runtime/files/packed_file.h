@@ -1,0 +1,29 @@
+#pragma once
+
+#include "runtime/files/container.h"
+#include "runtime/model/model.h"
+
+// Which sections a packed model is made of (docs/format.md).
+namespace hotrow {
+
+// A Model with only its name and documents. Like open_packed_model, it does not check the sections' checksums.
+Model open_packed_documents(const Container& container);
+Model open_packed_model(const Container& container);
+
+// The parts, for a model whose sections are still spread over several containers.
+Layer open_packed_layer(const Container& container, const ModelConfig& config, size_t layer);
+void open_packed_vocabulary(const Container& container, Model& model);
+
+std::string matrix_section(size_t layer, Role role, size_t expert);
+constexpr std::string_view embedding_section = "embedding";
+constexpr std::string_view head_section = "head";  // absent if the head is tied
+
+// Everything of a layer but its matrices.
+void write_layer_vectors(ContainerWriter& writer, const Layer& layer, size_t index);
+// Everything outside the layers but the embedding and the head.
+void write_model_description(ContainerWriter& writer, const Model& model);
+
+// The size of the file that would hold `model`, a packed one.
+uint64_t packed_file_size(const Model& model);
+
+}  // namespace hotrow
