@@ -1,0 +1,142 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "predictor/selection.h"
+#include "runtime/model/activation.h"
+#include "runtime/weights/codes.h"
+
+// Every CPU kernel, as a table with one instance for each ISA. scalar.cpp is the reference.
+namespace hotrow::cpu {
+
+// How far a kernel may run past the last element of a list that it writes or pads.
+constexpr size_t list_slack = 16;
+
+// Rows that share one int8 scale: few when decoding, where it is free, and more in a batch, where it is not.
+constexpr size_t group_rows = 16;
+constexpr size_t block_rows = 128;
+
+// A run of a packed matrix's rows.
+struct RowInputs {
+  const uint16_t* input;
+  const BFloat* mean;
+  const BFloat* scale;
+  size_t count;
+};
+
+// Keeps the coefficients of at least `threshold` in size, times `gain`.
+struct RowFilter {
+  float threshold;
+  float gain;
+};
+
+struct RowList {
+  uint32_t* rows;       // [count + list_slack]
+  float* coefficients;  // [count + list_slack]
+  size_t count;
+};
+
+struct Plane {
+  const uint8_t* codes;
+  size_t row_bytes;
+};
+
+// One token's coefficients for one block of rows.
+struct CoefficientBlock {
+  int8_t values[block_rows];
+  float scale;
+  int32_t offset;  // cancels codes::level_offset
+};
+
+// Tokens in a batch are multiplied in multiples of this.
+constexpr size_t token_step = 6;
+
+// Up to block_rows rows by one tile of outputs, each weight as level + level_offset.
+struct alignas(64) WeightTile {
+  uint8_t values[block_rows / 4][codes::tile][4];
+};
+struct TileShape {
+  size_t rows;
+  size_t outputs;  // a tile or half of one
+};
+
+// out = rotated * scale + offset + the sum of exact rows times their inputs.
+struct Finish {
+  const float* rotated;         // [length]
+  const BFloat* scale;          // [length]
+  const float* offset;          // [length]
+  const BFloat* exact;          // [exact_rows, length]
+  const uint16_t* exact_input;  // [exact_rows]
+  size_t exact_rows;
+  size_t length;
+};
+
+// Keys are stored in blocks of this many positions, transposed, so that one vector scores many positions.
+constexpr size_t key_block = 16;
+constexpr size_t max_queries = 4;
+
+// Queries that share one head of the KV cache.
+struct Attention {
+  const float* queries[max_queries];  // [head_size] each
+  float* outputs[max_queries];        // [head_size] each
+  size_t lengths[max_queries];        // how many positions each sees; ascending
+  size_t count;
+  const Half* keys;    // [blocks, head_size, key_block]
+  const Half* values;  // [positions, value_stride]
+  size_t head_size;
+  size_t value_stride;  // head_size, padded to 16
+  float scale;
+  float* scores;  // scratch: [max_queries, the greatest length padded to key_block]
+};
+
+struct Kernels {
+  const char* name;  // as --isa spells it
+  const char* description;
+
+  // out[r] = (x[input[r]] - mean[r]) * scale[r]; `out` has list_slack to spare.
+  void (*coefficients)(const float* x, RowInputs rows, float* out);
+  // Appends the rows that pass, numbered from `first_row`.
+  void (*select_rows)(const float* coefficients, size_t count, RowFilter filter, uint32_t first_row, RowList& list);
+  // sums[outputs] = the listed rows' levels times their coefficients. `outputs` is a multiple of codes::unit.
+  void (*sum_rows)(Plane plane, RowList list, size_t outputs, float* sums);
+
+  // Quantises count <= block_rows coefficients, zeroing those that fail the filter. Returns how many passed.
+  size_t (*quantize_block)(const float* coefficients, size_t count, RowFilter filter, CoefficientBlock& block);
+  // Adds the levels of `fine`, laid out like the plane, unless it is null.
+  void (*unpack_tile)(Plane plane, const uint8_t* fine, TileShape shape, WeightTile& tile);
+  // sums[token, codes::tile] += blocks[token] * tile, for token_step tokens.
+  void (*multiply_tile)(const WeightTile& tile, TileShape shape, const CoefficientBlock* blocks, float* sums);
+
+  // Overwrites `values`.
+  void (*rotate)(const Rotation& rotation, float* values, float* out);
+  void (*finish)(const Finish& finish, const float* x, float* out);
+
+  // dots[i] = the dot product of x with level + level_offset of row rows[i], laid out in halves.
+  void (*dot_rows)(Plane plane, const uint32_t* rows, size_t count, const int8_t* x, int32_t* dots);
+  // uses[u].output[first_output + n] = row n of `weights` . uses[u].input
+  void (*multiply_dense)(const DenseMatrix& weights, const MatrixUse* uses, size_t count, size_t first_output);
+
+  void (*attend)(const Attention& attention);
+  // Turns head[i] and head[i + pairs] by the i-th angle.
+  void (*rope)(float* head, const float* cos, const float* sin, size_t pairs);
+  // Pads `out` with zeros, at most to a multiple of 16.
+  void (*to_halves)(const float* values, size_t count, Half* out);
+
+  // Returns the Euclidean norm of x.
+  float (*rms_norm)(const float* x, const float* weight, size_t count, float epsilon, float* out);
+  // gate = activation(gate) * up
+  void (*activate)(Activation activation, float* gate, const float* up, size_t count);
+  void (*add_scaled)(float* sum, const float* values, float scale, size_t count);
+  // log(sum(exp(values))), and the KL divergence of two distributions given as logits with those totals.
+  float (*log_total)(const float* values, size_t count);
+  float (*divergence)(const float* p, float p_total, const float* q, float q_total, size_t count);
+  // The wrapping sum of `count` words, a multiple of 64: the plain read that measures memory bandwidth.
+  uint32_t (*sum)(const uint32_t* words, size_t count);
+};
+
+extern const Kernels scalar_kernels;
+extern const Kernels avx2_kernels;
+extern const Kernels avx512_kernels;
+
+}  // namespace hotrow::cpu

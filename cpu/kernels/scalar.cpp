@@ -1,0 +1,217 @@
+// The reference kernels: plain loops that say what the vector kernels must compute.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "cpu/kernels/kernels.h"
+#include "runtime/weights/row_codec.h"
+
+namespace hotrow::cpu {
+namespace {
+
+// Returns the scale.
+float quantize(const float* values, size_t count, int8_t* out) {
+  float largest = 0;
+  for (size_t i = 0; i < count; ++i) largest = std::max(largest, std::fabs(values[i]));
+  const float inverse = 127 / std::max(largest, 1e-30F);
+  for (size_t i = 0; i < count; ++i) out[i] = static_cast<int8_t>(std::lrint(values[i] * inverse));
+  return largest / 127;
+}
+
+void coefficients(const float* x, RowInputs rows, float* out) {
+  for (size_t r = 0; r < rows.count; ++r)
+    out[r] = (x[rows.input[r]] - to_float(rows.mean[r])) * to_float(rows.scale[r]);
+}
+
+void select_rows(const float* coefficients, size_t count, RowFilter filter, uint32_t first_row, RowList& list) {
+  for (uint32_t r = 0; r < count; ++r) {
+    if (std::fabs(coefficients[r]) < filter.threshold) continue;
+    list.rows[list.count] = first_row + r;
+    list.coefficients[list.count++] = coefficients[r] * filter.gain;
+  }
+}
+
+void sum_rows(Plane plane, RowList list, size_t outputs, float* sums) {
+  std::fill_n(sums, outputs, 0.F);
+  for (size_t first = 0; first < list.count; first += group_rows) {
+    const size_t count = std::min(group_rows, list.count - first);
+    int8_t quantized[group_rows];
+    const float scale = quantize(list.coefficients + first, count, quantized);
+    for (size_t n = 0; n < outputs; ++n) {
+      const size_t nibble = nibble_of(RowLayout::tiled, outputs, n);
+      int total = 0;
+      for (size_t r = 0; r < count; ++r) {
+        total += quantized[r] * codes::levels[code_at(plane.codes + list.rows[first + r] * plane.row_bytes, nibble)];
+      }
+      sums[n] += static_cast<float>(total) * scale;
+    }
+  }
+}
+
+size_t quantize_block(const float* coefficients, size_t count, RowFilter filter, CoefficientBlock& block) {
+  float kept[block_rows] = {};
+  size_t passed = 0;
+  for (size_t r = 0; r < count; ++r) {
+    if (std::fabs(coefficients[r]) < filter.threshold) continue;
+    kept[r] = coefficients[r];
+    ++passed;
+  }
+  block.scale = quantize(kept, block_rows, block.values) * filter.gain;
+  block.offset = -codes::level_offset * std::accumulate(block.values, block.values + block_rows, 0);
+  return passed;
+}
+
+void unpack_tile(Plane plane, const uint8_t* fine, TileShape shape, WeightTile& tile) {
+  for (size_t n = 0; n < shape.outputs; ++n) {
+    const size_t nibble = nibble_of(RowLayout::tiled, shape.outputs, n);
+    for (size_t r = 0; r < shape.rows; ++r) {
+      int level = codes::level_offset + codes::levels[code_at(plane.codes + r * plane.row_bytes, nibble)];
+      if (fine != nullptr) level += codes::merged_fine_levels[code_at(fine + r * plane.row_bytes, nibble)];
+      tile.values[r / 4][n][r % 4] = static_cast<uint8_t>(level);
+    }
+  }
+}
+
+void multiply_tile(const WeightTile& tile, TileShape shape, const CoefficientBlock* blocks, float* sums) {
+  for (size_t token = 0; token < token_step; ++token) {
+    for (size_t n = 0; n < shape.outputs; ++n) {
+      int total = blocks[token].offset;
+      for (size_t r = 0; r < shape.rows; ++r) total += blocks[token].values[r] * tile.values[r / 4][n][r % 4];
+      sums[token * codes::tile + n] += static_cast<float>(total) * blocks[token].scale;
+    }
+  }
+}
+
+void rotate(const Rotation& rotation, float* values, float* out) {
+  for (size_t stride = 1; stride < rotation.block; stride *= 2) {
+    for (size_t i = 0; i < rotation.length; ++i) {
+      if ((i & stride) != 0) continue;
+      const float low = values[i], high = values[i + stride];
+      values[i] = low + high;
+      values[i + stride] = low - high;
+    }
+  }
+  std::fill_n(out, rotation.length, 0.F);
+  for (size_t to = 0; to < rotation.blocks; ++to) {
+    for (size_t from = 0; from < rotation.blocks; ++from) {
+      for (size_t i = 0; i < rotation.block; ++i) {
+        out[to * rotation.block + i] += rotation.mixer[to * rotation.blocks + from] * values[from * rotation.block + i];
+      }
+    }
+  }
+}
+
+void finish(const Finish& task, const float* x, float* out) {
+  for (size_t n = 0; n < task.length; ++n) {
+    out[n] = task.rotated[n] * to_float(task.scale[n]) + task.offset[n];
+    for (size_t r = 0; r < task.exact_rows; ++r) {
+      out[n] += x[task.exact_input[r]] * to_float(task.exact[r * task.length + n]);
+    }
+  }
+}
+
+void dot_rows(Plane plane, const uint32_t* rows, size_t count, const int8_t* x, int32_t* dots) {
+  const size_t length = 2 * plane.row_bytes;
+  for (size_t i = 0; i < count; ++i) {
+    dots[i] = 0;
+    for (size_t k = 0; k < length; ++k) {
+      const uint8_t code = code_at(plane.codes + rows[i] * plane.row_bytes, nibble_of(RowLayout::halves, length, k));
+      dots[i] += x[k] * (codes::levels[code] + codes::level_offset);
+    }
+  }
+}
+
+void multiply_dense(const DenseMatrix& weights, const MatrixUse* uses, size_t count, size_t first_output) {
+  constexpr size_t chunk = 256;
+  float row[chunk];
+  for (size_t n = 0; n < weights.outputs; ++n) {
+    for (size_t u = 0; u < count; ++u) {
+      double total = 0;
+      for (size_t first = 0; first < weights.inputs; first += chunk) {
+        const size_t size = std::min(chunk, weights.inputs - first);
+        read_weights(weights, n, first, size, row);
+        total = std::inner_product(row, row + size, uses[u].input + first, total);
+      }
+      uses[u].output[first_output + n] = static_cast<float>(total);
+    }
+  }
+}
+
+float log_total(const float* values, size_t count) {
+  const float largest = *std::max_element(values, values + count);
+  double total = 0;
+  for (size_t i = 0; i < count; ++i) total += std::exp(values[i] - largest);
+  return largest + static_cast<float>(std::log(total));
+}
+
+float divergence(const float* p, float p_total, const float* q, float q_total, size_t count) {
+  double total = 0;
+  for (size_t i = 0; i < count; ++i) total += std::exp(p[i] - p_total) * ((p[i] - p_total) - (q[i] - q_total));
+  return static_cast<float>(total);
+}
+
+void attend(const Attention& task) {
+  for (size_t q = 0; q < task.count; ++q) {
+    for (size_t p = 0; p < task.lengths[q]; ++p) {
+      const Half* key = task.keys + p / key_block * key_block * task.head_size + p % key_block;
+      float score = 0;
+      for (size_t d = 0; d < task.head_size; ++d) score += task.queries[q][d] * to_float(key[d * key_block]);
+      task.scores[p] = score * task.scale;
+    }
+    const float total = log_total(task.scores, task.lengths[q]);
+    std::fill_n(task.outputs[q], task.head_size, 0.F);
+    for (size_t p = 0; p < task.lengths[q]; ++p) {
+      const float share = std::exp(task.scores[p] - total);
+      for (size_t d = 0; d < task.head_size; ++d) {
+        task.outputs[q][d] += share * to_float(task.values[p * task.value_stride + d]);
+      }
+    }
+  }
+}
+
+void rope(float* head, const float* cos, const float* sin, size_t pairs) {
+  for (size_t i = 0; i < pairs; ++i) {
+    const float first = head[i], second = head[i + pairs];
+    head[i] = first * cos[i] - second * sin[i];
+    head[i + pairs] = second * cos[i] + first * sin[i];
+  }
+}
+
+void to_halves(const float* values, size_t count, Half* out) { std::transform(values, values + count, out, to_half); }
+
+float rms_norm(const float* x, const float* weight, size_t count, float epsilon, float* out) {
+  const double energy = std::inner_product(x, x + count, x, 0.0);
+  const auto scale = static_cast<float>(1 / std::sqrt(energy / static_cast<double>(count) + epsilon));
+  for (size_t i = 0; i < count; ++i) out[i] = x[i] * scale * weight[i];
+  return static_cast<float>(std::sqrt(energy));
+}
+
+void activate(Activation activation, float* gate, const float* up, size_t count) {
+  for (size_t i = 0; i < count; ++i) {
+    gate[i] = (activation == Activation::relu ? std::max(gate[i], 0.F) : gate[i] / (1 + std::exp(-gate[i]))) * up[i];
+  }
+}
+
+void add_scaled(float* sum, const float* values, float scale, size_t count) {
+  for (size_t i = 0; i < count; ++i) sum[i] += values[i] * scale;
+}
+
+uint32_t sum(const uint32_t* words, size_t count) { return std::reduce(words, words + count); }
+
+}  // namespace
+
+const Kernels scalar_kernels = {
+    "scalar",     "scalar reference loops",
+    coefficients, select_rows,
+    sum_rows,     quantize_block,
+    unpack_tile,  multiply_tile,
+    rotate,       finish,
+    dot_rows,     multiply_dense,
+    attend,       rope,
+    to_halves,    rms_norm,
+    activate,     add_scaled,
+    log_total,    divergence,
+    sum,
+};
+
+}  // namespace hotrow::cpu

@@ -1,0 +1,99 @@
+#pragma once
+
+#include "cpu/kernels/vector_common.h"
+
+// Attention over the 16-bit KV cache. Several queries share each key and value that is read.
+namespace hotrow::cpu {
+namespace {
+
+// sums[q][v] += factor(q, i) * vector(i, v), for i below `count`.
+template <class V, size_t Queries, size_t Vectors, class Factor, class Vector>
+HOTROW_INLINE void accumulate(typename V::F (&sums)[Queries][Vectors], size_t count, Factor factor, Vector vector) {
+  for (size_t i = 0; i < count; ++i) {
+    typename V::F loaded[Vectors];
+    HOTROW_UNROLL
+    for (size_t v = 0; v < Vectors; ++v) loaded[v] = V::widen(vector(i, v));
+    HOTROW_UNROLL
+    for (size_t q = 0; q < Queries; ++q) {
+      const auto scale = V::broadcast(factor(q, i));
+      HOTROW_UNROLL
+      for (size_t v = 0; v < Vectors; ++v) sums[q][v] = V::fma(scale, loaded[v], sums[q][v]);
+    }
+  }
+}
+
+template <class V, size_t Queries, size_t Vectors>
+HOTROW_INLINE void score_positions(const Attention& task, size_t first, size_t stride) {
+  const Half* keys = task.keys + first * task.head_size;
+  const size_t block_size = key_block * task.head_size;
+  typename V::F sums[Queries][Vectors] = {};
+  accumulate<V>(
+      sums, task.head_size, [&](size_t q, size_t d) { return task.queries[q][d]; },
+      [&](size_t d, size_t v) {
+        return keys + v * V::lanes / key_block * block_size + d * key_block + v * V::lanes % key_block;
+      });
+  HOTROW_UNROLL
+  for (size_t q = 0; q < Queries; ++q) {
+    HOTROW_UNROLL
+    for (size_t v = 0; v < Vectors; ++v) {
+      V::store(task.scores + q * stride + first + v * V::lanes, sums[q][v] * V::broadcast(task.scale));
+    }
+  }
+}
+
+// Turns scores[length] into unnormalised shares and zeroes the rest of the row. Returns 1 / their sum.
+template <class V>
+HOTROW_INLINE float soften(float* scores, size_t length, size_t stride) {
+  const auto peak = V::broadcast(largest<V>(scores, length));
+  auto total = V::zero();
+  for (size_t i = 0; i < stride; i += V::lanes) {
+    const size_t count = i < length ? smaller(V::lanes, length - i) : 0;
+    const auto shares = V::keep((1U << count) - 1, exp<V>(V::load(scores + i) - peak));
+    V::store(scores + i, shares);
+    total += shares;
+  }
+  return 1 / V::sum(total);
+}
+
+template <class V, size_t Queries, size_t Vectors>
+HOTROW_INLINE void mix_values(const Attention& task, size_t first, size_t stride, const float* normalisers) {
+  typename V::F sums[Queries][Vectors] = {};
+  accumulate<V>(
+      sums, task.lengths[Queries - 1], [&](size_t q, size_t p) { return task.scores[q * stride + p]; },
+      [&](size_t p, size_t v) { return task.values + p * task.value_stride + first + v * V::lanes; });
+  HOTROW_UNROLL
+  for (size_t q = 0; q < Queries; ++q) {
+    HOTROW_UNROLL
+    for (size_t v = 0; v < Vectors; ++v) {
+      const size_t d = first + v * V::lanes;
+      V::store(task.outputs[q] + d, sums[q][v] * V::broadcast(normalisers[q]), smaller(V::lanes, task.head_size - d));
+    }
+  }
+}
+
+template <class V, size_t Queries>
+void attend_with(const Attention& shared) {
+  const Attention task = shared;  // a local copy, which stores cannot alias
+  constexpr size_t vectors = V::registers > 16 || Queries <= 2 ? 4 : 2, wide = vectors * V::lanes;
+  const size_t stride = (task.lengths[Queries - 1] + key_block - 1) / key_block * key_block;
+  size_t position = 0;
+  for (; position + wide <= stride; position += wide) score_positions<V, Queries, vectors>(task, position, stride);
+  for (; position < stride; position += key_block) {
+    score_positions<V, Queries, key_block / V::lanes>(task, position, stride);
+  }
+  float normalisers[Queries];
+  for (size_t q = 0; q < Queries; ++q) normalisers[q] = soften<V>(task.scores + q * stride, task.lengths[q], stride);
+  size_t d = 0;
+  for (; d + wide <= task.head_size; d += wide) mix_values<V, Queries, vectors>(task, d, stride, normalisers);
+  for (; d < task.head_size; d += V::lanes) mix_values<V, Queries, 1>(task, d, stride, normalisers);
+}
+
+template <class V>
+void attend(const Attention& task) {
+  constexpr void (*by_count[max_queries])(const Attention&) = {attend_with<V, 1>, attend_with<V, 2>, attend_with<V, 3>,
+                                                               attend_with<V, 4>};
+  by_count[task.count - 1](task);
+}
+
+}  // namespace
+}  // namespace hotrow::cpu

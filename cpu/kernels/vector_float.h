@@ -1,0 +1,215 @@
+#pragma once
+
+#include "cpu/kernels/vector_common.h"
+
+// Rotation, the product with source weights, and the elementwise steps.
+namespace hotrow::cpu {
+namespace {
+
+// Two Hadamard stages at once, over four vectors `stride` apart.
+template <class V, class Load>
+HOTROW_INLINE void butterfly4(float* at, size_t stride, Load load) {
+  const auto a = load(at), b = load(at + stride), c = load(at + 2 * stride), d = load(at + 3 * stride);
+  V::store(at, (a + b) + (c + d));
+  V::store(at + stride, (a - b) + (c - d));
+  V::store(at + 2 * stride, (a + b) - (c + d));
+  V::store(at + 3 * stride, (a - b) - (c - d));
+}
+
+template <class V>
+HOTROW_INLINE void hadamard(float* values, size_t size) {
+  for (size_t i = 0; i < size; i += 4 * V::lanes) {
+    butterfly4<V>(values + i, V::lanes, [](const float* at) { return V::hadamard(V::load(at)); });
+  }
+  size_t stride = 4 * V::lanes;
+  for (; 4 * stride <= size; stride *= 4) {
+    for (size_t start = 0; start < size; start += 4 * stride) {
+      for (size_t i = start; i < start + stride; i += V::lanes) {
+        butterfly4<V>(values + i, stride, [](const float* at) { return V::load(at); });
+      }
+    }
+  }
+  for (size_t i = 0; stride < size && i < stride; i += V::lanes) {
+    const auto low = V::load(values + i), high = V::load(values + i + stride);
+    V::store(values + i, low + high);
+    V::store(values + i + stride, low - high);
+  }
+}
+
+template <class V>
+void rotate(const Rotation& rotation, float* values, float* out) {
+  const size_t block = rotation.block, blocks = rotation.blocks;
+  for (size_t b = 0; b < blocks; ++b) hadamard<V>(values + b * block, block);
+  constexpr size_t vectors = codes::unit / V::lanes;
+  for (size_t i = 0; i < block; i += codes::unit) {
+    for (size_t to = 0; to < blocks; ++to) {
+      typename V::F sums[vectors] = {};
+      for (size_t from = 0; from < blocks; ++from) {
+        const auto weight = V::broadcast(rotation.mixer[to * blocks + from]);
+        HOTROW_UNROLL
+        for (size_t v = 0; v < vectors; ++v) {
+          sums[v] = V::fma(weight, V::load(values + from * block + i + v * V::lanes), sums[v]);
+        }
+      }
+      HOTROW_UNROLL
+      for (size_t v = 0; v < vectors; ++v) V::store(out + to * block + i + v * V::lanes, sums[v]);
+    }
+  }
+}
+
+template <class V>
+void finish(const Finish& shared, const float* x, float* out) {
+  const Finish task = shared;  // a local copy, which stores cannot alias
+  constexpr size_t vectors = codes::unit / V::lanes;
+  for (size_t first = 0; first < task.length; first += codes::unit) {
+    typename V::F sums[vectors];
+    HOTROW_UNROLL
+    for (size_t v = 0; v < vectors; ++v) {
+      const size_t n = first + v * V::lanes;
+      sums[v] = V::fma(V::load(task.rotated + n), V::widen(task.scale + n), V::load(task.offset + n));
+    }
+    for (size_t r = 0; r < task.exact_rows; ++r) {
+      const auto input = V::broadcast(x[task.exact_input[r]]);
+      HOTROW_UNROLL
+      for (size_t v = 0; v < vectors; ++v) {
+        sums[v] = V::fma(input, V::widen(task.exact + r * task.length + first + v * V::lanes), sums[v]);
+      }
+    }
+    HOTROW_UNROLL
+    for (size_t v = 0; v < vectors; ++v) V::store(out + first + v * V::lanes, sums[v]);
+  }
+}
+
+// One register block of the dense product. Past the last row or use it repeats the last, and stores nothing.
+template <class V, class Weight, size_t Rows, size_t Uses>
+HOTROW_INLINE void dense_block(const DenseMatrix& matrix, size_t first_row, const MatrixUse* uses, size_t use_count,
+                               size_t first_output) {
+  const std::byte* rows[Rows];
+  const float* inputs[Uses];
+  for (size_t r = 0; r < Rows; ++r) {
+    rows[r] = matrix.data + smaller(first_row + r, matrix.outputs - 1) * matrix.inputs * sizeof(Weight);
+  }
+  for (size_t u = 0; u < Uses; ++u) inputs[u] = uses[smaller(u, use_count - 1)].input;
+  typename V::F sums[Rows][Uses] = {};
+  for_each_vector<V>(
+      matrix.inputs, [&](size_t first, size_t count) __attribute__((always_inline)) {
+        typename V::F x[Uses];
+        HOTROW_UNROLL
+        for (size_t u = 0; u < Uses; ++u) x[u] = V::load(inputs[u] + first, count);
+        HOTROW_UNROLL
+        for (size_t r = 0; r < Rows; ++r) {
+          const auto weights = widen_first<V>(reinterpret_cast<const Weight*>(rows[r] + first * sizeof(Weight)), count);
+          HOTROW_UNROLL
+          for (size_t u = 0; u < Uses; ++u) sums[r][u] = V::fma(weights, x[u], sums[r][u]);
+        }
+      });
+  HOTROW_UNROLL
+  for (size_t r = 0; r < Rows; ++r) {
+    HOTROW_UNROLL
+    for (size_t u = 0; u < Uses; ++u) {
+      if (u < use_count && first_row + r < matrix.outputs) {
+        uses[u].output[first_output + first_row + r] = V::sum(sums[r][u]);
+      }
+    }
+  }
+}
+
+template <class V, class Weight>
+void multiply_dense_of(const DenseMatrix& matrix, const MatrixUse* uses, size_t count, size_t first_output) {
+  constexpr size_t rows = 4;
+  for (size_t u = 0; u < count; u += V::dense_uses) {
+    for (size_t row = 0; row < matrix.outputs; row += rows) {
+      if (count - u == 1) {
+        dense_block<V, Weight, rows, 1>(matrix, row, uses + u, 1, first_output);
+      } else {
+        dense_block<V, Weight, rows, V::dense_uses>(matrix, row, uses + u, count - u, first_output);
+      }
+    }
+  }
+}
+
+template <class V>
+void multiply_dense(const DenseMatrix& matrix, const MatrixUse* uses, size_t count, size_t first_output) {
+  if (matrix.type == Scalar::f32) multiply_dense_of<V, float>(matrix, uses, count, first_output);
+  if (matrix.type == Scalar::f16) multiply_dense_of<V, Half>(matrix, uses, count, first_output);
+  if (matrix.type == Scalar::bf16) multiply_dense_of<V, BFloat>(matrix, uses, count, first_output);
+}
+
+template <class V>
+void rope(float* head, const float* cos, const float* sin, size_t pairs) {
+  for_each_vector<V>(pairs, [&](size_t i, size_t count) {
+    const auto first = V::load(head + i, count), second = V::load(head + pairs + i, count);
+    const auto c = V::load(cos + i, count), s = V::load(sin + i, count);
+    V::store(head + i, first * c - second * s, count);
+    V::store(head + pairs + i, second * c + first * s, count);
+  });
+}
+
+template <class V>
+void to_halves(const float* values, size_t size, Half* out) {
+  for_each_vector<V>(size, [&](size_t i, size_t count) { V::store_halves(out + i, V::load(values + i, count)); });
+}
+
+template <class V>
+float rms_norm(const float* x, const float* weight, size_t size, float epsilon, float* out) {
+  auto squares = V::zero();
+  for_each_vector<V>(size, [&](size_t i, size_t count) {
+    const auto values = V::load(x + i, count);
+    squares = V::fma(values, values, squares);
+  });
+  const float energy = V::sum(squares);
+  const auto scale = V::broadcast(1 / __builtin_sqrtf(energy / static_cast<float>(size) + epsilon));
+  for_each_vector<V>(size, [&](size_t i, size_t count) {
+    V::store(out + i, V::load(x + i, count) * scale * V::load(weight + i, count), count);
+  });
+  return __builtin_sqrtf(energy);
+}
+
+template <class V>
+void activate(Activation activation, float* gate, const float* up, size_t size) {
+  for_each_vector<V>(size, [&](size_t i, size_t count) {
+    const auto x = V::load(gate + i, count);
+    const auto opened = activation == Activation::relu ? V::max(V::zero(), x) : x / (V::broadcast(1) + exp<V>(-x));
+    V::store(gate + i, opened * V::load(up + i, count), count);
+  });
+}
+
+template <class V>
+void add_scaled(float* sum, const float* values, float scale, size_t size) {
+  for_each_vector<V>(size, [&](size_t i, size_t count) {
+    V::store(sum + i, V::fma(V::load(values + i, count), V::broadcast(scale), V::load(sum + i, count)), count);
+  });
+}
+
+// The sum of term(first, count) over all vectors. Float lanes alone would lose a long tail of tiny terms.
+template <class V, class Term>
+HOTROW_INLINE double sum_of(size_t size, Term term) {
+  constexpr size_t chunk = 256;
+  double total = 0;
+  for (size_t start = 0; start < size; start += chunk) {
+    auto sums = V::zero();
+    for_each_vector<V>(smaller(chunk, size - start),
+                       [&](size_t i, size_t count) { sums += V::keep((1U << count) - 1, term(start + i, count)); });
+    total += V::sum(sums);
+  }
+  return total;
+}
+
+template <class V>
+float log_total(const float* values, size_t size) {
+  const float peak = largest<V>(values, size);
+  const double total =
+      sum_of<V>(size, [&](size_t i, size_t count) { return exp<V>(V::load(values + i, count) - V::broadcast(peak)); });
+  return peak + static_cast<float>(__builtin_log(total));
+}
+
+template <class V>
+float divergence(const float* p, float p_total, const float* q, float q_total, size_t size) {
+  return static_cast<float>(sum_of<V>(size, [&](size_t i, size_t count) {
+    const auto log_p = V::load(p + i, count) - V::broadcast(p_total);
+    return exp<V>(log_p) * (log_p - (V::load(q + i, count) - V::broadcast(q_total)));
+  }));
+}
+
+}  // namespace
+}  // namespace hotrow::cpu

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "cpu/kernels/vector_attention.h"
+#include "cpu/kernels/vector_float.h"
+#include "cpu/kernels/vector_packed.h"
+
+namespace hotrow::cpu {
+namespace {
+
+template <class V>
+constexpr Kernels vector_kernels(const char* name, const char* description) {
+  return {name,           description,      coefficients<V>, select_rows<V>, sum_rows<V>, quantize_block<V>,
+          unpack_tile<V>, multiply_tile<V>, rotate<V>,       finish<V>,      dot_rows<V>, multiply_dense<V>,
+          attend<V>,      rope<V>,          to_halves<V>,    rms_norm<V>,    activate<V>, add_scaled<V>,
+          log_total<V>,   divergence<V>,    sum<V>};
+}
+
+}  // namespace
+}  // namespace hotrow::cpu

@@ -1,0 +1,264 @@
+#pragma once
+
+#include "cpu/kernels/vector_common.h"
+
+// Selection and the int8 products over packed rows.
+namespace hotrow::cpu {
+namespace {
+
+template <class V>
+HOTROW_INLINE typename V::I offset_levels() {
+  return V::add_bytes(V::byte_table(codes::levels), V::broadcast_byte(codes::level_offset));
+}
+
+// Four rows' codes become eight vectors, each with the four rows' levels for one output in every 32-bit lane.
+template <class V, class Consume>
+HOTROW_INLINE void interleave_levels(const typename V::I (&rows)[4], typename V::I table, Consume consume) {
+  const auto low01 = V::zip_low_bytes(rows[0], rows[1]), low23 = V::zip_low_bytes(rows[2], rows[3]);
+  const auto high01 = V::zip_high_bytes(rows[0], rows[1]), high23 = V::zip_high_bytes(rows[2], rows[3]);
+  const typename V::I quads[4] = {V::zip_low_pairs(low01, low23), V::zip_high_pairs(low01, low23),
+                                  V::zip_low_pairs(high01, high23), V::zip_high_pairs(high01, high23)};
+  HOTROW_UNROLL
+  for (size_t q = 0; q < 4; ++q) {
+    consume(2 * q, V::look_up_low(table, quads[q]));
+    consume(2 * q + 1, V::look_up_high(table, quads[q]));
+  }
+}
+
+// Calls step(byte, output, run) for each vector's worth of a row's codes, starting at that byte. The eight vectors
+// that it yields belong at outputs `output + i * run`, and hold the smaller of `run` and V::lanes outputs each.
+template <class V, class Step>
+HOTROW_INLINE void for_each_code_vector(size_t outputs, Step step) {
+  size_t first = 0;
+  for (; first + codes::tile <= outputs; first += codes::tile) {
+    for (size_t lane = 0; lane < 16; lane += V::lanes) step(first / 2 + 4 * lane, first + lane, 16);
+  }
+  if (first < outputs) step(first / 2, first, 8);
+}
+
+template <class V>
+HOTROW_INLINE typename V::I broadcast_quad(const int8_t* values) {
+  int32_t quad = 0;
+  __builtin_memcpy(&quad, values, sizeof quad);
+  return V::broadcast_int(quad);
+}
+
+struct Quantized {
+  float scale;
+  int32_t offset;
+};
+
+template <class V, size_t Vectors>
+HOTROW_INLINE Quantized quantize(const typename V::F (&values)[Vectors], int8_t* out) {
+  auto peak = V::zero();
+  HOTROW_UNROLL
+  for (size_t i = 0; i < Vectors; ++i) peak = V::max(peak, V::abs(values[i]));
+  const float size = V::largest(peak);
+  const auto inverse = V::broadcast(127 / (size > 1e-30F ? size : 1e-30F));
+  auto total = V::broadcast_int(0);
+  HOTROW_UNROLL
+  for (size_t i = 0; i < Vectors; ++i) {
+    const auto rounded = V::round(values[i] * inverse);
+    V::store_as_bytes(out + i * V::lanes, rounded);
+    total = V::add_ints(total, rounded);
+  }
+  return {size / 127, static_cast<int32_t>(static_cast<uint32_t>(V::sum_ints(total)) * -codes::level_offset)};
+}
+
+template <class V>
+void coefficients(const float* x, RowInputs rows, float* out) {
+  for_each_vector<V>(rows.count, [&](size_t first, size_t count) {
+    const auto inputs = V::gather(x, widen_first<V>(rows.input + first, count));
+    V::store(out + first,
+             (inputs - widen_first<V>(rows.mean + first, count)) * widen_first<V>(rows.scale + first, count));
+  });
+}
+
+template <class V>
+void select_rows(const float* coefficients, size_t size, RowFilter filter, uint32_t first_row, RowList& list) {
+  size_t end = list.count;
+  uint32_t* const rows = list.rows;
+  float* const selected = list.coefficients;
+  for_each_vector<V>(size, [&](size_t first, size_t count) {
+    const auto values = V::load(coefficients + first, count);
+    const uint32_t passed = V::not_below(V::abs(values), V::broadcast(filter.threshold)) & ((1U << count) - 1);
+    V::compress(passed, first_row + static_cast<uint32_t>(first), values * V::broadcast(filter.gain), rows + end,
+                selected + end);
+    end += static_cast<size_t>(__builtin_popcount(passed));
+  });
+  list.count = end;
+}
+
+// Adds one group of rows to the sums, and meanwhile prefetches the next: the hardware cannot guess it.
+template <class V>
+HOTROW_INLINE void add_group(Plane plane, const uint32_t* group, const uint32_t* next_group, const float* coefficients,
+                             size_t outputs, float* sums) {
+  typename V::F values[group_rows / V::lanes];
+  HOTROW_UNROLL
+  for (size_t i = 0; i < group_rows / V::lanes; ++i) values[i] = V::load(coefficients + i * V::lanes);
+  alignas(16) int8_t quantized[group_rows];
+  const Quantized scaling = quantize<V>(values, quantized);
+  const uint8_t* rows[group_rows];
+  const uint8_t* next_rows[group_rows];
+  for (size_t r = 0; r < group_rows; ++r) {
+    rows[r] = plane.codes + group[r] * plane.row_bytes;
+    next_rows[r] = plane.codes + next_group[r] * plane.row_bytes;
+  }
+
+  const auto table = offset_levels<V>();
+  for_each_code_vector<V>(
+      outputs, [&](size_t byte, size_t output, size_t run) __attribute__((always_inline)) {
+        const size_t count = smaller(run, V::lanes);
+        typename V::I totals[8];
+        HOTROW_UNROLL
+        for (auto& total : totals) total = V::broadcast_int(scaling.offset);
+        HOTROW_UNROLL
+        for (size_t r = 0; r < group_rows; r += 4) {
+          typename V::I quad[4];
+          HOTROW_UNROLL
+          for (size_t i = 0; i < 4; ++i) {
+            quad[i] = V::load_ints(rows[r + i] + byte, count);
+            __builtin_prefetch(next_rows[r + i] + byte, 0, 2);
+          }
+          const auto weights = broadcast_quad<V>(quantized + r);
+          interleave_levels<V>(quad, table,
+                               [&](size_t i, auto levels) { totals[i] = V::dot(totals[i], levels, weights); });
+        }
+        HOTROW_UNROLL
+        for (size_t i = 0; i < 8; ++i) {
+          float* sum = sums + output + i * run;
+          V::store(sum, V::fma(V::to_floats(totals[i]), V::broadcast(scaling.scale), V::load(sum, count)), count);
+        }
+      });
+}
+
+template <class V>
+void sum_rows(Plane plane, RowList list, size_t outputs, float* sums) {
+  __builtin_memset(sums, 0, outputs * sizeof(float));
+  for (; list.count % group_rows != 0; ++list.count) {
+    list.rows[list.count] = list.rows[list.count - 1];
+    list.coefficients[list.count] = 0;
+  }
+  for (size_t first = 0; first < list.count; first += group_rows) {
+    const size_t next = smaller(first + group_rows, list.count - group_rows);
+    add_group<V>(plane, list.rows + first, list.rows + next, list.coefficients + first, outputs, sums);
+  }
+}
+
+template <class V>
+size_t quantize_block(const float* coefficients, size_t size, RowFilter filter, CoefficientBlock& block) {
+  typename V::F kept[block_rows / V::lanes] = {};
+  size_t passed = 0;
+  for_each_vector<V>(size, [&](size_t first, size_t count) {
+    const auto values = V::load(coefficients + first, count);
+    const uint32_t mask = V::not_below(V::abs(values), V::broadcast(filter.threshold)) & ((1U << count) - 1);
+    kept[first / V::lanes] = V::keep(mask, values);
+    passed += static_cast<size_t>(__builtin_popcount(mask));
+  });
+  const Quantized scaling = quantize<V>(kept, block.values);
+  block.scale = scaling.scale * filter.gain;
+  block.offset = scaling.offset;
+  return passed;
+}
+
+template <class V>
+void unpack_tile(Plane plane, const uint8_t* fine, TileShape shape, WeightTile& tile) {
+  const auto coarse_table = offset_levels<V>(), fine_table = V::byte_table(codes::merged_fine_levels);
+  for (size_t r = 0; r < shape.rows; r += 4) {
+    for_each_code_vector<V>(
+        shape.outputs, [&](size_t byte, size_t output, size_t run) __attribute__((always_inline)) {
+          const size_t count = smaller(run, V::lanes);
+          typename V::I quad[4], merged[8];
+          const auto load_quad = [&](const uint8_t* first_row) {
+            HOTROW_UNROLL
+            for (size_t i = 0; i < 4; ++i) {  // rows past the end repeat the last; their coefficients are zero
+              quad[i] = V::load_ints(first_row + smaller(r + i, shape.rows - 1) * plane.row_bytes + byte, count);
+            }
+          };
+          load_quad(plane.codes);
+          interleave_levels<V>(quad, coarse_table, [&](size_t i, auto levels) { merged[i] = levels; });
+          if (fine != nullptr) {
+            load_quad(fine);
+            interleave_levels<V>(quad, fine_table,
+                                 [&](size_t i, auto levels) { merged[i] = V::add_bytes(merged[i], levels); });
+          }
+          HOTROW_UNROLL
+          for (size_t i = 0; i < 8; ++i) V::store_ints(tile.values[r / 4][output + i * run], merged[i], count);
+        });
+  }
+}
+
+// One register block: V::tile_tokens tokens by V::tile_vectors vectors of outputs.
+template <class V>
+HOTROW_INLINE void multiply_registers(const WeightTile& tile, size_t rows, size_t output,
+                                      const CoefficientBlock* blocks, float* sums) {
+  constexpr size_t tokens = V::tile_tokens, vectors = V::tile_vectors;
+  typename V::I totals[tokens][vectors];
+  HOTROW_UNROLL
+  for (size_t t = 0; t < tokens; ++t) {
+    HOTROW_UNROLL
+    for (size_t v = 0; v < vectors; ++v) totals[t][v] = V::broadcast_int(blocks[t].offset);
+  }
+  size_t quad = 0;
+  do {
+    typename V::I levels[vectors];
+    HOTROW_UNROLL
+    for (size_t v = 0; v < vectors; ++v) levels[v] = V::load_ints(tile.values[quad][output + v * V::lanes], V::lanes);
+    HOTROW_UNROLL
+    for (size_t t = 0; t < tokens; ++t) {
+      const auto weights = broadcast_quad<V>(blocks[t].values + 4 * quad);
+      HOTROW_UNROLL
+      for (size_t v = 0; v < vectors; ++v) totals[t][v] = V::dot(totals[t][v], levels[v], weights);
+    }
+  } while (4 * ++quad < rows);
+  HOTROW_UNROLL
+  for (size_t t = 0; t < tokens; ++t) {
+    const auto scale = V::broadcast(blocks[t].scale);
+    HOTROW_UNROLL
+    for (size_t v = 0; v < vectors; ++v) {
+      float* sum = sums + t * codes::tile + output + v * V::lanes;
+      V::store(sum, V::fma(V::to_floats(totals[t][v]), scale, V::load(sum)));
+    }
+  }
+}
+
+template <class V>
+void multiply_tile(const WeightTile& tile, TileShape shape, const CoefficientBlock* blocks, float* sums) {
+  for (size_t output = 0; output < shape.outputs; output += V::tile_vectors * V::lanes) {
+    for (size_t token = 0; token < token_step; token += V::tile_tokens) {
+      multiply_registers<V>(tile, shape.rows, output, blocks + token, sums + token * codes::tile);
+    }
+  }
+}
+
+template <class V>
+void dot_rows(Plane plane, const uint32_t* rows, size_t size, const int8_t* x, int32_t* dots) {
+  const auto table = offset_levels<V>();
+  const size_t rows_ahead = 1 + 4096 / plane.row_bytes;
+  for (size_t i = 0; i < size; ++i) {
+    const uint8_t* row = plane.codes + rows[i] * plane.row_bytes;
+    const uint8_t* later_row = plane.codes + rows[smaller(i + rows_ahead, size - 1)] * plane.row_bytes;
+    auto low = V::broadcast_int(0), high = low;
+    for_each_vector<V>(plane.row_bytes / 4, [&](size_t word, size_t count) {
+      __builtin_prefetch(later_row + 4 * word, 0, 2);
+      const auto nibbles = V::load_ints(row + 4 * word, count);
+      low = V::dot(low, V::look_up_low(table, nibbles), V::load_ints(x + 4 * word, count));
+      high = V::dot(high, V::look_up_high(table, nibbles), V::load_ints(x + plane.row_bytes + 4 * word, count));
+    });
+    dots[i] = V::sum_ints(V::add_ints(low, high));
+  }
+}
+
+template <class V>
+uint32_t sum(const uint32_t* words, size_t size) {
+  const size_t quarter = size / 4;  // four streams keep more cache misses in flight than one
+  auto total = V::broadcast_int(0);
+  for (size_t i = 0; i < quarter; i += V::lanes) {
+    HOTROW_UNROLL
+    for (size_t s = 0; s < 4; ++s) total = V::add_ints(total, V::load_ints(words + s * quarter + i, V::lanes));
+  }
+  return static_cast<uint32_t>(V::sum_ints(total));
+}
+
+}  // namespace
+}  // namespace hotrow::cpu

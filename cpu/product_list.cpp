@@ -1,0 +1,29 @@
+#include "cpu/product_list.h"
+
+#include <algorithm>
+
+namespace hotrow::cpu {
+
+ProductList::ProductList(const ProductLimits& limits)
+    : counts_(limits.products), next_(limits.products), uses_(limits.tokens * limits.uses_per_token) {
+  products_.reserve(limits.products);
+}
+
+std::span<const Product> ProductList::group(std::span<const Matrix> matrices, std::span<const ExpertChoice> choices,
+                                            size_t uses, FunctionRef<MatrixUse(size_t)> use_at) {
+  const auto expert_of = [&](size_t use) { return choices.empty() ? 0 : choices[use].expert; };
+  for (size_t use = 0; use < uses; ++use) ++counts_[expert_of(use)];
+  products_.clear();
+  size_t placed = 0;
+  for (size_t use = 0; use < uses; ++use) {
+    const size_t expert = expert_of(use);
+    if (const size_t count = std::exchange(counts_[expert], 0); count > 0) {
+      products_.push_back({&matrices[expert], std::span(uses_).subspan(placed, count)});
+      next_[expert] = std::exchange(placed, placed + count);
+    }
+    uses_[next_[expert]++] = use_at(use);
+  }
+  return products_;
+}
+
+}  // namespace hotrow::cpu

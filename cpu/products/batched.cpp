@@ -1,0 +1,133 @@
+#include "cpu/products/batched.h"
+
+#include <algorithm>
+
+#include "runtime/base/units.h"
+
+namespace hotrow::cpu {
+namespace {
+
+constexpr size_t run_uses = 8;
+
+size_t most_blocks(const ProductLimits& limits) { return 2 * divide_up(limits.inputs, block_rows) + 1; }
+
+}  // namespace
+
+BatchedProducts::BatchedProducts(Team& team, const ProductLimits& limits)
+    : team_(team),
+      coefficients_(most_blocks(limits) * (limits.tokens * limits.uses_per_token + limits.products * token_step)) {
+  for (size_t thread = 0; thread < team.threads(); ++thread) {
+    scratch_.push_back({Buffer<float>(std::max(limits.inputs + list_slack, limits.length)), Buffer<WeightTile>(1),
+                        Buffer<float>(round_up(limits.tokens, token_step) * codes::tile)});
+  }
+  // Plans point into blocks_, so it must never grow.
+  blocks_.reserve(limits.products * most_blocks(limits));
+  plans_.reserve(limits.products);
+  runs_.reserve(limits.tokens * limits.uses_per_token / run_uses + limits.products);
+}
+
+void BatchedProducts::add_blocks(size_t first_row, size_t end_row, Block::Planes planes) {
+  for (size_t row = first_row; row < end_row; row += block_rows) {
+    blocks_.push_back({static_cast<uint32_t>(row), static_cast<uint32_t>(std::min(block_rows, end_row - row)), planes});
+  }
+}
+
+void BatchedProducts::plan(std::span<const Product> products, Reading reading) {
+  blocks_.clear();
+  plans_.clear();
+  runs_.clear();
+  CoefficientBlock* coefficients = coefficients_.data();
+  for (uint32_t p = 0; p < products.size(); ++p) {
+    const size_t rows = products[p].packed().rows(), fine_rows = products[p].packed().header.fine_rows;
+    const size_t first_block = blocks_.size(), uses = products[p].uses.size();
+    const bool merge = reading == Reading::every_row;
+    add_blocks(0, fine_rows, merge ? Block::merged : Block::fine);
+    add_blocks(merge ? fine_rows : 0, rows, Block::coarse);
+    plans_.push_back({std::span(blocks_).subspan(first_block), coefficients, round_up(uses, token_step)});
+    coefficients += plans_.back().blocks.size() * plans_.back().padded_uses;
+    for (uint32_t use = 0; use < uses; use += run_uses) runs_.push_back({p, use});
+  }
+}
+
+void BatchedProducts::for_each_use(std::span<const Product> products,
+                                   FunctionRef<void(size_t product, size_t use, Scratch&)> action) {
+  team_.run(runs_.size(), [&](size_t task, size_t thread) {
+    const UseRun run = runs_[task];
+    const size_t end = std::min(run.first_use + run_uses, products[run.product].uses.size());
+    for (size_t use = run.first_use; use < end; ++use) action(run.product, use, scratch_[thread]);
+  });
+}
+
+uint64_t BatchedProducts::quantize(const Product& product, const Plan& plan, size_t use, Thresholds thresholds,
+                                   Scratch& scratch) const {
+  const PackedMatrix& matrix = product.packed();
+  team_.kernels().coefficients(product.uses[use].input, row_inputs(matrix, 0, matrix.rows()), scratch.row.data());
+  size_t rows_read = 0;
+  CoefficientBlock* out = plan.coefficients + use;
+  for (const Block& block : plan.blocks) {
+    const RowFilter filter =
+        block.planes == Block::fine ? RowFilter{thresholds.fine, codes::fine_scale} : RowFilter{thresholds.coarse, 1};
+    const size_t passed = team_.kernels().quantize_block(&scratch.row[block.first_row], block.rows, filter, *out);
+    rows_read += block.planes == Block::merged ? 2 * passed : passed;
+    out += plan.padded_uses;
+  }
+  return rows_read * matrix.row_bytes() + matrix.fixed_bytes();
+}
+
+void BatchedProducts::multiply_strip(const Product& product, const Plan& plan, size_t first_output,
+                                     Scratch& scratch) const {
+  const PackedMatrix& matrix = product.packed();
+  const size_t outputs = std::min(codes::tile, matrix.length() - first_output);
+  const size_t row_bytes = matrix.row_bytes(), plane_bytes = matrix.rows() * row_bytes;
+  const auto codes_of = [&](const Block& block) {
+    return matrix.codes.data() + (block.planes == Block::fine ? plane_bytes : 0) + block.first_row * row_bytes +
+           first_output / 2;
+  };
+  float* sums = scratch.sums.data();
+  std::fill_n(sums, plan.padded_uses * codes::tile, 0.F);
+  const size_t prefetches_per_step = divide_up(block_rows, plan.padded_uses / token_step);
+
+  for (size_t b = 0; b < plan.blocks.size(); ++b) {
+    const Block& block = plan.blocks[b];
+    const Block& next = plan.blocks[std::min(b + 1, plan.blocks.size() - 1)];
+    const TileShape shape{block.rows, outputs};
+    const uint8_t* fine = block.planes == Block::merged ? codes_of(block) + plane_bytes : nullptr;
+    team_.kernels().unpack_tile({codes_of(block), row_bytes}, fine, shape, scratch.tile[0]);
+    // A tile takes one cache line from each row, which no hardware prefetcher follows.
+    const uint8_t* next_codes = codes_of(next);
+    for (size_t use = 0, row = 0; use < plan.padded_uses; use += token_step) {
+      for (const size_t end = std::min<size_t>(row + prefetches_per_step, next.rows); row < end; ++row) {
+        __builtin_prefetch(next_codes + row * row_bytes, 0, 2);
+        if (next.planes == Block::merged) __builtin_prefetch(next_codes + plane_bytes + row * row_bytes, 0, 2);
+      }
+      team_.kernels().multiply_tile(scratch.tile[0], shape, plan.coefficients + b * plan.padded_uses + use,
+                                    sums + use * codes::tile);
+    }
+  }
+  for (size_t use = 0; use < product.uses.size(); ++use) {
+    std::copy_n(sums + use * codes::tile, outputs, product.uses[use].output + first_output);
+  }
+}
+
+uint64_t BatchedProducts::multiply(std::span<const Product> products, Reading reading, float lambda) {
+  plan(products, reading);
+  std::atomic<uint64_t> bytes = 0;
+  for_each_use(products, [&](size_t p, size_t use, Scratch& scratch) {
+    const Product& product = products[p];
+    const Thresholds thresholds = reading == Reading::selected
+                                      ? thresholds_for(product.packed().header, lambda, product.uses[use])
+                                      : Thresholds();
+    bytes += quantize(product, plans_[p], use, thresholds, scratch);
+  });
+  const size_t strips = divide_up(products.front().packed().length(), codes::tile);
+  team_.run(products.size() * strips, [&](size_t task, size_t thread) {
+    multiply_strip(products[task / strips], plans_[task / strips], task % strips * codes::tile, scratch_[thread]);
+  });
+  for_each_use(products, [&](size_t p, size_t index, Scratch& scratch) {
+    const MatrixUse& use = products[p].uses[index];
+    finish_product(team_.kernels(), products[p].packed(), use, use.output, scratch.row.data());
+  });
+  return bytes;
+}
+
+}  // namespace hotrow::cpu

@@ -1,0 +1,85 @@
+#include "cpu/products/gathered.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "runtime/base/units.h"
+
+namespace hotrow::cpu {
+namespace {
+
+// Rows are sorted from hot to cold, so parts take turns at this many to get even shares.
+constexpr size_t turn_rows = 64;
+constexpr size_t min_strip_bytes = 2 * KiB;
+
+}  // namespace
+
+GatheredProducts::GatheredProducts(Team& team, const ProductLimits& limits)
+    : team_(team), sums_(limits.uses_per_token * team.threads(), limits.length), unfinished_(limits.uses_per_token) {
+  const size_t list_size = 2 * limits.inputs + list_slack;
+  for (size_t thread = 0; thread < team.threads(); ++thread) {
+    scratch_.push_back({Buffer<float>(limits.inputs + list_slack), Buffer<uint32_t>(list_size),
+                        Buffer<float>(list_size), Buffer<float>(limits.length)});
+  }
+}
+
+GatheredProducts::Division GatheredProducts::divide(size_t products, const PackedMatrix& matrix) const {
+  const size_t tasks = team_.threads() / std::gcd(team_.threads(), products);
+  size_t strips = std::clamp<size_t>(matrix.row_bytes() / min_strip_bytes, 1, tasks);
+  while (tasks % strips != 0) --strips;
+  return {strips, tasks / strips};
+}
+
+RowList GatheredProducts::select(const Product& product, float lambda, size_t part, size_t parts,
+                                 Scratch& scratch) const {
+  const Kernels& kernels = team_.kernels();
+  const PackedMatrix& matrix = product.packed();
+  const MatrixUse& use = product.uses.front();
+  const Thresholds thresholds = thresholds_for(matrix.header, lambda, use);
+  const size_t rows = matrix.rows(), fine_rows = matrix.header.fine_rows, turn = parts == 1 ? rows : turn_rows;
+  float* coefficients = scratch.coefficients.data();
+  RowList list{scratch.selected_rows.data(), scratch.selected_coefficients.data(), 0};
+  for (size_t first = part * turn; first < rows; first += parts * turn) {
+    const size_t count = std::min(turn, rows - first);
+    kernels.coefficients(use.input, row_inputs(matrix, first, count), coefficients + first);
+    kernels.select_rows(coefficients + first, count, {thresholds.coarse, 1}, first, list);
+  }
+  for (size_t first = part * turn; first < fine_rows; first += parts * turn) {
+    kernels.select_rows(coefficients + first, std::min(turn, fine_rows - first), {thresholds.fine, codes::fine_scale},
+                        rows + first, list);
+  }
+  return list;
+}
+
+uint64_t GatheredProducts::multiply(std::span<const Product> products, float lambda) {
+  const Kernels& kernels = team_.kernels();
+  const size_t length = products.front().packed().length();
+  const Division division = divide(products.size(), products.front().packed());
+  const size_t tasks = division.strips * division.row_parts;
+  const size_t strip = round_up(divide_up(length, division.strips), codes::tile);
+  for (size_t p = 0; p < products.size(); ++p) unfinished_[p].store(tasks, std::memory_order_relaxed);
+
+  std::atomic<uint64_t> bytes = 0;
+  team_.run(products.size() * tasks, [&](size_t task, size_t thread) {
+    const size_t p = task / tasks, part = task % division.row_parts;
+    const size_t first = std::min(length, task % tasks / division.row_parts * strip);
+    const size_t outputs = std::min(strip, length - first);
+    const PackedMatrix& matrix = products[p].packed();
+    const RowList list = select(products[p], lambda, part, division.row_parts, scratch_[thread]);
+    kernels.sum_rows({matrix.codes.data() + first / 2, matrix.row_bytes()}, list, outputs,
+                     sums_[p * division.row_parts + part] + first);
+    bytes += list.count * outputs / 2;
+
+    // The last task to arrive finishes the product, adding the parts in a fixed order so that runs repeat exactly.
+    if (unfinished_[p].fetch_sub(1, std::memory_order_acq_rel) != 1) return;
+    float* total = sums_[p * division.row_parts];
+    for (size_t other = 1; other < division.row_parts; ++other) {
+      kernels.add_scaled(total, sums_[p * division.row_parts + other], 1, length);
+    }
+    finish_product(kernels, matrix, products[p].uses.front(), total, scratch_[thread].rotated.data());
+    bytes += matrix.fixed_bytes();
+  });
+  return bytes;
+}
+
+}  // namespace hotrow::cpu

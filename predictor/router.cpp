@@ -1,0 +1,24 @@
+#include "predictor/router.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace hotrow {
+
+void choose_experts(std::span<const float> logits, std::span<ExpertChoice> chosen) {
+  size_t filled = 0;
+  for (uint32_t expert = 0; expert < logits.size(); ++expert) {
+    const float logit = logits[expert];
+    if (filled == chosen.size() && !(logit > chosen.back().weight)) continue;
+    filled = std::min(filled + 1, chosen.size());
+    size_t slot = filled - 1;
+    for (; slot > 0 && logit > chosen[slot - 1].weight; --slot) chosen[slot] = chosen[slot - 1];
+    chosen[slot] = {expert, logit};
+  }
+  const float best = chosen.front().weight;
+  float total = 0;
+  for (ExpertChoice& choice : chosen) total += choice.weight = std::exp(choice.weight - best);
+  for (ExpertChoice& choice : chosen) choice.weight /= total;
+}
+
+}  // namespace hotrow

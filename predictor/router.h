@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace hotrow {
+
+struct ExpertChoice {
+  uint32_t expert = 0;
+  float weight = 1;
+};
+
+// Fills `chosen` with the experts of the highest logits, best first, weighted by a softmax over those alone.
+// A tie goes to the lower index.
+void choose_experts(std::span<const float> logits, std::span<ExpertChoice> chosen);
+
+}  // namespace hotrow

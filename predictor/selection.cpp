@@ -1,0 +1,25 @@
+#include "predictor/selection.h"
+
+#include <cmath>
+
+namespace hotrow {
+namespace {
+
+// A plane costs 4 bits a weight. The coarse one removes 99% of a row's energy from the error, the fine one 0.93%.
+constexpr float coarse_price = 4;
+constexpr float fine_price = 430;
+
+}  // namespace
+
+Thresholds thresholds_for(const PackedMatrix::Header& matrix, float lambda) {
+  const float unit = lambda * matrix.typical_energy;
+  return {std::sqrt(coarse_price * unit), std::sqrt(fine_price * unit)};
+}
+
+Thresholds thresholds_for(const PackedMatrix::Header& matrix, float lambda, const MatrixUse& use) {
+  if (use.sink) return {};
+  const Thresholds unweighted = thresholds_for(matrix, lambda);
+  return {unweighted.coarse / use.weight, unweighted.fine / use.weight};
+}
+
+}  // namespace hotrow

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+
+#include "runtime/weights/packed.h"
+
+// Which rows of a packed matrix a token needs. The size of a row's coefficient is the predictor: a row is worth
+// reading when the error that it removes outweighs the price λ of its bytes.
+namespace hotrow {
+
+// One token's use of one matrix.
+struct MatrixUse {
+  const float* input = nullptr;
+  float* output = nullptr;
+  float weight = 1;  // what the router multiplies this expert by
+  bool sink = false;
+};
+
+// A plane's row is read if |coefficient| reaches its threshold.
+struct Thresholds {
+  float coarse = 0;
+  float fine = 0;
+};
+
+// For a token that is no sink, at a router weight of 1.
+Thresholds thresholds_for(const PackedMatrix::Header& matrix, float lambda);
+Thresholds thresholds_for(const PackedMatrix::Header& matrix, float lambda, const MatrixUse& use);
+
+// Every later token attends to a sink, so its errors spread and it reads everything.
+constexpr size_t sink_positions = 4;
+constexpr float sink_norm_ratio = 4;  // to the layer's typical residual norm
+inline bool is_sink(size_t position, float residual_norm, float sink_norm) {
+  return position < sink_positions || residual_norm > sink_norm;
+}
+
+// The head reads the fine row of each token whose coarse logit is within this many nats of the best one.
+constexpr float head_refinement_reach = 9;
+
+}  // namespace hotrow
