@@ -15,17 +15,19 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
-add_compile_options(-Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<BOOL:${HOTROW_WERROR}>:-Werror>)
+add_compile_options(-fno-math-errno -Wall -Wextra -Wshadow -Wno-missing-field-initializers $<$<BOOL:${HOTROW_WERROR}>:-Werror>)
 if(HOTROW_SANITIZE)
   add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
+find_package(Boost REQUIRED CONFIG COMPONENTS program_options)
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
 find_package(OpenMP REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(RuntimeLibraries REQUIRED IMPORTED_TARGET libcurl libcrypto libpcre2-8 libutf8proc libxxhash)
+pkg_check_modules(Hwloc REQUIRED IMPORTED_TARGET hwloc)
 
 # One library for each folder. Linking only downwards keeps includes pointing down (docs/architecture.md).
 function(hotrow_folder name)
@@ -35,8 +37,24 @@ function(hotrow_folder name)
   target_link_libraries(hotrow_${name} PUBLIC ${ARGN})
 endfunction()
 
-hotrow_folder(runtime fmt::fmt nlohmann_json::nlohmann_json PkgConfig::RuntimeLibraries)
+hotrow_folder(runtime fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::RuntimeLibraries)
 target_compile_definitions(hotrow_runtime PUBLIC HOTROW_VERSION="${PROJECT_VERSION}")
+
+hotrow_folder(predictor hotrow_runtime)
+hotrow_folder(cpu hotrow_predictor PkgConfig::Hwloc)
+hotrow_folder(scheduler hotrow_cpu)
+
+file(GLOB_RECURSE app_sources CONFIGURE_DEPENDS apps/*.cpp)
+add_executable(hotrow ${app_sources})
+target_link_libraries(hotrow PRIVATE hotrow_scheduler Boost::program_options)
+
+# Only these two files may use more than baseline x86-64, so one binary runs everywhere. GCC 12 warns about the
+# undefined vectors in its own AVX-512 header, and drops vector types' alignment from template arguments.
+set(vector_options -O2 -mavx2 -mfma -mf16c -Wno-ignored-attributes -Wno-uninitialized
+                   $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+set(avx512_options ${vector_options} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni)
+set_source_files_properties(cpu/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "${vector_options}")
+set_source_files_properties(cpu/kernels/avx512.cpp PROPERTIES COMPILE_OPTIONS "${avx512_options}")
 
 if(HOTROW_TESTS)
   enable_testing()

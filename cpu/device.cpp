@@ -4,6 +4,7 @@
 
 #include "cpu/products/dense.h"
 #include "runtime/base/units.h"
+#include "runtime/decoder/decoder.h"
 #include "runtime/weights/row_codec.h"
 
 namespace hotrow::cpu {
@@ -43,6 +44,14 @@ uint64_t Device::activation_bytes(const ModelConfig& config, size_t tokens) {
   const size_t for_each_use = (config.outputs(Role::gate_up) + config.width) * sizeof(float) +
                               2 * product_limits(config, tokens).inputs;  // int8 coefficients of two planes
   return tokens * (shared * sizeof(float) + config.experts_used * for_each_use);
+}
+
+void Device::run(const Batch& batch) {
+  run(batch, [&] {
+    embed();
+    run_layers(config_, *this, 0, config_.layers);
+    if (!batch.logits.empty()) predict();
+  });
 }
 
 void Device::run(const Batch& batch, FunctionRef<void()> steps) {
@@ -95,9 +104,10 @@ uint64_t Device::compute(std::span<const Product> products) {
     }
     return bytes;
   }
-  const float lambda = batch_.reading == Reading::selected ? model_.packing->threshold : 0;
-  return batch_.tokens.size() == 1 ? gathered_.multiply(products, lambda)
-                                   : batched_.multiply(products, batch_.reading, lambda);
+  const bool every_row = batch_.reading == Reading::every_row;
+  const float lambda = every_row ? 0 : model_.packing->threshold;
+  if (batch_.tokens.size() == 1) return gathered_.multiply(products, lambda);
+  return batched_.multiply(products, lambda, every_row && model_.packing->prefill_merges_planes);
 }
 
 void Device::multiply(size_t layer, Role role) {

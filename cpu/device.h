@@ -11,7 +11,7 @@
 namespace hotrow::cpu {
 
 // Runs a model, packed or as its source stores it, on the CPU. All memory is reserved here, none while decoding.
-class Device final : public Backend {
+class Device final : public Backend, public LayerSteps {
  public:
   Device(Team& team, const Model& model, size_t context, size_t max_batch);
 
@@ -21,16 +21,18 @@ class Device final : public Backend {
   size_t max_batch() const override { return limits_.tokens; }
   Traffic traffic() const override { return traffic_; }
 
-  void run(const Batch& batch, FunctionRef<void()> steps) override;
-  void embed() override;
+  void run(const Batch& batch) override;
+
   void normalize(size_t layer, Branch branch) override;
   void multiply(size_t layer, Role role) override;
   void attend(size_t layer) override;
   void route(size_t layer) override;
   void activate(size_t layer) override;
-  void predict() override;
 
-  // For callers that run the layers one at a time.
+  // For callers that run only some of the steps. `steps` may call any of them, on this batch.
+  void run(const Batch& batch, FunctionRef<void()> steps);
+  void embed();
+  void predict();
   std::span<float> residual(size_t token) const { return {residual_[token], config_.width}; }
   void set_observer(ProductObserver* observer) { observer_ = observer; }
 

@@ -5,7 +5,7 @@
 namespace hotrow {
 namespace {
 
-// A plane costs 4 bits a weight. The coarse one removes 99% of a row's energy from the error, the fine one 0.93%.
+// A plane costs 4 bits a weight. The coarse one removes 99% of a row's energy from the error, the fine one 0.95%.
 constexpr float coarse_price = 4;
 constexpr float fine_price = 430;
 

@@ -35,9 +35,10 @@ struct RowList {
   uint32_t* rows;       // [count + list_slack]
   float* coefficients;  // [count + list_slack]
   size_t count;
+  size_t coarse_count;  // the rows after these are fine ones
 };
 
-struct Plane {
+struct CodeRows {
   const uint8_t* codes;
   size_t row_bytes;
 };
@@ -59,6 +60,7 @@ struct alignas(64) WeightTile {
 struct TileShape {
   size_t rows;
   size_t outputs;  // a tile or half of one
+  codes::Plane plane;
 };
 
 // out = rotated * scale + offset + the sum of exact rows times their inputs.
@@ -98,13 +100,14 @@ struct Kernels {
   void (*coefficients)(const float* x, RowInputs rows, float* out);
   // Appends the rows that pass, numbered from `first_row`.
   void (*select_rows)(const float* coefficients, size_t count, RowFilter filter, uint32_t first_row, RowList& list);
-  // sums[outputs] = the listed rows' levels times their coefficients. `outputs` is a multiple of codes::unit.
-  void (*sum_rows)(Plane plane, RowList list, size_t outputs, float* sums);
+  // sums[outputs] = the listed rows' levels times their coefficients. Both of the list's counts are multiples of
+  // group_rows, and `outputs` is one of codes::unit.
+  void (*sum_rows)(CodeRows plane, RowList list, size_t outputs, float* sums);
 
   // Quantises count <= block_rows coefficients, zeroing those that fail the filter. Returns how many passed.
   size_t (*quantize_block)(const float* coefficients, size_t count, RowFilter filter, CoefficientBlock& block);
   // Adds the levels of `fine`, laid out like the plane, unless it is null.
-  void (*unpack_tile)(Plane plane, const uint8_t* fine, TileShape shape, WeightTile& tile);
+  void (*unpack_tile)(CodeRows plane, const uint8_t* fine, TileShape shape, WeightTile& tile);
   // sums[token, codes::tile] += blocks[token] * tile, for token_step tokens.
   void (*multiply_tile)(const WeightTile& tile, TileShape shape, const CoefficientBlock* blocks, float* sums);
 
@@ -113,7 +116,8 @@ struct Kernels {
   void (*finish)(const Finish& finish, const float* x, float* out);
 
   // dots[i] = the dot product of x with level + level_offset of row rows[i], laid out in halves.
-  void (*dot_rows)(Plane plane, const uint32_t* rows, size_t count, const int8_t* x, int32_t* dots);
+  void (*dot_rows)(CodeRows plane, codes::Plane which, const uint32_t* rows, size_t count, const int8_t* x,
+                   int32_t* dots);
   // uses[u].output[first_output + n] = row n of `weights` . uses[u].input
   void (*multiply_dense)(const DenseMatrix& weights, const MatrixUse* uses, size_t count, size_t first_output);
 

@@ -31,17 +31,17 @@ void select_rows(const float* coefficients, size_t count, RowFilter filter, uint
   }
 }
 
-void sum_rows(Plane plane, RowList list, size_t outputs, float* sums) {
+void sum_rows(CodeRows plane, RowList list, size_t outputs, float* sums) {
   std::fill_n(sums, outputs, 0.F);
   for (size_t first = 0; first < list.count; first += group_rows) {
-    const size_t count = std::min(group_rows, list.count - first);
+    const int8_t* levels = codes::levels[first < list.coarse_count ? codes::coarse : codes::fine];
     int8_t quantized[group_rows];
-    const float scale = quantize(list.coefficients + first, count, quantized);
+    const float scale = quantize(list.coefficients + first, group_rows, quantized);
     for (size_t n = 0; n < outputs; ++n) {
       const size_t nibble = nibble_of(RowLayout::tiled, outputs, n);
       int total = 0;
-      for (size_t r = 0; r < count; ++r) {
-        total += quantized[r] * codes::levels[code_at(plane.codes + list.rows[first + r] * plane.row_bytes, nibble)];
+      for (size_t r = 0; r < group_rows; ++r) {
+        total += quantized[r] * levels[code_at(plane.codes + list.rows[first + r] * plane.row_bytes, nibble)];
       }
       sums[n] += static_cast<float>(total) * scale;
     }
@@ -61,11 +61,11 @@ size_t quantize_block(const float* coefficients, size_t count, RowFilter filter,
   return passed;
 }
 
-void unpack_tile(Plane plane, const uint8_t* fine, TileShape shape, WeightTile& tile) {
+void unpack_tile(CodeRows plane, const uint8_t* fine, TileShape shape, WeightTile& tile) {
   for (size_t n = 0; n < shape.outputs; ++n) {
     const size_t nibble = nibble_of(RowLayout::tiled, shape.outputs, n);
     for (size_t r = 0; r < shape.rows; ++r) {
-      int level = codes::level_offset + codes::levels[code_at(plane.codes + r * plane.row_bytes, nibble)];
+      int level = codes::level_offset + codes::levels[shape.plane][code_at(plane.codes + r * plane.row_bytes, nibble)];
       if (fine != nullptr) level += codes::merged_fine_levels[code_at(fine + r * plane.row_bytes, nibble)];
       tile.values[r / 4][n][r % 4] = static_cast<uint8_t>(level);
     }
@@ -110,13 +110,13 @@ void finish(const Finish& task, const float* x, float* out) {
   }
 }
 
-void dot_rows(Plane plane, const uint32_t* rows, size_t count, const int8_t* x, int32_t* dots) {
+void dot_rows(CodeRows plane, codes::Plane which, const uint32_t* rows, size_t count, const int8_t* x, int32_t* dots) {
   const size_t length = 2 * plane.row_bytes;
   for (size_t i = 0; i < count; ++i) {
     dots[i] = 0;
     for (size_t k = 0; k < length; ++k) {
       const uint8_t code = code_at(plane.codes + rows[i] * plane.row_bytes, nibble_of(RowLayout::halves, length, k));
-      dots[i] += x[k] * (codes::levels[code] + codes::level_offset);
+      dots[i] += x[k] * (codes::levels[which][code] + codes::level_offset);
     }
   }
 }

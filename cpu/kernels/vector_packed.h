@@ -7,8 +7,8 @@ namespace hotrow::cpu {
 namespace {
 
 template <class V>
-HOTROW_INLINE typename V::I offset_levels() {
-  return V::add_bytes(V::byte_table(codes::levels), V::broadcast_byte(codes::level_offset));
+HOTROW_INLINE typename V::I offset_levels(codes::Plane plane) {
+  return V::add_bytes(V::byte_table(codes::levels[plane]), V::broadcast_byte(codes::level_offset));
 }
 
 // Four rows' codes become eight vectors, each with the four rows' levels for one output in every 32-bit lane.
@@ -91,8 +91,8 @@ void select_rows(const float* coefficients, size_t size, RowFilter filter, uint3
 
 // Adds one group of rows to the sums, and meanwhile prefetches the next: the hardware cannot guess it.
 template <class V>
-HOTROW_INLINE void add_group(Plane plane, const uint32_t* group, const uint32_t* next_group, const float* coefficients,
-                             size_t outputs, float* sums) {
+HOTROW_INLINE void add_group(CodeRows plane, typename V::I table, const uint32_t* group, const uint32_t* next_group,
+                             const float* coefficients, size_t outputs, float* sums) {
   typename V::F values[group_rows / V::lanes];
   HOTROW_UNROLL
   for (size_t i = 0; i < group_rows / V::lanes; ++i) values[i] = V::load(coefficients + i * V::lanes);
@@ -105,7 +105,6 @@ HOTROW_INLINE void add_group(Plane plane, const uint32_t* group, const uint32_t*
     next_rows[r] = plane.codes + next_group[r] * plane.row_bytes;
   }
 
-  const auto table = offset_levels<V>();
   for_each_code_vector<V>(
       outputs, [&](size_t byte, size_t output, size_t run) __attribute__((always_inline)) {
         const size_t count = smaller(run, V::lanes);
@@ -133,15 +132,12 @@ HOTROW_INLINE void add_group(Plane plane, const uint32_t* group, const uint32_t*
 }
 
 template <class V>
-void sum_rows(Plane plane, RowList list, size_t outputs, float* sums) {
+void sum_rows(CodeRows plane, RowList list, size_t outputs, float* sums) {
   __builtin_memset(sums, 0, outputs * sizeof(float));
-  for (; list.count % group_rows != 0; ++list.count) {
-    list.rows[list.count] = list.rows[list.count - 1];
-    list.coefficients[list.count] = 0;
-  }
   for (size_t first = 0; first < list.count; first += group_rows) {
     const size_t next = smaller(first + group_rows, list.count - group_rows);
-    add_group<V>(plane, list.rows + first, list.rows + next, list.coefficients + first, outputs, sums);
+    const auto table = offset_levels<V>(first < list.coarse_count ? codes::coarse : codes::fine);
+    add_group<V>(plane, table, list.rows + first, list.rows + next, list.coefficients + first, outputs, sums);
   }
 }
 
@@ -162,8 +158,8 @@ size_t quantize_block(const float* coefficients, size_t size, RowFilter filter, 
 }
 
 template <class V>
-void unpack_tile(Plane plane, const uint8_t* fine, TileShape shape, WeightTile& tile) {
-  const auto coarse_table = offset_levels<V>(), fine_table = V::byte_table(codes::merged_fine_levels);
+void unpack_tile(CodeRows plane, const uint8_t* fine, TileShape shape, WeightTile& tile) {
+  const auto table = offset_levels<V>(shape.plane), fine_table = V::byte_table(codes::merged_fine_levels);
   for (size_t r = 0; r < shape.rows; r += 4) {
     for_each_code_vector<V>(
         shape.outputs, [&](size_t byte, size_t output, size_t run) __attribute__((always_inline)) {
@@ -176,7 +172,7 @@ void unpack_tile(Plane plane, const uint8_t* fine, TileShape shape, WeightTile& 
             }
           };
           load_quad(plane.codes);
-          interleave_levels<V>(quad, coarse_table, [&](size_t i, auto levels) { merged[i] = levels; });
+          interleave_levels<V>(quad, table, [&](size_t i, auto levels) { merged[i] = levels; });
           if (fine != nullptr) {
             load_quad(fine);
             interleave_levels<V>(quad, fine_table,
@@ -232,8 +228,8 @@ void multiply_tile(const WeightTile& tile, TileShape shape, const CoefficientBlo
 }
 
 template <class V>
-void dot_rows(Plane plane, const uint32_t* rows, size_t size, const int8_t* x, int32_t* dots) {
-  const auto table = offset_levels<V>();
+void dot_rows(CodeRows plane, codes::Plane which, const uint32_t* rows, size_t size, const int8_t* x, int32_t* dots) {
+  const auto table = offset_levels<V>(which);
   const size_t rows_ahead = 1 + 4096 / plane.row_bytes;
   for (size_t i = 0; i < size; ++i) {
     const uint8_t* row = plane.codes + rows[i] * plane.row_bytes;

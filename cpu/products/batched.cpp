@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t run_uses = 8;
 
-size_t most_blocks(const ProductLimits& limits) { return 2 * divide_up(limits.inputs, block_rows) + 1; }
+size_t most_blocks(const ProductLimits& limits) { return 2 * divide_up(limits.inputs, block_rows) + 8; }
 
 }  // namespace
 
@@ -27,12 +27,14 @@ BatchedProducts::BatchedProducts(Team& team, const ProductLimits& limits)
 }
 
 void BatchedProducts::add_blocks(size_t first_row, size_t end_row, Block::Planes planes) {
-  for (size_t row = first_row; row < end_row; row += block_rows) {
-    blocks_.push_back({static_cast<uint32_t>(row), static_cast<uint32_t>(std::min(block_rows, end_row - row)), planes});
+  // The first rows have the largest coefficients by far, and must not set the int8 scale of many others.
+  for (size_t row = first_row; row < end_row; row += blocks_.back().rows) {
+    const size_t rows = std::min(std::clamp(row, group_rows, block_rows), end_row - row);
+    blocks_.push_back({static_cast<uint32_t>(row), static_cast<uint32_t>(rows), planes});
   }
 }
 
-void BatchedProducts::plan(std::span<const Product> products, Reading reading) {
+void BatchedProducts::plan(std::span<const Product> products, bool merge) {
   blocks_.clear();
   plans_.clear();
   runs_.clear();
@@ -40,7 +42,6 @@ void BatchedProducts::plan(std::span<const Product> products, Reading reading) {
   for (uint32_t p = 0; p < products.size(); ++p) {
     const size_t rows = products[p].packed().rows(), fine_rows = products[p].packed().header.fine_rows;
     const size_t first_block = blocks_.size(), uses = products[p].uses.size();
-    const bool merge = reading == Reading::every_row;
     add_blocks(0, fine_rows, merge ? Block::merged : Block::fine);
     add_blocks(merge ? fine_rows : 0, rows, Block::coarse);
     plans_.push_back({std::span(blocks_).subspan(first_block), coefficients, round_up(uses, token_step)});
@@ -90,7 +91,7 @@ void BatchedProducts::multiply_strip(const Product& product, const Plan& plan, s
   for (size_t b = 0; b < plan.blocks.size(); ++b) {
     const Block& block = plan.blocks[b];
     const Block& next = plan.blocks[std::min(b + 1, plan.blocks.size() - 1)];
-    const TileShape shape{block.rows, outputs};
+    const TileShape shape{block.rows, outputs, block.planes == Block::fine ? codes::fine : codes::coarse};
     const uint8_t* fine = block.planes == Block::merged ? codes_of(block) + plane_bytes : nullptr;
     team_.kernels().unpack_tile({codes_of(block), row_bytes}, fine, shape, scratch.tile[0]);
     // A tile takes one cache line from each row, which no hardware prefetcher follows.
@@ -109,14 +110,12 @@ void BatchedProducts::multiply_strip(const Product& product, const Plan& plan, s
   }
 }
 
-uint64_t BatchedProducts::multiply(std::span<const Product> products, Reading reading, float lambda) {
-  plan(products, reading);
+uint64_t BatchedProducts::multiply(std::span<const Product> products, float lambda, bool merge) {
+  plan(products, merge);
   std::atomic<uint64_t> bytes = 0;
   for_each_use(products, [&](size_t p, size_t use, Scratch& scratch) {
     const Product& product = products[p];
-    const Thresholds thresholds = reading == Reading::selected
-                                      ? thresholds_for(product.packed().header, lambda, product.uses[use])
-                                      : Thresholds();
+    const Thresholds thresholds = thresholds_for(product.packed().header, lambda, product.uses[use]);
     bytes += quantize(product, plans_[p], use, thresholds, scratch);
   });
   const size_t strips = divide_up(products.front().packed().length(), codes::tile);

@@ -5,18 +5,18 @@
 #include "cpu/products/product.h"
 #include "cpu/team.h"
 #include "runtime/base/buffer.h"
-#include "runtime/decoder/backend.h"
 
 namespace hotrow::cpu {
 
 // The packed product for many tokens: each tile of weights is unpacked once, for an int8 GEMM over all of them.
-// Under Reading::selected, a token's coefficient is zero for each row that decoding would skip.
+// A token's coefficient is zero for each row that decoding would skip.
 class BatchedProducts {
  public:
   BatchedProducts(Team& team, const ProductLimits& limits);
 
-  // The products have one shape. Returns the bytes that the tokens use, counted for each.
-  uint64_t multiply(std::span<const Product> products, Reading reading, float lambda);
+  // The products have one shape. `merge` reads both planes as one int8 weight: half the work and a little more
+  // error, for a `lambda` of 0 only. Returns the bytes that the tokens use, counted for each.
+  uint64_t multiply(std::span<const Product> products, float lambda, bool merge);
 
  private:
   // Up to block_rows consecutive rows, read from one plane or from both at once.
@@ -42,7 +42,7 @@ class BatchedProducts {
     uint32_t first_use;
   };
 
-  void plan(std::span<const Product> products, Reading reading);
+  void plan(std::span<const Product> products, bool merge);
   void add_blocks(size_t first_row, size_t end_row, Block::Planes planes);
   void for_each_use(std::span<const Product> products, FunctionRef<void(size_t product, size_t use, Scratch&)> action);
   uint64_t quantize(const Product& product, const Plan& plan, size_t use, Thresholds thresholds,

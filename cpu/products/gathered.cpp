@@ -12,11 +12,21 @@ namespace {
 constexpr size_t turn_rows = 64;
 constexpr size_t min_strip_bytes = 2 * KiB;
 
+// Fills the last group with rows that add nothing and cost no new read. Returns how many.
+size_t pad_to_group(RowList& list) {
+  const size_t padding = round_up(list.count, group_rows) - list.count;
+  for (size_t i = 0; i < padding; ++i, ++list.count) {
+    list.rows[list.count] = list.rows[list.count - 1];
+    list.coefficients[list.count] = 0;
+  }
+  return padding;
+}
+
 }  // namespace
 
 GatheredProducts::GatheredProducts(Team& team, const ProductLimits& limits)
     : team_(team), sums_(limits.uses_per_token * team.threads(), limits.length), unfinished_(limits.uses_per_token) {
-  const size_t list_size = 2 * limits.inputs + list_slack;
+  const size_t list_size = 2 * (limits.inputs + group_rows) + list_slack;
   for (size_t thread = 0; thread < team.threads(); ++thread) {
     scratch_.push_back({Buffer<float>(limits.inputs + list_slack), Buffer<uint32_t>(list_size),
                         Buffer<float>(list_size), Buffer<float>(limits.length)});
@@ -30,25 +40,28 @@ GatheredProducts::Division GatheredProducts::divide(size_t products, const Packe
   return {strips, tasks / strips};
 }
 
-RowList GatheredProducts::select(const Product& product, float lambda, size_t part, size_t parts,
-                                 Scratch& scratch) const {
+GatheredProducts::Selection GatheredProducts::select(const Product& product, float lambda, size_t part, size_t parts,
+                                                     Scratch& scratch) const {
   const Kernels& kernels = team_.kernels();
   const PackedMatrix& matrix = product.packed();
   const MatrixUse& use = product.uses.front();
   const Thresholds thresholds = thresholds_for(matrix.header, lambda, use);
   const size_t rows = matrix.rows(), fine_rows = matrix.header.fine_rows, turn = parts == 1 ? rows : turn_rows;
   float* coefficients = scratch.coefficients.data();
-  RowList list{scratch.selected_rows.data(), scratch.selected_coefficients.data(), 0};
+  RowList list{scratch.selected_rows.data(), scratch.selected_coefficients.data(), 0, 0};
   for (size_t first = part * turn; first < rows; first += parts * turn) {
     const size_t count = std::min(turn, rows - first);
     kernels.coefficients(use.input, row_inputs(matrix, first, count), coefficients + first);
     kernels.select_rows(coefficients + first, count, {thresholds.coarse, 1}, first, list);
   }
+  size_t padding = pad_to_group(list);
+  list.coarse_count = list.count;
   for (size_t first = part * turn; first < fine_rows; first += parts * turn) {
     kernels.select_rows(coefficients + first, std::min(turn, fine_rows - first), {thresholds.fine, codes::fine_scale},
                         rows + first, list);
   }
-  return list;
+  padding += pad_to_group(list);
+  return {list, list.count - padding};
 }
 
 uint64_t GatheredProducts::multiply(std::span<const Product> products, float lambda) {
@@ -65,10 +78,10 @@ uint64_t GatheredProducts::multiply(std::span<const Product> products, float lam
     const size_t first = std::min(length, task % tasks / division.row_parts * strip);
     const size_t outputs = std::min(strip, length - first);
     const PackedMatrix& matrix = products[p].packed();
-    const RowList list = select(products[p], lambda, part, division.row_parts, scratch_[thread]);
-    kernels.sum_rows({matrix.codes.data() + first / 2, matrix.row_bytes()}, list, outputs,
+    const Selection selection = select(products[p], lambda, part, division.row_parts, scratch_[thread]);
+    kernels.sum_rows({matrix.codes.data() + first / 2, matrix.row_bytes()}, selection.list, outputs,
                      sums_[p * division.row_parts + part] + first);
-    bytes += list.count * outputs / 2;
+    bytes += selection.rows_read * outputs / 2;
 
     // The last task to arrive finishes the product, adding the parts in a fixed order so that runs repeat exactly.
     if (unfinished_[p].fetch_sub(1, std::memory_order_acq_rel) != 1) return;

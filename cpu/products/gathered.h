@@ -23,6 +23,10 @@ class GatheredProducts {
     size_t strips = 1;
     size_t row_parts = 1;
   };
+  struct Selection {
+    RowList list;
+    size_t rows_read;
+  };
   struct Scratch {
     Buffer<float> coefficients;
     Buffer<uint32_t> selected_rows;
@@ -31,7 +35,7 @@ class GatheredProducts {
   };
 
   Division divide(size_t products, const PackedMatrix& matrix) const;
-  RowList select(const Product& product, float lambda, size_t part, size_t parts, Scratch& scratch) const;
+  Selection select(const Product& product, float lambda, size_t part, size_t parts, Scratch& scratch) const;
 
   Team& team_;
   std::vector<Scratch> scratch_;                 // [threads]

@@ -35,9 +35,12 @@ void VocabularyProducts::embed(Token token, float* out, size_t thread) {
     const uint8_t* coarse = table.codes.data() + row * half;
     const uint8_t* fine = coarse + table.header.tokens * half;
     float* levels = scratch_[2 * thread];
+    const auto level = [](int coarse_code, int fine_code) {
+      return codes::levels[codes::coarse][coarse_code] + codes::fine_scale * codes::levels[codes::fine][fine_code];
+    };
     for (size_t j = 0; j < half; ++j) {
-      levels[j] = codes::levels[coarse[j] & 15] + codes::fine_scale * codes::levels[fine[j] & 15];
-      levels[half + j] = codes::levels[coarse[j] >> 4] + codes::fine_scale * codes::levels[fine[j] >> 4];
+      levels[j] = level(coarse[j] & 15, fine[j] & 15);
+      levels[half + j] = level(coarse[j] >> 4, fine[j] >> 4);
     }
     team_.kernels().rotate(table.rotation, levels, out);
     const float scale = to_float(table.row_scale[row]);
@@ -75,7 +78,8 @@ float VocabularyProducts::coarse_pass(const PackedVocabulary& head, const Query&
   std::array<int32_t, chunk> dots;
   std::array<float, chunk> scales;
   std::iota(rows.begin(), rows.end(), first);
-  team_.kernels().dot_rows({head.codes.data(), head.row_bytes()}, rows.data(), count, query.values, dots.data());
+  team_.kernels().dot_rows({head.codes.data(), head.row_bytes()}, codes::coarse, rows.data(), count, query.values,
+                           dots.data());
   to_floats(Scalar::bf16, std::as_bytes(head.row_scale.subspan(first)).data(), count, scales.data());
   const float* offsets = head.row_offset.data() + first;
   const float logit_scale = model_.config.logit_scale;
@@ -99,8 +103,8 @@ size_t VocabularyProducts::refine(const PackedVocabulary& head, const Query& que
     rows[count] = static_cast<uint32_t>(token);
     count += static_cast<size_t>(logits[token] >= floor);
   }
-  const Plane fine{head.codes.data() + head.header.tokens * head.row_bytes(), head.row_bytes()};
-  team_.kernels().dot_rows(fine, rows.data(), count, query.values, dots.data());
+  const CodeRows fine{head.codes.data() + head.header.tokens * head.row_bytes(), head.row_bytes()};
+  team_.kernels().dot_rows(fine, codes::fine, rows.data(), count, query.values, dots.data());
   const float scale = query.scale * codes::fine_scale * model_.config.logit_scale;
   for (size_t i = 0; i < count; ++i) {
     logits[rows[i]] += static_cast<float>(dots[i] + query.offset) * scale * to_float(head.row_scale[rows[i]]);

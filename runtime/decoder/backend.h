@@ -2,7 +2,6 @@
 
 #include <span>
 
-#include "runtime/base/function_ref.h"
 #include "runtime/base/token.h"
 #include "runtime/model/architecture.h"
 
@@ -38,8 +37,21 @@ struct Traffic {
   }
 };
 
-// The steps that the decoder is written in. A backend owns the activations and the KV cache, and is free to fuse a
-// step into the next one.
+// The steps that a layer is written in. A device owns the activations and the KV cache, and is free to fuse a step
+// into the next one.
+class LayerSteps {
+ public:
+  virtual void normalize(size_t layer, Branch branch) = 0;  // residual -> the input of qkv, the router and gate_up
+  virtual void multiply(size_t layer, Role role) = 0;       // attention_out and down add to the residual
+  virtual void attend(size_t layer) = 0;                    // qkv -> RoPE -> KV cache -> the input of attention_out
+  virtual void route(size_t layer) = 0;                     // picks each token's experts
+  virtual void activate(size_t layer) = 0;                  // gate_up -> the input of down
+
+ protected:
+  ~LayerSteps() = default;
+};
+
+// A model on one device or two.
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -48,16 +60,8 @@ class Backend {
   virtual size_t max_batch() const = 0;
   virtual Traffic traffic() const = 0;
 
-  // Runs `steps`, which calls the functions below, on a batch. The logits are complete on return.
-  virtual void run(const Batch& batch, FunctionRef<void()> steps) = 0;
-
-  virtual void embed() = 0;                                 // tokens -> residual
-  virtual void normalize(size_t layer, Branch branch) = 0;  // residual -> the input of qkv, the router and gate_up
-  virtual void multiply(size_t layer, Role role) = 0;       // attention_out and down add to the residual
-  virtual void attend(size_t layer) = 0;                    // qkv -> RoPE -> KV cache -> the input of attention_out
-  virtual void route(size_t layer) = 0;                     // picks each token's experts
-  virtual void activate(size_t layer) = 0;                  // gate_up -> the input of down
-  virtual void predict() = 0;                               // residual -> logits
+  // Embeds the tokens, takes them through run_layers(), and computes the logits.
+  virtual void run(const Batch& batch) = 0;
 };
 
 }  // namespace hotrow

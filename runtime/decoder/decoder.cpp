@@ -9,25 +9,19 @@
 
 namespace hotrow {
 
-void run_layer(const ModelConfig& config, Backend& backend, size_t layer) {
-  backend.normalize(layer, Branch::attention);
-  backend.multiply(layer, Role::qkv);
-  backend.attend(layer);
-  backend.multiply(layer, Role::attention_out);
+void run_layers(const ModelConfig& config, LayerSteps& steps, size_t first, size_t end) {
+  for (size_t layer = first; layer < end; ++layer) {
+    steps.normalize(layer, Branch::attention);
+    steps.multiply(layer, Role::qkv);
+    steps.attend(layer);
+    steps.multiply(layer, Role::attention_out);
 
-  backend.normalize(layer, Branch::ffn);
-  if (config.has_router()) backend.route(layer);
-  backend.multiply(layer, Role::gate_up);
-  backend.activate(layer);
-  backend.multiply(layer, Role::down);
-}
-
-void run_batch(const ModelConfig& config, Backend& backend, const Batch& batch) {
-  backend.run(batch, [&] {
-    backend.embed();
-    for (size_t layer = 0; layer < config.layers; ++layer) run_layer(config, backend, layer);
-    if (!batch.logits.empty()) backend.predict();
-  });
+    steps.normalize(layer, Branch::ffn);
+    if (config.has_router()) steps.route(layer);
+    steps.multiply(layer, Role::gate_up);
+    steps.activate(layer);
+    steps.multiply(layer, Role::down);
+  }
 }
 
 void require_in_vocabulary(const ModelConfig& config, std::span<const Token> tokens) {
@@ -63,7 +57,7 @@ void Decoder::feed(std::span<const Token> tokens, Reading reading, std::span<flo
     // Equal batches: a short last one would read all the weights for a few tokens.
     const size_t count = divide_up(tokens.size(), divide_up(tokens.size(), std::min(batch_size, backend_.max_batch())));
     const size_t later = std::min(logits.size(), (tokens.size() - count) * vocabulary);
-    run_batch(config_, backend_, {tokens.first(count), position_, reading, logits.first(logits.size() - later)});
+    backend_.run({tokens.first(count), position_, reading, logits.first(logits.size() - later)});
     position_ += count;
     tokens = tokens.subspan(count);
     logits = logits.last(later);

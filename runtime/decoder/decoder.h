@@ -9,8 +9,7 @@
 namespace hotrow {
 
 // The model's arithmetic, for every device, format and batch size.
-void run_layer(const ModelConfig& config, Backend& backend, size_t layer);
-void run_batch(const ModelConfig& config, Backend& backend, const Batch& batch);
+void run_layers(const ModelConfig& config, LayerSteps& steps, size_t first, size_t end);
 
 void require_in_vocabulary(const ModelConfig& config, std::span<const Token> tokens);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/base/function_ref.h"
 #include "runtime/decoder/decoder.h"
 #include "runtime/model/model.h"
 #include "runtime/sampling/sampler.h"

@@ -23,6 +23,7 @@ struct ModelHeader {
   double threshold = 0;
   double kl = 0;
   double bits_read_per_weight = 0;
+  uint64_t prefill_merges_planes = 0;
 };
 
 std::string layer_section(size_t layer, std::string_view part) { return fmt::format("{}/{}", layer, part); }
@@ -46,7 +47,8 @@ auto open_packed(const Container& container, std::string_view name, FunctionRef<
 PackedMatrix open_matrix(const Container& container, const std::string& name, size_t inputs, size_t outputs) {
   const PackedMatrix matrix = open_packed<PackedMatrix::Header>(container, name, [&](const auto& header) {
     return header.inputs == inputs && header.outputs == outputs && header.exact_rows < inputs &&
-           header.fine_rows <= inputs - header.exact_rows && header.typical_energy >= 0 && header.use_frequency >= 0;
+           header.exact_rows <= PackedMatrix::max_exact_rows && header.fine_rows <= inputs - header.exact_rows &&
+           header.typical_energy >= 0 && header.use_frequency >= 0;
   });
   for (const std::span<const uint16_t> indices : {matrix.row_input, matrix.exact_input}) {
     container.require(std::all_of(indices.begin(), indices.end(), [&](size_t input) { return input < inputs; }), name);
@@ -66,7 +68,8 @@ void list_layer_vectors(const Layer& layer, size_t index, SectionSink add) {
 
 void list_model_description(const Model& model, SectionSink add) {
   const Packing packing = model.packing.value_or(Packing());
-  const ModelHeader header{packing.source_fingerprint, packing.threshold, packing.kl, packing.bits_read_per_weight};
+  const ModelHeader header{packing.source_fingerprint, packing.threshold, packing.kl, packing.bits_read_per_weight,
+                           static_cast<uint64_t>(packing.prefill_merges_planes)};
   add("header", std::as_bytes(std::span(&header, 1)));
   add("name", bytes_of(model.name));
   add("final_norm", std::as_bytes(std::span(model.final_norm)));
@@ -126,7 +129,7 @@ Model open_packed_model(const Container& container) {
   const ModelHeader header = container.array<ModelHeader>("header", 1)[0];
   container.require(header.threshold >= 0 && header.threshold < 1e6, "header");
   model.packing = {header.source_fingerprint, static_cast<float>(header.threshold), header.kl,
-                   header.bits_read_per_weight};
+                   header.bits_read_per_weight, header.prefill_merges_planes != 0};
   model.final_norm = read_floats(container, "final_norm", model.config.width);
   open_packed_vocabulary(container, model);
   for (size_t layer = 0; layer < model.config.layers; ++layer) {

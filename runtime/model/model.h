@@ -38,6 +38,7 @@ struct Packing {
   float threshold = 0;  // λ: the price of reading a row (predictor/selection.h)
   double kl = 0;
   double bits_read_per_weight = 0;
+  bool prefill_merges_planes = true;  // unless that would break the budget
 };
 
 // Weights are views of mapped files, which `files` keeps open. Copies share them.
@@ -57,6 +58,9 @@ struct Model {
     uint64_t bytes = 0;
     for (const auto& file : files) bytes += file->bytes().size();
     return bytes;
+  }
+  void release_pages() const {
+    for (const auto& file : files) hotrow::release_pages(file->bytes());
   }
   double bits_stored_per_weight() const { return config.bits_per_parameter(file_bytes()); }
 };

@@ -18,6 +18,8 @@ namespace hotrow {
 // Rows are sorted by their energy in calibration, highest first. So the rows that have a fine plane are a prefix,
 // and so are the rows that a faster device should hold.
 struct PackedMatrix {
+  static constexpr size_t max_exact_rows = 512;
+
   struct Header {
     uint32_t inputs = 0;
     uint32_t outputs = 0;

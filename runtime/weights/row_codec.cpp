@@ -17,18 +17,19 @@ constexpr float shrinkage = 0.990707F;
 // The levels are integers, so the edges between them fall on halves: one table entry for each half step is exact.
 constexpr int table_reach = 128;
 constexpr auto nearest_codes = [] {
-  std::array<uint8_t, 2 * table_reach> table{};
-  uint8_t code = 0;
-  for (int i = 0; i < 2 * table_reach; ++i) {
-    if (code < 15 && i - table_reach >= codes::levels[code] + codes::levels[code + 1]) ++code;
-    table[i] = code;
+  std::array<std::array<uint8_t, 2 * table_reach>, 2> tables{};
+  for (const codes::Plane plane : {codes::coarse, codes::fine}) {
+    uint8_t code = 0;
+    for (int i = 0; i < 2 * table_reach; ++i) {
+      if (code < 15 && i - table_reach >= codes::levels[plane][code] + codes::levels[plane][code + 1]) ++code;
+      tables[plane][i] = code;
+    }
   }
-  return table;
+  return tables;
 }();
 
-uint8_t nearest_code(float steps) {
-  return nearest_codes[static_cast<size_t>(
-      std::clamp(2 * shrinkage * steps + table_reach, 0.F, 2.F * table_reach - 1))];
+uint8_t nearest_code(codes::Plane plane, float steps) {
+  return nearest_codes[plane][static_cast<int>(std::clamp(2 * steps + table_reach, 0.F, 2.F * table_reach - 1))];
 }
 
 }  // namespace
@@ -61,9 +62,10 @@ BFloat encode_row(std::span<const float> row, RowLayout layout, uint8_t* coarse,
     const size_t nibble = nibble_of(layout, length, first), shift = nibble % 2 * 4;
     for (size_t i = 0; i < 4; ++i) {
       const float steps = row[first + i] * inverse;
-      const uint8_t code = nearest_code(steps);
+      const uint8_t code = nearest_code(codes::coarse, steps * shrinkage);
+      const float missed = steps - codes::levels[codes::coarse][code];
       coarse[nibble / 2 + i] |= code << shift;
-      fine[nibble / 2 + i] |= nearest_code((steps - codes::levels[code]) / codes::fine_scale) << shift;
+      fine[nibble / 2 + i] |= nearest_code(codes::fine, missed * (1 / codes::fine_scale)) << shift;
     }
   }
   return scale;

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "apps/flags.h"
+#include "apps/terminal.h"
+
+// Each command declares its flags, parses `arguments`, and throws if it fails.
+namespace hotrow::app {
+
+void run_command(Flags& flags, Arguments arguments, TerminalReporter& reporter);
+void pack_command(Flags& flags, Arguments arguments, TerminalReporter& reporter);
+void perplexity_command(Flags& flags, Arguments arguments, TerminalReporter& reporter);
+void bench_command(Flags& flags, Arguments arguments, TerminalReporter& reporter);
+void tokenize_command(Flags& flags, Arguments arguments, TerminalReporter& reporter);
+
+}  // namespace hotrow::app

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "scheduler/engine.h"
+
+namespace hotrow::app {
+
+using Arguments = std::span<const char* const>;
+
+// A command's flags. `names` is "long" or "long,s". Values are stored by parse().
+class Flags {
+ public:
+  Flags(std::string command, std::string summary);
+
+  void add(const char* names, bool& value, const char* help);
+  void add(const char* names, const char* placeholder, std::optional<std::string>& value, const char* help);
+  void add(const char* names, const char* placeholder, std::function<void(const std::string&)> store, std::string help);
+
+  // A number from `low` to `high`; whole if T is an integer.
+  template <class T>
+  void add_number(const char* names, T& value, double low, double high, std::string help) {
+    add(
+        names, std::is_integral_v<T> ? "N" : "X",
+        [=, &value](const std::string& text) {
+          value = static_cast<T>(parse_number(names, text, low, high, std::is_integral_v<T>));
+        },
+        std::move(help));
+  }
+
+  void add_model(ModelRequest& request);    // -m and --refresh
+  void add_engine(EngineRequest& request);  // those, and the flags that every command with weights takes
+
+  // Returns false if it printed the help instead. Wrong usage is a UsageError.
+  bool parse(Arguments arguments) const;
+
+  static long double parse_number(std::string_view names, const std::string& text, double low, double high, bool whole);
+
+ private:
+  struct Flag {
+    const char* names;
+    const char* placeholder;  // null for a switch
+    std::function<void(const std::string&)> store;
+    std::string help;
+    bool required = false;
+  };
+
+  std::string command_;
+  std::string summary_;
+  std::vector<Flag> flags_;
+};
+
+// The content of a -f file, byte for byte. It must be UTF-8.
+std::string read_text(const std::string& path);
+// The same as an editor shows it: without a BOM, carriage returns before newlines, or the last newline.
+std::string read_prompt(const std::string& path);
+
+}  // namespace hotrow::app

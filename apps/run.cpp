@@ -1,0 +1,84 @@
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <random>
+
+#include "apps/commands.h"
+#include "runtime/base/json.h"
+#include "runtime/base/units.h"
+#include "runtime/decoder/generation.h"
+
+namespace hotrow::app {
+namespace {
+
+void add_sampling(Flags& flags, SamplerOptions& options, int64_t& seed) {
+  flags.add_number("temp", options.temperature, 0, 100, "0 is greedy (default 0.8)");
+  flags.add_number("top-k", options.top_k, 0, 1 << 30, "0 keeps all (default 40)");
+  flags.add_number("top-p", options.top_p, 0, 1, "default 0.95");
+  flags.add_number("min-p", options.min_p, 0, 1, "default 0.05");
+  flags.add_number("repeat-penalty", options.repeat_penalty, 0.01, 100, "default 1: none");
+  flags.add_number("repeat-last-n", options.repeat_last_n, 0, 1 << 24, "tokens that the penalty looks at (default 64)");
+  flags.add_number("seed,s", seed, -1, 9e18, "default -1: a new one each run");
+}
+
+}  // namespace
+
+void run_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) {
+  const double start = now_seconds();
+  EngineRequest request;
+  SamplerOptions sampling;
+  std::optional<std::string> prompt, file;
+  int64_t max_tokens = -1, seed = -1;
+  bool json = false;
+  flags.add("prompt,p", "TEXT", prompt, "the text to continue");
+  flags.add("file,f", "FILE", file, "a file that holds it");
+  flags.add_number("n-predict,n", max_tokens, -1, 1 << 30, "tokens to generate (default -1: until the text ends)");
+  flags.add_engine(request);
+  add_sampling(flags, sampling, seed);
+  flags.add("json", json, "print the answer and its figures as JSON, at the end");
+  if (!flags.parse(arguments)) return;
+  if (prompt.has_value() == file.has_value())
+    throw UsageError("one prompt is needed", "give either -p TEXT or -f FILE");
+  sampling.seed = seed >= 0 ? static_cast<uint64_t>(seed) : std::random_device()();
+  validate(sampling);
+  const std::string text = file ? read_prompt(*file) : *prompt;
+
+  Engine engine(request, reporter);
+  reporter.show(engine.report());
+  const std::vector<Token> tokens = engine.tokenizer().encode(text);
+  std::string answer;
+  const double ready = now_seconds();
+  const Generation result = generate(engine.model(), engine.tokenizer(), engine.decoder(), tokens,
+                                     static_cast<size_t>(max_tokens), sampling, [&](std::string_view piece) {
+                                       if (json)
+                                         answer += piece;
+                                       else
+                                         print(piece);
+                                     });
+  if (!json) print("\n");
+
+  const double prefill_rate = static_cast<double>(tokens.size()) / result.prefill_seconds;
+  const double decode_rate = static_cast<double>(result.decode_traffic.tokens) / result.decode_seconds;
+  const double gb_per_second = static_cast<double>(result.decode_traffic.bytes()) / result.decode_seconds / 1e9;
+  if (result.reason == StopReason::context_full) {
+    reporter.note(fmt::format("stopped: the context of {} tokens is full; -c raises it", engine.decoder().context()));
+  }
+  reporter.show(
+      {{"speed",
+        fmt::format("prompt {} tokens at {:.1f} tok/s; answer {} tokens at {:.1f} tok/s, {:.1f} GB/s; seed {}",
+                    tokens.size(), prefill_rate, result.tokens.size(), decode_rate, gb_per_second, sampling.seed)}});
+  if (!json) return;
+  constexpr const char* reasons[] = {"end_of_text", "token_limit", "context_full"};
+  print_json({{"text", answer},
+              {"tokens", result.tokens},
+              {"prompt_tokens", tokens.size()},
+              {"stop", reasons[static_cast<size_t>(result.reason)]},
+              {"seed", sampling.seed},
+              {"first_token_s", ready - start + result.prefill_seconds},
+              {"prefill_tok_s", prefill_rate},
+              {"decode_tok_s", decode_rate},
+              {"decode_gb_s", gb_per_second},
+              {"peak_rss_bytes", cpu::peak_resident_bytes()}});
+}
+
+}  // namespace hotrow::app

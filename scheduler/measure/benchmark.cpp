@@ -1,0 +1,80 @@
+#include "scheduler/measure/benchmark.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "runtime/base/error.h"
+#include "runtime/base/units.h"
+
+namespace hotrow {
+namespace {
+
+Spread spread_of(const std::vector<double>& values) {
+  if (values.empty()) return {};
+  const auto count = static_cast<double>(values.size());
+  Spread spread{std::reduce(values.begin(), values.end()) / count};
+  for (const double value : values) spread.deviation += std::pow(value - spread.mean, 2) / std::max(1.0, count - 1);
+  spread.deviation = std::sqrt(spread.deviation);
+  return spread;
+}
+
+}  // namespace
+
+BenchmarkResult run_benchmark(Engine& engine, std::string_view text, const BenchmarkOptions& options,
+                              Reporter& reporter) {
+  std::vector<Token> tokens = engine.tokenizer().encode(text);
+  if (tokens.empty()) throw Error("the benchmark's text has no tokens", "give a file with some text in it");
+  for (size_t i = 0; tokens.size() < std::max(options.prefill_tokens, options.decode_tokens); ++i) {
+    tokens.push_back(tokens[i]);
+  }
+  Decoder& decoder = engine.decoder();
+  const auto prefill_rate = [&](size_t count) {
+    decoder.restart();
+    const double start = now_seconds();
+    decoder.prefill(std::span(tokens).first(count));
+    return static_cast<double>(count) / (now_seconds() - start);
+  };
+  const auto decode_rate = [&](size_t count) {
+    decoder.restart();
+    const double start = now_seconds();
+    for (size_t i = 0; i < count; ++i) decoder.decode(tokens[i]);
+    return static_cast<double>(count) / (now_seconds() - start);
+  };
+  constexpr size_t warm_up_tokens = 32;
+  prefill_rate(std::min(warm_up_tokens, options.prefill_tokens));
+  decode_rate(std::min<size_t>(4, options.decode_tokens));
+
+  std::vector<double> prefill, decode;
+  Traffic traffic;
+  for (size_t repetition = 0; repetition < options.repetitions; ++repetition) {
+    reporter.progress("benchmarking", repetition, options.repetitions);
+    if (options.prefill_tokens > 0) prefill.push_back(prefill_rate(options.prefill_tokens));
+    const Traffic before = engine.traffic();
+    if (options.decode_tokens > 0) decode.push_back(decode_rate(options.decode_tokens));
+    traffic = engine.traffic() - before;
+  }
+  reporter.progress("benchmarking", options.repetitions, options.repetitions);
+  BenchmarkResult result{spread_of(prefill), spread_of(decode)};
+  if (traffic.tokens > 0) {
+    result.decode_bytes_per_token = static_cast<double>(traffic.bytes()) / static_cast<double>(traffic.tokens);
+    result.bits_read_per_weight = traffic.bits_per_weight(engine.model().config.active_layer_weights());
+  }
+  return result;
+}
+
+double stream_bandwidth(cpu::Team& team, Bytes memory) {
+  const size_t task_words = std::min(MiB, memory.size() / 256 * 256) / sizeof(uint32_t);
+  if (task_words == 0) return 0;
+  const size_t tasks = std::min(memory.size(), GiB) / sizeof(uint32_t) / task_words;
+  const auto* words = reinterpret_cast<const uint32_t*>(memory.data());
+  double fastest = INFINITY;
+  for (int repeat = 0; repeat < 5; ++repeat) {
+    const double start = now_seconds();
+    team.run(tasks, [&](size_t task, size_t /*thread*/) { team.kernels().sum(words + task * task_words, task_words); });
+    fastest = std::min(fastest, now_seconds() - start);
+  }
+  return static_cast<double>(tasks * task_words * sizeof(uint32_t)) / fastest;
+}
+
+}  // namespace hotrow

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "scheduler/engine.h"
+
+namespace hotrow {
+
+struct BenchmarkOptions {
+  size_t prefill_tokens = 512;
+  size_t decode_tokens = 128;
+  size_t repetitions = 3;
+};
+
+struct Spread {
+  double mean = 0;
+  double deviation = 0;
+};
+
+struct BenchmarkResult {
+  Spread prefill;  // tokens a second
+  Spread decode;   // tokens a second
+  double decode_bytes_per_token = 0;
+  double bits_read_per_weight = 0;
+};
+
+// Both phases start from an empty cache, and are fed the tokens of `text`, repeated if it is short: which rows are
+// read depends on the text.
+BenchmarkResult run_benchmark(Engine& engine, std::string_view text, const BenchmarkOptions& options,
+                              Reporter& reporter);
+
+// Bytes a second for a plain read of `memory` by the whole team: the ceiling for decoding.
+double stream_bandwidth(cpu::Team& team, Bytes memory);
+
+}  // namespace hotrow

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <span>
+
+#include "cpu/team.h"
+
+namespace hotrow {
+
+// How far a model's next-token distributions are from a reference's, summed over tokens.
+struct Comparison {
+  size_t tokens = 0;
+  double kl = 0;
+  size_t same_best = 0;
+
+  double mean_kl() const { return kl / static_cast<double>(tokens); }
+  Comparison& operator+=(const Comparison& other);
+};
+
+// Both are [tokens, vocabulary].
+Comparison compare_logits(cpu::Team& team, std::span<const float> reference, std::span<const float> actual,
+                          size_t vocabulary);
+
+}  // namespace hotrow

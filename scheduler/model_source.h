@@ -1,0 +1,24 @@
+#pragma once
+
+#include "cpu/team.h"
+#include "runtime/text/tokenizer.h"
+#include "scheduler/packing/packer.h"
+
+namespace hotrow {
+
+struct ModelRequest {
+  std::string model;     // a folder, a .hotrow file or a Hub name
+  bool exact = false;    // the source's weights, not a pack
+  bool refresh = false;  // ask the Hub for a newer revision
+  PackOptions pack;
+  Path pack_target;  // where to pack; empty for the cache
+};
+
+// Downloads and packs as needed. `check` sees the config before any such long step, and may throw.
+Model open_model(cpu::Team& team, const ModelRequest& request, FunctionRef<void(const ModelConfig&)> check,
+                 Reporter& reporter);
+
+// Needs no weights.
+Tokenizer open_tokenizer(const ModelRequest& request, Reporter& reporter);
+
+}  // namespace hotrow

@@ -1,0 +1,37 @@
+#pragma once
+
+#include "cpu/team.h"
+#include "runtime/files/container.h"
+#include "scheduler/packing/passages.h"
+
+namespace hotrow {
+
+// A packed model with every fine row, spread over a work folder: one file for each layer. How many of those rows the
+// finished file keeps, and λ, can be changed freely.
+class Draft {
+ public:
+  // Encodes what the folder does not hold yet. Afterwards `reference` has been through all of the source's layers.
+  Draft(cpu::Team& team, const Model& source, Passages& calibration, Passages& reference, const Path& folder,
+        Reporter& reporter);
+
+  const Model& model() const { return model_; }
+
+  // Keeps the fine rows of the inputs with the most calibration energy, up to this share of the weights.
+  void choose(double fine_share, float lambda);
+
+  // The matrix's section with all its fine rows.
+  Bytes section(size_t layer, Role role, size_t expert) const;
+  const Container& vocabulary() const { return parts_.back(); }
+
+ private:
+  struct RankedMatrix {
+    PackedMatrix* matrix;
+    std::span<const float> gains;  // [rows] descending
+  };
+
+  std::vector<Container> parts_;  // the layers, then the vocabulary
+  Model model_;
+  std::vector<RankedMatrix> ranked_;
+};
+
+}  // namespace hotrow

@@ -1,0 +1,193 @@
+#include "scheduler/packing/packer.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "cpu/products/dense.h"
+#include "predictor/read_counts.h"
+#include "runtime/base/error.h"
+#include "runtime/base/units.h"
+#include "runtime/files/packed_file.h"
+#include "runtime/model/documents.h"
+#include "runtime/text/builtin_text.h"
+#include "scheduler/packing/matrix_encoder.h"
+#include "scheduler/packing/scorer.h"
+
+namespace hotrow {
+namespace {
+
+// The search aims this far under the budget, since other text scores differently from the built-in text.
+constexpr double budget_margin = 0.9;
+
+double aim_for(const PackOptions& options) { return options.max_kl.value_or(default_max_kl) * budget_margin; }
+
+size_t calibration_tokens() { return calibration_passages().size() * Passages::max_tokens; }
+
+double dense_products_per_second(cpu::Team& team) {
+  constexpr size_t size = 512, tokens = 48;
+  const std::vector<BFloat> weights(size * size, to_bfloat(1));
+  const Rows inputs(tokens, size), outputs(tokens, size);
+  std::vector<MatrixUse> uses;
+  for (size_t token = 0; token < tokens; ++token) uses.push_back({inputs[token], outputs[token]});
+  double fastest = INFINITY;
+  for (int repeat = 0; repeat < 10; ++repeat) {
+    const double start = now_seconds();
+    cpu::multiply_dense(team, {std::as_bytes(std::span(weights)).data(), Scalar::bf16, size, size}, uses);
+    fastest = std::min(fastest, now_seconds() - start);
+  }
+  return size * size * tokens / fastest;
+}
+
+// Keeps the folder only if it holds work on this source by this version. Returns the bytes that it holds.
+uint64_t prepare_work_folder(const Path& folder, uint64_t fingerprint) {
+  const std::string identity = fmt::format("hotrow {} packing {:016x}\n", HOTROW_VERSION, fingerprint);
+  const Path label = folder / "identity";
+  if (exists(label) && read_file(label, KiB) != identity) remove_all(folder);
+  if (exists(folder) && !exists(label) && !is_empty(folder)) {
+    throw Error(fmt::format("{} is in the way, and is not hotrow's work folder", folder.string()),
+                "move it, or choose another output file");
+  }
+  make_directories(folder);
+  if (!exists(label)) write_file_atomically(label, bytes_of(identity));
+  uint64_t bytes = 0;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) bytes += entry.file_size();
+  return bytes;
+}
+
+[[noreturn]] void refuse_bits(double bits, double least) {
+  throw Error(fmt::format("--bits {} is too small: this model needs at least {:.2f} bits for each weight", bits, least),
+              fmt::format("use --bits {:.2f} or more", std::ceil(least * 100) / 100));
+}
+
+// The greatest share of fine rows that keeps the file within `bits`; negative if even none is too many.
+double share_for_bits(Draft& draft, double bits) {
+  const auto bits_at = [&](double share) {
+    draft.choose(share, 0);
+    return draft.model().config.bits_per_parameter(packed_file_size(draft.model()));
+  };
+  const double most = bits_at(1), least = bits_at(0);
+  // Rounding sections up to cache lines makes the size only nearly linear in the share.
+  double share = std::min(1.0, (bits - least) / (most - least));
+  while (share > 0 && bits_at(share) > bits) share = std::max(0.0, share - 1e-4);
+  return share;
+}
+
+void write_packed_file(const Draft& draft, const Packing& packing, const ReadCounter& counter, const Path& target) {
+  Model model = draft.model();
+  model.packing = packing;
+  ContainerWriter writer(target);
+  write_model_description(writer, model);
+  for (size_t layer = 0; layer < model.layers.size(); ++layer) {
+    write_layer_vectors(writer, model.layers[layer], layer);
+    for (const Role role : roles) {
+      for (size_t expert = 0; expert < model.config.matrices(role); ++expert) {
+        const PackedMatrix::Header& header = model.layers[layer].packed(role, expert).header;
+        EncodedMatrix copy{Buffer<std::byte>(section_size(header))};
+        std::copy_n(draft.section(layer, role, expert).data(), copy.section.size(), copy.section.data());
+        copy.view = lay_out(header, copy.section.data());
+        counter.record(layer, role, expert, copy.view);
+        writer.add(matrix_section(layer, role, expert), copy.bytes());
+      }
+    }
+  }
+  for (const auto& [name, content] : draft.vocabulary().sections()) writer.add(name, content);
+  writer.finish();
+}
+
+Trial choose_settings(Draft& draft, Measure measure, const PackOptions& options, Reporter& reporter) {
+  const ModelConfig& config = draft.model().config;
+  const double budget = options.max_kl.value_or(default_max_kl), aim = aim_for(options);
+  const double share = options.bits ? share_for_bits(draft, *options.bits) : 1;
+  if (share < 0) refuse_bits(*options.bits, config.bits_per_parameter(packed_file_size(draft.model())));
+  const Trial chosen = options.bits ? search_threshold(measure, share, aim) : search_both(measure, aim);
+  if (chosen.kl > aim && (options.max_kl || !options.bits)) {
+    throw Error(fmt::format("no packing keeps a margin under KL {}: the best measures {:.4f}", budget, chosen.kl),
+                fmt::format("use --max-kl {:.2g} or more, or {}", 1.05 * chosen.kl / budget_margin,
+                            options.bits ? "a larger --bits" : "run with --exact"));
+  }
+
+  draft.choose(chosen.fine_share, 0);
+  if (const uint64_t bytes = packed_file_size(draft.model()); bytes > options.memory_bytes) {
+    const double bits = std::floor(10 * config.bits_per_parameter(options.memory_bytes)) / 10;
+    const double smaller = share_for_bits(draft, bits);
+    const std::string advice =
+        smaller < 0 ? "no packing would"
+                    : fmt::format("--bits {} would, at KL {:.3f}", bits, search_threshold(measure, smaller, aim).kl);
+    reporter.note(fmt::format("the packed file ({}) will not fit this machine's memory ({}); {}", format_bytes(bytes),
+                              format_bytes(options.memory_bytes), advice));
+  }
+  return chosen;
+}
+
+}  // namespace
+
+PackEstimate estimate_pack(cpu::Team& team, const ModelConfig& config, const PackOptions& options) {
+  const uint64_t layer_weights = config.layer_weights(), vocabulary_weights = config.parameters() - layer_weights;
+  PackEstimate estimate{.least_bytes = layer_weights / 2 + vocabulary_weights};
+  if (options.bits && *options.bits < config.bits_per_parameter(estimate.least_bytes)) {
+    refuse_bits(*options.bits, config.bits_per_parameter(estimate.least_bytes + layer_weights / 40));
+  }
+  // Scales, offsets and exact rows add under 4%, and the tokenizer a few MiB.
+  estimate.most_bytes = config.parameters() + config.parameters() / 25 + 16 * MiB;
+  estimate.work_bytes = estimate.most_bytes + 4 * calibration_tokens() * config.width * sizeof(float);
+  if (options.bits) {
+    const double bytes = *options.bits * static_cast<double>(config.parameters()) / 8;
+    estimate.least_bytes = estimate.most_bytes = std::min(estimate.most_bytes, static_cast<uint64_t>(bytes));
+  }
+  // In units of one float product: a trial runs two int8 planes and both heads, and encoding is mostly scalar work.
+  const auto active = static_cast<double>(config.active_layer_weights());
+  const auto head = static_cast<double>(config.vocabulary * config.width);
+  const auto trials = static_cast<double>((options.bits ? trials_for_threshold : trials_for_both) + 2);
+  const double products =
+      static_cast<double>(calibration_tokens()) * (2.4 * active + trials * (0.7 * active + 3 * head)) +
+      1000 * static_cast<double>(config.parameters());
+  estimate.seconds = products / dense_products_per_second(team);
+  return estimate;
+}
+
+std::string describe(const PackEstimate& estimate) {
+  const std::string from =
+      estimate.least_bytes < estimate.most_bytes ? format_bytes(estimate.least_bytes) + " to " : "";
+  return fmt::format("packing takes about {} and makes a file of {}{}; it needs {} of disk while it runs",
+                     format_duration(std::max(1.0, estimate.seconds)), from, format_bytes(estimate.most_bytes),
+                     format_bytes(estimate.most_bytes + estimate.work_bytes));
+}
+
+void pack_model(cpu::Team& team, const Model& source, uint64_t fingerprint, const PackOptions& options,
+                const Path& target, Reporter& reporter) {
+  const Tokenizer tokenizer = read_tokenizer(source);
+  Passages calibration(calibration_passages(), tokenizer, source.config);
+  Passages reference(scoring_passages(), tokenizer, source.config);
+
+  const PackEstimate estimate = estimate_pack(team, source.config, options);
+  reporter.note(fmt::format("{}: {}", source.name, describe(estimate)));
+  if (estimate.most_bytes > options.memory_bytes) {
+    reporter.note(fmt::format("this machine has {} for it; --bits sets the size", format_bytes(options.memory_bytes)));
+  }
+  const Path folder = target.string() + ".work";
+  const uint64_t needed = estimate.most_bytes + estimate.work_bytes;
+  require_disk_space(folder, needed - std::min(needed, prepare_work_folder(folder, fingerprint)), "packing");
+
+  Draft draft(team, source, calibration, reference, folder, reporter);
+  DraftScorer scorer(team, source, draft, reference, folder);
+  const size_t expected_trials = (options.bits ? trials_for_threshold : trials_for_both) + 2;
+  size_t trials = 0;
+  const auto measure = [&](double fine_share, double lambda) {
+    reporter.progress("measuring quality", std::min(trials++, expected_trials - 1), expected_trials);
+    return scorer.measure(fine_share, lambda);
+  };
+  const Trial chosen = choose_settings(draft, measure, options, reporter);
+  ReadCounter counter(draft.model());
+  draft.choose(chosen.fine_share, static_cast<float>(chosen.lambda));
+  scorer.observe(counter);
+  const bool merge = scorer.prefill_kl() <= std::max(chosen.kl, aim_for(options));
+  reporter.progress("measuring quality", expected_trials, expected_trials);
+
+  write_packed_file(draft, {fingerprint, static_cast<float>(chosen.lambda), chosen.kl, chosen.bits_read, merge},
+                    counter, target);
+  remove_all(folder);
+}
+
+}  // namespace hotrow

@@ -1,0 +1,66 @@
+#include "scheduler/packing/search.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace hotrow {
+namespace {
+
+constexpr double first_lambda = 0.003;
+constexpr double least_lambda = 1e-6, greatest_lambda = 0.3;
+constexpr double close_enough = 0.95;     // of the KL
+constexpr double near_best_speed = 1.02;  // in bits read
+// A smaller file may not cost reads beyond this, where decoding would lose its lead over a Q4_K_M file.
+constexpr double competitive_bits = 4.15;
+// Typical slopes against ln(λ), for a first step: of ln(KL), and of the bits read.
+constexpr double kl_slope = 0.75, bits_slope = -0.85;
+
+}  // namespace
+
+Trial search_threshold(Measure measure, double fine_share, double kl) {
+  std::optional<Trial> best;
+  Trial trial = measure(fine_share, first_lambda);
+  double slope = kl_slope;
+  for (int step = 0;; ++step) {
+    if (trial.kl <= kl && (!best || trial.lambda > best->lambda)) best = trial;
+    if (best && (best->kl >= close_enough * kl || best->lambda >= greatest_lambda || step >= 4)) return *best;
+    // Once KL has stopped falling, what is left is the error of the stored rows, and more reading is waste.
+    const bool at_floor = trial.lambda <= least_lambda || slope < 0.15 || step >= 8;
+    if (!best && at_floor) return trial;
+
+    const double change = std::log((1 + close_enough) / 2 * kl / std::max(trial.kl, 1e-12)) / std::max(slope, 0.15);
+    const double lambda =
+        std::clamp(trial.lambda * std::exp(std::clamp(change, -1.2, 2.5)), least_lambda, greatest_lambda);
+    const Trial next = measure(fine_share, lambda);
+    // Over a short step, noise would swamp the slope.
+    if (std::fabs(std::log(next.lambda / trial.lambda)) > 0.5 && next.kl > 0 && trial.kl > 0) {
+      slope = std::log(next.kl / trial.kl) / std::log(next.lambda / trial.lambda);
+    }
+    trial = next;
+  }
+}
+
+Trial search_both(Measure measure, double kl) {
+  Trial best = search_threshold(measure, 1, kl);
+  if (best.kl > kl) return best;
+  const double allowed_bits = std::clamp(competitive_bits, best.bits_read, best.bits_read * near_best_speed);
+  double too_small = 0;
+  for (int round = 0; round < 3; ++round) {
+    const double share = (too_small + best.fine_share) / 2;
+    Trial trial = measure(share, best.lambda);
+    // Fewer fine rows save reads too. Spend them, and the allowance, on a lower λ.
+    if (trial.kl > kl && trial.bits_read < allowed_bits) {
+      const double change = 0.9 * (allowed_bits - trial.bits_read) / bits_slope;
+      const bool promising = trial.kl * std::exp(kl_slope * change) <= kl;
+      if (promising) trial = measure(share, trial.lambda * std::exp(change));
+    }
+    if (trial.kl <= kl && trial.bits_read <= allowed_bits) {
+      best = trial;
+    } else {
+      too_small = share;
+    }
+  }
+  return best;
+}
+
+}  // namespace hotrow
