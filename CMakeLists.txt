@@ -39,6 +39,7 @@ endfunction()
 
 hotrow_folder(runtime fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::RuntimeLibraries)
 target_compile_definitions(hotrow_runtime PUBLIC HOTROW_VERSION="${PROJECT_VERSION}")
+add_subdirectory(gpu)
 
 hotrow_folder(predictor hotrow_runtime)
 hotrow_folder(cpu hotrow_predictor PkgConfig::Hwloc)

@@ -1,0 +1,59 @@
+#pragma once
+
+// What kernels need beyond CUDA's built-in functions. Whoever compiles them for a CPU supplies the same names.
+
+#include <cstdint>
+
+namespace hotrow::gpu {
+
+constexpr int warp_lanes = 32;
+constexpr unsigned all_lanes = 0xffffffff;
+
+#ifdef __CUDACC__
+
+__device__ __forceinline__ float half_to_float(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+// Rounds to nearest, ties to even.
+__device__ __forceinline__ uint16_t float_to_half(float value) {
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
+// Nibble i of `selector` picks byte i of the result from the 8 bytes of `low` and `high`. Unlike in __byte_perm,
+// a nibble's top bit counts: it fills the byte with the sign of the byte picked.
+__device__ __forceinline__ uint32_t prmt(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
+// The launch's `shared_bytes`, aligned to 16.
+template <class T>
+__device__ __forceinline__ T* dynamic_shared() {
+  extern __shared__ uint4 dynamic_shared_memory[];
+  return reinterpret_cast<T*>(dynamic_shared_memory);
+}
+
+// Lets the next kernel start early, if it was launched with `overlap_previous`.
+__device__ __forceinline__ void launch_dependents() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// A kernel launched with `overlap_previous` calls this before it touches anything that earlier kernels write,
+// and before it writes anything that they read.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+#endif
+
+}  // namespace hotrow::gpu
