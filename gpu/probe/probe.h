@@ -1,0 +1,28 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "gpu/driver/context.h"
+#include "gpu/probe/diagnosis.h"
+
+namespace hotrow::gpu {
+
+struct ProbeOptions {
+  size_t needed_bytes = 0;               // less free GPU memory than this is a failure
+  Path root = "/";                       // where proc/, sys/ and dev/ are
+  std::string library = "libcuda.so.1";  // never libcuda.so, which may be the toolkit's stub
+  DeviceCode device_code = embedded_device_code();
+};
+
+// Exactly one of the two is set.
+struct ProbeResult {
+  std::unique_ptr<Context> context;
+  std::optional<Diagnosis> diagnosis;
+};
+
+// Gives a GPU that has just run a kernel correctly, or the reason why there is none.
+ProbeResult probe(const ProbeOptions& options = {});
+
+}  // namespace hotrow::gpu
