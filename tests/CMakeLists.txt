@@ -14,3 +14,6 @@ function(hotrow_tests name)
 endfunction()
 
 hotrow_tests(runtime)
+hotrow_tests(gpu)
+add_subdirectory(standin)
+hotrow_use_standin(gpu)
