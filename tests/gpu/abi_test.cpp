@@ -41,8 +41,10 @@ constexpr bool same_signature(int (*)(Ours...), CUresult (*)(Theirs...)) {
                 std::string_view(#name) == "cuEventElapsedTime");
 HOTROW_DRIVER_CALLS(CHECK_CALL)
 
+#if CUDA_VERSION >= 13000  // earlier headers lack some of the codes
 #define CHECK_CODE(name, driver_name, value) static_assert(CUDA_ERROR_##driver_name == (value));
 HOTROW_DRIVER_CODES(CHECK_CODE)
+#endif
 
 static_assert(device_sm_count == CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
 static_assert(device_compute_mode == CU_DEVICE_ATTRIBUTE_COMPUTE_MODE);
