@@ -54,7 +54,8 @@ namespace hotrow::gpu::code {
   X(unknown, UNKNOWN, 999)
 
 constexpr int success = 0;
-#define HOTROW_DEFINE_CODE(name, driver_name, value) constexpr int name = (value);
+// NOLINTNEXTLINE(bugprone-macro-parentheses)
+#define HOTROW_DEFINE_CODE(name, driver_name, value) constexpr int name = value;
 HOTROW_DRIVER_CODES(HOTROW_DEFINE_CODE)
 #undef HOTROW_DEFINE_CODE
 
