@@ -10,7 +10,7 @@ configure_file(module.cu.in module.cu @ONLY)
 
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(hotrow_gpu STATIC ${sources})
-target_link_libraries(hotrow_gpu PUBLIC hotrow_runtime ${CMAKE_DL_LIBS})
+target_link_libraries(hotrow_gpu PUBLIC hotrow_predictor ${CMAKE_DL_LIBS})
 
 if(NOT HOTROW_NVCC)
   message(STATUS "No nvcc: this build has no GPU code")

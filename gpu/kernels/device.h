@@ -39,6 +39,16 @@ __device__ __forceinline__ T* dynamic_shared() {
   return reinterpret_cast<T*>(dynamic_shared_memory);
 }
 
+// A hint, for the time before wait_for_previous_kernel(), so only cards that overlap launches act on it.
+// The address and the size are multiples of 16.
+__device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* address, [[maybe_unused]] uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+  for (uint32_t offset = 0; offset < bytes; offset += 128) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(address) + offset));
+  }
+#endif
+}
+
 // Lets the next kernel start early, if it was launched with `overlap_previous`.
 __device__ __forceinline__ void launch_dependents() {
 #if __CUDA_ARCH__ >= 900

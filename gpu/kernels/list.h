@@ -4,5 +4,19 @@
 // becomes a member of Context::kernels(), and runs on the stand-in driver.
 // clang-format off
 #define HOTROW_KERNELS(X) \
-  X(probe_dot, ProbeArgs)
+  X(probe_dot, ProbeArgs) \
+  X(load_batch, LoadBatchArgs) \
+  X(publish_input, PublishArgs) \
+  X(read_memory, ReadMemoryArgs) \
+  X(gather_rows_int8, GatherArgs) \
+  X(quantize_coefficients, QuantizeArgs) \
+  X(group_uses, GroupUsesArgs) \
+  X(gemm_int8, GemmArgs) \
+  X(finish_product, FinishArgs) \
+  X(append_kv, AttentionArgs) \
+  X(attend, AttentionArgs) \
+  X(score_experts, RouterArgs) \
+  X(choose_experts_by_rank, RouterArgs) \
+  X(prepare_head, HeadArgs) \
+  X(head_pass_int8, HeadArgs)
 // clang-format on

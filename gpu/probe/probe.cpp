@@ -88,7 +88,8 @@ std::unique_ptr<Context> open_gpu(const ProbeOptions& options, Failure& progress
   progress.step = Step::load_kernels;
   context->load_kernels(options.device_code);
   run_test_kernel(*context, progress);
-  context->free_bytes();  // throws if a sticky error came up while the test's resources were freed
+  progress.free_bytes =
+      context->free_bytes();  // also throws if a sticky error came up while the test's resources were freed
   return context;
 }
 
@@ -98,7 +99,7 @@ ProbeResult probe(const ProbeOptions& options) {
   Failure progress{.device_code = options.device_code,
                    .needed_bytes = std::max(options.needed_bytes, sizeof(TestData))};
   try {
-    return {.context = open_gpu(options, progress)};
+    return {.context = open_gpu(options, progress), .free_bytes = progress.free_bytes.value_or(0)};
   } catch (const DriverError& error) {
     progress.code = error.code();
     progress.message = error.what();

@@ -16,9 +16,10 @@ struct ProbeOptions {
   DeviceCode device_code = embedded_device_code();
 };
 
-// Exactly one of the two is set.
+// Either the context or the diagnosis is set.
 struct ProbeResult {
   std::unique_ptr<Context> context;
+  size_t free_bytes = 0;  // with the context and the kernels loaded
   std::optional<Diagnosis> diagnosis;
 };
 

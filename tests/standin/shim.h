@@ -149,6 +149,7 @@ template <class T>
 T* dynamic_shared() {
   return reinterpret_cast<T*>(standin::dynamic_shared_memory);
 }
+inline void prefetch_to_l2(const void* /*address*/, uint32_t /*bytes*/) {}
 inline void launch_dependents() {}
 inline void wait_for_previous_kernel() {}
 

@@ -1,0 +1,189 @@
+#pragma once
+
+#include "gpu/kernels/device.h"
+#include "gpu/kernels/operands.h"
+#include "predictor/selection.h"
+#include "runtime/weights/codes.h"
+
+// Device functions that several kernels use. What an earlier kernel wrote is never read through __ldg: with
+// overlapped launches, the compiler may move such a load above wait_for_previous_kernel().
+namespace hotrow::gpu {
+
+__device__ __forceinline__ float from_bfloat(uint32_t bits) { return __uint_as_float(bits << 16); }
+
+template <class T>
+__device__ __forceinline__ T warp_sum(T value) {
+  for (int distance = warp_lanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(all_lanes, value, distance);
+  return value;
+}
+
+// Every thread of the block calls it, and gets the result.
+template <class Combine>
+__device__ __forceinline__ float block_reduce(float value, Combine combine) {
+  __shared__ float warp_values[warp_lanes];
+  for (int distance = warp_lanes / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(all_lanes, value, distance));
+  }
+  if (threadIdx.x % warp_lanes == 0) warp_values[threadIdx.x / warp_lanes] = value;
+  __syncthreads();
+  value = warp_values[0];
+  for (uint32_t warp = 1; warp < blockDim.x / warp_lanes; ++warp) value = combine(value, warp_values[warp]);
+  __syncthreads();
+  return value;
+}
+
+__device__ __forceinline__ float block_sum(float value) {
+  return block_reduce(value, [](float a, float b) { return a + b; });
+}
+
+// Whole warps call it.
+__device__ __forceinline__ float token_energy(const float* energy, uint32_t token) {
+  const float2 parts = reinterpret_cast<const float2*>(energy + token * energy_parts)[threadIdx.x % warp_lanes];
+  return warp_sum(parts.x + parts.y);
+}
+
+// One row of an Input. Whole warps construct it.
+class InputRow {
+ public:
+  __device__ __forceinline__ InputRow(const Input& input, uint32_t row)
+      : input_(input), values_(input.values + size_t{row} * input.stride) {
+    if (input.kind == Input::normed) scale_ = rsqrtf(token_energy(input.energy, row) / input.width + input.epsilon);
+  }
+
+  __device__ __forceinline__ float operator[](uint32_t i) const {
+    const float x = values_[i];
+    if (input_.kind == Input::plain) return x;
+    if (input_.kind == Input::normed) return x * scale_ * input_.norm_weight[i];
+    return (input_.activation == Activation::relu ? fmaxf(x, 0) : x / (1 + __expf(-x))) * values_[input_.width + i];
+  }
+
+ private:
+  const Input input_;
+  const float* values_;
+  float scale_ = 1;
+};
+
+__device__ __forceinline__ MatrixView matrix_of(const Uses& uses, uint32_t use) {
+  return uses.matrices[uses.choices != nullptr ? uses.choices[use].expert : 0];
+}
+
+// Whole warps call it.
+__device__ __forceinline__ bool is_sink_token(const Selection& selection, uint32_t token) {
+  const float norm = sqrtf(token_energy(selection.layer_energy, token));
+  return *selection.position + token < sink_positions || norm > selection.sink_norm;
+}
+
+// What a use multiplies its matrix's thresholds by. Whole warps call it.
+__device__ __forceinline__ float threshold_factor(const Selection& selection, const Uses& uses, uint32_t use) {
+  if (selection.every_row != 0 || is_sink_token(selection, use / uses.per_token)) return 0;
+  return uses.choices != nullptr ? 1 / uses.choices[use].weight : 1;
+}
+
+// Sixteen bytes below 128, looked up four at a time. A selector's top bit makes prmt give a byte's sign, which is
+// zero, so each half of the table drops the codes of the other.
+struct ByteTable {
+  uint32_t words[4];
+
+  __device__ __forceinline__ uint32_t look_up(uint32_t nibbles, uint32_t flipped_nibbles) const {
+    return prmt(words[0], words[1], nibbles) + prmt(words[2], words[3], flipped_nibbles);
+  }
+  // The bytes for the word's low four nibbles, and for its high four.
+  __device__ __forceinline__ uint2 look_up(uint32_t nibbles) const {
+    const uint32_t flipped = nibbles ^ 0x88888888;
+    return make_uint2(look_up(nibbles, flipped), look_up(nibbles >> 16, flipped >> 16));
+  }
+};
+
+constexpr ByteTable byte_table(const int8_t (&levels)[16], int offset) {
+  ByteTable table{};
+  for (int code = 0; code < 16; ++code) table.words[code / 4] |= (levels[code] + offset) << (code % 4 * 8);
+  return table;
+}
+constexpr ByteTable coarse_table = byte_table(codes::levels[codes::coarse], codes::level_offset);
+constexpr ByteTable fine_table = byte_table(codes::levels[codes::fine], codes::level_offset);
+
+// Gives level + codes::level_offset.
+__device__ __forceinline__ ByteTable table_of(uint32_t plane) {
+  constexpr ByteTable coarse = coarse_table, fine = fine_table;
+  return plane == codes::coarse ? coarse : fine;
+}
+
+// One word from each of four rows becomes eight words, each with the four rows' bytes for one output.
+// Word 4h + e is for nibble h of byte e.
+__device__ __forceinline__ void interleave_levels(uint32_t a, uint32_t b, uint32_t c, uint32_t d,
+                                                  const ByteTable& table, uint32_t (&levels)[8]) {
+  constexpr uint32_t low = 0x0F0F0F0F;
+  const uint32_t ab[2] = {(a & low) | (b << 4 & ~low), (a >> 4 & low) | (b & ~low)};
+  const uint32_t cd[2] = {(c & low) | (d << 4 & ~low), (c >> 4 & low) | (d & ~low)};
+#pragma unroll
+  for (int h = 0; h < 2; ++h) {
+    const uint2 first = table.look_up(prmt(ab[h], cd[h], 0x5140)), second = table.look_up(prmt(ab[h], cd[h], 0x7362));
+    levels[4 * h] = first.x;
+    levels[4 * h + 1] = first.y;
+    levels[4 * h + 2] = second.x;
+    levels[4 * h + 3] = second.y;
+  }
+}
+
+// The first of the four outputs that nibble `h` of a row's `word` holds: RowLayout::tiled, from the other side.
+__device__ __forceinline__ uint32_t outputs_of_word(uint32_t word, uint32_t h, uint32_t length) {
+  const uint32_t tile = word / 16 * codes::tile, run = tile + codes::tile <= length ? 16 : 8;
+  return tile + run * (word % 4 * 2 + h) + word % 16 / 4 * 4;
+}
+
+// A dp4a sum that starts from this is, read as a float, 1.5 * 2^23 plus the sum: no slow conversion is needed.
+constexpr int float_sum_start = 0x4B400000;
+__device__ __forceinline__ float float_of_sum(int sum) { return __int_as_float(sum) - 12582912.F; }
+
+struct Quantized {
+  float scale;
+  int total;
+};
+
+template <int Words>
+__device__ __forceinline__ Quantized quantize(const float (&values)[4 * Words], int (&words)[Words]) {
+  float largest = 0;
+#pragma unroll
+  for (const float value : values) largest = fmaxf(largest, fabsf(value));
+  const float inverse = 127 / fmaxf(largest, 1e-30F);
+  int total = 0;
+#pragma unroll
+  for (int w = 0; w < Words; ++w) {
+    uint32_t word = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int rounded = __float2int_rn(values[4 * w + i] * inverse);
+      total += rounded;
+      word |= static_cast<uint32_t>(rounded & 255) << 8 * i;
+    }
+    words[w] = static_cast<int>(word);
+  }
+  return {largest / 127, total};
+}
+
+// The Hadamard transform of each `chunk` of `count` values in shared memory. Starts and ends with a barrier.
+__device__ __forceinline__ void hadamard_chunks(float* values, uint32_t count, uint32_t chunk) {
+  __syncthreads();
+  uint32_t stride = 1;
+  for (; 4 * stride <= chunk; stride *= 4) {
+    for (uint32_t i = threadIdx.x; i < count / 4; i += blockDim.x) {
+      float* at = values + 4 * i - 3 * (i & (stride - 1));
+      const float a = at[0], b = at[stride], c = at[2 * stride], d = at[3 * stride];
+      at[0] = (a + b) + (c + d);
+      at[stride] = (a - b) + (c - d);
+      at[2 * stride] = (a + b) - (c + d);
+      at[3 * stride] = (a - b) - (c - d);
+    }
+    __syncthreads();
+  }
+  if (stride == chunk) return;
+  for (uint32_t i = threadIdx.x; i < count / 2; i += blockDim.x) {
+    float* at = values + 2 * i - (i & (stride - 1));
+    const float a = at[0], b = at[stride];
+    at[0] = a + b;
+    at[stride] = a - b;
+  }
+  __syncthreads();
+}
+
+}  // namespace hotrow::gpu

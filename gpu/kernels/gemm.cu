@@ -1,0 +1,184 @@
+// A batch's product: each tile of weights is unpacked once into shared memory, for dp4a over many tokens.
+#include "gpu/kernels/common.h"
+#include "gpu/kernels/products.h"
+
+namespace hotrow::gpu {
+namespace gemm {
+
+constexpr uint32_t step_rows = 2 * coefficient_rows;
+constexpr uint32_t step_quads = step_rows / 4;
+constexpr int merged_offset = 8;
+constexpr ByteTable merged_fine_table = byte_table(codes::merged_fine_levels, merged_offset);
+
+struct Shared {
+  __align__(16) int weights[step_quads][codes::tile];  // four rows' signed levels in each
+  __align__(16) int coefficients[gemm_uses][step_quads];
+  float scales[gemm_uses][2];
+  int uses[gemm_uses];  // negative past the end
+  __align__(16) float sums[gemm_uses][codes::tile];
+};
+
+// The rows whose two planes are read as one, in the coarse pass.
+__device__ __forceinline__ uint32_t merged_rows(const MatrixView& matrix, const Coefficients& coefficients) {
+  return coefficients.merge != 0 ? min(matrix.rows[0], matrix.rows[1]) : 0;
+}
+
+// Rows past `rows` read as code 0. In the coarse pass their coefficients are zero.
+__device__ __forceinline__ void load_levels(const uint8_t* column, uint32_t row_bytes, uint32_t first, uint32_t rows,
+                                            const ByteTable& table, uint32_t (&levels)[8]) {
+  uint32_t words[4];
+#pragma unroll
+  for (uint32_t i = 0; i < 4; ++i) {
+    words[i] = first + i < rows ? __ldg(reinterpret_cast<const uint32_t*>(column + (first + i) * row_bytes)) : 0;
+  }
+  interleave_levels(words[0], words[1], words[2], words[3], table, levels);
+}
+
+__device__ __forceinline__ void unpack_step(const MatrixView& matrix, uint32_t plane, uint32_t merged,
+                                            uint32_t first_row, uint32_t length, Shared& shared) {
+  const uint32_t word = threadIdx.x % 16, quad = threadIdx.x / 16, row = first_row + 4 * quad;
+  const uint32_t outputs = min(uint32_t{codes::tile}, length - blockIdx.x * uint32_t{codes::tile});
+  if (word * 8 >= outputs) return;
+  const uint32_t column = blockIdx.x * codes::tile / 2 + 4 * word;
+  uint32_t levels[8];
+  load_levels((plane == 0 ? matrix.planes[0] : matrix.planes[1]) + column, length / 2, row,
+              plane == 0 ? matrix.rows[0] : matrix.rows[1], table_of(plane), levels);
+  if (plane == codes::coarse && row < merged) {
+    constexpr ByteTable table = merged_fine_table;
+    const uint32_t mask = row + 4 <= merged ? ~0U : (1U << 8 * (merged - row)) - 1;
+    uint32_t fine[8];
+    load_levels(matrix.planes[1] + column, length / 2, row, merged, table, fine);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) levels[i] += (fine[i] & mask) - (merged_offset * 0x01010101 & mask);
+  }
+#pragma unroll
+  for (uint32_t h = 0; h < 2; ++h) {
+    // Takes the offset of 64 off each byte, without borrowing from its neighbour.
+    const auto level = [&](int e) { return static_cast<int>((levels[4 * h + e] + 0x40404040) ^ 0x80808080); };
+    *reinterpret_cast<int4*>(&shared.weights[quad][outputs_of_word(word, h, outputs)]) =
+        make_int4(level(0), level(1), level(2), level(3));
+  }
+}
+
+__device__ __forceinline__ void load_coefficients(const Coefficients& all, uint32_t plane, uint32_t first_row,
+                                                  Shared& shared) {
+  const uint32_t slot = threadIdx.x / 4, half = threadIdx.x / 2 % 2, first_word = threadIdx.x % 2 * 4;
+  const size_t use = max(shared.uses[slot], shared.uses[0]);  // a spare slot repeats the first use
+  const CoefficientGroup& group = all.groups[(2 * use + plane) * all.count + first_row / coefficient_rows + half];
+#pragma unroll
+  for (uint32_t i = first_word; i < first_word + 4; ++i) shared.coefficients[slot][8 * half + i] = group.words[i];
+  if (first_word == 0) shared.scales[slot][half] = group.scale;
+}
+
+// A thread has 4 uses by 8 outputs: a run of 4 in each half of the tile.
+__device__ __forceinline__ void multiply_step(const Shared& shared, float (&sums)[4][8]) {
+  const uint32_t first_use = threadIdx.x / 16 * 4, first_output = threadIdx.x % 16 * 4;
+#pragma unroll
+  for (uint32_t half = 0; half < 2; ++half) {
+    int totals[4][8];
+#pragma unroll
+    for (uint32_t q = 0; q < 8; ++q) {
+      const int4 low = *reinterpret_cast<const int4*>(&shared.weights[8 * half + q][first_output]);
+      const int4 high = *reinterpret_cast<const int4*>(&shared.weights[8 * half + q][first_output + codes::tile / 2]);
+      const int weights[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+      for (uint32_t u = 0; u < 4; ++u) {
+        const int coefficients = shared.coefficients[first_use + u][8 * half + q];
+#pragma unroll
+        for (int n = 0; n < 8; ++n)
+          totals[u][n] = __dp4a(weights[n], coefficients, q == 0 ? float_sum_start : totals[u][n]);
+      }
+    }
+#pragma unroll
+    for (uint32_t u = 0; u < 4; ++u) {
+#pragma unroll
+      for (int n = 0; n < 8; ++n) sums[u][n] += float_of_sum(totals[u][n]) * shared.scales[first_use + u][half];
+    }
+  }
+}
+
+}  // namespace gemm
+
+extern "C" __global__ void quantize_coefficients(QuantizeArgs args) {
+  const uint32_t use = blockIdx.y, group = blockIdx.x * blockDim.x + threadIdx.x, first = group * coefficient_rows;
+  const MatrixView matrix = matrix_of(args.uses, use);
+  const InputRow input(args.input, use / args.input.uses_per_row);
+  const float factor = threshold_factor(args.selection, args.uses, use);
+  const uint32_t merged = gemm::merged_rows(matrix, args.out);
+  uint32_t rows_read = 0;
+#pragma unroll
+  for (uint32_t plane = 0; plane < 2; ++plane) {
+    if (first >= (matrix.rows[plane] + gemm::step_rows - 1) / gemm::step_rows * gemm::step_rows) continue;
+    float values[coefficient_rows];
+#pragma unroll
+    for (uint32_t i = 0; i < coefficient_rows; ++i) {
+      const uint32_t row = first + i;
+      values[i] = 0;
+      if (row >= matrix.rows[plane]) continue;
+      const float coefficient =
+          (input[matrix.row_input[row]] - from_bfloat(matrix.row_mean[row])) * from_bfloat(matrix.row_scale[row]);
+      if (fabsf(coefficient) < matrix.thresholds[plane] * factor) continue;
+      ++rows_read;
+      if (plane == codes::coarse || row >= merged) values[i] = coefficient;
+    }
+    CoefficientGroup quantized;
+    quantized.scale = quantize(values, quantized.words).scale * (plane == codes::fine ? codes::fine_scale : 1);
+    args.out.groups[(2 * size_t{use} + plane) * args.out.count + group] = quantized;
+  }
+  rows_read = warp_sum(rows_read);
+  if (threadIdx.x == 0)
+    atomicAdd(args.selection.bytes_read, static_cast<unsigned long long>(rows_read) * args.uses.length / 2);
+}
+
+extern "C" __global__ void group_uses(GroupUsesArgs args) {
+  uint32_t count = 0;
+  for (uint32_t first = 0; first < args.uses; first += warp_lanes) {
+    const uint32_t use = first + threadIdx.x;
+    const bool mine = use < args.uses && args.choices[use].expert == blockIdx.x;
+    const uint32_t votes = __ballot_sync(all_lanes, mine);
+    if (mine) args.lists[blockIdx.x * args.tokens + count + __popc(votes & ((1U << threadIdx.x) - 1))] = use;
+    count += __popc(votes);
+  }
+  if (threadIdx.x == 0) args.counts[blockIdx.x] = count;
+}
+
+extern "C" __global__ void __launch_bounds__(block_threads, 2) gemm_int8(GemmArgs args) {
+  using namespace gemm;
+  __shared__ Shared shared;
+  const uint32_t expert = blockIdx.z, first_use = blockIdx.y * gemm_uses, length = args.uses.length;
+  const uint32_t count = args.counts != nullptr ? args.counts[expert] : args.tokens;
+  if (first_use >= count) return;
+  if (const uint32_t index = first_use + threadIdx.x; threadIdx.x < gemm_uses) {
+    shared.uses[threadIdx.x] = -1;
+    if (index < count)
+      shared.uses[threadIdx.x] = args.counts != nullptr ? args.lists[expert * args.tokens + index] : index;
+  }
+  const MatrixView matrix = args.uses.matrices[expert];
+  const uint32_t merged = merged_rows(matrix, args.coefficients);
+  const uint32_t my_uses = threadIdx.x / 16 * 4;
+  float sums[4][8] = {};
+  for (uint32_t plane = 0; plane < 2; ++plane) {
+    const uint32_t rows = plane == codes::coarse ? matrix.rows[0] : matrix.rows[1] > merged ? matrix.rows[1] : 0;
+    for (uint32_t row = plane == codes::coarse ? 0 : merged / step_rows * step_rows; row < rows; row += step_rows) {
+      __syncthreads();
+      unpack_step(matrix, plane, merged, row, length, shared);
+      load_coefficients(args.coefficients, plane, row, shared);
+      __syncthreads();
+      if (first_use + my_uses < count) multiply_step(shared, sums);
+    }
+  }
+#pragma unroll
+  for (uint32_t u = 0; u < 4; ++u) {
+#pragma unroll
+    for (uint32_t n = 0; n < 8; ++n) shared.sums[my_uses + u][threadIdx.x % 16 * 4 + n % 4 + n / 4 * 64] = sums[u][n];
+  }
+  const uint32_t values = min(gemm_uses, count - first_use) * codes::tile;
+  hadamard_chunks(&shared.sums[0][0], values, args.chunk);
+  for (uint32_t i = threadIdx.x; i < values; i += block_threads) {
+    const uint32_t slot = i / codes::tile, output = blockIdx.x * codes::tile + i % codes::tile;
+    if (output < length)
+      args.sums[static_cast<size_t>(shared.uses[slot]) * length + output] = shared.sums[slot][i % codes::tile];
+  }
+}
+
+}  // namespace hotrow::gpu

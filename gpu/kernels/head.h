@@ -1,0 +1,38 @@
+#pragma once
+
+#include "gpu/kernels/operands.h"
+
+namespace hotrow::gpu {
+
+struct HeadQuery {
+  float scale;
+  int32_t offset;  // cancels codes::level_offset
+  float shift;     // the mean row's part of every logit
+  int32_t peak;    // the best coarse logit, in bits that sort as the floats do
+};
+
+// prepare_head has a block for each query, and length floats of dynamic shared memory.
+// head_pass_int8 has the grid [tokens / block_threads, queries], and length bytes. It runs once for each plane.
+struct HeadArgs {
+  Input input;
+  uint32_t first_row;  // of the input
+  const float* mean_row;
+  const float* input_mean;
+  const float* column_scale;
+  const uint16_t* row_scale;  // bfloat
+  const float* row_offset;
+  const uint8_t* codes;
+  uint32_t tokens;
+  uint32_t length;
+  const float* mixer;
+  uint32_t blocks;
+  float logit_scale;
+  HeadQuery* queries;
+  int8_t* query_values;  // [queries, length] in the order of a row's nibbles
+  uint32_t plane;
+  float* coarse_logits;  // [queries, tokens]
+  float* logits;         // [queries, tokens]
+  unsigned long long* bytes_read;
+};
+
+}  // namespace hotrow::gpu

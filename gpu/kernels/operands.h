@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+
+#include "predictor/router.h"
+#include "runtime/model/activation.h"
+
+// What the model's kernels share. All pointers are device addresses.
+namespace hotrow::gpu {
+
+constexpr uint32_t block_threads = 256;
+
+// A token's squared residual norm is kept as this many partial sums, one from each block that wrote it.
+constexpr uint32_t energy_parts = 64;
+
+// The card's part of a PackedMatrix: a prefix of each plane. It lives in device memory, so that a recorded graph
+// follows when experts move.
+struct MatrixView {
+  const uint16_t* row_input;
+  const uint16_t* row_mean;      // bfloat
+  const uint16_t* row_scale;     // bfloat
+  const uint16_t* output_scale;  // bfloat
+  const float* output_offset;
+  const uint16_t* exact_input;
+  const uint16_t* exact;     // bfloat
+  const uint8_t* planes[2];  // coarse, fine
+  uint32_t rows[2];          // of each plane on the card
+  float thresholds[2];       // at a router weight of 1
+  uint32_t exact_rows;
+  uint32_t fixed_bytes;
+  uint32_t host_has_rows;
+};
+
+// Which matrix each use of a product goes to. Use u belongs to token u / per_token.
+struct Uses {
+  const MatrixView* matrices;
+  const ExpertChoice* choices;  // [uses]; null if all go to the first matrix
+  uint32_t per_token;
+  uint32_t length;  // the matrices' padded outputs
+};
+
+// A product's input. Norms and activations are applied as it is read, which saves a kernel for each.
+struct Input {
+  enum Kind : uint32_t { plain, normed, gated };
+  Kind kind;
+  const float* values;  // [rows, stride]; a gated row is the gate, then the up values
+  uint32_t stride;
+  uint32_t width;
+  uint32_t uses_per_row;
+  const float* norm_weight;  // [width]
+  const float* energy;       // [rows, energy_parts]
+  float epsilon;
+  Activation activation;
+};
+
+struct Selection {
+  const uint32_t* position;   // of the batch's first token
+  const float* layer_energy;  // [tokens, energy_parts] on entering the layer
+  float sink_norm;
+  uint32_t every_row;
+  const uint8_t* replay;           // [uses, width] a bit for each plane that overrides the thresholds; or null
+  unsigned long long* bytes_read;  // a running total
+};
+
+}  // namespace hotrow::gpu

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "gpu/kernels/operands.h"
+#include "runtime/weights/scalar.h"
+
+namespace hotrow::gpu {
+
+// score_experts has the grid [experts, tokens]. choose_experts has a block for each token.
+struct RouterArgs {
+  Input input;
+  const void* weights;  // [experts, width]
+  Scalar type;
+  uint32_t experts;
+  uint32_t used;
+  float* logits;           // [tokens, experts]
+  ExpertChoice* choices;   // [tokens, used]
+  const uint32_t* replay;  // [used] the experts to take whatever their logits; or null
+};
+
+}  // namespace hotrow::gpu

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <optional>
+
+#include "gpu/model/launcher.h"
+#include "runtime/base/function_ref.h"
+
+namespace hotrow::gpu {
+
+// The GPU's part of a placed model. Everything is allocated here, for the worst case. Failures are DriverErrors.
+// Steps only queue work, unless they are named await_ or fetch_.
+class Device {
+ public:
+  // With `handovers`, the CPU has a share of some product or attention in the layers that the GPU leads.
+  Device(Context& context, const Model& model, const Placement& placement, bool handovers);
+  Device(const Device&) = delete;
+
+  Weights& weights() { return weights_; }
+  void update_views() { weights_.update_views(stream_); }
+  // The bytes that kernels have read, as of the last await_batch(). The KV cache and routers are not counted.
+  ByteCounters bytes_read() const { return *host_.counters; }
+
+  // A batch starts here. The caller then fills in the residuals, and calls load_batch().
+  RowsView begin(size_t tokens, size_t position, Reading reading);
+  void load_batch() { launcher_.load_batch(); }
+
+  // Norms and activations have no step: they are applied as a product reads its input.
+  void route(size_t layer) { launcher_.route(layer); }
+  void attend(size_t layer) { launcher_.attend(layer); }
+  void multiply(size_t layer, Role role);
+
+  // A product that the CPU has a share of. The GPU works on its own rows between the two calls.
+  Handover await_shared_product(size_t layer, Role role);
+  void finish_shared_product(size_t layer, Role role);
+
+  // Attention on the CPU, which writes to `attended`.
+  struct AttentionHandover {
+    RowsView qkv;
+    RowsView attended;
+  };
+  AttentionHandover fetch_qkv();
+  void finish_host_attention();
+
+  // Ends the batch. With the head on the GPU, it computes the logits of the last `predictions` tokens, as far as they
+  // fit the mailbox. Otherwise it sends their residuals back to where begin() pointed.
+  void end(size_t predictions);
+  // Waits for the batch, and delivers the logits if the head is on the GPU.
+  void await_batch(std::span<float> logits);
+
+  // Records the steps of one decoded token, from load_batch() to end(), for replay_token() to queue with one call.
+  void record_token(FunctionRef<void()> steps);
+  void replay_token() { graph_->replay(stream_); }
+
+  // Tokens take these choices in place of their own, as they stand at each begin(). Call record_token() again.
+  void follow_choices(const TokenChoices* choices);
+
+  // Bytes a second for a plain read of the card's memory.
+  double measure_bandwidth();
+
+ private:
+  Context& context_;
+  const ModelConfig& config_;
+  const Placement& placement_;
+  Weights weights_;
+  DeviceBuffer work_memory_;
+  PinnedBuffer mailbox_memory_;
+  PinnedBuffer choices_memory_;
+  Workspace work_;
+  Mailbox host_;
+  Mailbox mapped_;
+  Stream stream_;
+  Event published_;
+  Launcher launcher_;
+  std::optional<Graph> graph_;
+  const TokenChoices* choices_ = nullptr;
+  size_t tokens_ = 1;
+};
+
+}  // namespace hotrow::gpu

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "gpu/model/weights.h"
+#include "gpu/model/workspace.h"
+#include "predictor/replay.h"
+#include "runtime/decoder/backend.h"
+
+namespace hotrow::gpu {
+
+// Why the kernels cannot run this model, if they cannot.
+std::optional<std::string> missing_kernel(const Model& model);
+
+// Turns each step of a batch into kernel launches. It only queues, so all of it can be recorded in a graph.
+class Launcher {
+ public:
+  // `mailbox` holds device addresses.
+  Launcher(const Context& context, Stream& stream, const Model& model, const Weights& weights, const Workspace& work,
+           const Mailbox& mailbox, size_t context_size);
+
+  void set_batch(size_t tokens, Reading reading);
+  // The pointers are the card's view of a copy of `choices`. Nulls end the replay.
+  void set_replay(const TokenChoices* choices, const uint8_t* rows, const uint32_t* experts);
+
+  void load_batch();
+  void publish_input(size_t layer, Role role);
+  void sum_rows(size_t layer, Role role);
+  void finish_product(size_t layer, Role role, bool with_host_sums);
+  void attend(size_t layer);
+  void route(size_t layer);
+  // For up to head_queries tokens, into the mailbox.
+  void predict(size_t first_token, size_t count);
+
+ private:
+  Uses uses_of(size_t layer, Role role) const;
+  Input normed(const float* weight, const float* energy) const;
+  Input input_of(size_t layer, Role role) const;
+  Selection selection_of(size_t layer, Role role) const;
+  float* values_of(Role role) const;
+  uint32_t chunk_of(Role role) const;
+  void gather(size_t layer, Role role);
+  void gemm(size_t layer, Role role);
+
+  const Kernels& kernels_;
+  size_t multiprocessors_;
+  Stream& stream_;
+  const Model& model_;
+  const ModelConfig& config_;
+  const Weights& weights_;
+  const Workspace& work_;
+  const Mailbox& mailbox_;
+  size_t context_size_;
+  uint32_t tokens_ = 1;
+  Reading reading_ = Reading::selected;
+  const TokenChoices* replay_ = nullptr;
+  const uint8_t* replay_rows_ = nullptr;
+  const uint32_t* replay_experts_ = nullptr;
+};
+
+}  // namespace hotrow::gpu

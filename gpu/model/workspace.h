@@ -1,0 +1,68 @@
+#pragma once
+
+#include "gpu/kernels/head.h"
+#include "gpu/kernels/products.h"
+#include "gpu/model/arena.h"
+#include "runtime/model/config.h"
+
+// The activations of the largest batch: on the card, and in pinned host memory.
+namespace hotrow::gpu {
+
+constexpr size_t head_queries = 8;  // tokens whose logits are computed at once
+constexpr size_t max_attention_splits = 32;
+
+// Bytes read so far by the card's kernels.
+struct ByteCounters {
+  unsigned long long layers;
+  unsigned long long head;
+};
+
+// All zero at the start. Rows are as long as the padded outputs of the product that writes them.
+struct Workspace {
+  Workspace(Arena& arena, const ModelConfig& config, size_t tokens);
+
+  uint32_t* position = nullptr;
+  float* angles = nullptr;                   // [tokens, head_size]
+  float* residual = nullptr;                 // [tokens]
+  float* layer_energy = nullptr;             // [tokens, energy_parts] of the residual before attention
+  float* ffn_energy = nullptr;               // the same after it
+  float* qkv = nullptr;                      // [tokens]
+  float* attended = nullptr;                 // [tokens, queries]
+  float* gate_up = nullptr;                  // [uses]
+  float* branch = nullptr;                   // [uses] a batch's sums on their way to the residual
+  float* host_sums = nullptr;                // [uses] the CPU's share of any product
+  unsigned long long* fixed_sums = nullptr;  // [experts_used] of any product
+  CoefficientGroup* coefficients = nullptr;
+  float* attention_partials = nullptr;
+  uint32_t* attention_arrivals = nullptr;
+  float* router_logits = nullptr;
+  ExpertChoice* choices = nullptr;
+  uint32_t* expert_counts = nullptr;
+  uint32_t* expert_lists = nullptr;
+  HeadQuery* queries = nullptr;
+  int8_t* query_values = nullptr;
+  float* coarse_logits = nullptr;
+  ByteCounters* counters = nullptr;
+};
+
+// Laid out twice over one pinned buffer: at its host address, and at its device address.
+struct Mailbox {
+  // Without `handovers`, there is no room for the CPU's share of a product or of attention.
+  Mailbox(Arena& arena, const ModelConfig& config, size_t tokens, bool handovers);
+
+  uint32_t* position = nullptr;
+  float* angles = nullptr;
+  float* residual = nullptr;
+  float* inputs = nullptr;  // to the CPU: a product's input, or qkv
+  float* sums = nullptr;    // from the CPU: its share, or the attended values
+  ExpertChoice* choices = nullptr;
+  bool* sinks = nullptr;
+  float* logits = nullptr;  // [head_queries, vocabulary]
+  ByteCounters* counters = nullptr;
+};
+
+uint32_t coefficient_groups(size_t inputs);
+uint64_t workspace_bytes(const ModelConfig& config, size_t tokens);
+uint64_t mailbox_bytes(const ModelConfig& config, size_t tokens, bool handovers);
+
+}  // namespace hotrow::gpu
