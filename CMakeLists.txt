@@ -39,11 +39,11 @@ endfunction()
 
 hotrow_folder(runtime fmt::fmt nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX PkgConfig::RuntimeLibraries)
 target_compile_definitions(hotrow_runtime PUBLIC HOTROW_VERSION="${PROJECT_VERSION}")
-add_subdirectory(gpu)
 
 hotrow_folder(predictor hotrow_runtime)
 hotrow_folder(cpu hotrow_predictor PkgConfig::Hwloc)
-hotrow_folder(scheduler hotrow_cpu)
+add_subdirectory(gpu)
+hotrow_folder(scheduler hotrow_cpu hotrow_gpu)
 
 file(GLOB_RECURSE app_sources CONFIGURE_DEPENDS apps/*.cpp)
 add_executable(hotrow ${app_sources})

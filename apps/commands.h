@@ -10,6 +10,7 @@ void run_command(Flags& flags, Arguments arguments, TerminalReporter& reporter);
 void pack_command(Flags& flags, Arguments arguments, TerminalReporter& reporter);
 void perplexity_command(Flags& flags, Arguments arguments, TerminalReporter& reporter);
 void bench_command(Flags& flags, Arguments arguments, TerminalReporter& reporter);
+void doctor_command(Flags& flags, Arguments arguments, TerminalReporter& reporter);
 void tokenize_command(Flags& flags, Arguments arguments, TerminalReporter& reporter);
 
 }  // namespace hotrow::app

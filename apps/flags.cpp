@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <boost/algorithm/string/predicate.hpp>
+#include <boost/algorithm/string/trim.hpp>
 #include <boost/program_options.hpp>
 #include <cmath>
 #include <sstream>
@@ -12,7 +14,33 @@
 
 namespace hotrow::app {
 
+namespace {
+
 namespace po = boost::program_options;
+
+DeviceRequest::Kind parse_device(const std::string& text) {
+  if (boost::iequals(text, "auto")) return DeviceRequest::Kind::automatic;
+  if (boost::iequals(text, "cpu")) return DeviceRequest::Kind::cpu;
+  if (boost::iequals(text, "cuda")) return DeviceRequest::Kind::cuda;
+  throw UsageError(fmt::format("--device {} is unknown", text), "use auto, cpu or cuda");
+}
+
+uint64_t parse_budget(const std::string& text) {
+  constexpr std::pair<std::string_view, double> units[] = {{"", GiB},    {"G", GiB}, {"GiB", GiB}, {"M", MiB},
+                                                           {"MiB", MiB}, {"K", KiB}, {"KiB", KiB}, {"GB", 1e9},
+                                                           {"MB", 1e6},  {"B", 1}};
+  char* end = nullptr;
+  const double number = std::strtod(text.c_str(), &end);
+  for (const auto& [name, bytes] : units) {
+    const bool valid = end != text.c_str() && number >= 0 && number * bytes < 1e15;
+    if (valid && boost::iequals(boost::trim_copy(std::string(end)), name))
+      return static_cast<uint64_t>(std::ceil(number * bytes));
+  }
+  throw UsageError(fmt::format("--vram-budget cannot be \"{}\"", text),
+                   "give a number of GiB, or one with a unit such as 96MiB");
+}
+
+}  // namespace
 
 Flags::Flags(std::string command, std::string summary) : command_(std::move(command)), summary_(std::move(summary)) {}
 
@@ -61,10 +89,21 @@ void Flags::add_engine(EngineRequest& request) {
       "pack to a file of this many bits for each weight");
   add_number("ctx-size,c", request.context, 0, 1 << 24,
              fmt::format("tokens of context (default {}, or the model's limit if lower)", request.default_context));
+  add_machine(request);
+}
+
+void Flags::add_machine(EngineRequest& request) {
   add_number("threads,t", request.machine.threads, 1, 1024, "default: one for each performance core");
   add(
       "isa", "NAME", [&request](const std::string& text) { request.machine.isa = text; },
       "auto (default), scalar, avx2 or avx512");
+  add(
+      "device", "NAME", [&request](const std::string& text) { request.devices.kind = parse_device(text); },
+      "auto (default: the GPU if it works, else the CPU, saying why), cpu or cuda");
+  add(
+      "vram-budget", "SIZE", [&request](const std::string& text) { request.devices.vram_budget = parse_budget(text); },
+      "all that may be allocated on the GPU, in GiB or with a unit such as 96MiB (default: what is free, less a "
+      "margin)");
 }
 
 bool Flags::parse(Arguments arguments) const {

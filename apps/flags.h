@@ -32,8 +32,9 @@ class Flags {
         std::move(help));
   }
 
-  void add_model(ModelRequest& request);    // -m and --refresh
-  void add_engine(EngineRequest& request);  // those, and the flags that every command with weights takes
+  void add_model(ModelRequest& request);     // -m and --refresh
+  void add_machine(EngineRequest& request);  // threads, ISA and devices
+  void add_engine(EngineRequest& request);   // both, and the context and quality
 
   // Returns false if it printed the help instead. Wrong usage is a UsageError.
   bool parse(Arguments arguments) const;

@@ -20,6 +20,7 @@ constexpr Command commands[] = {
     {"perplexity", "Score a text, and compare with the source weights.", perplexity_command},
     {"bench", "Measure prefill and decode speed.", bench_command},
     {"tokenize", "Print a text's token ids as a JSON array.", tokenize_command},
+    {"doctor", "Explain this machine, and why its GPU can or cannot be used.", doctor_command},
 };
 
 void print_help() {

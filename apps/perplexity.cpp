@@ -57,6 +57,7 @@ void perplexity_command(Flags& flags, Arguments arguments, TerminalReporter& rep
   if (reference_model) {
     reference.emplace(EngineRequest{.model = {.model = *reference_model, .exact = true},
                                     .machine = request.machine,
+                                    .devices = {DeviceRequest::Kind::cpu},
                                     .context = engine.decoder().context()},
                       reporter);
   }

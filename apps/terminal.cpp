@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include <utility>
+
 #include "runtime/base/json.h"
 #include "runtime/base/units.h"
 
@@ -46,8 +48,13 @@ void TerminalReporter::progress(std::string_view task, uint64_t done, uint64_t t
   bar_visible_ = true;
 }
 
-void TerminalReporter::show(const std::vector<ReportLine>& lines) {
-  for (const ReportLine& line : lines) note(fmt::format("{:8} {}", line.topic, line.text));
+void TerminalReporter::show(const std::vector<ReportLine>& lines) { note(format_report(lines)); }
+
+std::string format_report(const std::vector<ReportLine>& lines) {
+  std::string text;
+  for (const ReportLine& line : lines)
+    text += fmt::format("{}{:8} {}", text.empty() ? "" : "\n", line.topic, line.text);
+  return text;
 }
 
 void print(std::string_view text) {

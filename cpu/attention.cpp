@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 
 #include "runtime/base/units.h"
 
@@ -33,14 +32,7 @@ uint64_t CachedAttention::layer_cache_bytes(const ModelConfig& config, size_t co
 void CachedAttention::start_batch(size_t position, size_t tokens) {
   position_ = position;
   tokens_ = tokens;
-  const size_t pairs = config_.head_size / 2;
-  for (size_t token = 0; token < tokens; ++token) {
-    for (size_t i = 0; i < pairs; ++i) {
-      const float angle = static_cast<float>(position + token) * config_.rope_frequencies[i];
-      angles_[token][i] = std::cos(angle);
-      angles_[token][pairs + i] = std::sin(angle);
-    }
-  }
+  for (size_t token = 0; token < tokens; ++token) config_.rope_angles(position + token, angles_[token]);
 }
 
 CachedAttention::Head CachedAttention::head_of(size_t layer, size_t kv_head) const {
@@ -48,7 +40,7 @@ CachedAttention::Head CachedAttention::head_of(size_t layer, size_t kv_head) con
   return {keys, keys + positions_ * config_.head_size};
 }
 
-void CachedAttention::append(Head head, size_t kv_head, const Rows& qkv) const {
+void CachedAttention::append(Head head, size_t kv_head, RowsView qkv) const {
   const Kernels& kernels = team_.kernels();
   const size_t size = config_.head_size;
   std::array<Half, max_head_size> halves;
@@ -63,7 +55,7 @@ void CachedAttention::append(Head head, size_t kv_head, const Rows& qkv) const {
   }
 }
 
-void CachedAttention::attend_tokens(Head head, size_t kv_head, size_t first_token, const Rows& qkv, const Rows& out,
+void CachedAttention::attend_tokens(Head head, size_t kv_head, size_t first_token, RowsView qkv, RowsView out,
                                     size_t thread) {
   const size_t size = config_.head_size, sharing = config_.heads / config_.kv_heads;
   const size_t queries = std::min(task_tokens, tokens_ - first_token) * sharing;
@@ -85,7 +77,7 @@ void CachedAttention::attend_tokens(Head head, size_t kv_head, size_t first_toke
   }
 }
 
-uint64_t CachedAttention::attend(size_t layer, const Rows& qkv, const Rows& out) {
+uint64_t CachedAttention::attend(size_t layer, RowsView qkv, RowsView out) {
   const size_t runs = divide_up(tokens_, task_tokens);
   // With one task for each head, that task can do the appending too, which saves a hand-over.
   if (runs > 1)

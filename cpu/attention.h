@@ -20,7 +20,7 @@ class CachedAttention {
 
   // Appends the keys and values in `qkv` to the layer's cache, and attends with its queries. Rotates `qkv` in place.
   // Returns the bytes of cache that the tokens see.
-  uint64_t attend(size_t layer, const Rows& qkv, const Rows& out);
+  uint64_t attend(size_t layer, RowsView qkv, RowsView out);
 
  private:
   struct Head {
@@ -29,8 +29,8 @@ class CachedAttention {
   };
 
   Head head_of(size_t layer, size_t kv_head) const;
-  void append(Head head, size_t kv_head, const Rows& qkv) const;
-  void attend_tokens(Head head, size_t kv_head, size_t first_token, const Rows& qkv, const Rows& out, size_t thread);
+  void append(Head head, size_t kv_head, RowsView qkv) const;
+  void attend_tokens(Head head, size_t kv_head, size_t first_token, RowsView qkv, RowsView out, size_t thread);
 
   Team& team_;
   const ModelConfig& config_;

@@ -47,18 +47,18 @@ uint64_t Device::activation_bytes(const ModelConfig& config, size_t tokens) {
 }
 
 void Device::run(const Batch& batch) {
-  run(batch, [&] {
+  begin(batch);
+  team_.stand_by([&] {
     embed();
     run_layers(config_, *this, 0, config_.layers);
     if (!batch.logits.empty()) predict();
   });
 }
 
-void Device::run(const Batch& batch, FunctionRef<void()> steps) {
+void Device::begin(const Batch& batch) {
   batch_ = batch;
   traffic_.tokens += batch.tokens.size();
   attention_.start_batch(batch.position, batch.tokens.size());
-  team_.stand_by(steps);
 }
 
 void Device::for_each_token(size_t count, FunctionRef<void(size_t token, size_t thread)> action) {
@@ -84,18 +84,6 @@ void Device::normalize(size_t index, Branch branch) {
   });
 }
 
-std::span<const Product> Device::products_for(size_t layer, Role role) {
-  const PerRole<const Rows*> inputs{{&normed_, &attended_, &normed_, &gate_up_}};
-  const PerRole<const Rows*> outputs{{&qkv_, &branch_, &gate_up_, &branch_}};
-  const size_t per_token = config_.uses_per_token(role);
-  const auto choices = role >= Role::gate_up ? std::span(choices_) : std::span<ExpertChoice>();
-  return list_.group(model_.layers[layer].matrices[role], choices, batch_.tokens.size() * per_token, [&](size_t use) {
-    const size_t token = use / per_token;
-    return MatrixUse{(*inputs[role])[role == Role::down ? use : token], (*outputs[role])[use],
-                     choices.empty() ? 1 : choices[use].weight, sinks_[token]};
-  });
-}
-
 uint64_t Device::compute(std::span<const Product> products) {
   if (!model_.packing) {
     uint64_t bytes = 0;
@@ -110,13 +98,29 @@ uint64_t Device::compute(std::span<const Product> products) {
   return batched_.multiply(products, lambda, every_row && model_.packing->prefill_merges_planes);
 }
 
-void Device::multiply(size_t layer, Role role) {
-  const std::span<const Product> products = products_for(layer, role);
-  if (observer_ != nullptr) {
-    const Matrix* first = model_.layers[layer].matrices[role].data();
-    for (const Product& product : products) observer_->observe(layer, role, product.matrix - first, product.uses);
+void Device::multiply_share(size_t layer, Role role, const Handover& handover, std::span<const RowSplit> splits) {
+  const std::vector<Matrix>& matrices = model_.layers[layer].matrices[role];
+  const size_t per_token = config_.uses_per_token(role);
+  const auto products =
+      list_.group(matrices, splits, handover.choices, batch_.tokens.size() * per_token, [&](size_t use) {
+        const size_t token = use / per_token;
+        return MatrixUse{handover.inputs[role == Role::down ? use : token], handover.sums[use],
+                         handover.choices.empty() ? 1 : handover.choices[use].weight, handover.sinks[token],
+                         replay_ != nullptr
+                             ? &replay_->rows()[replay_->rows_at(layer, role) + use * config_.inputs(role)]
+                             : nullptr};
+      });
+  for (size_t p = 0; observer_ != nullptr && p < products.size(); ++p) {
+    observer_->observe(layer, role, products[p].matrix - matrices.data(), products[p].uses);
   }
-  traffic_.layer_bytes += compute(products);
+  if (!products.empty()) traffic_.layer_bytes += compute(products);
+}
+
+void Device::multiply(size_t layer, Role role) {
+  const PerRole<RowsView> inputs{{normed_, attended_, normed_, gate_up_}};
+  const PerRole<RowsView> outputs{{qkv_, branch_, gate_up_, branch_}};
+  const auto choices = std::span(choices_).first(config_.routes(role) ? choices_.size() : 0);
+  multiply_share(layer, role, {inputs[role], choices, sinks_.data(), outputs[role]}, {});
   if (role == Role::attention_out || role == Role::down) add_branch(role);
 }
 
@@ -130,14 +134,21 @@ void Device::add_branch(Role role) {
   });
 }
 
-void Device::attend(size_t layer) { traffic_.other_bytes += attention_.attend(layer, qkv_, attended_); }
+void Device::attend(size_t layer) { attend(layer, qkv_, attended_); }
+
+void Device::attend(size_t layer, RowsView qkv, RowsView attended) {
+  traffic_.other_bytes += attention_.attend(layer, qkv, attended);
+}
 
 void Device::route(size_t layer) {
   const size_t tokens = batch_.tokens.size(), used = config_.experts_used;
   for (size_t token = 0; token < tokens; ++token) token_uses_[token] = {normed_[token], branch_[token]};
   traffic_.other_bytes += multiply_dense(team_, model_.layers[layer].router, std::span(token_uses_).first(tokens));
   for_each_token(tokens, [&](size_t token, size_t /*thread*/) {
-    choose_experts({branch_[token], config_.experts}, std::span(choices_).subspan(token * used, used));
+    const std::span<const float> logits(branch_[token], config_.experts);
+    const std::span<ExpertChoice> chosen = std::span(choices_).subspan(token * used, used);
+    replay_ != nullptr ? replay_experts(logits, replay_->experts().subspan(layer * used, used), chosen)
+                       : choose_experts(logits, chosen);
   });
 }
 

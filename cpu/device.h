@@ -5,7 +5,7 @@
 #include "cpu/products/batched.h"
 #include "cpu/products/gathered.h"
 #include "cpu/products/vocabulary.h"
-#include "predictor/observer.h"
+#include "predictor/replay.h"
 #include "runtime/decoder/backend.h"
 
 namespace hotrow::cpu {
@@ -29,16 +29,21 @@ class Device final : public Backend, public LayerSteps {
   void route(size_t layer) override;
   void activate(size_t layer) override;
 
-  // For callers that run only some of the steps. `steps` may call any of them, on this batch.
-  void run(const Batch& batch, FunctionRef<void()> steps);
+  // For callers that run only some of the steps, or share them with a GPU. All are about the batch given to begin().
+  void begin(const Batch& batch);
   void embed();
   void predict();
+  void multiply_share(size_t layer, Role role, const Handover& handover, std::span<const RowSplit> splits);
+  void attend(size_t layer, RowsView qkv, RowsView attended);
   std::span<float> residual(size_t token) const { return {residual_[token], config_.width}; }
+  Team& team() const { return team_; }
+
   void set_observer(ProductObserver* observer) { observer_ = observer; }
+  // Decoded tokens take these choices in place of their own. Null ends that.
+  void follow_choices(const TokenChoices* choices) { replay_ = choices; }
 
  private:
   void for_each_token(size_t count, FunctionRef<void(size_t token, size_t thread)> action);
-  std::span<const Product> products_for(size_t layer, Role role);
   uint64_t compute(std::span<const Product> products);
   void add_branch(Role role);
 
@@ -67,6 +72,7 @@ class Device final : public Backend, public LayerSteps {
   Batch batch_;
   Traffic traffic_;
   ProductObserver* observer_ = nullptr;
+  const TokenChoices* replay_ = nullptr;
 };
 
 ProductLimits product_limits(const ModelConfig& config, size_t tokens);

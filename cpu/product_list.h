@@ -15,7 +15,9 @@ class ProductList {
 
   // Use i goes to matrices[choices[i].expert]; with no choices, all go to the first. Products come in the order of
   // their first use: for one token, the heaviest expert first.
-  std::span<const Product> group(std::span<const Matrix> matrices, std::span<const ExpertChoice> choices, size_t uses,
+  // `splits` is empty unless the GPU leads; a matrix that it has whole gives no product.
+  std::span<const Product> group(std::span<const Matrix> matrices, std::span<const RowSplit> splits,
+                                 std::span<const ExpertChoice> choices, size_t uses,
                                  FunctionRef<MatrixUse(size_t)> use_at);
 
  private:

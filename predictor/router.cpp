@@ -4,6 +4,17 @@
 #include <cmath>
 
 namespace hotrow {
+namespace {
+
+// Turns the chosen experts' logits into their softmax.
+void weigh(std::span<ExpertChoice> chosen) {
+  const float best = chosen.front().weight;
+  float total = 0;
+  for (ExpertChoice& choice : chosen) total += choice.weight = std::exp(choice.weight - best);
+  for (ExpertChoice& choice : chosen) choice.weight /= total;
+}
+
+}  // namespace
 
 void choose_experts(std::span<const float> logits, std::span<ExpertChoice> chosen) {
   size_t filled = 0;
@@ -15,10 +26,12 @@ void choose_experts(std::span<const float> logits, std::span<ExpertChoice> chose
     for (; slot > 0 && logit > chosen[slot - 1].weight; --slot) chosen[slot] = chosen[slot - 1];
     chosen[slot] = {expert, logit};
   }
-  const float best = chosen.front().weight;
-  float total = 0;
-  for (ExpertChoice& choice : chosen) total += choice.weight = std::exp(choice.weight - best);
-  for (ExpertChoice& choice : chosen) choice.weight /= total;
+  weigh(chosen);
+}
+
+void replay_experts(std::span<const float> logits, std::span<const uint32_t> experts, std::span<ExpertChoice> chosen) {
+  for (size_t slot = 0; slot < chosen.size(); ++slot) chosen[slot] = {experts[slot], logits[experts[slot]]};
+  weigh(chosen);
 }
 
 }  // namespace hotrow

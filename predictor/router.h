@@ -14,4 +14,7 @@ struct ExpertChoice {
 // A tie goes to the lower index.
 void choose_experts(std::span<const float> logits, std::span<ExpertChoice> chosen);
 
+// Takes the given experts, whatever their logits.
+void replay_experts(std::span<const float> logits, std::span<const uint32_t> experts, std::span<ExpertChoice> chosen);
+
 }  // namespace hotrow

@@ -14,6 +14,7 @@ struct MatrixUse {
   float* output = nullptr;
   float weight = 1;  // what the router multiplies this expert by
   bool sink = false;
+  const uint8_t* replay = nullptr;  // [rows] a bit for each plane, in place of the thresholds (TokenChoices)
 };
 
 // A plane's row is read if |coefficient| reaches its threshold.

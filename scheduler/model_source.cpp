@@ -29,7 +29,7 @@ Model open_packed_file(const Path& path, const ModelRequest& request, size_t thr
                             request.exact ? "an exact run" : "packing"),
                 "give the model's folder or Hub name instead");
   }
-  container.verify(threads, true);
+  container.verify(threads, request.keep_pages);
   Model model = open_packed_model(container);
   if (request.pack.max_kl && model.packing->kl > *request.pack.max_kl) {
     throw Error(fmt::format("{} was packed to KL {:.4f}, which is over --max-kl {}", path.string(), model.packing->kl,
@@ -57,9 +57,8 @@ Model open_model(cpu::Team& team, const ModelRequest& request, FunctionRef<void(
   check(model.config);
   if (request.exact || model.packing) return model;
   model.release_pages();  // reading its norms mapped whole huge pages around them
-  return open_packed_model(request.pack_target.empty()
-                               ? cached_pack(team, model, request.pack, reporter)
-                               : pack_to(team, model, request.pack, request.pack_target, reporter));
+  return open_packed_model(request.pack_target.empty() ? cached_pack(team, model, request, reporter)
+                                                       : pack_to(team, model, request, reporter));
 }
 
 Tokenizer open_tokenizer(const ModelRequest& request, Reporter& reporter) {

@@ -7,9 +7,10 @@
 namespace hotrow {
 
 struct ModelRequest {
-  std::string model;     // a folder, a .hotrow file or a Hub name
-  bool exact = false;    // the source's weights, not a pack
-  bool refresh = false;  // ask the Hub for a newer revision
+  std::string model;       // a folder, a .hotrow file or a Hub name
+  bool exact = false;      // the source's weights, not a pack
+  bool refresh = false;    // ask the Hub for a newer revision
+  bool keep_pages = true;  // leave a pack mapped in after checking it; not if much of it goes to a GPU
   PackOptions pack;
   Path pack_target;  // where to pack; empty for the cache
 };

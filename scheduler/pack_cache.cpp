@@ -52,9 +52,9 @@ Path cache_file_for(const Path& path, std::string_view kind) {
   return folder / fmt::format("{:016x}", hash_bytes(bytes_of(weakly_canonical(absolute(path)).native())));
 }
 
-Container verified(const Path& path, size_t threads) {
+Container verified(const Path& path, size_t threads, bool keep_pages) {
   Container container(path);
-  container.verify(threads, true);
+  container.verify(threads, keep_pages);
   return container;
 }
 
@@ -79,7 +79,8 @@ uint64_t source_fingerprint(cpu::Team& team, const Model& source, Reporter& repo
   return stamp.fingerprint;
 }
 
-Container cached_pack(cpu::Team& team, const Model& source, const PackOptions& options, Reporter& reporter) {
+Container cached_pack(cpu::Team& team, const Model& source, const ModelRequest& request, Reporter& reporter) {
+  const PackOptions& options = request.pack;
   const uint64_t fingerprint = source_fingerprint(team, source, reporter);
   std::string settings = options.bits ? fmt::format("-bits{}", *options.bits) : "";
   if (options.max_kl || !options.bits) settings += fmt::format("-kl{}", options.max_kl.value_or(default_max_kl));
@@ -88,17 +89,17 @@ Container cached_pack(cpu::Team& team, const Model& source, const PackOptions& o
   const FileLock lock(cache_file_for(path, "locks"), reporter);
   if (exists(path)) {
     try {
-      return verified(path, team.threads());
+      return verified(path, team.threads(), request.keep_pages);
     } catch (const Error& error) {
       reporter.note(fmt::format("{}; packing again", error.what()));
     }
   }
   pack_model(team, source, fingerprint, options, path, reporter);
-  return verified(path, team.threads());
+  return verified(path, team.threads(), request.keep_pages);
 }
 
-Container pack_to(cpu::Team& team, const Model& source, const PackOptions& options, const Path& target,
-                  Reporter& reporter) {
+Container pack_to(cpu::Team& team, const Model& source, const ModelRequest& request, Reporter& reporter) {
+  const Path& target = request.pack_target;
   if (is_directory(target)) throw_file_error("write", target, EISDIR);
   for (const auto& file : source.files) {
     if (!exists(target) || !equivalent(target, file->path())) continue;
@@ -106,8 +107,8 @@ Container pack_to(cpu::Team& team, const Model& source, const PackOptions& optio
                 "give -o a new name ending in .hotrow");
   }
   const FileLock lock(cache_file_for(target, "locks"), reporter);
-  pack_model(team, source, source_fingerprint(team, source, reporter), options, target, reporter);
-  return verified(target, team.threads());
+  pack_model(team, source, source_fingerprint(team, source, reporter), request.pack, target, reporter);
+  return verified(target, team.threads(), request.keep_pages);
 }
 
 }  // namespace hotrow

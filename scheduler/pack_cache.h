@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/files/container.h"
-#include "scheduler/packing/packer.h"
+#include "scheduler/model_source.h"
 
 // Packs that are made on first use of a folder, kept in the user's cache under the source's fingerprint.
 namespace hotrow {
@@ -12,10 +12,9 @@ Path pack_cache_folder();
 uint64_t source_fingerprint(cpu::Team& team, const Model& source, Reporter& reporter);
 
 // The verified pack of `source` with these options, made now if it is missing or damaged.
-Container cached_pack(cpu::Team& team, const Model& source, const PackOptions& options, Reporter& reporter);
+Container cached_pack(cpu::Team& team, const Model& source, const ModelRequest& request, Reporter& reporter);
 
-// Packs to a path of the user's choice, replacing what is there.
-Container pack_to(cpu::Team& team, const Model& source, const PackOptions& options, const Path& target,
-                  Reporter& reporter);
+// Packs to the request's target, replacing what is there.
+Container pack_to(cpu::Team& team, const Model& source, const ModelRequest& request, Reporter& reporter);
 
 }  // namespace hotrow

@@ -9,7 +9,7 @@ namespace {
 
 constexpr size_t run_uses = 8;
 
-size_t most_blocks(const ProductLimits& limits) { return 2 * divide_up(limits.inputs, block_rows) + 8; }
+size_t most_blocks(const ProductLimits& limits) { return 2 * divide_up(limits.inputs, block_rows) + 12; }
 
 }  // namespace
 
@@ -42,8 +42,12 @@ void BatchedProducts::plan(std::span<const Product> products, bool merge) {
   for (uint32_t p = 0; p < products.size(); ++p) {
     const size_t rows = products[p].packed().rows(), fine_rows = products[p].packed().header.fine_rows;
     const size_t first_block = blocks_.size(), uses = products[p].uses.size();
-    add_blocks(0, fine_rows, merge ? Block::merged : Block::fine);
-    add_blocks(merge ? fine_rows : 0, rows, Block::coarse);
+    const RowSplit first = products[p].on_gpu;
+    const size_t first_merged = merge ? std::min<size_t>(std::max(first.coarse, first.fine), fine_rows) : fine_rows;
+    add_blocks(first.fine, first_merged, Block::fine);
+    add_blocks(first.coarse, merge ? first_merged : rows, Block::coarse);
+    add_blocks(first_merged, fine_rows, Block::merged);
+    if (merge) add_blocks(std::max<size_t>(first.coarse, fine_rows), rows, Block::coarse);
     plans_.push_back({std::span(blocks_).subspan(first_block), coefficients, round_up(uses, token_step)});
     coefficients += plans_.back().blocks.size() * plans_.back().padded_uses;
     for (uint32_t use = 0; use < uses; use += run_uses) runs_.push_back({p, use});
@@ -72,7 +76,7 @@ uint64_t BatchedProducts::quantize(const Product& product, const Plan& plan, siz
     rows_read += block.planes == Block::merged ? 2 * passed : passed;
     out += plan.padded_uses;
   }
-  return rows_read * matrix.row_bytes() + matrix.fixed_bytes();
+  return rows_read * matrix.row_bytes();
 }
 
 void BatchedProducts::multiply_strip(const Product& product, const Plan& plan, size_t first_output,
@@ -124,7 +128,7 @@ uint64_t BatchedProducts::multiply(std::span<const Product> products, float lamb
   });
   for_each_use(products, [&](size_t p, size_t index, Scratch& scratch) {
     const MatrixUse& use = products[p].uses[index];
-    finish_product(team_.kernels(), products[p].packed(), use, use.output, scratch.row.data());
+    bytes += finish_product(team_.kernels(), products[p], use, use.output, scratch.row.data());
   });
   return bytes;
 }

@@ -12,14 +12,20 @@ namespace {
 constexpr size_t turn_rows = 64;
 constexpr size_t min_strip_bytes = 2 * KiB;
 
-// Fills the last group with rows that add nothing and cost no new read. Returns how many.
-size_t pad_to_group(RowList& list) {
-  const size_t padding = round_up(list.count, group_rows) - list.count;
-  for (size_t i = 0; i < padding; ++i, ++list.count) {
+// Fills the last group with rows that add nothing and cost no new read.
+void pad_to_group(RowList& list) {
+  for (; list.count % group_rows != 0; ++list.count) {
     list.rows[list.count] = list.rows[list.count - 1];
     list.coefficients[list.count] = 0;
   }
-  return padding;
+}
+
+// Zeroes the coefficients of the rows that a replayed token did not read. Returns a threshold that the others pass.
+float silence_unread(const uint8_t* replay, codes::Plane plane, std::span<float> coefficients) {
+  for (size_t row = 0; row < coefficients.size(); ++row) {
+    if ((replay[row] >> plane & 1) == 0) coefficients[row] = 0;
+  }
+  return std::numeric_limits<float>::min();
 }
 
 }  // namespace
@@ -46,22 +52,27 @@ GatheredProducts::Selection GatheredProducts::select(const Product& product, flo
   const PackedMatrix& matrix = product.packed();
   const MatrixUse& use = product.uses.front();
   const Thresholds thresholds = thresholds_for(matrix.header, lambda, use);
-  const size_t rows = matrix.rows(), fine_rows = matrix.header.fine_rows, turn = parts == 1 ? rows : turn_rows;
+  const size_t rows = matrix.rows(), turn = parts == 1 ? rows : turn_rows;
   float* coefficients = scratch.coefficients.data();
-  RowList list{scratch.selected_rows.data(), scratch.selected_coefficients.data(), 0, 0};
   for (size_t first = part * turn; first < rows; first += parts * turn) {
-    const size_t count = std::min(turn, rows - first);
-    kernels.coefficients(use.input, row_inputs(matrix, first, count), coefficients + first);
-    kernels.select_rows(coefficients + first, count, {thresholds.coarse, 1}, first, list);
+    kernels.coefficients(use.input, row_inputs(matrix, first, std::min(turn, rows - first)), coefficients + first);
   }
-  size_t padding = pad_to_group(list);
-  list.coarse_count = list.count;
-  for (size_t first = part * turn; first < fine_rows; first += parts * turn) {
-    kernels.select_rows(coefficients + first, std::min(turn, fine_rows - first), {thresholds.fine, codes::fine_scale},
-                        rows + first, list);
-  }
-  padding += pad_to_group(list);
-  return {list, list.count - padding};
+  Selection selection{{scratch.selected_rows.data(), scratch.selected_coefficients.data(), 0, 0}, 0};
+  const auto select_plane = [&](codes::Plane plane, size_t first_row, size_t end_row, RowFilter filter) {
+    if (use.replay != nullptr) filter.threshold = silence_unread(use.replay, plane, {coefficients, rows});
+    RowList& list = selection.list;
+    const size_t before = list.count;
+    for (size_t start = part * turn; start < end_row; start += parts * turn) {
+      const size_t first = std::max(start, first_row), end = std::min(start + turn, end_row);
+      if (first < end) kernels.select_rows(coefficients + first, end - first, filter, plane * rows + first, list);
+    }
+    selection.rows_read += list.count - before;
+    pad_to_group(list);
+  };
+  select_plane(codes::coarse, product.on_gpu.coarse, rows, {thresholds.coarse, 1});
+  selection.list.coarse_count = selection.list.count;
+  select_plane(codes::fine, product.on_gpu.fine, matrix.header.fine_rows, {thresholds.fine, codes::fine_scale});
+  return selection;
 }
 
 uint64_t GatheredProducts::multiply(std::span<const Product> products, float lambda) {
@@ -89,8 +100,7 @@ uint64_t GatheredProducts::multiply(std::span<const Product> products, float lam
     for (size_t other = 1; other < division.row_parts; ++other) {
       kernels.add_scaled(total, sums_[p * division.row_parts + other], 1, length);
     }
-    finish_product(kernels, matrix, products[p].uses.front(), total, scratch_[thread].rotated.data());
-    bytes += matrix.fixed_bytes();
+    bytes += finish_product(kernels, products[p], products[p].uses.front(), total, scratch_[thread].rotated.data());
   });
   return bytes;
 }

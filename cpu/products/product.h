@@ -1,9 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "cpu/kernels/kernels.h"
-#include "runtime/model/model.h"
+#include "predictor/placement.h"
 
 namespace hotrow::cpu {
 
@@ -11,6 +12,8 @@ namespace hotrow::cpu {
 struct Product {
   const Matrix* matrix = nullptr;
   std::span<const MatrixUse> uses;
+  RowSplit on_gpu;
+  bool gpu_finishes = false;  // then the output is only the sum of the CPU's rows, rotated back
 
   const PackedMatrix& packed() const { return std::get<PackedMatrix>(*matrix); }
 };
@@ -29,12 +32,19 @@ inline RowInputs row_inputs(const PackedMatrix& matrix, size_t first, size_t cou
 }
 
 // Turns the sums of rows into the use's output, which may be the same array. `sums` and `scratch` are overwritten.
-inline void finish_product(const Kernels& kernels, const PackedMatrix& matrix, const MatrixUse& use, float* sums,
-                           float* scratch) {
+// Returns the bytes read.
+inline size_t finish_product(const Kernels& kernels, const Product& product, const MatrixUse& use, float* sums,
+                             float* scratch) {
+  const PackedMatrix& matrix = product.packed();
   kernels.rotate(matrix.rotation, sums, scratch);
+  if (product.gpu_finishes) {
+    std::copy_n(scratch, matrix.length(), use.output);
+    return 0;
+  }
   kernels.finish({scratch, matrix.output_scale.data(), matrix.output_offset.data(), matrix.exact.data(),
                   matrix.exact_input.data(), matrix.exact_input.size(), matrix.length()},
                  use.input, use.output);
+  return matrix.fixed_bytes();
 }
 
 }  // namespace hotrow::cpu

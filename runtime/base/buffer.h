@@ -35,6 +35,13 @@ class Buffer {
   Pages pages_;
 };
 
+struct RowsView {
+  float* data = nullptr;
+  size_t stride = 0;
+
+  float* operator[](size_t row) const { return data + row * stride; }
+};
+
 // Rows of floats, each zero-padded to whole vectors. The stride avoids powers of two, which collide in the cache.
 class Rows {
  public:
@@ -43,8 +50,7 @@ class Rows {
   static size_t stride_for(size_t width) { return (width + 63) / 64 * 64 + 16; }
 
   float* operator[](size_t row) const { return values_.data() + row * stride_; }
-  size_t stride() const { return stride_; }
-  size_t bytes() const { return values_.bytes(); }
+  operator RowsView() const { return {values_.data(), stride_}; }
 
  private:
   size_t stride_ = 0;

@@ -9,6 +9,7 @@
 
 #include <array>
 #include <cstring>
+#include <utility>
 
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
@@ -41,6 +42,13 @@ File open_pending(const Path& target, const Path& temporary) {
   if (descriptor < 0) descriptor = open(temporary.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   if (descriptor < 0) throw_file_error("write", target, errno);
   return {descriptor, target};
+}
+
+void advise_whole_pages(Bytes mapped, int advice) {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const auto start = reinterpret_cast<uintptr_t>(mapped.data());
+  const uintptr_t first = round_up(start, page), last = (start + mapped.size()) / page * page;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, advice);
 }
 
 }  // namespace
@@ -134,12 +142,13 @@ MappedFile::~MappedFile() {
   if (!bytes_.empty()) munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
 }
 
-void release_pages(Bytes mapped) {
-  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  const auto start = reinterpret_cast<uintptr_t>(mapped.data());
-  const uintptr_t first = round_up(start, page), last = (start + mapped.size()) / page * page;
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_DONTNEED);
+void MappedFile::surrender(Bytes part) const {
+  if (std::less()(part.data(), bytes_.data()) || !std::less()(part.data(), bytes_.data() + bytes_.size())) return;
+  advise_whole_pages(part, MADV_COLD);
+  release_pages(part);
 }
+
+void release_pages(Bytes mapped) { advise_whole_pages(mapped, MADV_DONTNEED); }
 
 FileLock::FileLock(const Path& path, Reporter& reporter) : file_(path, O_RDWR | O_CREAT) {
   if (flock(file_.descriptor(), LOCK_EX | LOCK_NB) == 0) return;

@@ -73,6 +73,8 @@ class MappedFile {
 
   const Path& path() const { return path_; }
   Bytes bytes() const { return bytes_; }
+  // Releases the pages of `part`, if it is of this file, and makes them the first that the page cache gives up.
+  void surrender(Bytes part) const;
 
  private:
   Path path_;

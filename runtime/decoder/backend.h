@@ -27,13 +27,15 @@ struct Traffic {
   uint64_t tokens = 0;
   uint64_t layer_bytes = 0;  // the layers' matrices: rows, scales and offsets
   uint64_t other_bytes = 0;  // the head, routers and the KV cache
+  uint64_t gpu_bytes = 0;    // those of both that the GPU read
 
   uint64_t bytes() const { return layer_bytes + other_bytes; }
   double bits_per_weight(size_t active_weights) const {
     return 8.0 * static_cast<double>(layer_bytes) / static_cast<double>(tokens * active_weights);
   }
   Traffic operator-(const Traffic& earlier) const {
-    return {tokens - earlier.tokens, layer_bytes - earlier.layer_bytes, other_bytes - earlier.other_bytes};
+    return {tokens - earlier.tokens, layer_bytes - earlier.layer_bytes, other_bytes - earlier.other_bytes,
+            gpu_bytes - earlier.gpu_bytes};
   }
 };
 

@@ -104,7 +104,7 @@ void take_matrix(TensorStore& store, const ModelConfig& config, const std::strin
   const std::string name = prefix + std::string(spec.name);
   const size_t outputs = config.size(spec.outputs), count = config.matrices(spec.role);
   std::vector<size_t> shape = {outputs, config.inputs(spec.role)};
-  const bool stacked = config.has_router() && spec.role >= Role::gate_up;
+  const bool stacked = config.routes(spec.role);
   if (stacked) shape.insert(shape.begin(), count);
   const DenseMatrix weights = store.take(name, shape);
 

@@ -190,6 +190,14 @@ size_t ModelConfig::active_layer_weights() const {
 
 size_t ModelConfig::parameters() const { return layer_weights() + (tied_head ? 1 : 2) * vocabulary * width; }
 
+void ModelConfig::rope_angles(size_t position, float* out) const {
+  for (size_t i = 0; i < rope_frequencies.size(); ++i) {
+    const float angle = static_cast<float>(position) * rope_frequencies[i];
+    out[i] = std::cos(angle);
+    out[rope_frequencies.size() + i] = std::sin(angle);
+  }
+}
+
 uint64_t ModelConfig::kv_bytes_seen(size_t position, size_t tokens) const {
   return (tokens * position + tokens * (tokens + 1) / 2) * 2 * size(Dim::keys) * 2;
 }

@@ -39,6 +39,7 @@ struct ModelConfig {
   std::vector<float> rope_frequencies;  // [head_size / 2] radians for each position
 
   bool has_router() const { return architecture->has_experts; }
+  bool routes(Role role) const { return has_router() && role >= Role::gate_up; }
   size_t size(Dim dim) const;
   size_t inputs(Role role) const;
   size_t outputs(Role role) const;
@@ -50,6 +51,8 @@ struct ModelConfig {
   double bits_per_parameter(uint64_t bytes) const {
     return 8.0 * static_cast<double>(bytes) / static_cast<double>(parameters());
   }
+  // Writes head_size values: the cosines, then the sines.
+  void rope_angles(size_t position, float* out) const;
   // The 16-bit keys and values of one layer that `tokens` tokens from `position` on attend to, counted for each.
   uint64_t kv_bytes_seen(size_t position, size_t tokens) const;
 };

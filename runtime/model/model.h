@@ -62,6 +62,10 @@ struct Model {
   void release_pages() const {
     for (const auto& file : files) hotrow::release_pages(file->bytes());
   }
+  // For weights that now live on another device.
+  void surrender_pages(Bytes weights) const {
+    for (const auto& file : files) file->surrender(weights);
+  }
   double bits_stored_per_weight() const { return config.bits_per_parameter(file_bytes()); }
 };
 

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <utility>
+
 #include "runtime/text/pipeline.h"
 #include "runtime/text/tokenizer.h"
 #include "runtime/text/tokenizer_document.h"

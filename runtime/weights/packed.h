@@ -45,6 +45,9 @@ struct PackedMatrix {
   size_t rows() const { return header.inputs - header.exact_rows; }
   size_t length() const { return rotation.length; }  // outputs, padded
   size_t row_bytes() const { return length() / 2; }
+  float coefficient(size_t row, const float* x) const {
+    return (x[row_input[row]] - to_float(row_mean[row])) * to_float(row_scale[row]);
+  }
   // What every use reads whichever rows it selects: scales, offsets and exact rows.
   size_t fixed_bytes() const;
 };

@@ -58,6 +58,7 @@ BenchmarkResult run_benchmark(Engine& engine, std::string_view text, const Bench
   BenchmarkResult result{spread_of(prefill), spread_of(decode)};
   if (traffic.tokens > 0) {
     result.decode_bytes_per_token = static_cast<double>(traffic.bytes()) / static_cast<double>(traffic.tokens);
+    result.gpu_bytes_per_token = static_cast<double>(traffic.gpu_bytes) / static_cast<double>(traffic.tokens);
     result.bits_read_per_weight = traffic.bits_per_weight(engine.model().config.active_layer_weights());
   }
   return result;

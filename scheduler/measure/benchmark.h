@@ -19,6 +19,7 @@ struct BenchmarkResult {
   Spread prefill;  // tokens a second
   Spread decode;   // tokens a second
   double decode_bytes_per_token = 0;
+  double gpu_bytes_per_token = 0;  // of those
   double bits_read_per_weight = 0;
 };
 

@@ -1,6 +1,7 @@
 #include "scheduler/packing/passages.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "runtime/base/error.h"
 #include "runtime/decoder/decoder.h"
@@ -27,7 +28,8 @@ void Passages::run(cpu::Device& device, size_t passage, Batch batch, FunctionRef
   float* saved = &residuals_[starts_[passage] * width];
   for (size_t t = 0; t < length(passage); ++t) std::copy_n(saved + t * width, width, device.residual(t).data());
   batch.tokens = texts_[passage];
-  device.run(batch, steps);
+  device.begin(batch);
+  device.team().stand_by(steps);
   for (size_t t = 0; t < length(passage); ++t) std::copy_n(device.residual(t).data(), width, saved + t * width);
 }
 

@@ -1,0 +1,64 @@
+#include "predictor/expert_demand.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace hotrow {
+namespace {
+
+constexpr float decay = 0.98F;  // for each token
+// A move costs the host about as much as three reads of the expert, and counts overstate the future.
+constexpr float least_gain = 5;
+
+}  // namespace
+
+ExpertDemand::ExpertDemand(const Model& model)
+    : config_(model.config), settled_(config_.experts), slot_order_(config_.experts) {
+  for (const Layer& layer : model.layers) {
+    for (size_t expert = 0; expert < config_.experts; ++expert) {
+      counts_.push_back(layer.packed(Role::gate_up, expert).header.use_frequency / (1 - decay));
+    }
+  }
+  moves_.reserve(counts_.size());
+}
+
+void ExpertDemand::observe(size_t layer, std::span<const ExpertChoice> choices) {
+  const std::span<float> counts = std::span(counts_).subspan(layer * config_.experts, config_.experts);
+  for (; !choices.empty(); choices = choices.subspan(config_.experts_used)) {
+    for (float& count : counts) count = count > 1e-6F ? count * decay : 0;  // subnormals are slow
+    for (const ExpertChoice& choice : choices.first(config_.experts_used)) ++counts[choice.expert];
+  }
+}
+
+void ExpertDemand::plan_layer(uint32_t layer, std::span<const uint32_t> slots) {
+  const float* counts = &counts_[layer * config_.experts];
+  std::fill(settled_.begin(), settled_.end(), false);
+  for (const uint32_t expert : slots) settled_[expert] = true;
+  const std::span<uint32_t> coldest_first = std::span(slot_order_).first(slots.size());
+  std::iota(coldest_first.begin(), coldest_first.end(), 0);
+  std::sort(coldest_first.begin(), coldest_first.end(),
+            [&](size_t a, size_t b) { return counts[slots[a]] < counts[slots[b]]; });
+  for (const uint32_t slot : coldest_first) {
+    ExpertMove best{layer, slot, 0, 0};
+    for (uint32_t expert = 0; expert < config_.experts; ++expert) {
+      const float gain = counts[expert] - counts[slots[slot]];
+      if (!settled_[expert] && gain > best.gain) best = {layer, slot, expert, gain};
+    }
+    if (best.gain < least_gain) return;
+    settled_[best.expert] = true;
+    moves_.push_back(best);
+  }
+}
+
+std::span<const ExpertMove> ExpertDemand::plan(const Placement& placement) {
+  moves_.clear();
+  for (auto layer = static_cast<uint32_t>(placement.first_gpu_layer); layer < config_.layers; ++layer) {
+    plan_layer(layer, placement.layers[layer].slots);
+  }
+  // Copying is a few times slower than reading, so this many take about `transit_tokens` tokens.
+  const size_t most = std::max<size_t>(1, (config_.layers - placement.first_gpu_layer) * config_.experts_used / 4);
+  std::sort(moves_.begin(), moves_.end(), [](const ExpertMove& a, const ExpertMove& b) { return a.gain > b.gain; });
+  return std::span(moves_).first(std::min(most, moves_.size()));
+}
+
+}  // namespace hotrow

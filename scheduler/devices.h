@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "gpu/probe/probe.h"
+#include "scheduler/machine.h"
+#include "scheduler/report.h"
+#include "scheduler/split/guarded_backend.h"
+#include "scheduler/split/planner.h"
+
+namespace hotrow {
+
+struct DeviceRequest {
+  enum class Kind { automatic, cpu, cuda };
+  Kind kind = Kind::automatic;
+  std::optional<uint64_t> vram_budget;  // bytes
+  gpu::ProbeOptions probe;
+
+  bool demands_gpu() const { return kind == Kind::cuda || vram_budget.value_or(0) > 0; }
+};
+
+// Decides which devices run a model. Wherever the GPU drops out, that is an Error if the request demands it, and
+// otherwise a line in the report.
+class Devices {
+ public:
+  // Probes at once, so that a demand that cannot be met fails before a download or a pack.
+  Devices(const DeviceRequest& request, bool exact);
+
+  uint64_t vram_budget() const { return budget_; }
+
+  // Binds every operation to a device and a kernel. Everything given must outlive this object. Call it once.
+  Backend& load(const Model& model, size_t context, const Machine& machine, cpu::Team& team, Reporter& reporter);
+
+  std::vector<ReportLine> report(const Model& model, const Machine& machine) const;
+  // Null unless the GPU is in use.
+  SplitBackend* split() const { return guarded_ ? guarded_->split() : nullptr; }
+  const gpu::DeviceFacts& gpu_facts() const { return facts_; }
+
+ private:
+  void do_without_gpu(const std::string& problem, const std::string& fix);
+  void open_gpu();
+  void load_split(const Model& model, size_t context, const Machine& machine, cpu::Team& team, Reporter& reporter);
+  const Backend& backend() const { return guarded_ ? static_cast<Backend&>(*guarded_) : *cpu_; }
+
+  DeviceRequest request_;
+  std::string why_no_gpu_;
+  std::unique_ptr<gpu::Context> context_;  // until the backend takes it
+  gpu::DeviceFacts facts_;
+  uint64_t budget_ = 0;
+  std::string budget_reason_;
+  std::optional<Plan> plan_;
+  std::unique_ptr<GuardedBackend> guarded_;
+  std::unique_ptr<cpu::Device> cpu_;
+};
+
+}  // namespace hotrow

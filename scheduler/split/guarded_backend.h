@@ -1,0 +1,45 @@
+#pragma once
+
+#include <memory>
+
+#include "gpu/driver/error.h"
+#include "scheduler/split/split_backend.h"
+
+namespace hotrow {
+
+// A split model that survives its GPU: after a fault it says so, rebuilds the KV cache on the CPU and carries on.
+class GuardedBackend final : public Backend {
+ public:
+  struct Recovery {
+    bool allowed = true;      // not if the user demanded the GPU
+    uint64_t host_bytes = 0;  // what running on the CPU alone needs
+    uint64_t host_limit = 0;
+  };
+
+  GuardedBackend(std::unique_ptr<gpu::Context> context, cpu::Team& team, const Model& model, Placement placement,
+                 Recovery recovery, Reporter& reporter);
+
+  size_t context() const override { return current().context(); }
+  size_t max_batch() const override { return current().max_batch(); }
+  Traffic traffic() const override;
+  void run(const Batch& batch) override;
+
+  // Null after a fault.
+  SplitBackend* split() const { return split_.get(); }
+
+ private:
+  Backend& current() const { return split_ ? static_cast<Backend&>(*split_) : *cpu_; }
+  void recover(const gpu::DriverError& error);
+
+  cpu::Team& team_;
+  const Model& model_;
+  Recovery recovery_;
+  Reporter& reporter_;
+  std::unique_ptr<gpu::Context> context_;
+  std::unique_ptr<SplitBackend> split_;
+  std::unique_ptr<cpu::Device> cpu_;
+  std::vector<Token> history_;  // what the KV cache holds
+  Traffic traffic_offset_;      // makes the counts of the CPU go on from those of the split, modulo 2^64
+};
+
+}  // namespace hotrow

@@ -1,0 +1,113 @@
+#include "scheduler/split/split_backend.h"
+
+#include <algorithm>
+
+#include "runtime/decoder/decoder.h"
+
+namespace hotrow {
+namespace {
+
+bool has_handovers(const Model& model, const Placement& placement) {
+  for (size_t layer = placement.first_gpu_layer; layer < placement.layers.size(); ++layer) {
+    const LayerPlacement& placed = placement.layers[layer];
+    const auto shared = [&](Role role) { return placed.leaves_rows_of(model.layers[layer], role); };
+    if (!placed.attention_on_gpu || std::any_of(roles.begin(), roles.end(), shared)) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+SplitBackend::SplitBackend(gpu::Context& context, cpu::Team& team, const Model& model, Placement placement)
+    : model_(model),
+      config_(model.config),
+      placement_(std::move(placement)),
+      handovers_(has_handovers(model, placement_)),
+      cpu_(team, model, placement_.context, placement_.max_batch),
+      gpu_(context, model, placement_, handovers_) {
+  record_token();
+  const auto has_choice = [&](const LayerPlacement& layer) {
+    return !layer.slots.empty() && layer.slots.size() < config_.experts;
+  };
+  if (std::any_of(placement_.layers.begin(), placement_.layers.end(), has_choice))
+    mover_.emplace(model, placement_, gpu_);
+}
+
+void SplitBackend::record_token() {
+  if (replays_graph()) gpu_.record_token([&] { queue_gpu_layers(1); });
+}
+
+void SplitBackend::follow_choices(const TokenChoices* choices) {
+  cpu_.follow_choices(choices);
+  gpu_.follow_choices(choices);
+  record_token();
+}
+
+Traffic SplitBackend::traffic() const {
+  Traffic traffic = cpu_.traffic();
+  const gpu::ByteCounters read = gpu_.bytes_read();
+  traffic.layer_bytes += read.layers;
+  traffic.other_bytes += read.head + uncounted_gpu_bytes_;
+  traffic.gpu_bytes = read.layers + read.head + uncounted_gpu_bytes_;
+  return traffic;
+}
+
+void SplitBackend::multiply(size_t layer, Role role) {
+  const LayerPlacement& placed = placement_.layers[layer];
+  if (!placed.leaves_rows_of(model_.layers[layer], role)) return gpu_.multiply(layer, role);
+  const Handover handover = gpu_.await_shared_product(layer, role);
+  cpu_.multiply_share(layer, role, handover, placed.rows[role]);
+  gpu_.finish_shared_product(layer, role);
+  if (mover_ && role == Role::gate_up) mover_->observe(layer, handover.choices);
+}
+
+void SplitBackend::attend(size_t layer) {
+  if (placement_.layers[layer].attention_on_gpu) return gpu_.attend(layer);
+  const gpu::Device::AttentionHandover handover = gpu_.fetch_qkv();
+  cpu_.attend(layer, handover.qkv, handover.attended);
+  gpu_.finish_host_attention();
+}
+
+void SplitBackend::queue_gpu_layers(size_t predictions) {
+  gpu_.load_batch();
+  run_layers(config_, *this, placement_.first_gpu_layer, config_.layers);
+  gpu_.end(predictions);
+}
+
+void SplitBackend::run_steps(const Batch& batch) {
+  const size_t tokens = batch.tokens.size(), predictions = batch.logits.size() / config_.vocabulary;
+  cpu_.embed();
+  run_layers(config_, cpu_, 0, placement_.first_gpu_layer);
+  const RowsView residuals = gpu_.begin(tokens, batch.position, batch.reading);
+  for (size_t token = 0; token < tokens; ++token)
+    std::copy_n(cpu_.residual(token).data(), config_.width, residuals[token]);
+
+  if (replays_graph() && tokens == 1 && predictions == 1 && batch.reading == Reading::selected) {
+    gpu_.replay_token();
+  } else {
+    queue_gpu_layers(predictions);
+  }
+  gpu_.await_batch(batch.logits);
+  if (placement_.head_on_gpu || predictions == 0) return;
+  for (size_t token = tokens - predictions; token < tokens; ++token) {
+    std::copy_n(residuals[token], config_.width, cpu_.residual(token).data());
+  }
+  cpu_.predict();
+}
+
+void SplitBackend::run(const Batch& batch) {
+  cpu_.begin(batch);
+  const auto steps = [&] { run_steps(batch); };
+  // When the CPU only embeds, its other threads can sleep.
+  const bool cpu_computes = handovers_ || placement_.first_gpu_layer > 0 || !placement_.head_on_gpu;
+  cpu_computes ? cpu_.team().stand_by(steps) : steps();
+
+  for (size_t layer = placement_.first_gpu_layer; layer < config_.layers; ++layer) {
+    uncounted_gpu_bytes_ += batch.tokens.size() * bytes_in(model_.layers[layer].router);
+    if (placement_.layers[layer].attention_on_gpu)
+      uncounted_gpu_bytes_ += config_.kv_bytes_seen(batch.position, batch.tokens.size());
+  }
+  if (mover_) mover_->after_batch(batch.tokens.size());
+}
+
+}  // namespace hotrow

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <optional>
+
+#include "cpu/device.h"
+#include "gpu/model/device.h"
+#include "scheduler/split/expert_mover.h"
+
+namespace hotrow {
+
+// Runs a placed model on both devices. The GPU's work is queued first, and the CPU's share overlaps it.
+// Failures are DriverErrors, after which it cannot be used.
+class SplitBackend final : public Backend, private LayerSteps {
+ public:
+  SplitBackend(gpu::Context& context, cpu::Team& team, const Model& model, Placement placement);
+
+  size_t context() const override { return placement_.context; }
+  size_t max_batch() const override { return placement_.max_batch; }
+  Traffic traffic() const override;
+  void run(const Batch& batch) override;
+
+  const Placement& placement() const { return placement_; }
+  bool replays_graph() const { return !handovers_; }
+  bool moves_experts() const { return mover_.has_value(); }
+  size_t experts_moved() const { return mover_ ? mover_->moves_made() : 0; }
+  double measure_gpu_bandwidth() { return gpu_.measure_bandwidth(); }
+
+  // Sees the CPU's share of each product.
+  void set_observer(ProductObserver* observer) { cpu_.set_observer(observer); }
+  // Decoded tokens take these choices, as they stand at each run(), in place of their own. Null ends that.
+  void follow_choices(const TokenChoices* choices);
+
+ private:
+  void normalize(size_t /*layer*/, Branch /*branch*/) override {}  // the GPU applies it in the next product
+  void activate(size_t /*layer*/) override {}                      // likewise
+  void multiply(size_t layer, Role role) override;
+  void attend(size_t layer) override;
+  void route(size_t layer) override { gpu_.route(layer); }
+
+  void queue_gpu_layers(size_t predictions);
+  void record_token();
+  void run_steps(const Batch& batch);
+
+  const Model& model_;
+  const ModelConfig& config_;
+  Placement placement_;
+  bool handovers_;
+  cpu::Device cpu_;
+  gpu::Device gpu_;
+  std::optional<ExpertMover> mover_;
+  uint64_t uncounted_gpu_bytes_ = 0;  // the KV cache and routers, which kernels do not count
+};
+
+}  // namespace hotrow
