@@ -38,6 +38,7 @@ const char* fix_for(int code) {
 }
 
 File open_pending(const Path& target, const Path& temporary) {
+  require_replaceable(target);
   int descriptor = open(absolute(target).parent_path().c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
   if (descriptor < 0) descriptor = open(temporary.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   if (descriptor < 0) throw_file_error("write", target, errno);
@@ -55,6 +56,11 @@ void advise_whole_pages(Bytes mapped, int advice) {
 
 void throw_file_error(std::string_view action, const Path& path, int code) {
   throw Error(fmt::format("cannot {} {}: {}", action, path.string(), std::strerror(code)), fix_for(code));
+}
+
+void require_replaceable(const Path& target) {
+  if (!exists(target) || is_regular_file(target)) return;
+  throw Error(fmt::format("cannot write {}: it is not a regular file", target.string()), "give the name of a file");
 }
 
 File::File(Path path, int open_flags)

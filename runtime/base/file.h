@@ -19,6 +19,9 @@ inline std::string_view text_of(Bytes bytes) { return {reinterpret_cast<const ch
 // Throws an Error for the system error `code`, with a fix that suits it. `action` is a verb: "open", "write".
 [[noreturn]] void throw_file_error(std::string_view action, const Path& path, int code);
 
+// Publishing by rename would remove a device or a pipe of that name, such as /dev/null, so those are an Error.
+void require_replaceable(const Path& target);
+
 // An open file. Every failure is an Error that names it.
 class File {
  public:

@@ -157,6 +157,7 @@ std::string describe(const PackEstimate& estimate) {
 
 void pack_model(cpu::Team& team, const Model& source, uint64_t fingerprint, const PackOptions& options,
                 const Path& target, Reporter& reporter) {
+  require_replaceable(target);
   const Tokenizer tokenizer = read_tokenizer(source);
   Passages calibration(calibration_passages(), tokenizer, source.config);
   Passages reference(scoring_passages(), tokenizer, source.config);

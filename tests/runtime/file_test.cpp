@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include "runtime/base/json.h"
 #include "tests/support/helpers.h"
@@ -15,6 +16,14 @@ TEST_CASE("an atomic write replaces the file and leaves nothing beside it") {
   CHECK(read_file(folder.path() / "a", 5) == "newer");
   CHECK(std::distance(std::filesystem::directory_iterator(folder.path()), {}) == 1);
   CHECK(contains(error_of([&] { read_file(folder.path() / "a", 4); }), "larger than the limit"));
+}
+
+TEST_CASE("an atomic write never replaces a pipe or a device") {
+  const TemporaryFolder folder;
+  const Path pipe = folder.path() / "pipe";
+  REQUIRE(mkfifo(pipe.c_str(), 0600) == 0);
+  CHECK(contains(error_of([&] { write_file_atomically(pipe, bytes_of("x")); }), "not a regular file"));
+  CHECK(is_fifo(pipe));
 }
 
 TEST_CASE("a full disk is named, before and during a write") {
