@@ -42,7 +42,7 @@ BenchmarkResult run_benchmark(Engine& engine, std::string_view text, const Bench
     return static_cast<double>(count) / (now_seconds() - start);
   };
   constexpr size_t warm_up_tokens = 32;
-  prefill_rate(std::min(warm_up_tokens, options.prefill_tokens));
+  if (options.prefill_tokens > 0) prefill_rate(std::min(warm_up_tokens, options.prefill_tokens));
   decode_rate(std::min<size_t>(4, options.decode_tokens));
 
   std::vector<double> prefill, decode;
