@@ -40,11 +40,24 @@ double dense_products_per_second(cpu::Team& team) {
   return size * size * tokens / fastest;
 }
 
-// Keeps the folder only if it holds work on this source by this version. Returns the bytes that it holds.
+bool holds_damage(const Path& folder) {
+  try {
+    for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+      if (entry.path().filename() != "identity" && entry.path().extension() != ".tmp") {
+        Container(entry.path()).verify(1, false);
+      }
+    }
+    return false;
+  } catch (const Error&) {
+    return true;
+  }
+}
+
+// Keeps the folder only if it holds sound work on this source by this version. Returns the bytes that it holds.
 uint64_t prepare_work_folder(const Path& folder, uint64_t fingerprint) {
   const std::string identity = fmt::format("hotrow {} packing {:016x}\n", HOTROW_VERSION, fingerprint);
   const Path label = folder / "identity";
-  if (exists(label) && read_file(label, KiB) != identity) remove_all(folder);
+  if (exists(label) && (read_file(label, KiB) != identity || holds_damage(folder))) remove_all(folder);
   if (exists(folder) && !exists(label) && !is_empty(folder)) {
     throw Error(fmt::format("{} is in the way, and is not hotrow's work folder", folder.string()),
                 "move it, or choose another output file");
