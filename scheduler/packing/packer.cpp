@@ -21,6 +21,12 @@ namespace {
 // The search aims this far under the budget, since other text scores differently from the built-in text.
 constexpr double budget_margin = 0.9;
 
+// The options cannot be met, so resuming with them would not help.
+class Unattainable : public Error {
+ public:
+  using Error::Error;
+};
+
 double aim_for(const PackOptions& options) { return options.max_kl.value_or(default_max_kl) * budget_margin; }
 
 size_t calibration_tokens() { return calibration_passages().size() * Passages::max_tokens; }
@@ -70,8 +76,9 @@ uint64_t prepare_work_folder(const Path& folder, uint64_t fingerprint) {
 }
 
 [[noreturn]] void refuse_bits(double bits, double least) {
-  throw Error(fmt::format("--bits {} is too small: this model needs at least {:.2f} bits for each weight", bits, least),
-              fmt::format("use --bits {:.2f} or more", std::ceil(least * 100) / 100));
+  throw Unattainable(
+      fmt::format("--bits {} is too small: this model needs at least {:.2f} bits for each weight", bits, least),
+      fmt::format("use --bits {:.2f} or more", std::ceil(least * 100) / 100));
 }
 
 // The greatest share of fine rows that keeps the file within `bits`; negative if even none is too many.
@@ -116,9 +123,10 @@ Trial choose_settings(Draft& draft, Measure measure, const PackOptions& options,
   if (share < 0) refuse_bits(*options.bits, config.bits_per_parameter(packed_file_size(draft.model())));
   const Trial chosen = options.bits ? search_threshold(measure, share, aim) : search_both(measure, aim);
   if (chosen.kl > aim && (options.max_kl || !options.bits)) {
-    throw Error(fmt::format("no packing keeps a margin under KL {}: the best measures {:.4f}", budget, chosen.kl),
-                fmt::format("use --max-kl {:.2g} or more, or {}", 1.05 * chosen.kl / budget_margin,
-                            options.bits ? "a larger --bits" : "run with --exact"));
+    throw Unattainable(
+        fmt::format("no packing keeps a margin under KL {}: the best measures {:.4f}", budget, chosen.kl),
+        fmt::format("use --max-kl {:.2g} or more, or {}", 1.05 * chosen.kl / budget_margin,
+                    options.bits ? "a larger --bits" : "run with --exact"));
   }
 
   draft.choose(chosen.fine_share, 0);
@@ -192,7 +200,13 @@ void pack_model(cpu::Team& team, const Model& source, uint64_t fingerprint, cons
     reporter.progress("measuring quality", std::min(trials++, expected_trials - 1), expected_trials);
     return scorer.measure(fine_share, lambda);
   };
-  const Trial chosen = choose_settings(draft, measure, options, reporter);
+  Trial chosen;
+  try {
+    chosen = choose_settings(draft, measure, options, reporter);
+  } catch (const Unattainable&) {
+    remove_all(folder);  // other options pack under another name in the cache, so nothing would ever remove it
+    throw;
+  }
   ReadCounter counter(draft.model());
   draft.choose(chosen.fine_share, static_cast<float>(chosen.lambda));
   scorer.observe(counter);
