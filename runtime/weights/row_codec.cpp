@@ -62,7 +62,7 @@ BFloat encode_row(std::span<const float> row, RowLayout layout, uint8_t* coarse,
     const size_t nibble = nibble_of(layout, length, first), shift = nibble % 2 * 4;
     for (size_t i = 0; i < 4; ++i) {
       const float steps = row[first + i] * inverse;
-      const uint8_t code = nearest_code(codes::coarse, steps * shrinkage);
+      const uint8_t code = nearest_code(codes::coarse, steps * (1 / shrinkage));
       const float missed = steps - codes::levels[codes::coarse][code];
       coarse[nibble / 2 + i] |= code << shift;
       fine[nibble / 2 + i] |= nearest_code(codes::fine, missed * (1 / codes::fine_scale)) << shift;

@@ -1,0 +1,88 @@
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "runtime/weights/codes.h"
+#include "runtime/weights/row_codec.h"
+#include "tests/support/helpers.h"
+
+namespace hotrow::test {
+namespace {
+
+// How many neighbouring pairs below the pattern `infinity` are not split exactly at their middle, ties to even.
+template <class Bits>
+size_t rounding_faults(Bits (*round)(float), Bits infinity) {
+  size_t faults = 0;
+  for (uint16_t bits = 0; bits + 1 < static_cast<int>(infinity); ++bits) {
+    const auto low = static_cast<Bits>(bits), high = static_cast<Bits>(bits + 1);
+    const auto middle = static_cast<float>((static_cast<double>(to_float(low)) + to_float(high)) / 2);
+    const bool sound = round(to_float(low)) == low && round(std::nextafter(middle, 0.F)) == low &&
+                       round(std::nextafter(middle, INFINITY)) == high &&
+                       round(middle) == (bits % 2 == 0 ? low : high) &&
+                       to_float(round(-to_float(high))) == -to_float(high);
+    if (!sound) ++faults;
+  }
+  return faults;
+}
+
+std::vector<float> round_trip(const std::vector<float>& row, RowLayout layout, bool with_fine) {
+  std::vector<uint8_t> coarse(row.size() / 2, 0xFF), fine(row.size() / 2, 0xFF);
+  const float scale = to_float(encode_row(row, layout, coarse.data(), fine.data()));
+  std::vector<float> decoded(row.size());
+  for (size_t i = 0; i < row.size(); ++i) {
+    const size_t nibble = nibble_of(layout, row.size(), i);
+    const float refinement =
+        with_fine ? codes::fine_scale * codes::levels[codes::fine][code_at(fine.data(), nibble)] : 0;
+    decoded[i] = scale * (codes::levels[codes::coarse][code_at(coarse.data(), nibble)] + refinement);
+  }
+  return decoded;
+}
+
+TEST_CASE("16-bit floats round to nearest, ties to even") {
+  CHECK(rounding_faults(to_half, Half{0x7C00}) == 0);
+  CHECK(rounding_faults(to_bfloat, BFloat{0x7F80}) == 0);
+}
+
+TEST_CASE("16-bit floats have IEEE's values at the edges") {
+  CHECK(to_float(Half{0x3C00}) == 1);
+  CHECK(to_float(Half{0x0001}) == 0x1p-24F);
+  CHECK(to_float(BFloat{0xC000}) == -2);
+  CHECK(to_float(to_half(65519)) == 65504);
+  CHECK(to_float(to_half(-65520)) == -INFINITY);
+  CHECK(to_float(to_bfloat(3.4e38F)) == INFINITY);
+  CHECK(std::isnan(to_float(to_half(NAN))));
+  CHECK(std::isnan(to_float(to_bfloat(NAN))));
+}
+
+TEST_CASE("both layouts give each weight a nibble of its own") {
+  for (const RowLayout layout : {RowLayout::tiled, RowLayout::halves}) {
+    for (const size_t length : {64, 128, 192, 576}) {
+      std::vector<int> owners(length);
+      for (size_t i = 0; i < length; ++i) ++owners.at(nibble_of(layout, length, i));
+      CHECK(owners == std::vector(length, 1));
+    }
+  }
+}
+
+TEST_CASE("a Gaussian row has the Lloyd-Max error and no bias, and the fine plane removes most of the rest") {
+  for (const RowLayout layout : {RowLayout::tiled, RowLayout::halves}) {
+    for (const float size : {1e-6F, 1.F, 1e4F}) {
+      const std::vector<float> row = random_floats(64 * 1025, 1, size), coarse = round_trip(row, layout, false);
+      CHECK(std::pow(relative_error(coarse, row), 2) < 0.0100);
+      CHECK(std::pow(relative_error(round_trip(row, layout, true), row), 2) < 0.00025);
+      const double gain = std::inner_product(row.begin(), row.end(), coarse.begin(), 0.0) /
+                          std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
+      CHECK(std::fabs(gain - 1) < 0.002);
+    }
+  }
+}
+
+TEST_CASE("a row of zeros stays zero") {
+  const std::vector<float> zeros(64);
+  CHECK(round_trip(zeros, RowLayout::tiled, true) == zeros);
+}
+
+}  // namespace
+}  // namespace hotrow::test
