@@ -7,15 +7,30 @@ target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS
 add_library(tiny_model STATIC support/tiny_model.cpp)
 target_link_libraries(tiny_model PUBLIC hotrow_scheduler)
 
+add_library(allocation_counter OBJECT support/allocations.cpp)
+target_include_directories(allocation_counter PRIVATE ${PROJECT_SOURCE_DIR})
+
 # The tests in tests/NAME/ exercise the folder NAME/. Further arguments are libraries that they need.
 function(hotrow_tests name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
   add_executable(${name}_tests ${sources})
   target_link_libraries(${name}_tests PRIVATE test_support ${ARGN} hotrow_${name})
   add_test(NAME ${name} COMMAND ${name}_tests)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 
 hotrow_tests(runtime tiny_model)
+hotrow_tests(predictor)
+hotrow_tests(cpu tiny_model allocation_counter)
+hotrow_tests(scheduler tiny_model)
 hotrow_tests(gpu)
 add_subdirectory(standin)
 hotrow_use_standin(gpu)
+
+set(HOTROW_TEST_PYTHON "" CACHE STRING "A Python that has tests/requirements.txt, for the end-to-end tests")
+if(HOTROW_TEST_PYTHON)
+  add_test(NAME e2e COMMAND ${HOTROW_TEST_PYTHON} -m pytest WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(e2e PROPERTIES ENVIRONMENT HOTROW_BINARY=$<TARGET_FILE:hotrow> RUN_SERIAL ON TIMEOUT 3600)
+else()
+  message(STATUS "The end-to-end tests are off; scripts/test turns them on")
+endif()

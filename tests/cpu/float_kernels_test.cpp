@@ -1,0 +1,228 @@
+#include <cmath>
+#include <cstring>
+#include <numeric>
+
+#include "runtime/base/units.h"
+#include "tests/cpu/kernel_check.h"
+
+namespace hotrow::test {
+namespace {
+
+using namespace cpu;
+
+// Odd and even numbers of Hadamard stages, with and without an odd factor.
+constexpr size_t row_lengths[] = {64, 128, 192, 256, 512, 576, 640, 2048, 3072};
+
+Floats rotated(const Kernels& kernels, Floats values) {
+  Floats out(values.size(), NAN);
+  kernels.rotate(rotation_for(values.size()), values.data(), out.data());
+  return out;
+}
+
+double dot(const Floats& a, const Floats& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
+
+// One spare byte comes first, because safetensors data need not be aligned.
+std::vector<std::byte> misaligned(const Floats& values, Scalar type) {
+  std::vector<std::byte> bytes(1 + values.size() * size_of(type));
+  if (type == Scalar::f32) std::memcpy(&bytes[1], values.data(), bytes.size() - 1);
+  if (type == Scalar::f16) std::memcpy(&bytes[1], rounded(values, to_half).data(), bytes.size() - 1);
+  if (type == Scalar::bf16) std::memcpy(&bytes[1], rounded(values, to_bfloat).data(), bytes.size() - 1);
+  return bytes;
+}
+
+// `count` queries at consecutive positions; the last sees `length` of them.
+struct AttentionCase {
+  size_t head_size, length, count;
+  float scale;
+  size_t stride = round_up(head_size, 16), padded = round_up(length, key_block);
+  Floats queries = random_floats(count * head_size, 1);
+  std::vector<Half> keys = rounded(random_floats(padded * head_size, 2), to_half);
+  std::vector<Half> values = rounded(random_floats(length * stride, 3), to_half);
+
+  Floats operator()(const Kernels& kernels) const {
+    Floats outputs(count * head_size, NAN), scores(max_queries * padded, NAN);
+    Attention task{{}, {}, {}, count, keys.data(), values.data(), head_size, stride, scale, scores.data()};
+    for (size_t q = 0; q < count; ++q) {
+      task.queries[q] = &queries[q * head_size];
+      task.outputs[q] = &outputs[q * head_size];
+      task.lengths[q] = length - std::min(length - 1, count - 1 - q);
+    }
+    kernels.attend(task);
+    return outputs;
+  }
+};
+
+TEST_CASE("the rotation keeps dot products, is its own inverse, and spreads a spike") {
+  for (const size_t length : row_lengths) {
+    CAPTURE(length);
+    const Floats a = random_floats(length, 1), b = random_floats(length, 2);
+    const Floats turned = rotated(scalar_kernels, a);
+    CHECK(dot(turned, turned) == doctest::Approx(dot(a, a)));
+    CHECK(std::fabs(dot(turned, rotated(scalar_kernels, b)) - dot(a, b)) < 1e-3);
+    CHECK(relative_error(rotated(scalar_kernels, turned), a) < 1e-6);
+    Floats spike(length);
+    spike.back() = 1;
+    spike = rotated(scalar_kernels, spike);
+    CHECK(std::ranges::all_of(spike, [&](float value) { return value * value * length < 2.001; }));
+  }
+}
+
+TEST_CASE("rotate matches the reference") {
+  for (const size_t length : row_lengths) {
+    CAPTURE(length);
+    check_against_scalar([&](const Kernels& kernels) { return rotated(kernels, random_floats(length, 1)); }, 1e-6);
+  }
+}
+
+TEST_CASE("finish matches the reference, with and without exact rows") {
+  for (const size_t length : {64, 192}) {
+    for (const size_t rows : {0, 1, 5}) {
+      INFO(rows, " exact rows of ", length);
+      const Floats sums = random_floats(length, 1), offsets = random_floats(length, 2), x = random_floats(33, 3);
+      const auto scales = rounded(random_floats(length, 4), to_bfloat);
+      const auto exact = rounded(random_floats(rows * length, 5), to_bfloat);
+      const auto inputs = random_integers<uint16_t>(rows, 0, 32, 6);
+      const Finish task{sums.data(), scales.data(), offsets.data(), exact.data(), inputs.data(), rows, length};
+      check_against_scalar(
+          [&](const Kernels& kernels) {
+            Floats out(length, NAN);
+            kernels.finish(task, x.data(), out.data());
+            return out;
+          },
+          1e-6);
+    }
+  }
+}
+
+TEST_CASE("multiply_dense matches the reference for every type, on unaligned weights") {
+  constexpr size_t first_output = 3;
+  for (const Scalar type : {Scalar::f32, Scalar::f16, Scalar::bf16}) {
+    for (const size_t inputs : {1, 15, 16, 300}) {
+      for (const size_t outputs : {1, 4, 7}) {
+        const auto weights = misaligned(random_floats(outputs * inputs, 1), type);
+        for (size_t count = 1; count <= 8; ++count) {
+          INFO(std::string(name_of(type)), " [", outputs, ", ", inputs, "], ", count, " uses");
+          const Floats x = random_floats(count * inputs, 2);
+          check_against_scalar(
+              [&](const Kernels& kernels) {
+                Floats y(count * (first_output + outputs), 1);
+                std::vector<MatrixUse> uses(count);
+                for (size_t u = 0; u < count; ++u) uses[u] = {&x[u * inputs], &y[u * (first_output + outputs)]};
+                kernels.multiply_dense({&weights[1], type, outputs, inputs}, uses.data(), count, first_output);
+                return y;
+              },
+              1e-5);
+        }
+      }
+    }
+  }
+}
+
+TEST_CASE("attend matches the reference, with scores that would overflow a plain exp too") {
+  for (const size_t head_size : {2, 20, 64, 80, 256}) {
+    for (const size_t length : {1, 16, 17, 65, 131}) {
+      for (size_t count = 1; count <= max_queries; ++count) {
+        INFO(count, " queries of ", head_size, " over ", length, " positions");
+        check_against_scalar(AttentionCase{head_size, length, count, 0.2F}, 1e-5);
+        check_against_scalar(AttentionCase{head_size, length, count, 30}, 1e-3);
+      }
+    }
+  }
+}
+
+TEST_CASE("attention with equal scores gives the mean of the values that it may see") {
+  const AttentionCase task{20, 19, 2, 0};
+  Floats expected(2 * task.head_size);
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const size_t seen = 18 + i / task.head_size;
+    for (size_t p = 0; p < seen; ++p) expected[i] += to_float(task.values[p * task.stride + i % task.head_size]) / seen;
+  }
+  CHECK(relative_error(task(scalar_kernels), expected) < 1e-5);
+}
+
+TEST_CASE("rope, add_scaled, rms_norm and activate match the reference") {
+  for (const size_t count : ragged_sizes) {
+    CAPTURE(count);
+    const Floats a = random_floats(count, 1), b = random_floats(count, 2);
+    check_against_scalar(
+        [&](const Kernels& kernels) {
+          Floats head = random_floats(2 * count, 3);
+          kernels.rope(head.data(), a.data(), b.data(), count);
+          return head;
+        },
+        1e-6);
+    check_against_scalar(
+        [&](const Kernels& kernels) {
+          Floats sum = a;
+          kernels.add_scaled(sum.data(), b.data(), -0.3F, count);
+          return sum;
+        },
+        1e-6);
+    for (const float size : {0.F, 1e-3F, 1.F, 1e4F}) {
+      CAPTURE(size);
+      const Floats x = size == 0 ? Floats(count) : random_floats(count, 4, size);
+      check_against_scalar(
+          [&](const Kernels& kernels) {
+            Floats out(count, NAN);
+            const float norm = kernels.rms_norm(x.data(), b.data(), count, 1e-5F, out.data());
+            CHECK(norm == doctest::Approx(std::sqrt(dot(x, x))).scale(1e-9));
+            return out;
+          },
+          1e-5);
+      for (const Activation activation : {Activation::silu, Activation::relu}) {
+        check_against_scalar(
+            [&](const Kernels& kernels) {
+              Floats gate = x;
+              gate.front() = std::fabs(gate.front());  // an all-zero result would have no relative error
+              kernels.activate(activation, gate.data(), b.data(), count);
+              return gate;
+            },
+            1e-6);
+      }
+    }
+  }
+}
+
+TEST_CASE("to_halves rounds as the reference does, from subnormals to overflow") {
+  for (const size_t count : ragged_sizes) {
+    for (const float size : {1e-7F, 1e-4F, 1.F, 6e4F}) {
+      INFO(count, " values of about ", size);
+      const Floats values = random_floats(count, 1, size);
+      check_against_scalar([&](const Kernels& kernels) {
+        std::vector<Half> out(round_up(count, 16));
+        kernels.to_halves(values.data(), count, out.data());
+        return out;
+      });
+    }
+  }
+}
+
+TEST_CASE("log_total and divergence match the reference, far from zero too") {
+  for (const size_t count : ragged_sizes) {
+    for (const float shift : {0.F, -200.F, 200.F}) {
+      INFO(count, " logits around ", shift);
+      Floats p = random_floats(count, 1, 3);
+      for (float& logit : p) logit += shift;
+      const Floats q = random_floats(count, 2, 3);
+      const float p_total = scalar_kernels.log_total(p.data(), count),
+                  q_total = scalar_kernels.log_total(q.data(), count);
+      check_against_scalar([&](const Kernels& kernels) { return Floats{kernels.log_total(p.data(), count)}; }, 1e-6);
+      check_against_scalar(
+          [&](const Kernels& kernels) {
+            return Floats{kernels.divergence(p.data(), p_total, q.data(), q_total, count)};
+          },
+          1e-5);
+    }
+  }
+}
+
+TEST_CASE("the divergence of two coins is the textbook one") {
+  const float p[] = {5, 5}, q[] = {std::log(9.F), 0};
+  const float p_total = scalar_kernels.log_total(p, 2), q_total = scalar_kernels.log_total(q, 2);
+  CHECK(q_total == doctest::Approx(std::log(10)));
+  CHECK(scalar_kernels.divergence(p, p_total, q, q_total, 2) ==
+        doctest::Approx(0.5 * std::log(0.5 / 0.9) + 0.5 * std::log(0.5 / 0.1)));
+}
+
+}  // namespace
+}  // namespace hotrow::test

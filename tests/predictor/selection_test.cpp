@@ -1,0 +1,57 @@
+#include "predictor/selection.h"
+
+#include <doctest/doctest.h>
+
+#include <cmath>
+
+#include "predictor/read_counts.h"
+#include "runtime/base/buffer.h"
+
+namespace hotrow::test {
+
+TEST_CASE("thresholds are 4 and 430 times lambda, in units of the typical energy") {
+  const Thresholds thresholds = thresholds_for({.typical_energy = 2}, 0.5F);
+  CHECK(thresholds.coarse == doctest::Approx(2));
+  CHECK(thresholds.fine == doctest::Approx(std::sqrt(430)));
+}
+
+TEST_CASE("an expert with a small router weight reads less, and a sink reads everything") {
+  const PackedMatrix::Header header{.typical_energy = 2};
+  CHECK(thresholds_for(header, 0.5F, {.weight = 0.25F}).coarse == doctest::Approx(8));
+  CHECK(thresholds_for(header, 0.5F, {.weight = 0.25F}).fine == doctest::Approx(4 * std::sqrt(430)));
+  CHECK(thresholds_for(header, 0.5F, {.weight = 0.25F, .sink = true}).fine == 0);
+}
+
+TEST_CASE("a sink is one of the first four positions, or has a long residual") {
+  CHECK(is_sink(3, 1, 10));
+  CHECK(!is_sink(4, 10, 10));
+  CHECK(is_sink(4000, 11, 10));
+}
+
+TEST_CASE("read frequencies are the share of uses that reach each threshold") {
+  const PackedMatrix::Header header{.inputs = 2, .outputs = 64, .typical_energy = 1};
+  const Buffer<std::byte> section(section_size(header));
+  PackedMatrix matrix = lay_out(header, section.data());
+  writable(matrix.row_input)[0] = 1;  // the rows are in reverse order
+  for (BFloat& scale : writable(matrix.row_scale)) scale = to_bfloat(1);
+  Model model{.config = {.experts = 2}, .layers = {Layer()}, .packing = Packing{.threshold = 0.25F}};
+  for (const Role role : roles) model.layers[0].matrices[role].assign(model.config.matrices(role), matrix);
+
+  // The thresholds are 1 and 10.4.
+  const float inputs[][2] = {{0.5F, -20}, {0, 2}, {0, 2}, {3, 2}};
+  std::vector<MatrixUse> uses;
+  for (const float* input : inputs) uses.push_back({input});
+  ReadCounter counter(model);
+  counter.observe(0, Role::qkv, 0, uses);
+  counter.observe(0, Role::down, 1, std::span(uses).first(1));
+  const auto frequencies = [&](Role role, size_t expert) {
+    counter.record(0, role, expert, matrix);
+    return std::vector<int>{matrix.coarse_frequency[0], matrix.coarse_frequency[1], matrix.fine_frequency[0],
+                            matrix.fine_frequency[1], static_cast<int>(100 * matrix.header.use_frequency)};
+  };
+  CHECK(frequencies(Role::qkv, 0) == std::vector{255, 64, 64, 0, 100});
+  CHECK(frequencies(Role::down, 1) == std::vector{255, 0, 255, 0, 25});
+  CHECK(frequencies(Role::down, 0) == std::vector{255, 255, 0, 0, 0});
+}
+
+}  // namespace hotrow::test

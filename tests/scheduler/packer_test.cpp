@@ -1,0 +1,168 @@
+#include <doctest/doctest.h>
+#include <fcntl.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "cpu/machine/isa.h"
+#include "runtime/base/error.h"
+#include "runtime/base/units.h"
+#include "runtime/files/model_folder.h"
+#include "runtime/files/packed_file.h"
+#include "runtime/files/safetensors.h"
+#include "tests/support/helpers.h"
+#include "tests/support/tiny_model.h"
+
+namespace hotrow::test {
+namespace {
+
+// Keeps the notes, and interrupts the pack at one step.
+struct Listener : Reporter {
+  std::string notes, stop_task;
+  uint64_t stop_at = 0;
+
+  void note(std::string_view line) override { notes += line; }
+  void progress(std::string_view task, uint64_t done, uint64_t /*total*/) override {
+    if (task == stop_task && done == stop_at) throw std::runtime_error("interrupted");
+  }
+};
+
+struct Workshop {
+  explicit Workshop(const TinyShape& shape = {.max_context = 32}) { write_tiny_model(source, shape); }
+
+  Model pack(const PackOptions& options = {.bits = 32}) const { return pack_tiny_model(source, target, options); }
+
+  // Returns the notes.
+  std::string pack_with(Listener listener, uint64_t fingerprint = 0, const PackOptions& options = {.bits = 32}) const {
+    cpu::Team team(cpu::choose_kernels("auto"), 1);
+    pack_model(team, open_model_folder(source), fingerprint, options, target, listener);
+    return listener.notes;
+  }
+
+  void interrupt(const char* task, uint64_t step) const {
+    Listener listener;
+    listener.stop_task = task;
+    listener.stop_at = step;
+    CHECK_THROWS_WITH(pack_with(listener), "interrupted");
+    CHECK(!exists(target));
+  }
+
+  TemporaryFolder folder;
+  Path source = folder.path() / "source", target = folder.path() / "model.hotrow", work = target.string() + ".work";
+};
+
+double mean_share(std::span<const uint8_t> frequencies) {
+  return std::accumulate(frequencies.begin(), frequencies.end(), 0.0) / 255 / static_cast<double>(frequencies.size());
+}
+
+TEST_CASE("a file has its predicted size, which --bits bounds closely") {
+  for (const TinyShape& shape : {TinyShape{.max_context = 32},
+                                 TinyShape{.max_context = 32, .experts = 3, .experts_used = 2, .tied_head = true}}) {
+    const Workshop shop(shape);
+    const Model whole = shop.pack();
+    CHECK(file_size(shop.target) == packed_file_size(whole));
+    const double bits = whole.bits_stored_per_weight() - 2;
+    const Model smaller = shop.pack({.bits = bits});
+    CHECK(file_size(shop.target) == packed_file_size(smaller));
+    CHECK(smaller.bits_stored_per_weight() <= bits);
+    CHECK(smaller.bits_stored_per_weight() > bits - 0.05);
+    CHECK(!exists(shop.work));
+  }
+}
+
+TEST_CASE("each input gets one row, and the one with an outlier an exact row") {
+  const Model model = Workshop().pack();
+  const PackedMatrix& matrix = model.layers[0].packed(Role::gate_up, 0);
+  REQUIRE(matrix.exact_input.size() == 1);
+  CHECK(matrix.exact_input[0] == 0);
+  std::vector<uint16_t> others(model.config.width - 1);
+  std::iota(others.begin(), others.end(), 1);
+  CHECK(std::is_permutation(others.begin(), others.end(), matrix.row_input.begin(), matrix.row_input.end()));
+  CHECK(model.layers[0].packed(Role::qkv, 0).exact_input.empty());
+}
+
+TEST_CASE("the stored read frequencies add up to the measured reads") {
+  const Model model = Workshop({.max_context = 32, .experts = 5, .experts_used = 2}).pack();
+  double bytes = 0;
+  for (const Layer& layer : model.layers) {
+    for (const Role role : roles) {
+      double uses = 0;
+      for (size_t expert = 0; expert < model.config.matrices(role); ++expert) {
+        const PackedMatrix& matrix = layer.packed(role, expert);
+        const double planes = mean_share(matrix.coarse_frequency) + mean_share(matrix.fine_frequency);
+        bytes += matrix.header.use_frequency * (planes * matrix.rows() * matrix.row_bytes() + matrix.fixed_bytes());
+        uses += matrix.header.use_frequency;
+      }
+      CHECK(uses == doctest::Approx(model.config.uses_per_token(role)));
+    }
+  }
+  CHECK(8 * bytes / model.config.active_layer_weights() ==
+        doctest::Approx(model.packing->bits_read_per_weight).epsilon(0.005));
+}
+
+TEST_CASE("a tighter budget is met by reading more") {
+  const Workshop shop;
+  const Packing loose = *shop.pack({.max_kl = 0.2}).packing, tight = *shop.pack({.max_kl = 0.01}).packing;
+  CHECK(loose.kl <= 0.2);
+  CHECK(tight.kl <= 0.01);
+  CHECK(tight.bits_read_per_weight > loose.bits_read_per_weight);
+}
+
+TEST_CASE("a budget or size that cannot be met is refused, and leaves nothing behind") {
+  const Workshop shop;
+  const std::pair<PackOptions, const char*> cases[] = {
+      {{.max_kl = 1e-6}, "no packing keeps"}, {{.bits = 2}, "is too small"}, {{.bits = 5.5}, "is too small"}};
+  for (const auto& refusal : cases) {
+    CHECK(contains(error_of([&] { shop.pack(refusal.first); }), refusal.second));
+    CHECK(!exists(shop.target));
+    CHECK(!exists(shop.work));
+  }
+}
+
+TEST_CASE("an interrupted pack resumes to the same file") {
+  const Workshop shop;
+  shop.pack();
+  const std::string expected = read_file(shop.target, GiB);
+  for (const char* task : {"packing layers", "measuring quality"}) {
+    remove(shop.target);
+    shop.interrupt(task, 1);
+    CHECK(contains(shop.pack_with({}), "resuming"));
+    CHECK((read_file(shop.target, GiB) == expected));
+  }
+}
+
+TEST_CASE("work on another source, or damaged work, is not resumed") {
+  const Workshop shop;
+  shop.interrupt("packing layers", 1);
+  CHECK(!contains(shop.pack_with({}, 7), "resuming"));
+  remove(shop.target);
+  shop.interrupt("packing layers", 1);
+  File(shop.work / "checkpoint", O_WRONLY).write_at(1000, bytes_of("damage"));
+  CHECK(!contains(shop.pack_with({}), "resuming"));
+}
+
+TEST_CASE("somebody else's folder is not taken for the work folder") {
+  const Workshop shop;
+  make_directories(shop.work);
+  write_file_atomically(shop.work / "notes", bytes_of("mine"));
+  CHECK(contains(error_of([&] { shop.pack(); }), "is in the way"));
+  CHECK(exists(shop.work / "notes"));
+}
+
+TEST_CASE("a file that will not fit in memory comes with a warning") {
+  CHECK(contains(Workshop().pack_with({}, 0, {.bits = 32, .memory_bytes = 1000}), "will not fit"));
+}
+
+TEST_CASE("weights that are not finite are refused") {
+  for (const char* tensor : {"model.layers.1.mlp.up_proj.weight", "model.norm.weight", "lm_head.weight"}) {
+    const Workshop shop;
+    const Path path = shop.source / "model.safetensors";
+    const std::string content = read_file(path, GiB);
+    const size_t offset = parse_safetensors(bytes_of(content), path).at(tensor).data.data() - bytes_of(content).data();
+    File(path, O_WRONLY).write_at(offset, bytes_of("\xC0\x7F"));
+    CHECK_MESSAGE(contains(error_of([&] { shop.pack(); }), "NaN or infinite"), std::string(tensor));
+  }
+}
+
+}  // namespace
+}  // namespace hotrow::test
