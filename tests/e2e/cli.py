@@ -1,0 +1,65 @@
+"""Runs the hotrow program."""
+
+import json
+import os
+import resource
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+BINARY = Path(os.environ.get("HOTROW_BINARY", Path(__file__).parents[2] / "build" / "hotrow"))
+TIMEOUT = 900  # seconds; only there to end a hang
+
+
+@dataclass
+class Hotrow:
+    """hotrow on the CPU, with its Hub cache and its pack cache under `home`."""
+
+    home: Path
+
+    @property
+    def cache(self) -> Path:
+        return self.home / "cache" / "hotrow"
+
+    def start(self, *arguments, env=None) -> subprocess.Popen[str]:
+        isolation = {
+            "HF_HOME": str(self.home / "huggingface"),
+            "HF_HUB_CACHE": str(self.home / "huggingface" / "hub"),
+            "XDG_CACHE_HOME": str(self.cache.parent),
+            "CUDA_VISIBLE_DEVICES": "",
+        }
+        return subprocess.Popen(
+            [BINARY, *map(str, arguments)],
+            env=os.environ | isolation | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+        )
+
+    def __call__(self, *arguments, status=0, env=None, file_size_limit=None) -> subprocess.CompletedProcess[str]:
+        """Checks the exit status, and that a failure comes with its cause and a fix."""
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        if file_size_limit is not None:  # inherited; a preexec_fn would not be safe beside torch's threads
+            resource.setrlimit(resource.RLIMIT_FSIZE, (file_size_limit, limits[1]))
+        try:
+            process = self.start(*arguments, env=env)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        with process:
+            try:
+                stdout, stderr = process.communicate(timeout=TIMEOUT)
+            finally:
+                process.kill()
+        assert process.returncode == status, stderr
+        if status != 0:
+            assert "error: " in stderr and "\n  fix: " in stderr and "a fault in hotrow" not in stderr, stderr
+        return subprocess.CompletedProcess(process.args, status, stdout, stderr)
+
+    def json(self, *arguments, env=None):
+        return json.loads(self(*arguments, "--json", env=env).stdout)
+
+    def error(self, *arguments, status=1, **options) -> str:
+        result = self(*arguments, status=status, **options)
+        assert result.stdout == ""
+        return result.stderr

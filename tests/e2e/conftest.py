@@ -1,0 +1,61 @@
+import shutil
+import textwrap
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+from cli import Hotrow
+from huggingface_hub import constants, try_to_load_from_cache
+from tiny_models import save_model
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture
+def hotrow(tmp_path_factory) -> Hotrow:
+    return Hotrow(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(scope="session")
+def shared_hotrow(tmp_path_factory) -> Hotrow:
+    """One pack cache for all the tests that use it."""
+    return Hotrow(tmp_path_factory.mktemp("home"))
+
+
+@pytest.fixture(scope="session")
+def smollm(shared_hotrow) -> Path:
+    """hotrow fetches it by name into the user's own Hub cache, so that it is downloaded only once."""
+    env = {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_TOKEN_PATH": constants.HF_TOKEN_PATH}
+    shared_hotrow("run", "-m", SMOLLM, "--exact", "-p", "a", "-n", 1, env=env)
+    return Path(try_to_load_from_cache(SMOLLM, "config.json")).parent
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory) -> Path:
+    return save_model(tmp_path_factory.mktemp("models") / "tiny llama")
+
+
+@pytest.fixture(scope="session")
+def tiny_sharded(tmp_path_factory) -> Path:
+    return save_model(tmp_path_factory.mktemp("models") / "sharded", saving={"max_shard_size": "100KB"})
+
+
+@pytest.fixture(scope="session")
+def tiny_packed(shared_hotrow, tiny_llama, tmp_path_factory) -> Path:
+    path = tmp_path_factory.mktemp("models") / "tiny.hotrow"
+    shared_hotrow("pack", "-m", tiny_llama, "-o", path)
+    return path
+
+
+@pytest.fixture
+def own_llama(tiny_llama, tmp_path) -> Path:
+    """A copy that the test may change."""
+    return shutil.copytree(tiny_llama, tmp_path / "own llama")
+
+
+@pytest.fixture(scope="session")
+def texts(tmp_path_factory) -> dict[str, Path]:
+    """Prose and code from Python's standard library, which packing has never seen."""
+    prose = tmp_path_factory.mktemp("texts") / "prose.txt"
+    prose.write_text(" ".join(topics["execmodel"].split()), encoding="utf-8")
+    return {"prose": prose, "code": Path(textwrap.__file__)}
