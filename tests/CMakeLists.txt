@@ -1,11 +1,14 @@
 find_package(doctest REQUIRED)
 
-add_library(test_support OBJECT support/helpers.cpp support/main.cpp)
-target_link_libraries(test_support PUBLIC doctest::doctest hotrow_runtime)
+add_library(test_helpers STATIC support/helpers.cpp)
+target_link_libraries(test_helpers PUBLIC hotrow_runtime)
+
+add_library(test_support OBJECT support/main.cpp)
+target_link_libraries(test_support PUBLIC doctest::doctest test_helpers)
 target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 
-add_library(tiny_model STATIC support/tiny_model.cpp)
-target_link_libraries(tiny_model PUBLIC hotrow_scheduler)
+add_library(tiny_model STATIC support/tiny_model.cpp support/generated_model.cpp support/split_checks.cpp)
+target_link_libraries(tiny_model PUBLIC test_helpers hotrow_scheduler)
 
 add_library(allocation_counter OBJECT support/allocations.cpp)
 target_include_directories(allocation_counter PRIVATE ${PROJECT_SOURCE_DIR})
@@ -26,6 +29,16 @@ hotrow_tests(scheduler tiny_model)
 hotrow_tests(gpu)
 add_subdirectory(standin)
 hotrow_use_standin(gpu)
+
+# The scheduler's tests that need a driver are a program of their own, so that they can also run on a real one.
+add_library(hotrow_split ALIAS hotrow_scheduler)
+hotrow_tests(split tiny_model allocation_counter)
+hotrow_use_standin(split)
+
+foreach(tool generate_model replay_experts replay_on_gpu)
+  add_executable(${tool} tools/${tool}.cpp)
+  target_link_libraries(${tool} PRIVATE tiny_model)
+endforeach()
 
 set(HOTROW_TEST_PYTHON "" CACHE STRING "A Python that has tests/requirements.txt, for the end-to-end tests")
 if(HOTROW_TEST_PYTHON)

@@ -9,6 +9,7 @@
 #include "gpu/kernels/device.h"
 #include "gpu/kernels/router.h"
 #include "gpu/kernels/transfer.h"
+#include "runtime/weights/codes.h"
 #include "runtime/weights/row_codec.h"
 
 namespace hotrow::gpu {

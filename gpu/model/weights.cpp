@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "predictor/selection.h"
+#include "runtime/weights/codes.h"
 #include "runtime/weights/row_codec.h"
 
 namespace hotrow::gpu {

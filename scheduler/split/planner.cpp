@@ -5,6 +5,7 @@
 
 #include "gpu/model/weights.h"
 #include "gpu/model/workspace.h"
+#include "runtime/weights/codes.h"
 
 namespace hotrow {
 namespace {

@@ -133,10 +133,14 @@ Json byte_tokenizer() {
 
 }  // namespace
 
+std::string tiny_config(const TinyShape& shape) { return config_of(shape).dump(); }
+
+std::string tiny_tokenizer() { return byte_tokenizer().dump(); }
+
 void write_tiny_model(const Path& folder, const TinyShape& shape) {
   make_directories(folder);
-  write_file_atomically(folder / "config.json", bytes_of(config_of(shape).dump()));
-  write_file_atomically(folder / "tokenizer.json", bytes_of(byte_tokenizer().dump()));
+  write_file_atomically(folder / "config.json", bytes_of(tiny_config(shape)));
+  write_file_atomically(folder / "tokenizer.json", bytes_of(tiny_tokenizer()));
   write_file_atomically(folder / "model.safetensors", bytes_of(weights_of(shape)));
 }
 

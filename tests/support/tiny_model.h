@@ -28,6 +28,10 @@ struct TinyShape {
   unsigned seed = 1;
 };
 
+// The text of config.json and of tokenizer.json.
+std::string tiny_config(const TinyShape& shape);
+std::string tiny_tokenizer();
+
 // Writes config.json, tokenizer.json and model.safetensors. Every layer moves the logits, and each gate has one weight
 // so large that packing keeps its row exact (given about 100 neurons or more).
 void write_tiny_model(const Path& folder, const TinyShape& shape);

@@ -1,0 +1,91 @@
+#include "tests/support/split_checks.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "runtime/decoder/decoder.h"
+#include "runtime/files/packed_file.h"
+#include "scheduler/measure/comparison.h"
+
+namespace hotrow::test {
+namespace {
+
+// The experts that were most used when the model was packed.
+Placement place_experts(const Model& model, size_t slots) {
+  Placement placement;
+  for (const Layer& layer : model.layers) {
+    std::vector<uint32_t> experts(model.config.experts);
+    std::iota(experts.begin(), experts.end(), 0);
+    std::stable_sort(experts.begin(), experts.end(), [&](size_t a, size_t b) {
+      return layer.packed(Role::down, a).header.use_frequency > layer.packed(Role::down, b).header.use_frequency;
+    });
+    experts.resize(slots);
+    placement.layers.push_back({.slots = experts});
+  }
+  return placement;
+}
+
+}  // namespace
+
+Placement place_share(const Model& model, size_t context, double share, const CostModel& costs) {
+  const auto weights = static_cast<uint64_t>(share * static_cast<double>(packed_file_size(model)));
+  return plan_split(model, context, share < 1 ? least_budget(model) + weights : uint64_t{1} << 40, costs)
+      .value()
+      .placement;
+}
+
+double replayed_divergence(cpu::Team& team, const Model& model, SplitBackend& split, std::span<const Token> tokens) {
+  cpu::Device cpu(team, model, split.context(), 1);
+  TokenChoices choices(model);
+  cpu.set_observer(&choices);
+  split.follow_choices(&choices);
+  Decoder reference(model.config, cpu), replayed(model.config, split);
+  Comparison total;
+  for (const Token token : tokens) {
+    const std::span<const float> expected = reference.decode(token);
+    total += compare_logits(team, expected, replayed.decode(token), model.config.vocabulary);
+  }
+  split.follow_choices(nullptr);
+  return total.mean_kl();
+}
+
+ExpertOutcome simulate_experts(const Model& model, std::span<const ExpertChoice> trace, size_t slots, bool moving) {
+  constexpr CostModel costs;
+  constexpr double copy_bytes_per_second = 12e9, pcie_bytes_per_second = 25e9;
+  const ModelConfig& config = model.config;
+  const auto bytes = static_cast<double>(gpu::Weights::slot_bytes(config));
+  const size_t tokens = trace.size() / config.layers / config.experts_used;
+  Placement placement = place_experts(model, slots);
+  ExpertDemand demand(model);
+  std::span<const ExpertMove> in_transit;
+  double hits = 0, moves = 0, seconds = 0;
+  for (size_t token = 0; token < tokens; ++token) {
+    for (size_t layer = 0; layer < config.layers; ++layer) {
+      const auto chosen = trace.subspan((token * config.layers + layer) * config.experts_used, config.experts_used);
+      const std::vector<uint32_t>& resident = placement.layers[layer].slots;
+      const auto found =
+          static_cast<double>(std::count_if(chosen.begin(), chosen.end(), [&](const ExpertChoice& choice) {
+            const auto arriving = [&](const ExpertMove& move) {
+              return move.layer == layer && move.expert == choice.expert;
+            };
+            return std::ranges::find(resident, choice.expert) != resident.end() &&
+                   std::ranges::none_of(in_transit, arriving);
+          }));
+      hits += found;
+      seconds += bytes * std::max((static_cast<double>(chosen.size()) - found) / costs.cpu_bytes_per_second,
+                                  found / costs.gpu_bytes_per_second);
+      demand.observe(layer, chosen);
+    }
+    const size_t phase = (token + 1) % ExpertDemand::round_tokens;
+    if (phase == ExpertDemand::transit_tokens) in_transit = {};
+    if (phase != 0 || !moving) continue;
+    in_transit = demand.plan(placement);
+    for (const ExpertMove& move : in_transit) placement.layers[move.layer].slots[move.slot] = move.expert;
+    moves += static_cast<double>(in_transit.size());
+  }
+  seconds += moves * bytes * (1 / copy_bytes_per_second + 1 / pcie_bytes_per_second);
+  return {hits / static_cast<double>(trace.size()), moves / static_cast<double>(tokens),
+          seconds / static_cast<double>(tokens)};
+}
+
+}  // namespace hotrow::test
