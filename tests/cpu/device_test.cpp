@@ -40,9 +40,10 @@ const std::deque<Specimen>& specimens() {
   static std::deque<Specimen> all;
   if (all.empty()) {
     all.emplace_back("dense", TinyShape{.vocabulary = 1100, .max_context = 64, .biases = true});
-    all.emplace_back("experts", TinyShape{.max_context = 64, .experts = 5, .experts_used = 3, .tied_head = true});
+    all.emplace_back("experts", TinyShape{.max_context = 64, .experts = 5, .experts_used = 3});
     // Rows so long that threads share them by strips.
-    all.emplace_back("wide", TinyShape{.layers = 1, .width = 24, .neurons = 4130, .max_context = length});
+    all.emplace_back("wide",
+                     TinyShape{.layers = 1, .width = 24, .neurons = 4130, .max_context = length, .tied_head = true});
   }
   return all;
 }
