@@ -159,7 +159,7 @@ TEST_CASE("the extreme levels times the extreme coefficients do not saturate") {
       for (const int coefficient : {127, -127}) {
         INFO(std::string(kernels->name), ", codes ", int{byte}, ", coefficient ", coefficient);
         const std::vector<uint8_t> plane(block_rows * row_bytes, byte);
-        const int coarse = codes::levels[codes::coarse][byte & 15], fine = codes::levels[codes::fine][byte & 15];
+        const int8_t coarse = codes::levels[codes::coarse][byte & 15], fine = codes::levels[codes::fine][byte & 15];
         Floats coefficients(token_step * block_rows, static_cast<float>(coefficient)), sums(length);
         std::vector<uint32_t> rows(2 * group_rows);
         kernels->sum_rows({plane.data(), row_bytes}, {rows.data(), coefficients.data(), rows.size(), group_rows},
