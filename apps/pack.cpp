@@ -17,9 +17,11 @@ void pack_command(Flags& flags, Arguments arguments, TerminalReporter& reporter)
   if (request.model.exact) throw UsageError("--exact runs without packing", "leave it out of `hotrow pack`");
   request.model.pack_target = output.value_or("");
 
-  const Engine engine(request, reporter);
-  reporter.show(engine.report());
-  const Model& model = engine.model();
+  const Machine machine = inspect_machine(request.machine);
+  cpu::Team team(*machine.kernels, machine.threads);
+  reporter.show({describe_cpu(machine)});
+  const Model model = prepare_model(request, machine, Devices(request.devices, false), team, reporter);
+  reporter.show(describe_model(model));
   if (!json) return print(fmt::format("{} ({})\n", model.path.string(), format_bytes(model.file_bytes())));
   print_json({{"path", model.path.string()},
               {"bytes", model.file_bytes()},

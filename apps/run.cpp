@@ -57,16 +57,20 @@ void run_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) 
                                      });
   if (!json) print("\n");
 
+  const Traffic& traffic = result.decode_traffic;
+  const std::string on_gpu =
+      traffic.gpu_bytes == 0 ? "" : fmt::format(" ({}% on the gpu)", 100 * traffic.gpu_bytes / traffic.bytes());
   const double prefill_rate = static_cast<double>(tokens.size()) / result.prefill_seconds;
-  const double decode_rate = static_cast<double>(result.decode_traffic.tokens) / result.decode_seconds;
-  const double gb_per_second = static_cast<double>(result.decode_traffic.bytes()) / result.decode_seconds / 1e9;
+  const double decode_rate = static_cast<double>(traffic.tokens) / result.decode_seconds;
+  const double gb_per_second = static_cast<double>(traffic.bytes()) / result.decode_seconds / 1e9;
   if (result.reason == StopReason::context_full) {
     reporter.note(fmt::format("stopped: the context of {} tokens is full; -c raises it", engine.decoder().context()));
   }
   reporter.show(
       {{"speed",
-        fmt::format("prompt {} tokens at {:.1f} tok/s; answer {} tokens at {:.1f} tok/s, {:.1f} GB/s; seed {}",
-                    tokens.size(), prefill_rate, result.tokens.size(), decode_rate, gb_per_second, sampling.seed)}});
+        fmt::format("prompt {} tokens at {:.1f} tok/s; answer {} tokens at {:.1f} tok/s, {:.1f} GB/s{}; seed {}",
+                    tokens.size(), prefill_rate, result.tokens.size(), decode_rate, gb_per_second, on_gpu,
+                    sampling.seed)}});
   if (!json) return;
   constexpr const char* reasons[] = {"end_of_text", "token_limit", "context_full"};
   print_json({{"text", answer},

@@ -18,15 +18,21 @@ size_t context_for(const EngineRequest& request, const ModelConfig& config) {
 
 }  // namespace
 
+Model prepare_model(const EngineRequest& request, const Machine& machine, const Devices& devices, cpu::Team& team,
+                    Reporter& reporter) {
+  ModelRequest model = request.model;
+  model.pack.memory_bytes = machine.limits.memory() + devices.vram_budget();
+  model.pack.vram_bytes = devices.vram_budget();
+  model.keep_pages = devices.vram_budget() == 0;
+  const auto check = [&](const ModelConfig& config) { context_for(request, config); };
+  return open_model(team, model, check, reporter);
+}
+
 Engine::Engine(const EngineRequest& request, Reporter& reporter)
     : machine_(inspect_machine(request.machine)),
       team_(*machine_.kernels, machine_.threads),
       devices_(request.devices, request.model.exact) {
-  ModelRequest model_request = request.model;
-  model_request.pack.memory_bytes = machine_.limits.memory() + devices_.vram_budget();
-  model_request.keep_pages = devices_.vram_budget() == 0;
-  model_ = open_model(
-      team_, model_request, [&](const ModelConfig& config) { context_for(request, config); }, reporter);
+  model_ = prepare_model(request, machine_, devices_, team_, reporter);
   tokenizer_ = read_tokenizer(model_);
   decoder_.emplace(model_.config,
                    devices_.load(model_, context_for(request, model_.config), machine_, team_, reporter));

@@ -14,6 +14,10 @@ struct EngineRequest {
   size_t default_context = 4096;
 };
 
+// Downloads and packs the model as needed, for a machine with these devices, without loading it onto them.
+Model prepare_model(const EngineRequest& request, const Machine& machine, const Devices& devices, cpu::Team& team,
+                    Reporter& reporter);
+
 // A model loaded and ready to decode: every device, kernel and buffer is settled here. `reporter` must outlive it.
 class Engine {
  public:

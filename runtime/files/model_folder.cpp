@@ -1,6 +1,6 @@
 #include "runtime/files/model_folder.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

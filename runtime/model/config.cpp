@@ -1,6 +1,6 @@
 #include "runtime/model/config.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>

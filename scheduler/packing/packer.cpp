@@ -19,7 +19,7 @@ namespace hotrow {
 namespace {
 
 // The search aims this far under the budget, since other text scores differently from the built-in text.
-constexpr double budget_margin = 0.9;
+constexpr double budget_margin = 0.95;
 
 // The options cannot be met, so resuming with them would not help.
 class Unattainable : public Error {
@@ -116,6 +116,24 @@ void write_packed_file(const Draft& draft, const Packing& packing, const ReadCou
   writer.finish();
 }
 
+// Says what a smaller file would cost, if this one will not fit the machine or would just spill off its card.
+void advise_on_size(Draft& draft, Measure measure, const Trial& chosen, const PackOptions& options,
+                    Reporter& reporter) {
+  draft.choose(chosen.fine_share, 0);
+  const uint64_t bytes = packed_file_size(draft.model());
+  const bool fits = bytes <= options.memory_bytes;
+  const uint64_t room = fits ? options.vram_bytes / 10 * 9 : options.memory_bytes;  // the card holds the KV cache too
+  if (bytes <= room) return;
+  const double bits = std::floor(10 * draft.model().config.bits_per_parameter(room)) / 10;
+  const double share = share_for_bits(draft, bits);
+  if (fits && share < 0) return;
+  const std::string advice = share < 0 ? "no packing would"
+                                       : fmt::format("--bits {} would, at KL {:.3f}", bits,
+                                                     search_threshold(measure, share, aim_for(options)).kl);
+  reporter.note(fmt::format("the packed file ({}) will not fit {} ({}); {}", format_bytes(bytes),
+                            fits ? "the GPU" : "this machine's memory", format_bytes(room), advice));
+}
+
 Trial choose_settings(Draft& draft, Measure measure, const PackOptions& options, Reporter& reporter) {
   const ModelConfig& config = draft.model().config;
   const double budget = options.max_kl.value_or(default_max_kl), aim = aim_for(options);
@@ -129,16 +147,7 @@ Trial choose_settings(Draft& draft, Measure measure, const PackOptions& options,
                     options.bits ? "a larger --bits" : "run with --exact"));
   }
 
-  draft.choose(chosen.fine_share, 0);
-  if (const uint64_t bytes = packed_file_size(draft.model()); bytes > options.memory_bytes) {
-    const double bits = std::floor(10 * config.bits_per_parameter(options.memory_bytes)) / 10;
-    const double smaller = share_for_bits(draft, bits);
-    const std::string advice =
-        smaller < 0 ? "no packing would"
-                    : fmt::format("--bits {} would, at KL {:.3f}", bits, search_threshold(measure, smaller, aim).kl);
-    reporter.note(fmt::format("the packed file ({}) will not fit this machine's memory ({}); {}", format_bytes(bytes),
-                              format_bytes(options.memory_bytes), advice));
-  }
+  advise_on_size(draft, measure, chosen, options, reporter);
   return chosen;
 }
 

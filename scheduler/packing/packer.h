@@ -13,7 +13,8 @@ struct PackOptions {
   // With neither, the budget is default_max_kl. With `bits` alone, it is aimed for but not enforced.
   std::optional<double> max_kl;
   std::optional<double> bits;          // the whole file's size, for each parameter
-  uint64_t memory_bytes = UINT64_MAX;  // what the file should fit in
+  uint64_t memory_bytes = UINT64_MAX;  // what the file should fit in: RAM and VRAM together
+  uint64_t vram_bytes = 0;
 };
 
 struct PackEstimate {

@@ -14,6 +14,7 @@ constexpr double near_best_speed = 1.02;  // in bits read
 constexpr double competitive_bits = 4.15;
 // Typical slopes against ln(λ), for a first step: of ln(KL), and of the bits read.
 constexpr double kl_slope = 0.75, bits_slope = -0.85;
+constexpr double least_slope = 0.15;
 
 }  // namespace
 
@@ -24,11 +25,10 @@ Trial search_threshold(Measure measure, double fine_share, double kl) {
   for (int step = 0;; ++step) {
     if (trial.kl <= kl && (!best || trial.lambda > best->lambda)) best = trial;
     if (best && (best->kl >= close_enough * kl || best->lambda >= greatest_lambda || step >= 4)) return *best;
-    // Once KL has stopped falling, what is left is the error of the stored rows, and more reading is waste.
-    const bool at_floor = trial.lambda <= least_lambda || slope < 0.15 || step >= 8;
-    if (!best && at_floor) return trial;
+    if (!best && (trial.lambda <= least_lambda || step >= 8)) return trial;
 
-    const double change = std::log((1 + close_enough) / 2 * kl / std::max(trial.kl, 1e-12)) / std::max(slope, 0.15);
+    const double change =
+        std::log((1 + close_enough) / 2 * kl / std::max(trial.kl, 1e-12)) / std::max(slope, least_slope);
     const double lambda =
         std::clamp(trial.lambda * std::exp(std::clamp(change, -1.2, 2.5)), least_lambda, greatest_lambda);
     const Trial next = measure(fine_share, lambda);
@@ -36,6 +36,8 @@ Trial search_threshold(Measure measure, double fine_share, double kl) {
     if (std::fabs(std::log(next.lambda / trial.lambda)) > 0.5 && next.kl > 0 && trial.kl > 0) {
       slope = std::log(next.kl / trial.kl) / std::log(next.lambda / trial.lambda);
     }
+    // Once KL has stopped falling, what is left is the error of the stored rows, and the last step's reads were waste.
+    if (!best && next.kl > kl && slope < least_slope) return trial;
     trial = next;
   }
 }

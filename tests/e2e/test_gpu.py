@@ -1,0 +1,118 @@
+"""The command line with a GPU, played by the stand-in driver."""
+
+import ctypes
+import json
+import subprocess
+
+import pytest
+import torch
+from cli import BINARY, TIMEOUT
+from tiny_models import save_model
+
+STANDIN = {"LD_LIBRARY_PATH": str(BINARY.parent / "standin"), "CUDA_VISIBLE_DEVICES": "0", "STANDIN_SM_COUNT": "2"}
+GREEDY = ["-p", "The capital of France is", "-n", 6, "--temp", 0]
+
+
+@pytest.fixture(scope="module")
+def gpu(shared_hotrow):
+    if not shared_hotrow.json("doctor")["gpu_code"]:
+        pytest.skip("hotrow was built without nvcc")
+    return STANDIN
+
+
+@pytest.fixture(scope="module")
+def smollm_pack(shared_hotrow, smollm):
+    return shared_hotrow.json("pack", "-m", smollm)
+
+
+@pytest.fixture(scope="module")
+def experts(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "experts"
+    return save_model(folder, "granitemoe", torch.float32, num_local_experts=8, num_experts_per_tok=2)
+
+
+def replay(path, share, text):
+    command = [BINARY.parent / "replay_on_gpu", path, str(share), text]
+    return json.loads(subprocess.run(command, env=STANDIN, stdout=subprocess.PIPE, check=True, timeout=TIMEOUT).stdout)
+
+
+def test_without_a_driver_doctor_and_run_say_why(hotrow, tiny_packed):
+    try:
+        ctypes.CDLL("libcuda.so.1")
+        pytest.skip("this machine has a driver")
+    except OSError:
+        pass
+    findings = hotrow.json("doctor")
+    found = findings["gpu"]
+    assert findings["cpu"]["isa"] in ("scalar", "avx2", "avx512") and findings["memory"]["installed_bytes"] > 0
+    assert not found["usable"] and found["cause"] and found["fix"] and found["evidence"]
+    assert found["fix"] in hotrow("doctor").stdout
+    report = hotrow("run", "-m", tiny_packed, *GREEDY).stderr
+    assert f"not used: {found['problem']}" in report and found["fix"] in report
+    for demand in (["--device", "cuda"], ["--vram-budget", 1]):
+        assert found["cause"] in hotrow.error("run", "-m", tiny_packed, *GREEDY, *demand)
+
+
+def test_doctor_gives_the_step_and_code_of_a_failure(hotrow, gpu):
+    assert hotrow.json("doctor", env=gpu)["gpu"]["usable"]
+    found = hotrow.json("doctor", env=gpu | {"STANDIN_FAULT": "cuModuleLoadData:209"})["gpu"]
+    assert (found["usable"], found["cause"], found["code"]) == (False, "no_kernel_for_gpu", 209)
+    assert found["library"].startswith(STANDIN["LD_LIBRARY_PATH"])
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--device", "tpu"], ["--vram-budget", "lots"], ["--vram-budget", "-1"], ["--device", "cpu", "--vram-budget", 2]],
+)
+def test_wrong_device_flags_are_usage_errors(hotrow, tiny_packed, flags):
+    assert flags[0] in hotrow.error("run", "-m", tiny_packed, *GREEDY, *flags, status=2)
+
+
+def test_what_has_no_gpu_kernel_is_reported_at_load(hotrow, gpu, tiny_llama):
+    assert "not used: there are no GPU kernels" in hotrow("run", "-m", tiny_llama, "--exact", *GREEDY, env=gpu).stderr
+    assert "no GPU kernels" in hotrow.error("run", "-m", tiny_llama, "--exact", "--device", "cuda", *GREEDY, env=gpu)
+
+
+def test_budgets_take_units_and_a_tiny_one_is_refused(hotrow, gpu, tiny_packed):
+    for budget in ("96MiB", "96 mib", "0.09375"):
+        report = hotrow("run", "-m", tiny_packed, *GREEDY, "--vram-budget", budget, env=gpu).stderr
+        assert "of a budget of 96.0 MiB" in report and "as one CUDA graph" in report
+    assert "not used: --vram-budget 0" in hotrow("run", "-m", tiny_packed, *GREEDY, "--vram-budget", 0, env=gpu).stderr
+    assert "needs at least" in hotrow.error("run", "-m", tiny_packed, *GREEDY, "--vram-budget", "1KiB", env=gpu)
+
+
+def test_pack_leaves_the_weights_off_the_card(hotrow, gpu, tiny_llama):
+    # The probe makes the first allocation.
+    hotrow("pack", "-m", tiny_llama, "--device", "cuda", env=gpu | {"STANDIN_FAULT": "cuMemAlloc:2@2"})
+
+
+def test_the_cpu_finishes_an_answer_that_the_gpu_began(shared_hotrow, gpu, smollm_pack):
+    command = ["run", "-m", smollm_pack["path"], "-p", "1, 2, 3,", "-n", 9, "--temp", 0]
+    result = shared_hotrow(*command, env=gpu | {"STANDIN_FAULT": "cuGraphLaunch:719@3"})
+    assert "the GPU failed at token" in result.stderr and "CUDA_ERROR_LAUNCH_FAILED" in result.stderr
+    assert result.stdout == " 4, 5, 6,\n"
+
+
+@pytest.mark.parametrize("share", [0, 0.25, 0.5, 1])
+def test_a_real_model_matches_the_cpu_when_its_choices_are_replayed(gpu, smollm_pack, share):
+    result = replay(smollm_pack["path"], share, "The river rises in the hills and flows north")
+    assert result["kl"] < 0.002
+    assert share <= result["gpu_share_of_reads"] <= 2 * share + 0.01
+
+
+@pytest.mark.parametrize("share", [0.25, 0.5, 1])
+def test_a_real_model_keeps_the_budget_when_it_runs_freely(shared_hotrow, gpu, smollm, smollm_pack, texts, share):
+    budget = ["--vram-budget", f"{int(share * smollm_pack['bytes'])}B"] if share < 1 else ["--device", "cuda"]
+    command = ["perplexity", "-m", smollm, "-f", texts["code"], "-c", 64, "--chunks", 1, "--reference", smollm]
+    assert 0 < shared_hotrow.json(*command, *budget, env=gpu)["kl"] <= 0.05
+
+
+@pytest.mark.parametrize("share", [0.25, 0.5, 1])
+def test_experts_keep_the_budget_on_the_gpu(shared_hotrow, gpu, experts, texts, share):
+    pack = shared_hotrow.json("pack", "-m", experts)
+    assert replay(pack["path"], share, "a" * 20 + "0" * 20)["kl"] < 0.002
+    command = ["perplexity", "-m", experts, "-f", texts["prose"], "-c", 64, "--chunks", 2, "--reference", experts]
+    refusal = shared_hotrow.error(*command, "--vram-budget", "1B", env=gpu)
+    least = float(refusal.split("needs at least ")[1].split(" KiB")[0]) * 1024
+    budget = f"{int(least + share * pack['bytes'])}B"
+    assert 0 < shared_hotrow.json(*command, "-b", 1, "--vram-budget", budget, env=gpu)["kl"] <= 0.05
