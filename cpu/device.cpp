@@ -37,7 +37,7 @@ Device::Device(Team& team, const Model& model, size_t context, size_t max_batch)
       gathered_(team, limits_),
       batched_(team, limits_),
       vocabulary_(team, model),
-      attention_(team, config_, context, max_batch) {}
+      attention_(team, model, context, max_batch) {}
 
 uint64_t Device::activation_bytes(const ModelConfig& config, size_t tokens) {
   const size_t shared = 2 * config.width + config.outputs(Role::qkv) + config.size(Dim::queries);

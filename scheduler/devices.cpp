@@ -72,8 +72,7 @@ void Devices::load_split(const Model& model, size_t context, const Machine& mach
                                       format_bytes(budget_), budget_reason_, format_bytes(least_budget(model))),
                           "raise --vram-budget, close other GPU programs, or use --device cpu");
   }
-  const uint64_t cpu_only_bytes =
-      model.file_bytes() + host_memory(model.config, context, plan_->placement.max_batch).total();
+  const uint64_t cpu_only_bytes = model.file_bytes() + host_memory(model, context, plan_->placement.max_batch).total();
   if (!request_.demands_gpu() && plan_->cpu_bytes_per_token > 0 && plan_->seconds > plan_->cpu_only_seconds &&
       cpu_only_bytes <= machine.limits.memory()) {
     return do_without_gpu(
@@ -94,7 +93,7 @@ Backend& Devices::load(const Model& model, size_t context, const Machine& machin
   if (context_) load_split(model, context, machine, team, reporter);
   if (!guarded_) cpu_ = std::make_unique<cpu::Device>(team, model, context, cpu_batch_for(model, context));
   const uint64_t needed =
-      host_memory(model.config, context, backend().max_batch(), plan_ ? &plan_->placement : nullptr).total();
+      host_memory(model, context, backend().max_batch(), plan_ ? &plan_->placement : nullptr).total();
   if (needed > machine.limits.memory()) {
     throw Error(fmt::format("the KV cache and the activations need {} of host memory, and this process may use {}",
                             format_bytes(needed), format_bytes(machine.limits.memory())),

@@ -31,11 +31,12 @@ std::string describe_split(const ModelConfig& config, const Plan& plan, const Sp
 
 }  // namespace
 
-HostMemory host_memory(const ModelConfig& config, size_t context, size_t batch, const Placement* placement) {
+HostMemory host_memory(const Model& model, size_t context, size_t batch, const Placement* placement) {
+  const ModelConfig& config = model.config;
   const size_t layers = config.layers - (placement != nullptr ? gpu_attention_layers(*placement) : 0);
   const uint64_t pinned =
       placement != nullptr ? gpu::mailbox_bytes(config, batch, true) + gpu::Uploader::staging_bytes : 0;
-  return {layers * cpu::CachedAttention::layer_cache_bytes(config, context),
+  return {layers * cpu::CachedAttention::layer_cache_bytes(model, context),
           cpu::Device::activation_bytes(config, batch) + pinned};
 }
 
@@ -68,7 +69,7 @@ std::string describe_gpu(const gpu::DeviceFacts& facts) {
 }
 
 std::vector<ReportLine> describe_operations(const Model& model, const Plan* plan, const SplitBackend* split) {
-  if (!model.packing) return {{"kernels", "cpu: dense f32 products and head, attention over an f16 cache"}};
+  if (!model.packing) return {{"kernels", "cpu: dense f32 products and head, attention over an f32 cache"}};
   const auto kernels = [&](const char* device, const char* integers, bool attention, bool router, bool head) {
     return ReportLine{"kernels", fmt::format("{}: sparse {} gather to decode, {} GEMM to prefill{}{}{}", device,
                                              integers, integers, attention ? ", attention over an f16 cache" : "",
@@ -88,7 +89,7 @@ std::vector<ReportLine> describe_operations(const Model& model, const Plan* plan
 
 std::vector<ReportLine> describe_memory(const Model& model, const Backend& backend, const Plan* plan, uint64_t limit) {
   const HostMemory memory =
-      host_memory(model.config, backend.context(), backend.max_batch(), plan != nullptr ? &plan->placement : nullptr);
+      host_memory(model, backend.context(), backend.max_batch(), plan != nullptr ? &plan->placement : nullptr);
   const uint64_t weights =
       model.file_bytes() - std::min(model.file_bytes(), plan != nullptr ? plan->gpu_weight_bytes : 0);
   std::vector<ReportLine> lines = {

@@ -78,14 +78,15 @@ struct Finish {
 constexpr size_t key_block = 16;
 constexpr size_t max_queries = 4;
 
-// Queries that share one head of the KV cache.
+// Queries that share one head of the KV cache, whose elements are Half or float.
+template <class Element>
 struct Attention {
   const float* queries[max_queries];  // [head_size] each
   float* outputs[max_queries];        // [head_size] each
   size_t lengths[max_queries];        // how many positions each sees; ascending
   size_t count;
-  const Half* keys;    // [blocks, head_size, key_block]
-  const Half* values;  // [positions, value_stride]
+  const Element* keys;    // [blocks, head_size, key_block]
+  const Element* values;  // [positions, value_stride]
   size_t head_size;
   size_t value_stride;  // head_size, padded to 16
   float scale;
@@ -121,7 +122,8 @@ struct Kernels {
   // uses[u].output[first_output + n] = row n of `weights` . uses[u].input
   void (*multiply_dense)(const DenseMatrix& weights, const MatrixUse* uses, size_t count, size_t first_output);
 
-  void (*attend)(const Attention& attention);
+  void (*attend)(const Attention<Half>& attention);
+  void (*attend_exact)(const Attention<float>& attention);
   // Turns head[i] and head[i + pairs] by the i-th angle.
   void (*rope)(float* head, const float* cos, const float* sin, size_t pairs);
   // Pads `out` with zeros, at most to a multiple of 16.

@@ -9,6 +9,9 @@
 namespace hotrow::cpu {
 namespace {
 
+using hotrow::to_float;
+float to_float(float value) { return value; }
+
 // Returns the scale.
 float quantize(const float* values, size_t count, int8_t* out) {
   float largest = 0;
@@ -150,10 +153,11 @@ float divergence(const float* p, float p_total, const float* q, float q_total, s
   return static_cast<float>(total);
 }
 
-void attend(const Attention& task) {
+template <class Element>
+void attend(const Attention<Element>& task) {
   for (size_t q = 0; q < task.count; ++q) {
     for (size_t p = 0; p < task.lengths[q]; ++p) {
-      const Half* key = task.keys + p / key_block * key_block * task.head_size + p % key_block;
+      const Element* key = task.keys + p / key_block * key_block * task.head_size + p % key_block;
       float score = 0;
       for (size_t d = 0; d < task.head_size; ++d) score += task.queries[q][d] * to_float(key[d * key_block]);
       task.scores[p] = score * task.scale;
@@ -207,11 +211,11 @@ const Kernels scalar_kernels = {
     unpack_tile,  multiply_tile,
     rotate,       finish,
     dot_rows,     multiply_dense,
-    attend,       rope,
-    to_halves,    rms_norm,
-    activate,     add_scaled,
-    log_total,    divergence,
-    sum,
+    attend<Half>, attend<float>,
+    rope,         to_halves,
+    rms_norm,     activate,
+    add_scaled,   log_total,
+    divergence,   sum,
 };
 
 }  // namespace hotrow::cpu

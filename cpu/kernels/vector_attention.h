@@ -2,7 +2,7 @@
 
 #include "cpu/kernels/vector_common.h"
 
-// Attention over the 16-bit KV cache. Several queries share each key and value that is read.
+// Attention over the KV cache. Several queries share each key and value that is read.
 namespace hotrow::cpu {
 namespace {
 
@@ -22,9 +22,9 @@ HOTROW_INLINE void accumulate(typename V::F (&sums)[Queries][Vectors], size_t co
   }
 }
 
-template <class V, size_t Queries, size_t Vectors>
-HOTROW_INLINE void score_positions(const Attention& task, size_t first, size_t stride) {
-  const Half* keys = task.keys + first * task.head_size;
+template <class V, size_t Queries, size_t Vectors, class Element>
+HOTROW_INLINE void score_positions(const Attention<Element>& task, size_t first, size_t stride) {
+  const Element* keys = task.keys + first * task.head_size;
   const size_t block_size = key_block * task.head_size;
   typename V::F sums[Queries][Vectors] = {};
   accumulate<V>(
@@ -55,8 +55,8 @@ HOTROW_INLINE float soften(float* scores, size_t length, size_t stride) {
   return 1 / V::sum(total);
 }
 
-template <class V, size_t Queries, size_t Vectors>
-HOTROW_INLINE void mix_values(const Attention& task, size_t first, size_t stride, const float* normalisers) {
+template <class V, size_t Queries, size_t Vectors, class Element>
+HOTROW_INLINE void mix_values(const Attention<Element>& task, size_t first, size_t stride, const float* normalisers) {
   typename V::F sums[Queries][Vectors] = {};
   accumulate<V>(
       sums, task.lengths[Queries - 1], [&](size_t q, size_t p) { return task.scores[q * stride + p]; },
@@ -71,9 +71,9 @@ HOTROW_INLINE void mix_values(const Attention& task, size_t first, size_t stride
   }
 }
 
-template <class V, size_t Queries>
-void attend_with(const Attention& shared) {
-  const Attention task = shared;  // a local copy, which stores cannot alias
+template <class V, size_t Queries, class Element>
+void attend_with(const Attention<Element>& shared) {
+  const Attention<Element> task = shared;  // a local copy, which stores cannot alias
   constexpr size_t vectors = V::registers > 16 || Queries <= 2 ? 4 : 2, wide = vectors * V::lanes;
   const size_t stride = (task.lengths[Queries - 1] + key_block - 1) / key_block * key_block;
   size_t position = 0;
@@ -88,10 +88,10 @@ void attend_with(const Attention& shared) {
   for (; d < task.head_size; d += V::lanes) mix_values<V, Queries, 1>(task, d, stride, normalisers);
 }
 
-template <class V>
-void attend(const Attention& task) {
-  constexpr void (*by_count[max_queries])(const Attention&) = {attend_with<V, 1>, attend_with<V, 2>, attend_with<V, 3>,
-                                                               attend_with<V, 4>};
+template <class V, class Element>
+void attend(const Attention<Element>& task) {
+  constexpr void (*by_count[max_queries])(const Attention<Element>&) = {attend_with<V, 1>, attend_with<V, 2>,
+                                                                        attend_with<V, 3>, attend_with<V, 4>};
   by_count[task.count - 1](task);
 }
 

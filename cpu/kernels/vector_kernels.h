@@ -9,10 +9,28 @@ namespace {
 
 template <class V>
 constexpr Kernels vector_kernels(const char* name, const char* description) {
-  return {name,           description,      coefficients<V>, select_rows<V>, sum_rows<V>, quantize_block<V>,
-          unpack_tile<V>, multiply_tile<V>, rotate<V>,       finish<V>,      dot_rows<V>, multiply_dense<V>,
-          attend<V>,      rope<V>,          to_halves<V>,    rms_norm<V>,    activate<V>, add_scaled<V>,
-          log_total<V>,   divergence<V>,    sum<V>};
+  return {name,
+          description,
+          coefficients<V>,
+          select_rows<V>,
+          sum_rows<V>,
+          quantize_block<V>,
+          unpack_tile<V>,
+          multiply_tile<V>,
+          rotate<V>,
+          finish<V>,
+          dot_rows<V>,
+          multiply_dense<V>,
+          attend<V, Half>,
+          attend<V, float>,
+          rope<V>,
+          to_halves<V>,
+          rms_norm<V>,
+          activate<V>,
+          add_scaled<V>,
+          log_total<V>,
+          divergence<V>,
+          sum<V>};
 }
 
 }  // namespace

@@ -39,15 +39,27 @@ struct AttentionCase {
   std::vector<Half> keys = rounded(random_floats(padded * head_size, 2), to_half);
   std::vector<Half> values = rounded(random_floats(length * stride, 3), to_half);
 
-  Floats operator()(const Kernels& kernels) const {
+  Floats operator()(const Kernels& kernels) const { return run(kernels.attend, keys, values); }
+  Floats over_floats(const Kernels& kernels) const { return run(kernels.attend_exact, widened(keys), widened(values)); }
+
+  static Floats widened(const std::vector<Half>& halves) {
+    Floats floats(halves.size());
+    std::ranges::transform(halves, floats.begin(), [](Half half) { return to_float(half); });
+    return floats;
+  }
+
+  template <class Element>
+  Floats run(void (*attend)(const Attention<Element>&), const std::vector<Element>& cached_keys,
+             const std::vector<Element>& cached_values) const {
     Floats outputs(count * head_size, NAN), scores(max_queries * padded, NAN);
-    Attention task{{}, {}, {}, count, keys.data(), values.data(), head_size, stride, scale, scores.data()};
+    Attention<Element> task{{},        {},     {},    count,        cached_keys.data(), cached_values.data(),
+                            head_size, stride, scale, scores.data()};
     for (size_t q = 0; q < count; ++q) {
       task.queries[q] = &queries[q * head_size];
       task.outputs[q] = &outputs[q * head_size];
       task.lengths[q] = length - std::min(length - 1, count - 1 - q);
     }
-    kernels.attend(task);
+    attend(task);
     return outputs;
   }
 };
@@ -123,7 +135,10 @@ TEST_CASE("attend matches the reference, with scores that would overflow a plain
     for (const size_t length : {1, 16, 17, 65, 131}) {
       for (size_t count = 1; count <= max_queries; ++count) {
         INFO(count, " queries of ", head_size, " over ", length, " positions");
-        check_against_scalar(AttentionCase{head_size, length, count, 0.2F}, 1e-5);
+        const AttentionCase mild{head_size, length, count, 0.2F};
+        check_against_scalar(mild, 1e-5);
+        check_against_scalar([&](const Kernels& kernels) { return mild.over_floats(kernels); }, 1e-5);
+        CHECK(mild.over_floats(scalar_kernels) == mild(scalar_kernels));
         check_against_scalar(AttentionCase{head_size, length, count, 30}, 1e-3);
       }
     }

@@ -10,6 +10,10 @@ from cli import BINARY, TIMEOUT
 from tiny_models import save_model
 
 STANDIN = {"LD_LIBRARY_PATH": str(BINARY.parent / "standin"), "CUDA_VISIBLE_DEVICES": "0", "STANDIN_SM_COUNT": "2"}
+SENTENCE = (
+    "The river rises in the hills and flows north through three counties, "
+    "passing several old mills before it reaches the sea near the town."
+)
 GREEDY = ["-p", "The capital of France is", "-n", 6, "--temp", 0]
 
 
@@ -95,7 +99,7 @@ def test_the_cpu_finishes_an_answer_that_the_gpu_began(shared_hotrow, gpu, smoll
 
 @pytest.mark.parametrize("share", [0, 0.25, 0.5, 1])
 def test_a_real_model_matches_the_cpu_when_its_choices_are_replayed(gpu, smollm_pack, share):
-    result = replay(smollm_pack["path"], share, "The river rises in the hills and flows north")
+    result = replay(smollm_pack["path"], share, SENTENCE)
     assert result["kl"] < 0.002
     assert share <= result["gpu_share_of_reads"] <= 2 * share + 0.01
 
