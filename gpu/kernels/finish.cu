@@ -5,7 +5,7 @@
 
 namespace hotrow::gpu {
 
-extern "C" __global__ void finish_product(FinishArgs args) {
+extern "C" __global__ void __launch_bounds__(finish_threads) finish_product(FinishArgs args) {
   __shared__ float exact_inputs[PackedMatrix::max_exact_rows];
   const uint32_t length = args.uses.length, count = length / args.chunk * finish_columns;
   const uint32_t block_size = count / args.blocks;  // this block's values in one Hadamard block: a power of two

@@ -29,7 +29,7 @@ __device__ __forceinline__ int dot_row(const uint4* row, uint32_t vectors, const
 
 }  // namespace head
 
-extern "C" __global__ void prepare_head(HeadArgs args) {
+extern "C" __global__ void __launch_bounds__(widest_block) prepare_head(HeadArgs args) {
   float* values = dynamic_shared<float>();
   launch_dependents();
   wait_for_previous_kernel();

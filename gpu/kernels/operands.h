@@ -9,6 +9,7 @@
 namespace hotrow::gpu {
 
 constexpr uint32_t block_threads = 256;
+constexpr uint32_t widest_block = 1024;  // for the kernels in which one block does a whole token
 
 // A token's squared residual norm is kept as this many partial sums, one from each block that wrote it.
 constexpr uint32_t energy_parts = 64;

@@ -62,6 +62,7 @@ struct GemmArgs {
 
 // The grid is [chunk / finish_columns, tokens if the result goes to the residual, else uses].
 constexpr uint32_t finish_columns = 8;
+constexpr uint32_t finish_threads = 512;  // at most
 struct FinishArgs {
   Uses uses;
   Input input;

@@ -3,7 +3,7 @@
 
 namespace hotrow::gpu {
 
-extern "C" __global__ void load_batch(LoadBatchArgs args) {
+extern "C" __global__ void __launch_bounds__(widest_block) load_batch(LoadBatchArgs args) {
   launch_dependents();
   const size_t token = blockIdx.x;
   const uint32_t position = threadIdx.x == 0 ? __ldcg(args.host_position) : 0;

@@ -115,7 +115,7 @@ uint32_t Launcher::chunk_of(Role role) const {
 }
 
 void Launcher::load_batch() {
-  stream_.launch(kernels_.load_batch, {tokens_, tokens_ == 1 ? 4 * block_threads : block_threads},
+  stream_.launch(kernels_.load_batch, {tokens_, tokens_ == 1 ? widest_block : block_threads},
                  {mailbox_.residual, mailbox_.angles, mailbox_.position, work_.residual, work_.angles, work_.position,
                   work_.layer_energy, narrow(padded_length(config_.width)), narrow(config_.head_size)});
 }
@@ -161,7 +161,7 @@ void Launcher::finish_product(size_t layer, Role role, bool with_host_sums) {
   const uint32_t chunk = chunk_of(role);
   const bool residual = adds_to_residual(role);
   const size_t threads =
-      std::clamp<size_t>(round_up(uses.length / chunk * finish_columns, warp_lanes), energy_parts, 512);
+      std::clamp<size_t>(round_up(uses.length / chunk * finish_columns, warp_lanes), energy_parts, finish_threads);
   const Extent grid(chunk / finish_columns, residual ? tokens_ : tokens_ * uses.per_token);
   stream_.launch(kernels_.finish_product,
                  {grid, threads, finish_shared_bytes(uses.length, chunk), tokens_ == 1 && knob("KO", 1) != 0},
@@ -237,7 +237,7 @@ void Launcher::predict(size_t first_token, size_t count) {
   args.coarse_logits = work_.coarse_logits;
   args.logits = mailbox_.logits;
   args.bytes_read = &work_.counters->head;
-  const size_t threads = std::min<size_t>(args.length, 4 * block_threads);
+  const size_t threads = std::min<size_t>(args.length, widest_block);
   stream_.launch(kernels_.prepare_head, {count, threads, args.length * sizeof(float), true}, args);
   for (const codes::Plane plane : {codes::coarse, codes::fine}) {
     args.plane = plane;

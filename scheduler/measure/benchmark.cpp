@@ -19,13 +19,20 @@ Spread spread_of(const std::vector<double>& values) {
   return spread;
 }
 
+// Tokenizing all of a long text would add to the peak memory that is being measured.
+std::string_view enough_of(std::string_view text, size_t tokens) {
+  constexpr size_t generous_token_bytes = 32;
+  return text.substr(0, text.find_first_of(" \n", tokens * generous_token_bytes));
+}
+
 }  // namespace
 
 BenchmarkResult run_benchmark(Engine& engine, std::string_view text, const BenchmarkOptions& options,
                               Reporter& reporter) {
-  std::vector<Token> tokens = engine.tokenizer().encode(text);
+  const size_t needed = std::max({options.prefill_tokens, options.decode_tokens, size_t{1}});
+  std::vector<Token> tokens = engine.tokenizer().encode(enough_of(text, needed));
   if (tokens.empty()) throw Error("the benchmark's text has no tokens", "give a file with some text in it");
-  for (size_t i = 0; tokens.size() < std::max(options.prefill_tokens, options.decode_tokens); ++i) {
+  for (size_t i = 0; tokens.size() < needed; ++i) {
     tokens.push_back(tokens[i]);
   }
   Decoder& decoder = engine.decoder();

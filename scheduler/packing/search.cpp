@@ -21,6 +21,7 @@ constexpr double least_slope = 0.15;
 Trial search_threshold(Measure measure, double fine_share, double kl) {
   std::optional<Trial> best;
   Trial trial = measure(fine_share, first_lambda);
+  Trial anchor = trial;  // what the slope is measured from
   double slope = kl_slope;
   for (int step = 0;; ++step) {
     if (trial.kl <= kl && (!best || trial.lambda > best->lambda)) best = trial;
@@ -31,14 +32,14 @@ Trial search_threshold(Measure measure, double fine_share, double kl) {
         std::log((1 + close_enough) / 2 * kl / std::max(trial.kl, 1e-12)) / std::max(slope, least_slope);
     const double lambda =
         std::clamp(trial.lambda * std::exp(std::clamp(change, -1.2, 2.5)), least_lambda, greatest_lambda);
-    const Trial next = measure(fine_share, lambda);
-    // Over a short step, noise would swamp the slope.
-    if (std::fabs(std::log(next.lambda / trial.lambda)) > 0.5 && next.kl > 0 && trial.kl > 0) {
-      slope = std::log(next.kl / trial.kl) / std::log(next.lambda / trial.lambda);
-    }
-    // Once KL has stopped falling, what is left is the error of the stored rows, and the last step's reads were waste.
-    if (!best && next.kl > kl && slope < least_slope) return trial;
-    trial = next;
+    trial = measure(fine_share, lambda);
+    // Over a short distance, noise would swamp the slope.
+    const double distance = std::log(trial.lambda / anchor.lambda);
+    if (std::fabs(distance) < 0.5 || trial.kl <= 0 || anchor.kl <= 0) continue;
+    slope = std::log(trial.kl / anchor.kl) / distance;
+    // Once KL has stopped falling, what is left is the error of the stored rows, and the reads since were waste.
+    if (!best && trial.kl > kl && slope < least_slope) return anchor;
+    anchor = trial;
   }
 }
 

@@ -49,6 +49,13 @@ TEST_CASE("a budget under the stored rows' own error ends the search near that e
   }
 }
 
+TEST_CASE("a budget that is only just out of reach does not buy reads that gain nothing") {
+  const Curve curve{.floor = 0.052, .skipping = 0.004};
+  const Trial found = search_threshold(curve, 1, 0.045);
+  CHECK(found.lambda > 0.002);
+  CHECK(curve.trials <= 4);
+}
+
 TEST_CASE("a model that nothing harms ends the search at a finite threshold") {
   const Curve curve{0, 0, 0};
   const Trial found = search_both(curve, 0.045);
