@@ -15,10 +15,10 @@
 namespace hotrow::gpu {
 namespace {
 
-size_t knob(const char* name, size_t fallback) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : fallback;
-}
+// A gather fills each multiprocessor once, with blocks of at least this many rows.
+constexpr size_t gather_blocks_per_multiprocessor = 3, least_gather_rows = 64;
+// About what DRAM delivers between two gathers, and well within the L2 cache of the cards that prefetch.
+constexpr size_t prefetch_bytes = 12 * MiB;
 
 // What every card gives a block, less the kernels' static arrays.
 constexpr size_t max_dynamic_shared = 45 * KiB;
@@ -134,11 +134,11 @@ void Launcher::gather(size_t layer, Role role) {
   const Uses uses = uses_of(layer, role);
   const size_t rows = config_.inputs(role), strips = divide_up(uses.length, gather_strip);
   // One wave of blocks, unless there are too many rows for that.
-  const size_t wave = knob("KB", 3) * multiprocessors_ / (strips * uses.per_token);
-  const size_t parts = std::max(std::min(wave, divide_up(rows, knob("KR", 64))), divide_up(rows, gather_rows));
-  stream_.launch(kernels_.gather_rows_int8, {{strips, parts, uses.per_token}, block_threads, 0, knob("KO", 1) != 0},
+  const size_t wave = gather_blocks_per_multiprocessor * multiprocessors_ / (strips * uses.per_token);
+  const size_t parts = std::max(std::min(wave, divide_up(rows, least_gather_rows)), divide_up(rows, gather_rows));
+  stream_.launch(kernels_.gather_rows_int8, {{strips, parts, uses.per_token}, block_threads, 0, true},
                  {uses, input_of(layer, role), selection_of(layer, role), chunk_of(role),
-                  config_.routes(role) ? 0 : narrow(knob("KP", 12) * MiB / (uses.length / 2)), work_.fixed_sums});
+                  config_.routes(role) ? 0 : narrow(prefetch_bytes / (uses.length / 2)), work_.fixed_sums});
 }
 
 void Launcher::gemm(size_t layer, Role role) {
@@ -163,8 +163,7 @@ void Launcher::finish_product(size_t layer, Role role, bool with_host_sums) {
   const size_t threads =
       std::clamp<size_t>(round_up(uses.length / chunk * finish_columns, warp_lanes), energy_parts, finish_threads);
   const Extent grid(chunk / finish_columns, residual ? tokens_ : tokens_ * uses.per_token);
-  stream_.launch(kernels_.finish_product,
-                 {grid, threads, finish_shared_bytes(uses.length, chunk), tokens_ == 1 && knob("KO", 1) != 0},
+  stream_.launch(kernels_.finish_product, {grid, threads, finish_shared_bytes(uses.length, chunk), tokens_ == 1},
                  {.uses = uses,
                   .input = input_of(layer, role),
                   .fixed_sums = tokens_ == 1 ? work_.fixed_sums : nullptr,
@@ -204,8 +203,7 @@ void Launcher::attend(size_t layer) {
   } else {
     stream_.launch(kernels_.append_kv, {{config_.kv_heads, tokens_}, round_up(stride, warp_lanes)}, args);
   }
-  stream_.launch(kernels_.attend,
-                 {{config_.heads, tokens_, splits}, block_threads, 0, tokens_ == 1 && knob("KO", 1) != 0}, args);
+  stream_.launch(kernels_.attend, {{config_.heads, tokens_, splits}, block_threads, 0, tokens_ == 1}, args);
 }
 
 void Launcher::route(size_t layer) {
