@@ -12,10 +12,11 @@ constexpr uint64_t default_margin = 512 * MiB;
 // The driver rounds each of our two allocations up to 2 MiB.
 constexpr uint64_t rounding_margin = 4 * MiB;
 
-// Larger batches unpack the weights less often, but activations should stay small beside the model.
+// Larger batches unpack the weights less often, but activations should stay small beside the model. Beside a small one,
+// the program itself has used up most of that allowance.
 size_t cpu_batch_for(const Model& model, size_t context) {
-  const size_t affordable = model.file_bytes() / 20 / cpu::Device::activation_bytes(model.config, 1);
-  return std::min(context, std::clamp<size_t>(affordable, 128, 512));
+  const uint64_t allowance = std::max(model.file_bytes() / 16, 5 * MiB) - 5 * MiB;
+  return std::min(context, std::clamp<size_t>(allowance / cpu::Device::activation_bytes(model.config, 1), 66, 512));
 }
 
 }  // namespace
