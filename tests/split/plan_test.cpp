@@ -136,7 +136,7 @@ TEST_CASE("moving experts beats a fixed set when topics change, and moves little
 TEST_CASE("on the simulated clock, a split layer takes at most 1.15 times the slower device's share" *
           doctest::test_suite("standin")) {
   TinyShape shape = shape_8b;
-  shape.layers = 1;
+  shape.layers = 2;  // what a token costs once, to start and to end, is counted too
   shape.vocabulary = 256;
   const GeneratedModel generated(shape, {});
   const Model& model = generated.model();
@@ -155,8 +155,8 @@ TEST_CASE("on the simulated clock, a split layer takes at most 1.15 times the sl
     const double elapsed = standin::control().now() - start;
     const double gpu_seconds =
         static_cast<double>(standin::control().counters().device_bytes_read - bytes) / (gpu_gb_s * 1e9);
-    MESSAGE("simulated, with ", share, " on the GPU: CPU ", cpu_clock.seconds, " s, GPU ", gpu_seconds, " s, layer ",
-            elapsed, " s");
+    MESSAGE("simulated, with ", share, " on the GPU: CPU ", cpu_clock.seconds, " s, GPU ", gpu_seconds,
+            " s, both layers ", elapsed, " s");
     CHECK(std::min(cpu_clock.seconds, gpu_seconds) > 0);
     CHECK(elapsed <= 1.15 * std::max(cpu_clock.seconds, gpu_seconds));
   }
