@@ -16,6 +16,23 @@ constexpr double competitive_bits = 4.15;
 constexpr double kl_slope = 0.75, bits_slope = -0.85;
 constexpr double least_slope = 0.15;
 
+// KL is noisy, so a flat stretch does not prove that the budget is out of reach: reading every row does.
+// Returns `missed` if it is, and otherwise the best that bisection finds below it.
+Trial search_below(Measure measure, const Trial& missed, double kl) {
+  Trial best = measure(missed.fine_share, least_lambda);
+  if (best.kl > kl) return missed;
+  double too_high = missed.lambda;
+  for (int step = 0; step < 4; ++step) {
+    const Trial trial = measure(missed.fine_share, std::sqrt(best.lambda * too_high));
+    if (trial.kl <= kl) {
+      best = trial;
+    } else {
+      too_high = trial.lambda;
+    }
+  }
+  return best;
+}
+
 }  // namespace
 
 Trial search_threshold(Measure measure, double fine_share, double kl) {
@@ -26,7 +43,7 @@ Trial search_threshold(Measure measure, double fine_share, double kl) {
   for (int step = 0;; ++step) {
     if (trial.kl <= kl && (!best || trial.lambda > best->lambda)) best = trial;
     if (best && (best->kl >= close_enough * kl || best->lambda >= greatest_lambda || step >= 4)) return *best;
-    if (!best && (trial.lambda <= least_lambda || step >= 8)) return trial;
+    if (!best && (trial.lambda <= least_lambda || step >= 8)) return search_below(measure, trial, kl);
 
     const double change =
         std::log((1 + close_enough) / 2 * kl / std::max(trial.kl, 1e-12)) / std::max(slope, least_slope);
@@ -38,7 +55,7 @@ Trial search_threshold(Measure measure, double fine_share, double kl) {
     if (std::fabs(distance) < 0.5 || trial.kl <= 0 || anchor.kl <= 0) continue;
     slope = std::log(trial.kl / anchor.kl) / distance;
     // Once KL has stopped falling, what is left is the error of the stored rows, and the reads since were waste.
-    if (!best && trial.kl > kl && slope < least_slope) return anchor;
+    if (!best && trial.kl > kl && slope < least_slope) return search_below(measure, anchor, kl);
     anchor = trial;
   }
 }

@@ -32,7 +32,9 @@ def smollm_pack(shared_hotrow, smollm):
 @pytest.fixture(scope="module")
 def experts(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "experts"
-    return save_model(folder, "granitemoe", torch.float32, num_local_experts=8, num_experts_per_tok=2)
+    # With multipliers of 1, a random model is so chaotic that no packing meets the budget.
+    settings = {"attention_multiplier": 0.25, "residual_multiplier": 0.3}
+    return save_model(folder, "granitemoe", torch.float32, num_local_experts=8, num_experts_per_tok=3, **settings)
 
 
 def replay(path, share, text):

@@ -56,6 +56,13 @@ TEST_CASE("a budget that is only just out of reach does not buy reads that gain 
   CHECK(curve.trials <= 4);
 }
 
+TEST_CASE("a flat stretch of the curve does not hide a budget that can be met") {
+  const auto stepped = [](double share, double lambda) { return Trial{share, lambda, lambda > 2e-4 ? 0.06 : 0.03, 5}; };
+  const Trial found = search_threshold(stepped, 1, 0.045);
+  CHECK(found.kl <= 0.045);
+  CHECK(found.lambda > 1e-4);
+}
+
 TEST_CASE("a model that nothing harms ends the search at a finite threshold") {
   const Curve curve{0, 0, 0};
   const Trial found = search_both(curve, 0.045);
