@@ -15,12 +15,13 @@ void bench_command(Flags& flags, Arguments arguments, TerminalReporter& reporter
   bool json = false;
   flags.add_number("n-prompt,p", options.prefill_tokens, 0, 1 << 24, "tokens to prefill (default 512)");
   flags.add_number("n-gen,n", options.decode_tokens, 0, 1 << 24, "tokens to decode (default 128)");
+  flags.add_number("depth,d", options.depth, 0, 1 << 24, "tokens of context before both, not timed (default 0)");
   flags.add_number("repetitions,r", options.repetitions, 1, 10000, "default 3");
   flags.add("file,f", "FILE", file, "the text to feed (default: built in)");
   flags.add_engine(request);
   flags.add("json", json, "print the result as JSON");
   if (!flags.parse(arguments)) return;
-  request.default_context = std::max({options.prefill_tokens, options.decode_tokens, size_t{1}});
+  request.default_context = options.context();
   const std::string text = file ? read_prompt(*file) : fmt::format("{}", fmt::join(scoring_passages(), "\n\n"));
 
   Engine engine(request, reporter);

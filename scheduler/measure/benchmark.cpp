@@ -29,23 +29,25 @@ std::string_view enough_of(std::string_view text, size_t tokens) {
 
 BenchmarkResult run_benchmark(Engine& engine, std::string_view text, const BenchmarkOptions& options,
                               Reporter& reporter) {
-  const size_t needed = std::max({options.prefill_tokens, options.decode_tokens, size_t{1}});
+  const size_t needed = options.context(), depth = options.depth;
   std::vector<Token> tokens = engine.tokenizer().encode(enough_of(text, needed));
   if (tokens.empty()) throw Error("the benchmark's text has no tokens", "give a file with some text in it");
   for (size_t i = 0; tokens.size() < needed; ++i) {
     tokens.push_back(tokens[i]);
   }
   Decoder& decoder = engine.decoder();
+  decoder.restart();
+  if (depth > 0) decoder.prefill(std::span(tokens).first(depth));
   const auto prefill_rate = [&](size_t count) {
-    decoder.restart();
+    decoder.rewind(depth);
     const double start = now_seconds();
-    decoder.prefill(std::span(tokens).first(count));
+    decoder.prefill(std::span(tokens).subspan(depth, count));
     return static_cast<double>(count) / (now_seconds() - start);
   };
   const auto decode_rate = [&](size_t count) {
-    decoder.restart();
+    decoder.rewind(depth);
     const double start = now_seconds();
-    for (size_t i = 0; i < count; ++i) decoder.decode(tokens[i]);
+    for (size_t i = 0; i < count; ++i) decoder.decode(tokens[depth + i]);
     return static_cast<double>(count) / (now_seconds() - start);
   };
   constexpr size_t warm_up_tokens = 32;

@@ -7,7 +7,10 @@ namespace hotrow {
 struct BenchmarkOptions {
   size_t prefill_tokens = 512;
   size_t decode_tokens = 128;
+  size_t depth = 0;  // tokens in the cache before either phase
   size_t repetitions = 3;
+
+  size_t context() const { return depth + std::max({prefill_tokens, decode_tokens, size_t{1}}); }
 };
 
 struct Spread {
@@ -23,8 +26,7 @@ struct BenchmarkResult {
   double bits_read_per_weight = 0;
 };
 
-// Both phases start from an empty cache, and are fed the tokens of `text`, repeated if it is short: which rows are
-// read depends on the text.
+// Both phases are fed the tokens of `text`, repeated if it is short: which rows are read depends on the text.
 BenchmarkResult run_benchmark(Engine& engine, std::string_view text, const BenchmarkOptions& options,
                               Reporter& reporter);
 

@@ -251,7 +251,13 @@ void pack_model(cpu::Team& team, const Model& source, uint64_t fingerprint, cons
   if (estimate.most_bytes > options.memory_bytes) {
     reporter.note(fmt::format("this machine has {} for it; --bits sets the size", format_bytes(options.memory_bytes)));
   }
-  const Path folder = target.string() + ".work";
+  const bool keep = !options.kept_work.empty();
+  const Path folder = (keep ? options.kept_work / fmt::format("{:016x}", fingerprint) : target).string() + ".work";
+  std::optional<FileLock> lock;  // other targets may share kept work
+  if (keep) {
+    make_directories(options.kept_work);
+    lock.emplace(folder.string() + ".lock", reporter);
+  }
   const uint64_t needed = estimate.most_bytes + estimate.work_bytes;
   require_disk_space(
       folder, needed - std::min(needed, prepare_work_folder(folder, fingerprint, source.config.neuron.activation)),
@@ -270,7 +276,7 @@ void pack_model(cpu::Team& team, const Model& source, uint64_t fingerprint, cons
   try {
     chosen = choose_settings(draft, measure, options);
   } catch (const Unattainable&) {
-    remove_all(folder);  // other options pack under another name in the cache, so nothing would ever remove it
+    if (!keep) remove_all(folder);  // other options pack under another name in the cache, so nothing would ever remove it
     throw;
   }
   draft.choose(chosen.fine_share, static_cast<float>(chosen.lambda));
@@ -293,7 +299,7 @@ void pack_model(cpu::Team& team, const Model& source, uint64_t fingerprint, cons
                     {fingerprint, static_cast<float>(chosen.lambda), chosen.kl, chosen.bits_read, merge, rounding_kl,
                      predictors.scores()},
                     counter, target);
-  remove_all(folder);
+  if (!keep) remove_all(folder);
 }
 
 }  // namespace hotrow

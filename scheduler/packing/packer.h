@@ -15,6 +15,7 @@ struct PackOptions {
   std::optional<double> bits;          // the whole file's size, for each parameter
   uint64_t memory_bytes = UINT64_MAX;  // what the file should fit in: RAM and VRAM together
   uint64_t vram_bytes = 0;
+  Path kept_work;  // a folder that keeps the work for packs at other settings; or empty
 };
 
 struct PackEstimate {
@@ -28,8 +29,8 @@ struct PackEstimate {
 PackEstimate estimate_pack(cpu::Team& team, const ModelConfig& config, const PackOptions& options);
 std::string describe(const PackEstimate& estimate);
 
-// Writes `target`, working in the folder `target`.work, from where an interrupted call resumes. The caller holds a
-// lock on `target`. `fingerprint` identifies the source's content.
+// Writes `target`, working in the folder `target`.work or under `kept_work`, from where an interrupted call resumes.
+// The caller holds a lock on `target`. `fingerprint` identifies the source's content.
 void pack_model(cpu::Team& team, const Model& source, uint64_t fingerprint, const PackOptions& options,
                 const Path& target, Reporter& reporter);
 
