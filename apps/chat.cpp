@@ -12,6 +12,7 @@
 #include "runtime/chat/reply_parser.h"
 #include "runtime/chat/session.h"
 #include "runtime/text/utf8.h"
+#include "scheduler/speculation.h"
 
 namespace hotrow::app {
 namespace {
@@ -23,7 +24,7 @@ constexpr std::string_view keys_help =
 struct ChatSettings {
   std::optional<std::string> prompt, file, system, chat_template, variables, schema, history;
   int64_t max_tokens = -1;
-  bool json = false;
+  bool json = false, no_speculation = false;
 };
 
 std::string message_json(std::string_view role, std::string_view content) {
@@ -46,10 +47,12 @@ std::string for_stream(int descriptor, std::string_view text) {
 
 class Chat {
  public:
-  Chat(Engine& engine, const ChatSettings& settings, const SamplingFlags& sampling, TerminalReporter& reporter)
+  Chat(Engine& engine, const ChatSettings& settings, const SamplingFlags& sampling, const Speculation& speculation,
+       TerminalReporter& reporter)
       : engine_(engine),
         settings_(settings),
         sampling_(sampling),
+        speculation_(speculation),
         reporter_(reporter),
         template_(engine.model(), engine.tokenizer(), settings.chat_template.value_or("")),
         session_(engine.model(), engine.tokenizer(), engine.decoder()) {}
@@ -64,7 +67,7 @@ class Chat {
     ReplyParser parser(prompt, engine_.tokenizer());
     Reply reply;
     const Turn turn = session_.answer(
-        prompt, static_cast<size_t>(settings_.max_tokens), sampling,
+        prompt, static_cast<size_t>(settings_.max_tokens), sampling, speculation_,
         [&](Token token) { show(parser.push(token), reply); }, interrupted);
     show(parser.finish(), reply);
     if (turn.end != Turn::End::interrupted || turn.answer_tokens > 0) {
@@ -120,24 +123,26 @@ class Chat {
     print(!settings_.json
               ? "\n"
               : fmt::format(R"({{"text":{},"reasoning":{},"stop":"{}","prompt_tokens":{},"cached_tokens":{},)"
-                            R"("answer_tokens":{},"seed":{},"prefill_s":{},"decode_s":{}}})"
+                            R"("answer_tokens":{},"guessed_tokens":{},"accepted_tokens":{},)"
+                            R"("seed":{},"prefill_s":{},"decode_s":{}}})"
                             "\n",
                             quote_json(reply.content), quote_json(reply.reasoning), ends[static_cast<size_t>(turn.end)],
-                            turn.prompt_tokens, turn.cached_tokens, turn.answer_tokens, seed, turn.prefill_seconds,
-                            turn.decode_seconds));
+                            turn.prompt_tokens, turn.cached_tokens, turn.answer_tokens, turn.guesses.made,
+                            turn.guesses.accepted, seed, turn.prefill_seconds, turn.decode_seconds));
     if (turn.end == Turn::End::context_full) {
       reporter_.note(fmt::format("stopped: the context of {} tokens is full; -c raises it", context()));
     }
     if (turn.end == Turn::End::token_limit) reporter_.note("stopped: the answer has as many tokens as -n allows");
     if (turn.end == Turn::End::interrupted) reporter_.note("stopped");
     const double rate = turn.answer_tokens > 1 ? static_cast<double>(turn.answer_tokens - 1) / turn.decode_seconds : 0;
-    reporter_.note(fmt::format("[prompt {} tokens, {} cached; answer {} tokens at {:.1f} tok/s]", turn.prompt_tokens,
-                               turn.cached_tokens, turn.answer_tokens, rate));
+    reporter_.note(fmt::format("[prompt {} tokens, {} cached; answer {} tokens at {:.1f} tok/s{}]", turn.prompt_tokens,
+                               turn.cached_tokens, turn.answer_tokens, rate, describe_guesses(turn.guesses)));
   }
 
   Engine& engine_;
   const ChatSettings& settings_;
   const SamplingFlags& sampling_;
+  Speculation speculation_;
   TerminalReporter& reporter_;
   ChatTemplate template_;
   Session session_;
@@ -189,14 +194,17 @@ void chat_command(Flags& flags, Arguments arguments, TerminalReporter& reporter)
   flags.add("history", "FILE", settings.history, "keep typed lines in this file (default: only until the end)");
   flags.add_engine(request);
   SamplingFlags sampling(flags);
+  add_speculation_flag(flags, settings.no_speculation);
   flags.add("json", settings.json, "print each answer and its figures as a line of JSON");
   if (!flags.parse(arguments)) return;
   validate(sampling.options());
   const std::optional<std::string> only_message = check_and_read(settings);
 
   Engine engine(request, reporter);
+  const SpeculationPlan plan = plan_speculation(engine, settings.no_speculation);
   reporter.show(engine.report());
-  Chat chat(engine, settings, sampling, reporter);
+  reporter.show({plan.line});
+  Chat chat(engine, settings, sampling, plan.speculation, reporter);
   if (only_message) return chat.say(*only_message, [] { return false; });
   LineReader reader(settings.history.value_or(""));
   converse(chat, reader, reporter);

@@ -7,6 +7,7 @@
 #include "runtime/base/units.h"
 #include "runtime/decoder/generation.h"
 #include "scheduler/profile/trace.h"
+#include "scheduler/speculation.h"
 
 namespace hotrow::app {
 
@@ -15,12 +16,13 @@ void run_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) 
   EngineRequest request;
   std::optional<std::string> prompt, file, trace_file;
   int64_t max_tokens = -1;
-  bool json = false;
+  bool json = false, no_speculation = false;
   flags.add("prompt,p", "TEXT", prompt, "the text to continue");
   flags.add("file,f", "FILE", file, "a file that holds it");
   flags.add_number("n-predict,n", max_tokens, -1, 1 << 30, "tokens to generate (default -1: until the text ends)");
   flags.add_engine(request);
   SamplingFlags sampling_flags(flags);
+  add_speculation_flag(flags, no_speculation);
   flags.add("trace", "FILE", trace_file, "write a Chrome trace of the CPU's and the GPU's steps, for Perfetto");
   flags.add("json", json, "print the answer and its figures as JSON, at the end");
   if (!flags.parse(arguments)) return;
@@ -35,17 +37,20 @@ void run_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) 
   }
 
   Engine engine(request, reporter);
+  const SpeculationPlan plan = plan_speculation(engine, no_speculation);
   reporter.show(engine.report());
+  reporter.show({plan.line});
   const std::vector<Token> tokens = engine.tokenizer().encode(text);
   std::string answer;
   const double ready = now_seconds();
-  const Generation result = generate(engine.model(), engine.tokenizer(), engine.decoder(), tokens,
-                                     static_cast<size_t>(max_tokens), sampling, [&](std::string_view piece) {
-                                       if (json)
-                                         answer += piece;
-                                       else
-                                         print(piece);
-                                     });
+  const Generation result =
+      generate(engine.model(), engine.tokenizer(), engine.decoder(), tokens, static_cast<size_t>(max_tokens), sampling,
+               plan.speculation, [&](std::string_view piece) {
+                 if (json)
+                   answer += piece;
+                 else
+                   print(piece);
+               });
   if (!json) print("\n");
   if (trace) trace->publish();
 
@@ -53,16 +58,20 @@ void run_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) 
   const std::string on_gpu =
       traffic.gpu_bytes == 0 ? "" : fmt::format(" ({}% on the gpu)", 100 * traffic.gpu_bytes / traffic.bytes());
   const double prefill_rate = static_cast<double>(tokens.size()) / result.prefill_seconds;
-  const double decode_rate = static_cast<double>(traffic.tokens) / result.decode_seconds;
-  const double gb_per_second = static_cast<double>(traffic.bytes()) / result.decode_seconds / 1e9;
+  const double decode_rate = static_cast<double>(result.decoded_tokens) / result.decode_seconds;
+  // Only a pass without guesses reads as many bytes as it counts.
+  const Guesses& guesses = result.guesses;
+  const bool has_bandwidth = guesses.made == 0 || traffic.bytes() > guesses.bytes;
+  const double gb_per_second =
+      static_cast<double>(traffic.bytes() - guesses.bytes) / (result.decode_seconds - guesses.seconds) / 1e9;
+  const std::string bandwidth = has_bandwidth ? fmt::format(", {:.1f} GB/s{}", gb_per_second, on_gpu) : "";
   if (result.reason == StopReason::context_full) {
     reporter.note(fmt::format("stopped: the context of {} tokens is full; -c raises it", engine.decoder().context()));
   }
   reporter.show(
-      {{"speed",
-        fmt::format("prompt {} tokens at {:.1f} tok/s; answer {} tokens at {:.1f} tok/s, {:.1f} GB/s{}; seed {}",
-                    tokens.size(), prefill_rate, result.tokens.size(), decode_rate, gb_per_second, on_gpu,
-                    sampling.seed)}});
+      {{"speed", fmt::format("prompt {} tokens at {:.1f} tok/s; answer {} tokens at {:.1f} tok/s{}{}; seed {}",
+                             tokens.size(), prefill_rate, result.tokens.size(), decode_rate, bandwidth,
+                             describe_guesses(guesses), sampling.seed)}});
   if (!json) return;
   constexpr const char* reasons[] = {"end_of_text", "token_limit", "context_full"};
   print_json({{"text", answer},
@@ -70,10 +79,12 @@ void run_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) 
               {"prompt_tokens", tokens.size()},
               {"stop", reasons[static_cast<size_t>(result.reason)]},
               {"seed", sampling.seed},
+              {"guessed_tokens", guesses.made},
+              {"accepted_tokens", guesses.accepted},
               {"first_token_s", ready - start + result.prefill_seconds},
               {"prefill_tok_s", prefill_rate},
               {"decode_tok_s", decode_rate},
-              {"decode_gb_s", gb_per_second},
+              {"decode_gb_s", has_bandwidth ? Json(gb_per_second) : Json()},
               {"peak_rss_bytes", cpu::peak_resident_bytes()}});
 }
 

@@ -37,4 +37,10 @@ class SamplingFlags {
   int64_t seed_ = -1;
 };
 
+// For the commands that answer one prompt at a time.
+inline void add_speculation_flag(Flags& flags, bool& off) {
+  flags.add("no-speculation", off,
+            "decode one token in each pass, without guessing the next ones from the text so far");
+}
+
 }  // namespace hotrow::app

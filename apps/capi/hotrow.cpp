@@ -10,7 +10,7 @@
 #include "runtime/chat/reply_parser.h"
 #include "runtime/chat/session.h"
 #include "runtime/text/text_stream.h"
-#include "scheduler/engine.h"
+#include "scheduler/speculation.h"
 
 namespace hotrow {
 namespace {
@@ -125,7 +125,11 @@ struct hotrow_model {
       : reporter_(options),
         engine_(engine_request(name, options), reporter_),
         session_(engine_.model(), tokenizer(), engine_.decoder()) {
-    for (const ReportLine& line : engine_.report()) report_ += fmt::format("{:8} {}\n", line.topic, line.text);
+    const SpeculationPlan plan = plan_speculation(engine_, options.no_speculation);
+    speculation_ = plan.speculation;
+    std::vector<ReportLine> lines = engine_.report();
+    lines.push_back(plan.line);
+    for (const ReportLine& line : lines) report_ += fmt::format("{:8} {}\n", line.topic, line.text);
     if (options.chat_template != nullptr) template_.emplace(engine_.model(), tokenizer(), options.chat_template);
   }
 
@@ -167,8 +171,8 @@ struct hotrow_model {
       stopped = !options.on_text(piece.content.c_str(), piece.content.size(), options.user);
     };
     const Turn turn = session_.answer(
-        prompt, options.max_tokens, sampler_options(options), [&](Token token) { take(parser.push(token)); },
-        [&] { return stopped; });
+        prompt, options.max_tokens, sampler_options(options), speculation_,
+        [&](Token token) { take(parser.push(token)); }, [&] { return stopped; });
     take(parser.finish());
     reply_ = std::move(reply);
     constexpr hotrow_stop stops[] = {HOTROW_STOP_END_OF_TEXT, HOTROW_STOP_TOKEN_LIMIT, HOTROW_STOP_CONTEXT_FULL,
@@ -179,12 +183,15 @@ struct hotrow_model {
             .stop = stops[static_cast<size_t>(turn.end)],
             .prompt_tokens = turn.prompt_tokens,
             .cached_tokens = turn.cached_tokens,
-            .answer_tokens = turn.answer_tokens};
+            .answer_tokens = turn.answer_tokens,
+            .guessed_tokens = turn.guesses.made,
+            .accepted_tokens = turn.guesses.accepted};
   }
 
   CallbackReporter reporter_;
   Engine engine_;
   Session session_;
+  Speculation speculation_;
   std::optional<ChatTemplate> template_;
   std::string report_;
   Reply reply_;

@@ -39,6 +39,7 @@ typedef struct {
   uint64_t vram_budget;      /* in bytes */
   double max_kl;             /* the quality budget to pack to */
   bool exact;                /* run the source weights, with nothing skipped */
+  bool no_speculation;       /* decode one token in each pass, without guessing the next ones */
   const char* chat_template; /* a Jinja file in place of the model's own */
   /* Gets the notices that the command line prints, such as that a model is being packed. The library prints nothing. */
   void (*on_note)(const char* line, void* user);
@@ -92,6 +93,8 @@ typedef struct {
   size_t prompt_tokens;
   size_t cached_tokens; /* the start of the prompt that was in the KV cache from the last call */
   size_t answer_tokens;
+  size_t guessed_tokens;  /* by speculative decoding */
+  size_t accepted_tokens; /* of those */
 } hotrow_answer;
 
 typedef struct {

@@ -38,7 +38,7 @@ std::span<const float> Session::prefill(std::span<const Token> prompt, Turn& tur
 }
 
 Turn Session::answer(const ChatPrompt& prompt, size_t max_tokens, const SamplerOptions& sampling,
-                     FunctionRef<void(Token)> emit, FunctionRef<bool()> interrupted) {
+                     const Speculation& speculation, FunctionRef<void(Token)> emit, FunctionRef<bool()> interrupted) {
   if (prompt.tokens.empty()) throw UsageError("the prompt has no tokens", "give some text");
   if (prompt.tokens.size() > decoder_.context()) {
     throw UsageError(
@@ -54,6 +54,7 @@ Turn Session::answer(const ChatPrompt& prompt, size_t max_tokens, const SamplerO
   Turn turn{.prompt_tokens = prompt.tokens.size()};
   const double start = now_seconds();
   std::span<const float> logits = prefill(prompt.tokens, turn, interrupted);
+  Speculator speculator(decoder_, model_.config.vocabulary, cached_, speculation);
   turn.prefill_seconds = now_seconds() - start;
   const auto run = [&] {
     if (logits.empty()) return Turn::End::interrupted;
@@ -70,12 +71,13 @@ Turn Session::answer(const ChatPrompt& prompt, size_t max_tokens, const SamplerO
       if (++turn.answer_tokens == max_tokens) break;
       if (interrupted()) return Turn::End::interrupted;
       if (cached_.size() == decoder_.context()) return Turn::End::context_full;
-      logits = decoder_.decode(token);
+      logits = speculator.decode(token);
       cached_.push_back(token);
     }
     return Turn::End::token_limit;
   };
   turn.end = run();
+  turn.guesses = speculator.guesses();
   turn.decode_seconds = now_seconds() - start - turn.prefill_seconds;
   return turn;
 }

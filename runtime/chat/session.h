@@ -5,7 +5,7 @@
 #include "runtime/base/function_ref.h"
 #include "runtime/chat/chat_template.h"
 #include "runtime/constraint/constraint.h"
-#include "runtime/decoder/decoder.h"
+#include "runtime/decoder/speculator.h"
 #include "runtime/model/model.h"
 #include "runtime/sampling/sampler.h"
 
@@ -20,6 +20,7 @@ struct Turn {
   size_t answer_tokens = 0;
   double prefill_seconds = 0;
   double decode_seconds = 0;
+  Guesses guesses;
 };
 
 // Answers one prompt after another. What a prompt shares with the last one and its answer stays in the KV cache.
@@ -31,7 +32,7 @@ class Session {
   // Hands each token but the end token to `emit`. `interrupted` is asked between steps, in a long prompt too.
   // A prompt that does not fit the context is a UsageError.
   Turn answer(const ChatPrompt& prompt, size_t max_tokens, const SamplerOptions& sampling,
-              FunctionRef<void(Token)> emit, FunctionRef<bool()> interrupted);
+              const Speculation& speculation, FunctionRef<void(Token)> emit, FunctionRef<bool()> interrupted);
 
  private:
   std::span<const float> prefill(std::span<const Token> prompt, Turn& turn, FunctionRef<bool()> interrupted);

@@ -27,7 +27,8 @@ std::vector<Token> ids_without_tokens(const Tokenizer& tokenizer, size_t vocabul
 }
 
 Generation generate(const Model& model, const Tokenizer& tokenizer, Decoder& decoder, std::span<const Token> prompt,
-                    size_t max_tokens, const SamplerOptions& sampling, FunctionRef<void(std::string_view)> emit) {
+                    size_t max_tokens, const SamplerOptions& sampling, const Speculation& speculation,
+                    FunctionRef<void(std::string_view)> emit) {
   if (prompt.empty()) throw UsageError("the prompt has no tokens", "give some text with -p or -f");
   if (decoder.position() + prompt.size() > decoder.context()) {
     throw Error(fmt::format("the prompt has {} tokens, and the context holds {}", prompt.size(), decoder.context()),
@@ -43,6 +44,7 @@ Generation generate(const Model& model, const Tokenizer& tokenizer, Decoder& dec
   const double start = now_seconds();
   std::span<const float> logits = decoder.prefill(prompt);
   for (const Token token : prompt) sampler.accept(token);
+  Speculator speculator(decoder, model.config.vocabulary, prompt, speculation);
   result.prefill_seconds = now_seconds() - start;
   const Traffic before = decoder.traffic();
   while (result.tokens.size() < max_tokens) {
@@ -55,15 +57,17 @@ Generation generate(const Model& model, const Tokenizer& tokenizer, Decoder& dec
     sampler.accept(token);
     emit(stream.push(token));
     if (result.tokens.size() == max_tokens) break;
-    if (decoder.position() == decoder.context()) {
+    if (speculator.position() == decoder.context()) {
       result.reason = StopReason::context_full;
       break;
     }
-    logits = decoder.decode(token);
+    logits = speculator.decode(token);
+    ++result.decoded_tokens;
   }
   emit(stream.finish());
   result.decode_seconds = now_seconds() - start - result.prefill_seconds;
   result.decode_traffic = decoder.traffic() - before;
+  result.guesses = speculator.guesses();
   return result;
 }
 

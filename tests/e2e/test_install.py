@@ -25,6 +25,7 @@ LoadOptions = structure(
     vram_budget=c_uint64,
     max_kl=c_double,
     exact=c_bool,
+    no_speculation=c_bool,
     chat_template=c_char_p,
     on_note=c_void_p,
     user=c_void_p,
@@ -42,7 +43,15 @@ Options = structure(
     user=c_void_p,
 )
 Answer = structure(
-    text=c_char_p, size=c_size_t, reasoning=c_char_p, stop=c_int, prompt=c_size_t, cached=c_size_t, tokens=c_size_t
+    text=c_char_p,
+    size=c_size_t,
+    reasoning=c_char_p,
+    stop=c_int,
+    prompt=c_size_t,
+    cached=c_size_t,
+    tokens=c_size_t,
+    guessed=c_size_t,
+    accepted=c_size_t,
 )
 
 
@@ -125,6 +134,19 @@ def test_the_library_tokenizes_streams_constrains_and_reports_errors(library, sm
     for prompt, cause in [(None, b"NULL"), (b"a " * 99, b"the context holds 64")]:
         assert library.hotrow_generate(model, prompt, None, None) == 2 and cause in library.hotrow_error_cause()
     library.hotrow_free(model)
+
+
+def test_the_library_guesses_ahead_unless_told_not_to(library, smollm_pack, hotrow):
+    can_guess = hotrow.json("doctor")["cpu"]["isa"] != "scalar"
+    for off in (False, True):
+        model, answer, options = c_void_p(), Answer(), library.hotrow_default_options()
+        loading = LoadOptions(context=128, threads=1, device=1, no_speculation=off)
+        assert library.hotrow_load(smollm_pack["path"].encode(), byref(loading), byref(model)) == 0
+        options.temperature, options.max_tokens = 0, 32
+        assert library.hotrow_generate(model, b" red green blue black" * 12, byref(options), byref(answer)) == 0
+        assert answer.text == b" red green blue black" * 8
+        assert (0 < answer.accepted <= answer.guessed) == (can_guess and not off)
+        library.hotrow_free(model)
 
 
 @pytest.mark.parametrize(
