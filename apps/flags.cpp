@@ -10,6 +10,7 @@
 
 #include "apps/terminal.h"
 #include "runtime/base/error.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
 
 namespace hotrow::app {
@@ -210,16 +211,15 @@ void refuse_to_overwrite(std::string_view flag, const Path& output, const std::v
 
 std::string read_text(const std::string& path) {
   std::string text = read_file(path, 512 * MiB);
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    throw Error(fmt::format("{} is UTF-16 text", path), "save it as UTF-8");
-  }
+  refuse_utf16(text, path);
   return text;
 }
 
 std::string read_prompt(const std::string& path) {
-  const std::string text = read_text(path);
+  const std::string saved = read_text(path);
+  const std::string_view text = without_bom(saved);
   std::string prompt;
-  for (size_t i = text.starts_with("\xEF\xBB\xBF") ? 3 : 0; i < text.size(); ++i) {
+  for (size_t i = 0; i < text.size(); ++i) {
     if (text.compare(i, 2, "\r\n") != 0) prompt += text[i];
   }
   if (prompt.ends_with('\n')) prompt.pop_back();

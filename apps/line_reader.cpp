@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "runtime/base/error.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
 
 namespace hotrow::app {
@@ -102,7 +103,7 @@ std::optional<std::string> LineReader::read_line() {
   while ((byte = std::getchar()) != EOF && byte != '\n') require_message_size((line += static_cast<char>(byte)).size());
   if (std::ferror(stdin) != 0) throw_file_error("read", "the standard input", errno);
   if (byte == EOF && line.empty()) return std::nullopt;
-  if (std::exchange(is_first_line_, false) && line.starts_with("\xEF\xBB\xBF")) line.erase(0, 3);
+  if (std::exchange(is_first_line_, false)) line = std::string(without_bom(line));
   if (line.ends_with('\r')) line.pop_back();
   return line;
 }

@@ -3,7 +3,7 @@
 #include "apps/commands.h"
 #include "apps/profile_page.h"
 #include "runtime/base/json.h"
-#include "runtime/files/gguf.h"
+#include "runtime/base/plain_text.h"
 #include "scheduler/profile/document.h"
 
 namespace hotrow::app {
@@ -170,8 +170,7 @@ void profile_command(Flags& flags, Arguments arguments, TerminalReporter& report
 
   const Study study = run_study(request, reporter);
   if (page) {
-    page->append(
-        bytes_of(profile_page(describe_study_for_page(study).dump(-1, ' ', false, Json::error_handler_t::replace))));
+    page->append(bytes_of(profile_page(dump_json(describe_study_for_page(study)))));
     page->publish();
   }
   const Json document = describe_study(study, rows);

@@ -50,13 +50,6 @@ void TerminalReporter::progress(std::string_view task, uint64_t done, uint64_t t
 
 void TerminalReporter::show(const std::vector<ReportLine>& lines) { note(format_report(lines)); }
 
-std::string format_report(const std::vector<ReportLine>& lines) {
-  std::string text;
-  for (const ReportLine& line : lines)
-    text += fmt::format("{}{:8} {}", text.empty() ? "" : "\n", line.topic, line.text);
-  return text;
-}
-
 void print(std::string_view text) {
   if (text.empty()) return;
   if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
@@ -64,6 +57,6 @@ void print(std::string_view text) {
   }
 }
 
-void print_json(const Json& value) { print(value.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n'); }
+void print_json(const Json& value) { print(dump_json(value) + '\n'); }
 
 }  // namespace hotrow::app

@@ -27,8 +27,6 @@ class TerminalReporter final : public Reporter {
   bool bar_visible_ = false;
 };
 
-std::string format_report(const std::vector<ReportLine>& lines);
-
 // Writes and flushes. A failure, such as a full disk, is an Error.
 void print(std::string_view text);
 void print_json(const nlohmann::json& value);

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <map>
 
+#include "scheduler/packing/rounding_cost.h"
+
 namespace hotrow {
 namespace {
 
@@ -72,15 +74,19 @@ std::string describe_products(const Model& model, std::string_view integers, con
   if (model.exact) {
     text = "dense f32 products";
   } else if (!model.packing) {
-    const std::vector<SourceMatrix::Part> parts = model.source_matrices();
-    const bool quantized =
-        std::any_of(parts.begin(), parts.end(), [](const auto& part) { return !is_float(part.weights.type); });
-    text = fmt::format("{0} dot products to decode, {0} GEMM {1}", quantized ? integers : "f32", batches);
+    text = fmt::format("{0} dot products to decode, {0} GEMM {1}", is_rounded(model) ? integers : "f32", batches);
   }
   return text + (model.largest_rank() > 0 ? ", gathered rows for the predicted neurons" : "");
 }
 
 }  // namespace
+
+std::string format_report(const std::vector<ReportLine>& lines) {
+  std::string text;
+  for (const ReportLine& line : lines)
+    text += fmt::format("{}{:8} {}", text.empty() ? "" : "\n", line.topic, line.text);
+  return text;
+}
 
 HostMemory host_memory(const Model& model, Capacity capacity, size_t batch, const Plan* plan) {
   const ModelConfig& config = model.config;

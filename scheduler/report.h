@@ -13,6 +13,9 @@ struct ReportLine {
   std::string text;
 };
 
+// With no final newline.
+std::string format_report(const std::vector<ReportLine>& lines);
+
 // What the host must allocate, beside the mapped weights.
 struct HostMemory {
   uint64_t cache = 0;

@@ -129,7 +129,7 @@ struct hotrow_model {
     speculation_ = plan.speculation;
     std::vector<ReportLine> lines = engine_.report();
     lines.push_back(plan.line);
-    for (const ReportLine& line : lines) report_ += fmt::format("{:8} {}\n", line.topic, line.text);
+    report_ = format_report(lines) + '\n';
     if (options.chat_template != nullptr) template_.emplace(engine_.model(), tokenizer(), options.chat_template);
   }
 
@@ -140,9 +140,7 @@ struct hotrow_model {
     const Exclusive exclusive(busy_);
     ChatPrompt prompt{.tokens = tokenizer().encode(text)};
     if (options.json_schema != nullptr) prompt.grammar = compile_json_schema(options.json_schema);
-    const auto is_control = [&](Token token) { return tokenizer().is_control(token); };
-    const bool at_start = std::all_of(prompt.tokens.begin(), prompt.tokens.end(), is_control);
-    return answer(prompt, options, PlainText{TextStream(tokenizer(), at_start)});
+    return answer(prompt, options, PlainText{TextStream(tokenizer(), starts_text(tokenizer(), prompt.tokens))});
   }
 
   hotrow_answer chat(std::span<const hotrow_message> messages, const hotrow_options& options) {

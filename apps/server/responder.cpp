@@ -14,15 +14,9 @@ using serving::Ending;
 using serving::Piece;
 using serving::TokenOdds;
 
-std::string dump(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
-
 std::string random_id(std::string_view prefix) {
   std::random_device random;
   return fmt::format("{}-{:08x}{:08x}{:08x}", prefix, random(), random(), random());
-}
-
-size_t count_characters(std::string_view text) {
-  return text.size() - static_cast<size_t>(std::count_if(text.begin(), text.end(), is_continuation_byte));
 }
 
 // A token that is not whole characters is spelled bytes:\xe2\x80, so that no two read alike.
@@ -228,7 +222,7 @@ std::string Responder::add(const Piece& piece) {
   const auto write = [&](const Piece& part) {
     if (part.empty()) return std::string();
     const bool plain = style_.dialect == Dialect::powerinfer;
-    return event(dump(plain ? powerinfer_result(part) : envelope(Json::array({choice(part)}), false)));
+    return event(dump_json(plain ? powerinfer_result(part) : envelope(Json::array({choice(part)}), false)));
   };
   // The ending has an event of its own: some clients read no text from the one that has it.
   const std::string text = write({piece.answer, piece.reply, piece.odds});
@@ -237,27 +231,29 @@ std::string Responder::add(const Piece& piece) {
 
 std::string Responder::finish() {
   if (style_.dialect == Dialect::powerinfer)
-    return style_.stream ? "" : dump(powerinfer_result(answers_.front().whole));
+    return style_.stream ? "" : dump_json(powerinfer_result(answers_.front().whole));
   Json choices = Json::array();
-  if (style_.stream) return (style_.stream_usage ? event(dump(envelope(choices, true))) : "") + event("[DONE]");
+  if (style_.stream) return (style_.stream_usage ? event(dump_json(envelope(choices, true))) : "") + event("[DONE]");
   for (const Progress& progress : answers_) choices.push_back(choice(progress.whole));
-  return dump(envelope(std::move(choices), true));
+  return dump_json(envelope(std::move(choices), true));
 }
 
 std::string error_body(const http::Refusal& refusal) {
   const auto or_null = [](const std::string& text) { return text.empty() ? Json() : Json(text); };
   const char* client_error = refusal.status == 429 ? "rate_limit_error" : "invalid_request_error";
-  return dump({{"error",
-                {{"message", refusal.what()},
-                 {"type", refusal.status >= 500 ? "server_error" : client_error},
-                 {"param", or_null(refusal.parameter)},
-                 {"code", or_null(refusal.code)}}}});
+  return dump_json({{"error",
+                     {{"message", refusal.what()},
+                      {"type", refusal.status >= 500 ? "server_error" : client_error},
+                      {"param", or_null(refusal.parameter)},
+                      {"code", or_null(refusal.code)}}}});
 }
 
-std::string model_body(const std::string& name, std::time_t created) { return dump(describe_model(name, created)); }
+std::string model_body(const std::string& name, std::time_t created) {
+  return dump_json(describe_model(name, created));
+}
 
 std::string model_list_body(const std::string& name, std::time_t created) {
-  return dump({{"object", "list"}, {"data", Json::array({describe_model(name, created)})}});
+  return dump_json({{"object", "list"}, {"data", Json::array({describe_model(name, created)})}});
 }
 
 std::string event(std::string_view json) { return fmt::format("data: {}\n\n", json); }

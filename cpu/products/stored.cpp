@@ -10,8 +10,6 @@
 namespace hotrow::cpu {
 namespace {
 
-// A panel costs about as much as this many tokens by dot products, however few of its lanes are in use.
-constexpr size_t least_gemm_uses = 9;
 // A chunk of this many unpacked rows and one register block's panels fit the L1 cache together.
 constexpr size_t gemm_rows = 64;
 constexpr size_t dot_rows = 16;  // a cache line of outputs

@@ -8,6 +8,9 @@
 
 namespace hotrow::cpu {
 
+// A panel costs about as much as this many tokens by dot products, however few of its lanes are in use.
+constexpr size_t least_gemm_uses = 9;
+
 // Products with weights as their source stores them. Quantised rows meet int8 inputs: a few tokens dot each row as it
 // streams by, and many go through a GEMM. Float rows, and all rows if `exact`, are multiplied in float.
 class StoredProducts {

@@ -12,6 +12,9 @@
 
 namespace hotrow::gpu {
 
+// Up to here, reading stored rows again from the L2 cache beats a GEMM whose tile is nearly empty.
+constexpr size_t most_dot_tokens = 8;
+
 // Why the kernels cannot run this model, if they cannot.
 std::optional<std::string> missing_kernel(const Model& model);
 

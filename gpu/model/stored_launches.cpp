@@ -5,12 +5,7 @@
 #include "gpu/model/launcher.h"
 
 namespace hotrow::gpu {
-namespace {
-
-// Up to here, reading the rows again from the L2 cache beats a GEMM whose tile is nearly empty.
-constexpr size_t most_dot_tokens = 8;
-
-}  // namespace
+namespace {}  // namespace
 
 PreparedInput Launcher::prepare(const Input& input, size_t rows) {
   const PreparedInput out{work_.input_groups, work_.input_floats, narrow(divide_up(input.width, group_inputs)),

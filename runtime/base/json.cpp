@@ -31,6 +31,8 @@ Json parse_json(std::string_view text, std::string_view origin, std::string_view
   }
 }
 
+std::string dump_json(const Json& value) { return value.dump(-1, ' ', false, Json::error_handler_t::replace); }
+
 void throw_json_error(const Json::exception& error, std::string_view origin, std::string_view fix) {
   std::string_view detail = error.what();
   detail.remove_prefix(detail.find(' ') + 1);  // the library's "[json.exception...]" tag

@@ -14,6 +14,9 @@ constexpr int max_json_depth = 64;  // deeper nesting is refused
 // Parses `text`, which may start with a BOM. `origin` names it in errors, and `fix` is their advice.
 Json parse_json(std::string_view text, std::string_view origin, std::string_view fix);
 
+// On one line. Invalid UTF-8, which names from files may hold, becomes U+FFFD.
+std::string dump_json(const Json& value);
+
 [[noreturn]] void throw_json_error(const Json::exception& error, std::string_view origin, std::string_view fix);
 
 // Returns `read(document)`. A missing key or a value of the wrong type becomes an Error that names `origin`.

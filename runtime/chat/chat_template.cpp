@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "runtime/base/error.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
 #include "runtime/chat/jinja/template.h"
 #include "runtime/chat/prompt_encoder.h"
@@ -30,9 +31,7 @@ bool has(std::string_view text, std::string_view part) { return text.find(part) 
 class Dialect {
  public:
   Dialect(std::string_view source, const std::string& origin, const TemplateSource& documents)
-      : source_(source.substr(source.starts_with("\xEF\xBB\xBF") ? 3 : 0)),
-        template_(source_, origin),
-        special_tokens_(documents.special_tokens) {
+      : source_(without_bom(source)), template_(source_, origin), special_tokens_(documents.special_tokens) {
     const std::string with_system = probe(system_probe, ""), plain = probe(plain_probe, "");
     const std::string with_tools = probe(plain_probe, probe_tools), with_call = probe(call_probe, probe_tools);
     traits_.shows_system = has(with_system, "probe_system");

@@ -7,8 +7,8 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/hash.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
-#include "runtime/files/safetensors.h"
 
 namespace hotrow {
 namespace {

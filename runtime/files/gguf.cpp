@@ -9,8 +9,8 @@
 #include <set>
 
 #include "runtime/base/error.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
-#include "runtime/files/safetensors.h"
 
 namespace hotrow {
 namespace {
@@ -79,14 +79,6 @@ class GgufHeader::Cursor {
 };
 
 bool is_gguf(Bytes content) { return text_of(content).starts_with("GGUF") || text_of(content).starts_with("PWRI"); }
-
-std::string printable(std::string_view text) {
-  constexpr size_t limit = 80;
-  std::string safe(text.substr(0, limit));
-  std::replace_if(
-      safe.begin(), safe.end(), [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
-  return text.size() > limit ? safe + "..." : safe;
-}
 
 GgufHeader::GgufHeader(Bytes content, std::string origin) : origin_(std::move(origin)) {
   refuse_lfs_pointer(content, origin_);

@@ -63,7 +63,4 @@ class GgufHeader {
   std::vector<Tensor> tensors_;
 };
 
-// Text from a file, made safe and short enough for a message.
-std::string printable(std::string_view text);
-
 }  // namespace hotrow

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "runtime/base/json.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/model/config.h"
 
 namespace hotrow {

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "runtime/base/json.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/files/gguf_config.h"
 #include "runtime/files/weight_loader.h"
 #include "runtime/text/gguf_tokenizer.h"
@@ -61,9 +62,7 @@ std::vector<Path> find_parts(const Path& path) { return parts_of(path, {MappedFi
 
 // What a folder's small files would say.
 void describe_text(const GgufHeader& header, Model& model) {
-  const auto add = [&](const char* name, const Json& json) {
-    model.documents[name] = model.own(json.dump(-1, ' ', false, Json::error_handler_t::replace));
-  };
+  const auto add = [&](const char* name, const Json& json) { model.documents[name] = model.own(dump_json(json)); };
   const std::vector<std::string_view> tokens = header.texts("tokenizer.ggml.tokens");
   Json markers = Json::object();
   for (const std::string marker : {"bos_token", "eos_token"}) {

@@ -5,16 +5,14 @@
 #include <algorithm>
 
 #include "runtime/base/error.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
-#include "runtime/files/gguf.h"
 #include "runtime/files/tensor_names.h"
 #include "runtime/files/weight_loader.h"
 #include "runtime/model/documents.h"
 
 namespace hotrow {
 namespace {
-
-constexpr size_t max_document_bytes = 256 * MiB;
 
 Bytes map_into(Model& model, const Path& path) {
   return model.files.emplace_back(std::make_shared<MappedFile>(path))->bytes();
@@ -87,12 +85,16 @@ std::string folder_name(const Path& folder) {
 
 }  // namespace
 
+std::vector<const char*> folder_document_names(bool has_tokenizer_json) {
+  std::vector<const char*> names = {"config.json",           "generation_config.json",  "tokenizer.json",
+                                    "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"};
+  if (!has_tokenizer_json) names.insert(names.end(), {"vocab.json", "merges.txt"});
+  return names;
+}
+
 Model open_folder_documents(const Path& folder) {
   Model model{.name = folder_name(folder), .path = folder};
-  for (const char* name : {"config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
-                           "special_tokens_map.json", "chat_template.jinja", "vocab.json", "merges.txt"}) {
-    const bool superseded = name == std::string_view("vocab.json") || name == std::string_view("merges.txt");
-    if (superseded && model.documents.contains("tokenizer.json")) continue;
+  for (const char* name : folder_document_names(exists(folder / "tokenizer.json"))) {
     const Path path = folder / name;
     if (!exists(path)) continue;
     const Bytes content = map_into(model, path);

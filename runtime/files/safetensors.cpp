@@ -8,8 +8,8 @@
 #include <set>
 
 #include "runtime/base/json.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
-#include "runtime/files/gguf.h"
 
 namespace hotrow {
 namespace {
@@ -33,12 +33,6 @@ void require_natural_numbers(const Json& entry, const char* key, std::string_vie
 }
 
 }  // namespace
-
-void refuse_lfs_pointer(Bytes content, const std::string& origin) {
-  if (!text_of(content).starts_with("version https://git-lfs")) return;
-  throw Error(fmt::format("{} is a Git LFS pointer, not the file itself", origin),
-              "run `git lfs pull` in that repository");
-}
 
 StoredTensors parse_safetensors(Bytes content, const std::string& origin) {
   refuse_lfs_pointer(content, origin);

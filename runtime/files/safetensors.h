@@ -23,7 +23,4 @@ StoredTensors parse_safetensors(Bytes content, const std::string& origin);
 // The file names in a model.safetensors.index.json, each once.
 std::vector<std::string> parse_shard_index(std::string_view json, const std::string& origin);
 
-// Throws if `content` is the short text that git leaves in place of a large file.
-void refuse_lfs_pointer(Bytes content, const std::string& origin);
-
 }  // namespace hotrow

@@ -7,8 +7,8 @@
 #include <numeric>
 
 #include "runtime/base/error.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
-#include "runtime/files/gguf.h"
 
 namespace hotrow {
 namespace {

@@ -11,9 +11,8 @@
 #include <memory>
 
 #include "runtime/base/error.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
-#include "runtime/files/gguf.h"
-#include "runtime/files/safetensors.h"
 #include "runtime/weights/scalar.h"
 
 namespace hotrow {

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "runtime/base/json.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/files/safetensors.h"
 #include "runtime/hub/names.h"
 

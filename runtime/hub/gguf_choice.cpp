@@ -6,6 +6,7 @@
 #include <map>
 
 #include "runtime/base/error.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/text/pattern.h"
 
 namespace hotrow::hub {

@@ -5,7 +5,9 @@
 #include <vector>
 
 #include "runtime/base/error.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
+#include "runtime/files/model_folder.h"
 #include "runtime/hub/cache.h"
 #include "runtime/hub/client.h"
 #include "runtime/hub/gguf_choice.h"
@@ -16,21 +18,10 @@ namespace {
 
 constexpr const char* config_file = "config.json";
 constexpr const char* tokenizer_file = "tokenizer.json";
-constexpr const char* small_files[] = {
-    config_file,          "generation_config.json", tokenizer_file, "tokenizer_config.json", "special_tokens_map.json",
-    "chat_template.jinja"};
-constexpr const char* vocabulary_files[] = {"vocab.json", "merges.txt"};  // in place of the tokenizer file
 constexpr const char* weights_file = "model.safetensors";
 constexpr const char* index_file = "model.safetensors.index.json";
 
-constexpr uint64_t small_file_limit = 256 * MiB;
 constexpr uint64_t weight_file_limit = 4096 * GiB;
-
-std::vector<const char*> small_file_names(bool has_tokenizer_file) {
-  std::vector<const char*> names(std::begin(small_files), std::end(small_files));
-  if (!has_tokenizer_file) names.insert(names.end(), std::begin(vocabulary_files), std::end(vocabulary_files));
-  return names;
-}
 
 bool has_safetensors(const Listing& listing) { return listing.contains(weights_file) || listing.contains(index_file); }
 
@@ -75,7 +66,7 @@ std::optional<Path> find_cached_gguf(const Snapshot& snapshot, const ModelName& 
 // The first file that the snapshot needs, or may need, and lacks. Nothing if it is complete.
 std::optional<std::string> first_missing_file(const Snapshot& snapshot, bool with_weights) {
   if (!snapshot.has(config_file)) return config_file;
-  for (const char* name : small_file_names(snapshot.has(tokenizer_file))) {
+  for (const char* name : folder_document_names(snapshot.has(tokenizer_file))) {
     if (!snapshot.has(name) && !snapshot.is_known_absent(name)) return name;
   }
   if (!with_weights || snapshot.has(weights_file)) return std::nullopt;
@@ -125,9 +116,9 @@ class Download {
   }
 
   void fetch_small_files() {
-    for (const char* name : small_file_names(listing_.contains(tokenizer_file))) {
+    for (const char* name : folder_document_names(listing_.contains(tokenizer_file))) {
       if (listing_.contains(name)) {
-        fetch(listed(name, small_file_limit));
+        fetch(listed(name, max_document_bytes));
       } else {
         snapshot_.record_absent(name);
       }
@@ -137,7 +128,7 @@ class Download {
   // Fetches the index, if there is one.
   std::vector<RemoteFile> find_weight_files() {
     if (listing_.contains(weights_file)) return {listed(weights_file, weight_file_limit)};
-    fetch(listed(index_file, small_file_limit));
+    fetch(listed(index_file, max_document_bytes));
     std::vector<RemoteFile> shards;
     for (const std::string& name : read_shard_names(snapshot_.folder() / index_file)) {
       shards.push_back(listed(name, weight_file_limit));

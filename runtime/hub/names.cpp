@@ -57,12 +57,4 @@ bool is_plain_path(std::string_view text) {
   return is_plain_file_name(text);
 }
 
-std::string printable(std::string_view text) {
-  constexpr size_t longest = 100;
-  std::string shown(text.substr(0, longest));
-  std::replace_if(
-      shown.begin(), shown.end(), [](char c) { return c < ' ' || c > '~'; }, '?');
-  return shown;
-}
-
 }  // namespace hotrow::hub

@@ -27,7 +27,4 @@ bool is_plain_file_name(std::string_view text);
 // Plain file names joined by slashes.
 bool is_plain_path(std::string_view text);
 
-// A server's text, cut short and without control characters, for a message.
-std::string printable(std::string_view text);
-
 }  // namespace hotrow::hub

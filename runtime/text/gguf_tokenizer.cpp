@@ -6,6 +6,7 @@
 #include <cmath>
 #include <set>
 
+#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
 #include "runtime/text/split_rules.h"
 #include "runtime/text/utf8.h"

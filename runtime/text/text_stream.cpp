@@ -39,6 +39,10 @@ std::string TextStream::push(Token token) {
 
 std::string TextStream::finish() { return std::exchange(partial_, {}).empty() ? "" : replacement_character; }
 
+bool starts_text(const Tokenizer& tokenizer, std::span<const Token> prompt) {
+  return std::all_of(prompt.begin(), prompt.end(), [&](Token token) { return tokenizer.is_control(token); });
+}
+
 std::string StopFilter::push(std::string_view text) {
   held_ += text;
   size_t end = held_.size();

@@ -25,6 +25,9 @@ class TextStream {
   std::string partial_;  // the start of a character, up to 3 bytes
 };
 
+// Whether what follows `prompt` is the start of a text, for TextStream's `at_start`.
+bool starts_text(const Tokenizer& tokenizer, std::span<const Token> prompt);
+
 // Ends a text before the first of some strings. What may be the start of one is held back.
 class StopFilter {
  public:

@@ -7,8 +7,7 @@
 namespace hotrow {
 namespace {
 
-constexpr size_t max_depth = 64;
-constexpr size_t max_document_bytes = 1 * GiB;  // StringList has 32-bit offsets
+constexpr size_t max_tokenizer_bytes = 1 * GiB;  // StringList has 32-bit offsets
 
 [[noreturn]] void fail(const std::string& problem) { throw Error(problem, damaged_tokenizer_fix); }
 
@@ -86,7 +85,7 @@ class DocumentBuilder {
   }
 
   bool open(Json container) {
-    if (open_.size() == max_depth) fail(fmt::format("JSON is nested more than {} levels deep", max_depth));
+    if (open_.size() == max_json_depth) fail(fmt::format("JSON is nested more than {} levels deep", max_json_depth));
     Json& value = next_value() = std::move(container);
     if (open_.size() == 1) in_model_ = key_ == "model" && value.is_object();
     if (open_.size() == 2 && in_model_) {
@@ -114,7 +113,8 @@ class DocumentBuilder {
 }  // namespace
 
 TokenizerDocument::TokenizerDocument(std::string_view text) {
-  if (text.size() > max_document_bytes) fail(fmt::format("{} is too large for a tokenizer", format_bytes(text.size())));
+  if (text.size() > max_tokenizer_bytes)
+    fail(fmt::format("{} is too large for a tokenizer", format_bytes(text.size())));
   DocumentBuilder builder(*this);
   Json::sax_parse(text, &builder);
 }

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "runtime/base/plain_text.h"
 #include "runtime/text/pipeline.h"
 #include "runtime/text/split_rules.h"
 #include "runtime/text/tokenizer.h"
@@ -240,7 +241,7 @@ Vocabulary read_vocabulary_file(const Json& ids_by_spelling) {
 
 std::vector<Bpe::Merge> read_merges_file(std::string_view content, const Vocabulary& vocabulary) {
   if (valid_utf8_length(content) < content.size()) throw Error("it is not UTF-8", damaged_tokenizer_fix);
-  if (constexpr std::string_view bom = "\uFEFF"; content.starts_with(bom)) content.remove_prefix(bom.size());
+  content = without_bom(content);
   StringList parts;
   while (!content.empty()) {
     std::string_view line = content.substr(0, content.find('\n'));

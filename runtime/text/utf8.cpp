@@ -2,6 +2,8 @@
 
 #include <utf8proc.h>
 
+#include <algorithm>
+
 namespace hotrow {
 
 Character first_character(std::string_view text) {
@@ -28,6 +30,10 @@ size_t valid_utf8_length(std::string_view text) {
   size_t length = 0;
   while (const size_t size = first_character(text.substr(length)).size) length += size;
   return length;
+}
+
+size_t count_characters(std::string_view text) {
+  return text.size() - static_cast<size_t>(std::count_if(text.begin(), text.end(), is_continuation_byte));
 }
 
 }  // namespace hotrow

@@ -17,6 +17,8 @@ void append_character(std::string& text, char32_t code);
 // The length of the longest prefix that is valid UTF-8.
 size_t valid_utf8_length(std::string_view text);
 
+size_t count_characters(std::string_view text);
+
 constexpr bool is_continuation_byte(char byte) { return (byte & 0xC0) == 0x80; }
 
 }  // namespace hotrow

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/products/dense.h"
+#include "predictor/calibration.h"
 #include "runtime/base/units.h"
 #include "scheduler/measure/comparison.h"
 #include "scheduler/profile/watched_steps.h"
@@ -20,11 +21,6 @@ constexpr size_t timed_weights = 400'000'000;
 constexpr size_t longest_timed_history = 512;
 constexpr size_t warm_up_passes = 3, least_passes = 9, most_passes = 41;
 constexpr double timing_seconds = 0.3;
-
-double median(std::vector<double> values) {
-  std::nth_element(values.begin(), values.begin() + values.size() / 2, values.end());
-  return values[values.size() / 2];
-}
 
 std::vector<double> settings_of(const Model& model) {
   if (!model.packing) return {-1, -0.5, 0, 0.5, 1};
@@ -142,7 +138,7 @@ void measure_cpu_rates(cpu::Team& team, const Model& model, std::span<const Toke
     steps.run({std::span(text).subspan(first, std::min(batch_tokens, position - first)), first}, layers);
   }
   const Buffer<float> logits(model.config.vocabulary);
-  std::array<std::vector<double>, kinds> results;
+  std::array<std::vector<float>, kinds> results;
   const double end = now_seconds() + timing_seconds;
   for (size_t pass = 0; position + pass < text.size(); ++pass) {
     if (results[other].size() >= least_passes && now_seconds() > end) break;

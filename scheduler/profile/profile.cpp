@@ -6,7 +6,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/hash.h"
-#include "runtime/files/gguf.h"
+#include "runtime/base/plain_text.h"
 #include "scheduler/pack_cache.h"
 
 namespace hotrow {

@@ -11,6 +11,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/ordered_json.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
 #include "runtime/chat/chat_template.h"
 #include "runtime/text/builtin_text.h"
@@ -25,7 +26,7 @@ constexpr size_t text_window = 512;  // tokens; longer ones would cost time in a
 constexpr size_t piece_bytes = 16 * KiB;
 constexpr size_t max_line_bytes = 16 * MiB;
 constexpr size_t max_loose_bytes = 256 * KiB;  // of a conversation that has a line for each message
-constexpr std::string_view bom = "\xEF\xBB\xBF", blank = " \t\n";
+constexpr std::string_view blank = " \t\n";
 constexpr auto line_forms =
     R"(give each line as {"messages": [...]}, a list of messages, one {"role": ..., "content": ...}, or {"text": ...})";
 
@@ -33,11 +34,9 @@ constexpr auto line_forms =
 class TextFile {
  public:
   explicit TextFile(const Path& path) : file_(path, O_RDONLY) {
-    const std::string_view start = peek(bom.size());
-    if (start.starts_with("\xFF\xFE") || start.starts_with("\xFE\xFF")) {
-      throw Error(fmt::format("{} is UTF-16 text", path.string()), "save it as UTF-8");
-    }
-    if (start.starts_with(bom)) taken_ = bom.size();
+    const std::string_view start = peek(utf8_bom.size());
+    refuse_utf16(start, path);
+    taken_ = start.size() - without_bom(start).size();
   }
 
   size_t line() const { return line_; }
@@ -193,8 +192,7 @@ class JsonLines {
       if (size > max_line_bytes) {
         refuse(number, fmt::format("it is longer than the limit of {}", format_bytes(max_line_bytes)), line_forms);
       }
-      std::string_view line = file.take(size);
-      if (line.starts_with(bom)) line.remove_prefix(bom.size());  // files that were joined
+      const std::string_view line = without_bom(file.take(size));  // files that were joined
       if (line.find_first_not_of(blank) != line.npos) add_record(parse(line, number), number);
     }
     end_loose_messages();

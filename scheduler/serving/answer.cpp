@@ -16,10 +16,6 @@ Sampler sampler_for(const Lexicon& lexicon, const Job& job, size_t index) {
   return {options, lexicon.size, std::move(banned)};
 }
 
-bool starts_text(const Tokenizer& tokenizer, std::span<const Token> prompt) {
-  return std::all_of(prompt.begin(), prompt.end(), [&](Token token) { return tokenizer.is_control(token); });
-}
-
 float log_total(std::span<const float> logits) {
   const float peak = *std::max_element(logits.begin(), logits.end());
   double total = 0;

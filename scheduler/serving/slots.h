@@ -3,14 +3,15 @@
 #include <span>
 #include <vector>
 
+#include "cpu/products/stored.h"
+#include "gpu/model/launcher.h"
 #include "runtime/decoder/backend.h"
 #include "scheduler/serving/job.h"
 
 namespace hotrow::serving {
 
-// Smaller batches take the kernels of decoding (least_gemm_uses in cpu/products/stored.cpp), which round differently,
-// so a prompt is never cut finer than this.
-constexpr size_t min_prefill = 9;
+// Smaller batches take the kernels of decoding, which round differently, so a prompt is never cut finer than this.
+constexpr size_t min_prefill = std::max(cpu::least_gemm_uses, gpu::most_dot_tokens + 1);
 
 // How many of the prompt's first tokens `cached` could stand in for.
 size_t reusable_length(std::span<const Token> cached, std::span<const Token> prompt);

@@ -35,7 +35,7 @@ bool is_space(char32_t code) {
 
 size_t count_characters(std::string_view text) {
   spend_on_bytes(8 * text.size());
-  return text.size() - std::count_if(text.begin(), text.end(), is_continuation_byte);
+  return hotrow::count_characters(text);
 }
 
 size_t find(std::string_view text, std::string_view part, size_t from) {
