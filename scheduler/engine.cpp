@@ -47,9 +47,7 @@ Engine::Engine(const EngineRequest& request, Reporter& reporter)
 
 void Engine::trace_into(Trace& trace) {
   if (SplitBackend* split = devices_.split()) {
-    const std::string& name = devices_.gpu_facts().name;
-    trace.name_lane(Trace::Lane::gpu,
-                    fmt::format("GPU: {}{}", name, name == "Stand-in GPU" ? " (simulated times)" : ""));
+    trace.name_lane(Trace::Lane::gpu, "GPU: " + devices_.gpu_facts().name);
     split->trace_into(trace);
   }
   traced_ = std::make_unique<TracedBackend>(*backend_, trace);

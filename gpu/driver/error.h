@@ -19,7 +19,6 @@ class DriverError : public Error {
   const std::string& call() const { return call_; }
   int code() const { return code_; }
   std::string_view name() const { return code_name(code_); }
-  bool sticky() const { return code::is_sticky(code_); }
 
  private:
   std::string call_;

@@ -43,7 +43,6 @@ void require_card_for(GemmRequest::Kind kind, const DeviceFacts& facts) {
 
 PrefillPath choose_prefill_path(Context& context, const Model& model, const GemmRequest& request, Reporter& reporter) {
   const DeviceFacts& facts = context.facts();
-  require_card_for(request.kind, facts);
   PrefillPath path;
   if (facts.sm < kernel_for(Number::int8, true).least_sm) {
     path.reason = "this card has no int8 tensor cores";

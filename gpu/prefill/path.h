@@ -47,9 +47,10 @@ struct PrefillPath {
   bool streams() const { return streams_from != SIZE_MAX; }
 };
 
-// Refuses a kind that the card lacks, with an Error.
+// Refuses a kind that the card lacks, with an Error. It needs no model, so it can come before a download.
 void require_card_for(GemmRequest::Kind kind, const DeviceFacts& facts);
-// A kind that was asked for and cannot be had is an Error. Otherwise `reason` says why it is what it is.
+// The request has passed require_card_for(). A kind that was asked for and cannot be had for another cause is an
+// Error. Otherwise `reason` says why the path is what it is.
 PrefillPath choose_prefill_path(Context& context, const Model& model, const GemmRequest& request, Reporter& reporter);
 
 // "int8 by int8 on tensor cores, through cuBLASLt 13.0.0"

@@ -132,8 +132,6 @@ struct ChatTemplate::State {
 ChatTemplate::ChatTemplate(const Model& model, const Tokenizer& tokenizer, const Path& file)
     : state_(std::make_shared<State>(read_dialects(model, file), tokenizer)) {}
 
-bool ChatTemplate::exists_in(const Model& model) { return !find_template(model.documents, model.path).usual.empty(); }
-
 ChatPrompt ChatTemplate::prepare(const ChatRequest& request) const {
   const Conversation conversation(request);
   const Dialect& dialect = conversation.tools().empty() ? state_->dialects.front() : state_->dialects.back();

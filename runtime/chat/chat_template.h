@@ -44,8 +44,6 @@ class ChatTemplate {
   // `tokenizer` must outlive it.
   ChatTemplate(const Model& model, const Tokenizer& tokenizer, const Path& file = {});
 
-  static bool exists_in(const Model& model);
-
   // The prompt for the assistant's next turn, with the ids that transformers gives, except that text from the request
   // never becomes a control token. A template that knows no tools is told of them in the system message.
   // A malformed request, one that the template rejects, and a schema that cannot be enforced are UsageErrors.

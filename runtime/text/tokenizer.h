@@ -20,8 +20,6 @@ struct EncodeOptions {
 // Turns text into the ids that the tokenizers library gives, and ids into bytes. Safe to share between threads.
 class Tokenizer {
  public:
-  using EncodeOptions = hotrow::EncodeOptions;
-
   // `origin` names the document in errors. A step that is not implemented is refused by name.
   static Tokenizer from_json(std::string_view tokenizer_json, std::string_view origin);
   // From the files of a folder that has no tokenizer.json, which `origin` names. The last may be empty.

@@ -317,5 +317,5 @@ def test_a_trace_shows_the_gpu_and_the_waits_for_it(shared_hotrow, gpu, tmp_path
         traced = shared_hotrow.json(*run, "--vram-budget", budget, "--trace", tmp_path / "t.json", env=gpu)
         assert traced["tokens"] == shared_hotrow.json(*run, "--vram-budget", budget, env=gpu)["tokens"]
         lanes = lanes_of(tmp_path / "t.json")
-        assert any(span["name"] == step and span["dur"] > 0 for span in lanes["GPU: Stand-in GPU (simulated times)"])
+        assert any(span["name"] == step and span["dur"] > 0 for span in lanes["GPU: Simulated GPU"])
         assert "wait for the GPU" in [span["name"] for span in lanes["CPU"]]

@@ -93,7 +93,7 @@ int cuDeviceGet(int* device, int ordinal) {
 
 int cuDeviceGetName(char* name, int size, int device) {
   return device_call("cuDeviceGetName", device, [&](State&) {
-    std::snprintf(name, size, "Stand-in GPU");
+    std::snprintf(name, size, "Simulated GPU");
     return code::success;
   });
 }

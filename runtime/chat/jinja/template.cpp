@@ -25,7 +25,7 @@ namespace {
 using Kind = Node::Kind;
 
 constexpr size_t max_source_bytes = 1 * MiB;
-constexpr size_t max_open_nodes = 600;  // of nodes: a macro that calls itself takes about eight for each call
+constexpr size_t max_open_nodes = 600;  // a macro that calls itself takes about eight for each call
 constexpr size_t max_range = 100'000;
 constexpr std::string_view functions[] = {"dict", "namespace", "raise_exception", "range", "strftime_now"};
 
