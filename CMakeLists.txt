@@ -33,7 +33,7 @@ pkg_check_modules(RuntimeLibraries REQUIRED IMPORTED_TARGET libcurl libcrypto li
 pkg_check_modules(Hwloc REQUIRED IMPORTED_TARGET hwloc)
 pkg_check_modules(Edit REQUIRED IMPORTED_TARGET libedit)
 
-# One library for each folder. Linking only downwards keeps includes pointing down (docs/architecture.md).
+# One library for each folder. Each links only those below it (docs/architecture.md).
 function(hotrow_folder name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
   add_library(hotrow_${name} STATIC ${sources})

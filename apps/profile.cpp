@@ -4,7 +4,7 @@
 #include "apps/profile_page.h"
 #include "runtime/base/json.h"
 #include "runtime/base/plain_text.h"
-#include "scheduler/profile/document.h"
+#include "scheduler/study/document.h"
 
 namespace hotrow::app {
 namespace {

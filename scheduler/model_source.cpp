@@ -3,8 +3,8 @@
 #include <fmt/core.h>
 
 #include "runtime/base/error.h"
+#include "runtime/base/gguf_header.h"
 #include "runtime/base/units.h"
-#include "runtime/files/gguf.h"
 #include "runtime/files/gguf_model.h"
 #include "runtime/files/model_folder.h"
 #include "runtime/files/packed_file.h"

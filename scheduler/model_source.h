@@ -2,20 +2,9 @@
 
 #include "cpu/team.h"
 #include "runtime/text/tokenizer.h"
-#include "scheduler/packing/packer.h"
+#include "scheduler/model_request.h"
 
 namespace hotrow {
-
-struct ModelRequest {
-  std::string model;       // a folder, a GGUF or .hotrow file, or a Hub name
-  bool exact = false;      // the source's weights, not a pack
-  bool refresh = false;    // ask the Hub for a newer revision
-  bool keep_pages = true;  // leave a pack mapped in after checking it; not if much of it goes to a GPU
-  std::string activation;  // for a GGUF file, in place of its architecture's
-  bool must_pack = false;  // a GGUF file too, which otherwise runs as it is unless `pack` has a target
-  PackOptions pack;
-  Path pack_target;  // where to pack; empty for the cache
-};
 
 // Downloads and packs as needed. `check` sees the config before any such long step, and may throw.
 Model open_model(cpu::Team& team, const ModelRequest& request, FunctionRef<void(const ModelConfig&)> check,

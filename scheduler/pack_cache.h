@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/files/container.h"
-#include "scheduler/model_source.h"
+#include "scheduler/model_request.h"
 
 // Packs that are made on first use of a folder, kept in the user's cache under the source's fingerprint.
 namespace hotrow {

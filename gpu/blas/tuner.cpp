@@ -8,7 +8,7 @@
 #include <random>
 
 #include "gpu/driver/memory.h"
-#include "gpu/model/uploader.h"
+#include "gpu/driver/uploader.h"
 #include "runtime/base/error.h"
 #include "runtime/weights/fp8.h"
 #include "runtime/weights/scalar.h"

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "gpu/driver/arena.h"
 #include "gpu/kernels/stored.h"
-#include "gpu/model/arena.h"
 
 namespace hotrow::gpu::footprint {
 namespace {

@@ -5,7 +5,6 @@
 #include "gpu/model/launcher.h"
 
 namespace hotrow::gpu {
-namespace {}  // namespace
 
 PreparedInput Launcher::prepare(const Input& input, size_t rows) {
   const PreparedInput out{work_.input_groups, work_.input_floats, narrow(divide_up(input.width, group_inputs)),

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "gpu/model/arena.h"
+#include "gpu/driver/arena.h"
 #include "gpu/model/footprint.h"
 #include "predictor/selection.h"
 #include "runtime/weights/codes.h"

@@ -2,9 +2,9 @@
 
 #include <vector>
 
+#include "gpu/driver/uploader.h"
 #include "gpu/kernels/head.h"
 #include "gpu/kernels/stored.h"
-#include "gpu/model/uploader.h"
 #include "predictor/placement.h"
 
 namespace hotrow::gpu {

@@ -1,9 +1,9 @@
 #pragma once
 
+#include "gpu/driver/arena.h"
 #include "gpu/kernels/head.h"
 #include "gpu/kernels/products.h"
 #include "gpu/kernels/stored.h"
-#include "gpu/model/arena.h"
 #include "runtime/model/model.h"
 
 // The activations of the largest batch: on the card, and in pinned host memory.

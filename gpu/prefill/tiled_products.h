@@ -3,7 +3,7 @@
 #include <map>
 
 #include "gpu/blas/tuner.h"
-#include "gpu/model/arena.h"
+#include "gpu/driver/arena.h"
 #include "gpu/prefill/path.h"
 #include "gpu/prefill/streamer.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/files/gguf.h"
+#include "runtime/base/gguf_header.h"
 #include "runtime/files/tensor_store.h"
 
 namespace hotrow {

@@ -9,6 +9,7 @@
 #include "runtime/base/plain_text.h"
 #include "runtime/files/gguf_config.h"
 #include "runtime/files/weight_loader.h"
+#include "runtime/model/documents.h"
 #include "runtime/text/gguf_tokenizer.h"
 
 namespace hotrow {

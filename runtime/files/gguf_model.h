@@ -1,13 +1,10 @@
 #pragma once
 
-#include "runtime/files/gguf.h"
+#include "runtime/base/gguf_header.h"
 #include "runtime/files/tensor_store.h"
 #include "runtime/model/model.h"
 
 namespace hotrow {
-
-// The document that holds a GGUF file's header, and so its tokenizer.
-constexpr auto gguf_document = "header.gguf";
 
 // Checks each tensor's type, and that it lies within `content`.
 void add_gguf_tensors(const GgufHeader& header, Bytes content, StoredTensors& tensors);

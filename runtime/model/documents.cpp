@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include "runtime/base/error.h"
-#include "runtime/files/gguf_model.h"
 #include "runtime/text/gguf_tokenizer.h"
 
 namespace hotrow {

@@ -3,6 +3,9 @@
 #include "runtime/model/model.h"
 #include "runtime/text/tokenizer.h"
 
+// The document that holds a GGUF file's header, and so its tokenizer.
+constexpr auto gguf_document = "header.gguf";
+
 // What a model's documents describe. A missing document is an Error.
 namespace hotrow {
 

@@ -1,7 +1,7 @@
 #pragma once
 
+#include "runtime/base/gguf_header.h"
 #include "runtime/base/reporter.h"
-#include "runtime/files/gguf.h"
 #include "runtime/text/tokenizer.h"
 
 namespace hotrow {

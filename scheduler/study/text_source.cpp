@@ -1,4 +1,4 @@
-#include "scheduler/profile/text_source.h"
+#include "scheduler/study/text_source.h"
 
 #include <fcntl.h>
 #include <fmt/ranges.h>

@@ -1,4 +1,4 @@
-#include "scheduler/profile/sketch.h"
+#include "scheduler/study/sketch.h"
 
 #include <fmt/core.h>
 #include <sys/mman.h>
@@ -16,7 +16,7 @@
 #include "runtime/files/packed_file.h"
 #include "runtime/files/weight_loader.h"
 #include "runtime/model/documents.h"
-#include "scheduler/profile/measure.h"
+#include "scheduler/study/measure.h"
 
 namespace hotrow {
 namespace {

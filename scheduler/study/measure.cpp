@@ -1,4 +1,4 @@
-#include "scheduler/profile/measure.h"
+#include "scheduler/study/measure.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "runtime/files/gguf.h"
+#include "runtime/base/gguf_header.h"
 
 #include <fmt/core.h>
 

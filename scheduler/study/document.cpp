@@ -1,4 +1,4 @@
-#include "scheduler/profile/document.h"
+#include "scheduler/study/document.h"
 
 #include <fmt/core.h>
 

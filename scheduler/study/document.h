@@ -2,7 +2,7 @@
 
 #include <nlohmann/json_fwd.hpp>
 
-#include "scheduler/profile/study.h"
+#include "scheduler/study/study.h"
 
 // A study as JSON (docs/profile.md). It holds none of the user's text and no paths, so that it can be posted.
 namespace hotrow {

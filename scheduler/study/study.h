@@ -1,9 +1,9 @@
 #pragma once
 
 #include "scheduler/engine.h"
-#include "scheduler/profile/cards.h"
-#include "scheduler/profile/measure.h"
-#include "scheduler/profile/text_source.h"
+#include "scheduler/study/cards.h"
+#include "scheduler/study/measure.h"
+#include "scheduler/study/text_source.h"
 
 // Everything that `hotrow profile` finds out: it measures, saves and plans.
 namespace hotrow {

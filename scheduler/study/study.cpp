@@ -1,4 +1,4 @@
-#include "scheduler/profile/study.h"
+#include "scheduler/study/study.h"
 
 #include <fmt/core.h>
 
@@ -11,7 +11,7 @@
 #include "runtime/model/documents.h"
 #include "runtime/text/builtin_text.h"
 #include "scheduler/neuron_counts.h"
-#include "scheduler/profile/sketch.h"
+#include "scheduler/study/sketch.h"
 
 namespace hotrow {
 namespace {

@@ -1,4 +1,4 @@
-#include "gpu/model/uploader.h"
+#include "gpu/driver/uploader.h"
 
 #include <algorithm>
 #include <cstring>
