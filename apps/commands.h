@@ -2,6 +2,7 @@
 
 #include "apps/flags.h"
 #include "apps/terminal.h"
+#include "apps/user_files.h"
 
 // Each command declares its flags, parses `arguments`, and throws if it fails.
 namespace hotrow::app {

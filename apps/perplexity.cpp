@@ -47,6 +47,8 @@ void perplexity_command(Flags& flags, Arguments arguments, TerminalReporter& rep
   const std::string text = read_text(*file);
   std::optional<PendingFile> logits;
   if (logits_path) {
+    refuse_to_overwrite("--save-logits", *logits_path,
+                        {*file, request.model.model, reference_model.value_or(""), request.profile});
     logits.emplace(*logits_path);
     options.on_logits = [&](std::span<const float> values) { logits->append(std::as_bytes(values)); };
   }

@@ -85,3 +85,13 @@ def test_a_bad_text_file_is_refused(hotrow, tiny_packed, tmp_path):
     assert "UTF-16" in hotrow.error("run", "-m", tiny_packed, "-f", path)
     path.write_text("hello")
     assert "fewer than one chunk" in hotrow.error("perplexity", "-m", tiny_packed, "-f", path)
+
+
+@pytest.mark.parametrize("name", ["text.txt", "model.safetensors", "chat_template.jinja"])
+def test_saved_logits_replace_neither_the_text_nor_the_model(hotrow, own_llama, name):
+    (own_llama / "text.txt").write_text("Some text to score. " * 20)
+    (own_llama / "chat_template.jinja").write_text("{{ messages }}")
+    before = (own_llama / name).read_bytes()
+    flags = ["--exact", "-c", 8, "-f", own_llama / "text.txt", "--save-logits", own_llama / name]
+    assert "would overwrite" in hotrow.error("perplexity", "-m", own_llama, *flags, status=2)
+    assert (own_llama / name).read_bytes() == before
