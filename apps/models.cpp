@@ -26,7 +26,8 @@ bool is_named(const CacheEntry& entry, std::string name) {
   if (path.extension() == ".hotrow" || path.extension() == ".work" || path.extension() == ".tmp") {
     return weakly_canonical(path.has_parent_path() ? path : pack_cache_folder() / path) == weakly_canonical(entry.path);
   }
-  return strcasecmp(path.filename().c_str(), entry.model.c_str()) == 0;
+  const Path model = path.extension() == ".gguf" ? path.stem() : path.filename();
+  return strcasecmp(model.c_str(), entry.model.c_str()) == 0;
 }
 
 void print_entries(const std::vector<CacheEntry>& entries, bool json, bool removed) {

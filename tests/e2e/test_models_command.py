@@ -43,5 +43,8 @@ def test_lists_and_removes_only_what_packing_made(hotrow, tiny_llama):
     assert states() == {other: "ready", pack: "ready"}
     hotrow("models", "--remove", "Owner/Tiny Llama/")
     assert states() == {other: "ready"}
+    hotrow("models", "--remove", "somewhere/other.gguf")
+    assert states() == {}
+    other.write_text("damaged")
     hotrow("models", "--remove", other.name)
     assert states() == {} and all(path.read_text() == "keep" for path in strangers) and tiny_llama.exists()
