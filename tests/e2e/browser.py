@@ -1,17 +1,22 @@
-"""Drives Debian's Chromium through the DevTools protocol, over a pipe."""
+"""Drives Chromium or Google Chrome through the DevTools protocol, over a pipe."""
 
 import base64
 import json
 import os
 import select
+import shutil
 import subprocess
 from pathlib import Path
 
 from cli import TIMEOUT
 
+# A snap has a /tmp of its own, so it would not see the pages.
+FOUND = filter(None, map(shutil.which, ["chromium", "google-chrome"]))
+PROGRAM = next((path for path in FOUND if not path.startswith("/snap/")), None)
+
 # Chromium reads commands from descriptor 3 and answers on 4. Its sandbox does not start as root, or in most containers.
 COMMAND = (
-    'exec chromium --headless --no-sandbox --disable-gpu --disable-dev-shm-usage --remote-debugging-pipe "$@" '
+    'exec "$0" --headless --no-sandbox --disable-gpu --disable-dev-shm-usage --remote-debugging-pipe "$@" '
     "--no-first-run --disable-background-networking --disable-component-update --no-proxy-server "
     "'--host-resolver-rules=MAP * ~NOTFOUND' 3<&0 4>&1 </dev/null >/dev/null 2>&1"
 )
@@ -19,7 +24,7 @@ COMMAND = (
 
 class Browser:
     def __init__(self, folder: Path):
-        command = ["sh", "-c", COMMAND, "chromium", f"--user-data-dir={folder}"]
+        command = ["sh", "-c", COMMAND, PROGRAM, f"--user-data-dir={folder}"]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self.unread, self.events, self.calls, self.session = b"", [], 0, {}
         target = self.call("Target.createTarget", url="about:blank")
@@ -34,7 +39,7 @@ class Browser:
         while b"\0" not in self.unread:
             assert select.select([self.process.stdout], [], [], TIMEOUT)[0], "Chromium does not answer"
             more = os.read(self.process.stdout.fileno(), 1 << 20)
-            assert more, "Chromium has exited, or is not installed"
+            assert more, "Chromium has exited"
             self.unread += more
         text, self.unread = self.unread.split(b"\0", 1)
         message = json.loads(text)

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from browser import Browser
+from browser import PROGRAM, Browser
 from gguf_conversion import convert
 from gguf_files import Type
 from powerinfer_files import Reference, make_powerinfer, save_powerinfer
@@ -80,6 +80,8 @@ def relu(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser(tmp_path_factory):
+    if PROGRAM is None:
+        pytest.skip("needs Chromium or Google Chrome, not as a snap")
     browser = Browser(tmp_path_factory.mktemp("chromium"))
     yield browser
     browser.close()
