@@ -36,14 +36,6 @@ void for_each_split(size_t context, Check check) {
   }
 }
 
-// [tokens, vocabulary]
-std::vector<float> logits_of(const Model& model, Backend& backend, std::span<const Token> tokens, Reading reading,
-                             size_t batch_size = SIZE_MAX) {
-  std::vector<float> logits(tokens.size() * model.config.vocabulary);
-  Decoder(model.config, backend).feed(tokens, reading, logits, batch_size);
-  return logits;
-}
-
 double divergence(const Model& model, std::span<const float> reference, std::span<const float> actual) {
   return compare_logits(test_team(), reference, actual, model.config.vocabulary).mean_kl();
 }
@@ -63,13 +55,15 @@ TEST_CASE("running freely, a split is as close to the source as the CPU is, and 
     const Model source = open_model_folder(packed.source());
     const std::vector<Token> tokens = random_tokens(count, source.config.vocabulary, 2);
     cpu::Device exact(test_team(), source, count, count), cpu(test_team(), packed.model, count, count);
-    const std::vector<float> reference = logits_of(source, exact, tokens, Reading::selected);
+    const std::vector<float> reference = logits_of(source, exact, tokens, {{Reading::selected}});
     for (const auto& [reading, batch_size] : {std::pair(Reading::every_row, count),
                                               {Reading::selected, count},
                                               {Reading::selected, 4},
                                               {Reading::selected, 1}}) {
-      const double cpus_kl = divergence(source, reference, logits_of(source, cpu, tokens, reading, batch_size));
-      const double kl = divergence(source, reference, logits_of(source, split, tokens, reading, batch_size));
+      const double cpus_kl =
+          divergence(source, reference, logits_of(source, cpu, tokens, {{reading, SIZE_MAX, batch_size}}));
+      const double kl =
+          divergence(source, reference, logits_of(source, split, tokens, {{reading, SIZE_MAX, batch_size}}));
       CHECK(kl < 1.5 * cpus_kl + 0.002);
     }
     CHECK(split.traffic().layer_bytes == doctest::Approx(cpu.traffic().layer_bytes).epsilon(0.02));
@@ -106,7 +100,7 @@ TEST_CASE("experts move during a run, which still matches the CPU and repeats ex
   for (const uint64_t seed : {1, 2}) {
     const auto gpu = open_gpu({.sm_count = 4, .seed = seed});
     SplitBackend split(*gpu, test_team(), model, placement);
-    runs.push_back(logits_of(model, split, tokens, Reading::selected, 1));
+    runs.push_back(logits_of(model, split, tokens, {{Reading::selected, SIZE_MAX, 1}}));
     const size_t moved = split.experts_moved();
     CHECK(moved > 0);
     if (seed == 1) continue;

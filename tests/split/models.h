@@ -5,6 +5,7 @@
 
 #include "cpu/machine/isa.h"
 #include "gpu/prefill/tiled_products.h"
+#include "runtime/decoder/decoder.h"
 #include "runtime/files/gguf_model.h"
 #include "scheduler/measure/comparison.h"
 #include "tests/standin/control.h"
@@ -70,6 +71,27 @@ inline const std::deque<Model>& stored_models() {
       {all});
   add("neurons.gguf", {.layers = 3, .width = 96, .neurons = 700, .head_size = 16, .biases = true}, {all, 32});
   return models;
+}
+
+// How the next tokens are fed.
+struct Feed {
+  Reading reading;
+  size_t tokens = SIZE_MAX;  // at most
+  size_t batch_size = SIZE_MAX;
+};
+
+// [tokens, vocabulary]
+inline std::vector<float> logits_of(const Model& model, Backend& backend, std::span<const Token> tokens,
+                                    const std::vector<Feed>& feeds) {
+  const size_t size = model.config.vocabulary;
+  std::vector<float> logits(tokens.size() * size);
+  Decoder decoder(model.config, backend);
+  for (const Feed& feed : feeds) {
+    const size_t done = decoder.position(), count = std::min(feed.tokens, tokens.size() - done);
+    decoder.feed(tokens.subspan(done, count), feed.reading, std::span(logits).subspan(done * size, count * size),
+                 feed.batch_size);
+  }
+  return logits;
 }
 
 // The middle one of the tokens' KLs: rounding may send a token to another expert, or tip a neuron's score.

@@ -16,14 +16,9 @@ namespace {
 using gpu::GemmRequest;
 
 // A prompt, and one more token that reads what the prompt left in the KV cache.
-std::vector<float> logits_of(const Model& model, Backend& backend, size_t count) {
-  const size_t size = model.config.vocabulary;
-  const std::vector<Token> tokens = random_tokens(count, size, 1);
-  std::vector<float> logits(count * size);
-  Decoder decoder(model.config, backend);
-  decoder.feed(std::span(tokens).first(count - 1), Reading::every_row, std::span(logits).first((count - 1) * size));
-  decoder.feed(std::span(tokens).last(1), Reading::every_row, std::span(logits).last(size));
-  return logits;
+std::vector<float> prompt_logits(const Model& model, Backend& backend, size_t count) {
+  return logits_of(model, backend, random_tokens(count, model.config.vocabulary, 1),
+                   {{Reading::every_row, count - 1}, {Reading::every_row}});
 }
 
 // As if it had been packed for a budget that gave this λ. The default is that of a real default pack.
@@ -65,8 +60,8 @@ TEST_CASE(
     Model source = model->packing ? open_model_folder(model->path.parent_path() / "source") : *model;
     source.exact = true;
     cpu::Device exact(test_team(), source, count, count), cpu(test_team(), *model, count, count);
-    const std::vector<float> expected = logits_of(source, exact, count);
-    const double cpus_kl = median_divergence(source, expected, logits_of(*model, cpu, count));
+    const std::vector<float> expected = prompt_logits(source, exact, count);
+    const double cpus_kl = median_divergence(source, expected, prompt_logits(*model, cpu, count));
     for (const gpu::TileKernel& kernel : gpu::tile_kernels) {
       for (const bool streams : {false, true}) {
         const auto context = open_gpu({.sm = 90, .sm_count = 2});
@@ -76,7 +71,7 @@ TEST_CASE(
         if (streams) path.streams_from = 4;
         if (!kernel.library && !model->packing) path.kernel.reset();  // stored rows are then multiplied as they are
         SplitBackend split(*context, test_team(), *model, random_placement(*model, count, ++seed), std::move(path));
-        const std::vector<float> actual = logits_of(*model, split, count);
+        const std::vector<float> actual = prompt_logits(*model, split, count);
         CHECK(median_divergence(*model, expected, actual, 0.2 + 5 * cpus_kl) <
               2 * cpus_kl + 3e-4 + 15 * kernel.added_error);
         const size_t last = model->config.vocabulary;
@@ -157,10 +152,10 @@ TEST_CASE("a product that cuBLASLt fails is named, and the CPU finishes the prom
   standin::control().inject("cublasLtMatmul", gpu::code::launch_failed, 3);
   Notes notes;
   Devices devices({.probe = probe_options(), .gemm = {.algorithm_cache = folder.path() / "cache"}}, false);
-  const std::vector<float> actual = logits_of(model, devices.load(model, {40}, machine, test_team(), notes), 40);
+  const std::vector<float> actual = prompt_logits(model, devices.load(model, {40}, machine, test_team(), notes), 40);
   CHECK(contains(notes.text, "cublasLtMatmul failed"));
   cpu::Device cpu(test_team(), model, 40, 40);
-  CHECK(median_divergence(model, logits_of(model, cpu, 40), actual) < 1e-6);
+  CHECK(median_divergence(model, prompt_logits(model, cpu, 40), actual) < 1e-6);
   CHECK(standin::control().counters().live_handles == 0);
 }
 

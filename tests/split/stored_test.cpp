@@ -16,15 +16,8 @@ namespace hotrow::test {
 namespace {
 
 // A prompt through the GEMM, a few tokens together, then one at a time.
-std::vector<float> logits_of(const Model& model, Backend& backend, std::span<const Token> tokens) {
-  const size_t size = model.config.vocabulary;
-  std::vector<float> logits(tokens.size() * size);
-  Decoder decoder(model.config, backend);
-  decoder.feed(tokens.first(11), Reading::every_row, std::span(logits).first(11 * size));
-  decoder.feed(tokens.subspan(11, 3), Reading::selected, std::span(logits).subspan(11 * size, 3 * size));
-  decoder.feed(tokens.subspan(14), Reading::selected, std::span(logits).subspan(14 * size), 1);
-  return logits;
-}
+const std::vector<Feed> every_kernel = {
+    {Reading::every_row, 11}, {Reading::selected, 3}, {Reading::selected, SIZE_MAX, 1}};
 
 uint64_t anonymous_bytes() {
   std::ifstream maps("/proc/self/smaps");
@@ -44,7 +37,7 @@ TEST_CASE("decoding with stored weights gives the CPU's logits, however the mode
   for (const Model& model : stored_models()) {
     const std::vector<Token> tokens = random_tokens(count, model.config.vocabulary, 1);
     cpu::Device cpu(test_team(), model, count, count);
-    const std::vector<float> expected = logits_of(model, cpu, tokens);
+    const std::vector<float> expected = logits_of(model, cpu, tokens, every_kernel);
     std::vector<Placement> placements = {place_share(model, count, 0.4), place_share(model, count, 1)};
     for (unsigned seed = 1; seed <= 3; ++seed) placements.push_back(random_placement(model, count, seed));
     for (Placement& placement : placements) {
@@ -52,7 +45,7 @@ TEST_CASE("decoding with stored weights gives the CPU's logits, however the mode
       placement.max_batch = count;
       const auto gpu = open_gpu(small_card);
       SplitBackend split(*gpu, test_team(), model, placement);
-      const std::vector<float> actual = logits_of(model, split, tokens);
+      const std::vector<float> actual = logits_of(model, split, tokens, every_kernel);
       CHECK(median_divergence(model, expected, actual) < 5e-4);
       const size_t decoded = 4 * model.config.vocabulary;
       CHECK(median_divergence(model, std::span(expected).last(decoded), std::span(actual).last(decoded)) < 2e-3);
