@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <boost/algorithm/string/case_conv.hpp>
 #include <boost/algorithm/string/predicate.hpp>
 #include <boost/algorithm/string/trim.hpp>
 #include <boost/program_options.hpp>
@@ -137,7 +138,7 @@ void Flags::add_engine(EngineRequest& request) {
 void Flags::add_machine(EngineRequest& request) {
   add_number("threads,t", request.machine.threads, 1, 1024, "default: one for each performance core");
   add(
-      "isa", "NAME", [&request](const std::string& text) { request.machine.isa = text; },
+      "isa", "NAME", [&request](const std::string& text) { request.machine.isa = boost::to_lower_copy(text); },
       "auto (default), scalar, avx2 or avx512");
   add(
       "device", "NAME", [&request](const std::string& text) { request.devices.kind = parse_device(text); },

@@ -69,7 +69,7 @@ def test_perplexity_scores_the_second_half_of_each_chunk(hotrow, tiny_packed, ti
 
 
 def test_bench_reports_speeds_and_memory(hotrow, tiny_packed):
-    command = ("bench", "-m", tiny_packed, "-p", 40, "-n", 10, "-t", 1, "--isa", "scalar")
+    command = ("bench", "-m", tiny_packed, "-p", 40, "-n", 10, "-t", 1, "--isa", "Scalar")
     fields = hotrow.json(*command)
     for name in ["prefill_tok_s", "decode_tok_s", "decode_gb_s", "stream_gb_s", "peak_rss_bytes"]:
         assert fields[name] > 0
