@@ -5,7 +5,7 @@
 
 namespace hotrow::gpu {
 
-// score_experts has the grid [experts, tokens]. choose_experts has a block for each token.
+// score_experts has the grid [experts, tokens]. choose_experts_by_rank has a block for each token.
 struct RouterArgs {
   Input input;
   const uint8_t* weights;  // [experts, width]

@@ -4,7 +4,9 @@ import json
 import os
 import re
 import resource
+import signal
 import subprocess
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,6 +67,13 @@ class Hotrow:
         result = self(*arguments, status=status, **options)
         assert result.stdout == ""
         return result.stderr
+
+    def kill_once_written(self, path: Path, *arguments) -> None:
+        with self.start(*arguments) as process:
+            while process.poll() is None and not path.exists():
+                time.sleep(0.001)
+            process.kill()
+        assert process.returncode == -signal.SIGKILL
 
     def least_budget(self, model) -> int:
         """The bytes of VRAM that the stand-in needs for the model, as the refusal of a smaller budget gives them."""

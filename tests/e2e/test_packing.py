@@ -4,8 +4,6 @@ import json
 import math
 import os
 import shutil
-import signal
-import time
 from pathlib import Path
 
 import pytest
@@ -82,11 +80,8 @@ def test_a_killed_pack_resumes_to_the_same_file(hotrow, tmp_path):
     command = ("pack", "-m", model, "--bits", 8, "-o")
     whole, resumed = tmp_path / "whole.hotrow", tmp_path / "resumed.hotrow"
     hotrow(*command, whole)
-    with hotrow.start(*command, resumed) as process:
-        while process.poll() is None and not (tmp_path / "resumed.hotrow.work" / "checkpoint").exists():
-            time.sleep(0.001)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL and not resumed.exists()
+    hotrow.kill_once_written(tmp_path / "resumed.hotrow.work" / "checkpoint", *command, resumed)
+    assert not resumed.exists()
     assert "resuming" in hotrow(*command, resumed).stderr
     assert resumed.read_bytes() == whole.read_bytes()
     assert sorted(tmp_path.iterdir()) == [model, resumed, whole]

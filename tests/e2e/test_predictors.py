@@ -1,8 +1,6 @@
 """Neuron predictors that `hotrow pack` fits to ReLU models."""
 
-import signal
 import struct
-import time
 
 import gguf
 import numpy as np
@@ -113,10 +111,7 @@ def test_a_pack_killed_while_fitting_resumes_to_the_same_file(hotrow, tmp_path):
     command = ("pack", "-m", save(relu_model("opt", [True] * 3), tmp_path / "model"), "--bits", 8, "-o")
     whole, resumed = tmp_path / "whole.hotrow", tmp_path / "resumed.hotrow"
     hotrow(*command, whole)
-    with hotrow.start(*command, resumed) as process:
-        while process.poll() is None and not (tmp_path / "resumed.hotrow.work" / "neurons-0").exists():
-            time.sleep(0.001)
-        process.kill()
-    assert process.returncode == -signal.SIGKILL and not resumed.exists()
+    hotrow.kill_once_written(tmp_path / "resumed.hotrow.work" / "neurons-0", *command, resumed)
+    assert not resumed.exists()
     assert "resuming" in hotrow(*command, resumed).stderr
     assert resumed.read_bytes() == whole.read_bytes() and "0/neurons" in sections_of(whole)
