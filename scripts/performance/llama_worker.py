@@ -1,0 +1,99 @@
+"""One job for llama.cpp, in a process of its own so that the peak memory is its own. JSON comes in and goes out.
+
+It uses the low-level calls, so that Python's sampling and copying are not timed.
+"""
+
+import contextlib
+import ctypes
+import json
+import re
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+
+from .results import CHUNK, DECODE_TOKENS, DEEP_TOKENS, DEPTH, PREFILL_TOKENS, SCORED
+
+
+def peak_bytes() -> int:
+    return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
+
+
+def token_array(tokens: list[int]) -> Any:
+    return (llama_cpp.llama_token * len(tokens))(*tokens)
+
+
+class Worker:
+    def __init__(self, gguf: str, threads: int, context: int) -> None:
+        self.python_bytes = peak_bytes()  # not counted against llama.cpp
+        # A mapped file would count twice, beside its repacked copy.
+        self.model = llama_cpp.Llama(
+            gguf,
+            n_ctx=context,
+            n_batch=CHUNK,
+            n_threads=threads,
+            n_threads_batch=threads,
+            flash_attn=True,
+            use_mmap=False,
+            verbose=False,
+        )
+
+    def _rewind(self, depth: int) -> None:
+        if not llama_cpp.llama_memory_seq_rm(llama_cpp.llama_get_memory(self.model.ctx), 0, depth, -1):
+            sys.exit("llama.cpp could not cut its cache back")
+
+    def _feed(self, tokens: list[int], all_logits_from: int | None = None) -> None:
+        ids = token_array(tokens)  # must outlive the batch, which borrows it
+        batch = llama_cpp.llama_batch_get_one(ids, len(tokens))
+        if all_logits_from is not None:
+            batch.logits = (ctypes.c_int8 * len(tokens))(*(i >= all_logits_from for i in range(len(tokens))))
+        if llama_cpp.llama_decode(self.model.ctx, batch) != 0:
+            sys.exit("llama_decode failed")
+        llama_cpp.llama_synchronize(self.model.ctx)
+
+    def _rate(self, tokens: list[int], batch: int, depth: int = 0) -> float:
+        self._rewind(depth)
+        start = time.perf_counter()
+        for first in range(0, len(tokens), batch):
+            self._feed(tokens[first : first + batch])
+        return len(tokens) / (time.perf_counter() - start)
+
+    def time_round(self, tokens: list[int]) -> dict[str, float]:
+        self._rate(tokens[:32], 32)  # the warm-up that `hotrow bench` takes too
+        self._rate(tokens[:4], 1)
+        return {
+            "prefill": self._rate(tokens[:PREFILL_TOKENS], PREFILL_TOKENS),
+            "decode": self._rate(tokens[:DECODE_TOKENS], 1),
+            "peak_bytes": peak_bytes() - self.python_bytes,
+        }
+
+    def save_context(self, tokens: list[int], path: str) -> None:
+        self._rate(tokens[:DEPTH], CHUNK)
+        if not llama_cpp.llama_state_seq_save_file(self.model.ctx, path.encode(), 0, token_array(tokens), DEPTH):
+            sys.exit(f"llama.cpp could not write {path}")
+
+    def time_deep(self, tokens: list[int], path: str, rounds: int) -> list[float]:
+        saved, count = token_array([0] * DEPTH), ctypes.c_size_t()
+        read = llama_cpp.llama_state_seq_load_file(self.model.ctx, path.encode(), 0, saved, DEPTH, ctypes.byref(count))
+        if not read or saved[: count.value] != tokens[:DEPTH]:
+            sys.exit(f"{path} does not hold this context\n  fix: delete it")
+        self._rate(tokens[DEPTH : DEPTH + 4], 1, DEPTH)
+        return [self._rate(tokens[DEPTH : DEPTH + DEEP_TOKENS], 1, DEPTH) for _ in range(rounds)]
+
+    def save_logits(self, chunks: list[list[int]], path: str) -> None:
+        with open(path, "wb") as file:
+            for chunk in chunks:
+                self._rewind(0)
+                self._feed(chunk, all_logits_from=CHUNK // 2)
+                for position in range(CHUNK // 2, CHUNK // 2 + SCORED):
+                    row = llama_cpp.llama_get_logits_ith(self.model.ctx, position)
+                    file.write(ctypes.string_at(row, 4 * self.model.n_vocab()))
+
+
+if __name__ == "__main__":
+    job = json.load(sys.stdin)
+    worker = Worker(**job["load"])
+    with contextlib.closing(worker.model):
+        print(json.dumps(getattr(worker, job["name"])(**job["arguments"])))
