@@ -74,15 +74,15 @@ class Goal:
         return [self.setting, self.column.title, over, bound, *map(self._outcome, models)]
 
     def _outcome(self, results: Results) -> str:
-        def figure(program: str, setting: str) -> float | None:
-            return self.column.value(row) if (row := results.find(program, setting)) else None
-
-        ours, theirs = figure(HOTROW, self.setting), figure(self.peer, self.peer_setting) if self.peer else 1
+        row, peer = results.find(HOTROW, self.setting), results.find(self.peer or "", self.peer_setting)
+        ours = self.column.value(row) if row else None
+        theirs = 1 if self.peer is None else self.column.value(peer) if peer else None
         if ours is None or not theirs:
             return "not measured"
         value = ours / theirs
         text = f"{value:.2f}" if self.peer else f"{value:.{self.column.digits}f}"
-        return verdict(text, value >= self.bound if self.column.more_is_better else value <= self.bound)
+        met = value >= self.bound if self.column.more_is_better else value <= self.bound
+        return verdict(text, met) + (" (its output is wrong)" if peer and peer.wrong else "")
 
 
 GOALS = (
@@ -136,6 +136,9 @@ def model_section(results: Results) -> Iterator[str]:
         notes.append(f"The pack of {SAME_SIZE} is `{same_size.pack_flags}`.")
     if any(not row.kl for row in results.rows):
         notes.append("KL was not measured with `--isa avx2`, and the peers beside that row use AVX-512.")
+    if wrong := [row.name for row in results.rows if row.wrong]:
+        notes.append(f"""**These give wrong output on this model**, so they are not plotted, and their speeds are only
+            a guide: {"; ".join(wrong)}.""")
     if results.failures:
         notes.append(f"**These failed:** {'; '.join(results.failures)}.")
     yield paragraph(" ".join(notes))

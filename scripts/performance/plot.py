@@ -59,7 +59,7 @@ def place_label(axes: Any, row: Row, taken: list[Any]) -> None:
 
 
 def draw_panel(axes: Any, results: Results) -> None:
-    rows = sorted((row for row in results.rows if row.kl), key=point_of)
+    rows = sorted((row for row in results.rows if row.kl and not row.wrong), key=point_of)
     lines = []
     for program, (colour, marker) in STYLES.items():
         if not (own := [row for row in rows if row.program == program]):

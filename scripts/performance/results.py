@@ -45,6 +45,11 @@ class Row:
     def name(self) -> str:
         return f"{self.program}, {self.setting}"
 
+    @property
+    def wrong(self) -> bool:
+        """Its KL is beyond what rounding costs: the program does not compute this model."""
+        return self.kl.get("prose", 0) > 2
+
 
 @dataclass
 class Results:
