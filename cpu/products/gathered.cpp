@@ -9,8 +9,17 @@ namespace hotrow::cpu {
 namespace {
 
 // Rows are sorted from hot to cold, so parts take turns at this many to get even shares.
-constexpr size_t turn_rows = 64;
+size_t turn_rows(size_t parts) { return parts <= 2 ? 128 : 64; }
 constexpr size_t min_strip_bytes = 2 * KiB;
+
+// Gathering would wait for each of these lines in turn.
+void prefetch(const RowInputs& rows) {
+  for (size_t row = 0; row < rows.count; row += 64 / sizeof(BFloat)) {
+    __builtin_prefetch(rows.input + row);
+    __builtin_prefetch(rows.mean + row);
+    __builtin_prefetch(rows.scale + row);
+  }
+}
 
 // Fills the last group with rows that add nothing and cost no new read.
 void pad_to_group(SharedRowList& shared) {
@@ -45,6 +54,7 @@ GatheredProducts::GatheredProducts(Team& team, const ProductLimits& limits)
     : team_(team),
       list_size_(2 * (limits.inputs + group_rows) + list_slack),
       sums_(most_sums(team.threads(), limits), limits.length),
+      zeros_(limits.length),
       unfinished_(limits.uses_per_token) {
   first_uses_.reserve(limits.products + 1);
   for (size_t thread = 0; thread < team.threads(); ++thread) {
@@ -54,7 +64,7 @@ GatheredProducts::GatheredProducts(Team& team, const ProductLimits& limits)
 }
 
 GatheredProducts::Division GatheredProducts::divide(size_t tasks, const PackedMatrix& matrix) {
-  size_t strips = std::clamp<size_t>(matrix.row_bytes() / min_strip_bytes, 1, tasks);
+  size_t strips = std::clamp<size_t>(matrix.row_bytes() / min_strip_bytes, 1, divide_up(tasks, 2));
   while (tasks % strips != 0) --strips;
   return {strips, tasks / strips};
 }
@@ -69,7 +79,10 @@ GatheredProducts::Selection GatheredProducts::select(const Product& product, flo
                                                      Scratch& scratch) const {
   const Kernels& kernels = team_.kernels();
   const PackedMatrix& matrix = product.packed();
-  const size_t uses = product.uses.size(), rows = matrix.rows(), turn = parts == 1 ? rows : turn_rows;
+  const size_t uses = product.uses.size(), rows = matrix.rows(), turn = parts == 1 ? rows : turn_rows(parts);
+  for (size_t first = part * turn; first < rows; first += parts * turn) {
+    prefetch(row_inputs(matrix, first, std::min(turn, rows - first)));
+  }
   for (size_t first = part * turn; first < rows; first += parts * turn) {
     const RowInputs inputs = row_inputs(matrix, first, std::min(turn, rows - first));
     for (size_t u = 0; u < uses; ++u)
@@ -123,12 +136,9 @@ uint64_t GatheredProducts::sum_part(const Product& product, float lambda, Divisi
   return selection.rows_read * outputs / 2;
 }
 
-// The parts are added in a fixed order, so that runs repeat exactly.
-uint64_t GatheredProducts::finish(const Product& product, const MatrixUse& use, RowsView parts, size_t count,
-                                  Scratch& scratch) const {
-  for (size_t part = 1; part < count; ++part)
-    team_.kernels().add_scaled(parts[0], parts[part], 1, product.packed().length());
-  return finish_product(team_.kernels(), product, use, parts[0], scratch.rotated.data());
+// In a fixed order, so that runs repeat exactly.
+void GatheredProducts::add_parts(RowsView parts, size_t count, size_t length) const {
+  for (size_t part = 1; part < count; ++part) team_.kernels().add_scaled(parts[0], parts[part], 1, length);
 }
 
 RowsView GatheredProducts::sums_from(size_t row) const { return {sums_[row], RowsView(sums_).stride}; }
@@ -136,16 +146,26 @@ RowsView GatheredProducts::sums_from(size_t row) const { return {sums_[row], Row
 uint64_t GatheredProducts::multiply(std::span<const Product> products, float lambda) {
   const size_t tasks = team_.threads() / std::gcd(team_.threads(), products.size());
   const Division division = divide(tasks, products.front().packed());
-  for (size_t p = 0; p < products.size(); ++p) unfinished_[p].store(tasks, std::memory_order_relaxed);
+  // The offsets and exact rows need no sums, so they make one more task, for the thread that would otherwise wait.
+  const bool early = products.size() == 1 && tasks > 1 && !products.front().gpu_finishes;
+  const size_t all_tasks = early ? tasks + 1 : tasks;
+  for (size_t p = 0; p < products.size(); ++p) unfinished_[p].store(all_tasks, std::memory_order_relaxed);
 
   std::atomic<uint64_t> bytes = 0;
-  team_.run(products.size() * tasks, [&](size_t task, size_t thread) {
-    const size_t p = task / tasks;
+  team_.run(products.size() * all_tasks, [&](size_t index, size_t thread) {
+    const size_t p = index / all_tasks, task = index % all_tasks;
+    const Product& product = products[p];
+    const MatrixUse& use = product.uses.front();
     const RowsView sums = sums_from(p * division.row_parts);
-    bytes += sum_part(products[p], lambda, division, task % tasks, sums, scratch_[thread]);
+    if (task < tasks) {
+      bytes += sum_part(product, lambda, division, task, sums, scratch_[thread]);
+    } else {
+      team_.kernels().finish(finish_of(product.packed(), zeros_.data()), use.input, use.output);
+    }
     // The last task to arrive finishes the product, which saves a hand-over.
     if (unfinished_[p].fetch_sub(1, std::memory_order_acq_rel) != 1) return;
-    bytes += finish(products[p], products[p].uses.front(), sums, division.row_parts, scratch_[thread]);
+    add_parts(sums, division.row_parts, product.packed().length());
+    bytes += finish_product(team_.kernels(), product, use, sums[0], scratch_[thread].rotated.data(), early);
   });
   return bytes;
 }
@@ -164,8 +184,10 @@ uint64_t GatheredProducts::multiply_shared(std::span<const Product> products, fl
   });
   team_.run(first_uses_.back(), [&](size_t use, size_t thread) {
     const size_t p = std::upper_bound(first_uses_.begin(), first_uses_.end(), use) - first_uses_.begin() - 1;
-    bytes += finish(products[p], products[p].uses[use - first_uses_[p]], sums_from(use * division.row_parts),
-                    division.row_parts, scratch_[thread]);
+    const RowsView sums = sums_from(use * division.row_parts);
+    add_parts(sums, division.row_parts, products[p].packed().length());
+    bytes += finish_product(team_.kernels(), products[p], products[p].uses[use - first_uses_[p]], sums[0],
+                            scratch_[thread].rotated.data());
   });
   return bytes;
 }

@@ -41,16 +41,17 @@ class GatheredProducts {
 
   static Division divide(size_t tasks, const PackedMatrix& matrix);
   Selection select(const Product& product, float lambda, size_t part, size_t parts, Scratch& scratch) const;
-  // `sums` is [uses, row_parts, length]. Both return the bytes read.
+  // `sums` is [uses, row_parts, length]. Returns the bytes read.
   uint64_t sum_part(const Product& product, float lambda, Division division, size_t task, RowsView sums,
                     Scratch& scratch) const;
-  uint64_t finish(const Product& product, const MatrixUse& use, RowsView parts, size_t count, Scratch& scratch) const;
+  void add_parts(RowsView parts, size_t count, size_t length) const;
   RowsView sums_from(size_t row) const;
 
   Team& team_;
   size_t list_size_;
   std::vector<Scratch> scratch_;                 // [threads]
   Rows sums_;                                    // [uses of all products * row_parts, length]
+  Buffer<float> zeros_;                          // [length]
   std::vector<std::atomic<size_t>> unfinished_;  // [products] tasks
   std::vector<size_t> first_uses_;               // [products + 1] among the uses of all products
 };

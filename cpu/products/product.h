@@ -38,19 +38,29 @@ inline StoredRows stored_rows(const DenseMatrix& matrix, std::span<const uint32_
   return {matrix.data, matrix.type, matrix.inputs, matrix.row_bytes(), list.size(), list.data()};
 }
 
+inline Finish finish_of(const PackedMatrix& matrix, const float* rotated) {
+  return {rotated,
+          matrix.output_scale.data(),
+          matrix.output_offset.data(),
+          matrix.exact.data(),
+          matrix.exact_input.data(),
+          matrix.exact_input.size(),
+          matrix.length()};
+}
+
 // Turns the sums of rows into the use's output, which may be the same array. `sums` and `scratch` are overwritten.
-// Returns the bytes read.
+// If `begun`, the output holds the offsets and exact rows already. Returns the bytes read.
 inline size_t finish_product(const Kernels& kernels, const Product& product, const MatrixUse& use, float* sums,
-                             float* scratch) {
+                             float* scratch, bool begun = false) {
   const PackedMatrix& matrix = product.packed();
   kernels.rotate(matrix.rotation, sums, scratch);
   if (product.gpu_finishes) {
     std::copy_n(scratch, matrix.length(), use.output);
     return 0;
   }
-  kernels.finish({scratch, matrix.output_scale.data(), matrix.output_offset.data(), matrix.exact.data(),
-                  matrix.exact_input.data(), matrix.exact_input.size(), matrix.length()},
-                 use.input, use.output);
+  Finish finish = finish_of(matrix, scratch);
+  if (begun) finish.offset = use.output, finish.exact_rows = 0;
+  kernels.finish(finish, use.input, use.output);
   return matrix.fixed_bytes();
 }
 
