@@ -68,7 +68,7 @@ void pack_command(Flags& flags, Arguments arguments, TerminalReporter& reporter)
               {"estimated_source_kl", model.packing->source_rounding_kl},
               {"bits_read_per_weight", model.packing->bits_read_per_weight},
               {"bits_stored_per_weight", model.bits_stored_per_weight()},
-              {"lambda", model.packing->threshold},
+              {"lambda", model.packing->lambda},
               {"predictors", predictors}});
 }
 

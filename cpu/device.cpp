@@ -123,7 +123,7 @@ void Device::normalize(size_t layer, Branch branch) {
 uint64_t Device::compute(std::span<const Product> products) {
   if (!model_.packing) return stored_.multiply(products);
   const bool every_row = batch_.reading == Reading::every_row;
-  const float lambda = every_row ? 0 : model_.packing->threshold;
+  const float lambda = every_row ? 0 : model_.packing->lambda;
   if (batch_.tokens.size() == 1) return gathered_.multiply(products, lambda);
   if (!every_row && batch_.tokens.size() <= max_shared_uses) return gathered_.multiply_shared(products, lambda);
   return batched_.multiply(products, lambda, every_row && model_.packing->prefill_merges_planes);
@@ -145,6 +145,7 @@ void Device::multiply_share(size_t layer, Role role, const Handover& handover, s
     observer_->observe(layer, role, products[p].matrix - matrices.data(), products[p].uses);
   }
   if (!products.empty()) traffic_.layer_bytes += compute(products);
+  if (observer_ != nullptr) observer_->observe_outputs(layer, role, handover);
 }
 
 void Device::multiply(size_t layer, Role role) {

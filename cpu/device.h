@@ -46,6 +46,9 @@ class Device final : public Backend, public LayerSteps {
   void multiply_neurons(size_t layer, const NeuronHandover& handover, std::span<const uint32_t> on_gpu);
   void attend(size_t layer, RowsView qkv, RowsView attended);
   std::span<float> residual(size_t token) const { return {residual_[token], config_.width}; }
+  size_t batch_tokens() const { return batch_.tokens.size(); }
+  Norm norm_of(const std::vector<float>& weight, const std::vector<float>& bias) const;
+  Norm norm_of(size_t layer, Branch branch) const;
   Team& team() const { return team_; }
   const Model& model() const { return model_; }
   CachedAttention& attention() { return attention_; }
@@ -57,8 +60,6 @@ class Device final : public Backend, public LayerSteps {
  private:
   void for_each_token(size_t count, FunctionRef<void(size_t token, size_t thread)> action);
   std::span<const MatrixUse> token_uses(RowsView inputs, RowsView outputs, size_t count);
-  Norm norm_of(const std::vector<float>& weight, const std::vector<float>& bias) const;
-  Norm norm_of(size_t layer, Branch branch) const;
   uint64_t compute(std::span<const Product> products);
   void add_branch(size_t layer, Role role);
 

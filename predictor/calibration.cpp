@@ -16,17 +16,18 @@ struct WeightedSums {
 };
 
 // Sums term(expert, input index, value) over each expert's uses, weighted by the squared router weight, and adds
-// `prior_uses` average uses of the layer.
+// `prior_uses` average uses of the layer. `by_cost` weights by the costs instead, and takes in the sinks.
 template <class Term>
-std::vector<WeightedSums> pooled_sums(std::span<const InputSamples> experts, size_t width, bool with_sinks, Term term) {
+std::vector<WeightedSums> pooled_sums(std::span<const InputSamples> experts, size_t width, bool by_cost, Term term) {
   std::vector<WeightedSums> sums(experts.size(), {std::vector<double>(width)});
   WeightedSums layer{std::vector<double>(width)};
   for (size_t expert = 0; expert < experts.size(); ++expert) {
     const InputSamples& samples = experts[expert];
     WeightedSums& sum = sums[expert];
     for (size_t use = 0; use < samples.uses(); ++use) {
-      if (samples.sinks[use] && !with_sinks) continue;
-      const float weight = samples.weights[use] * samples.weights[use];
+      if (samples.sinks[use] && !by_cost) continue;
+      const float weight =
+          by_cost && !samples.costs.empty() ? samples.costs[use] : samples.weights[use] * samples.weights[use];
       for (size_t i = 0; i < width; ++i) sum.values[i] += weight * term(expert, i, samples.inputs[use * width + i]);
       sum.weight += weight;
       ++layer.uses;

@@ -13,6 +13,7 @@ struct InputSamples {
   std::vector<float> inputs;   // [uses, width]
   std::vector<float> weights;  // [uses] from the router
   std::vector<bool> sinks;     // [uses]
+  std::vector<float> costs;    // [uses] of an error, in any unit; if empty, the squared router weights
 
   size_t uses() const { return weights.size(); }
 };
@@ -22,7 +23,7 @@ class InputRecorder final : public ProductObserver {
  public:
   explicit InputRecorder(const LayerShape& shape);
   void observe(size_t layer, Role role, size_t expert, std::span<const MatrixUse> uses) override;
-  std::span<const InputSamples> samples(Role role) const { return samples_[role]; }
+  std::span<InputSamples> samples(Role role) { return samples_[role]; }
 
  private:
   const LayerShape& shape_;
@@ -31,7 +32,7 @@ class InputRecorder final : public ProductObserver {
 
 struct InputStatistics {
   std::vector<float> mean;    // [width] exactly representable as BFloat
-  std::vector<float> energy;  // [width] (router weight * (input - mean))^2, summed over the uses
+  std::vector<float> energy;  // [width] cost * (input - mean)^2, summed over the uses
 };
 
 // For each of a layer's experts. One that calibration rarely reached leans on the statistics of them all.

@@ -34,7 +34,7 @@ void ReadCounter::observe(size_t layer, Role role, size_t expert, std::span<cons
   if (matrix == nullptr) return;
   for (const MatrixUse& use : uses) {
     float energy = 0, energy_read = 0;
-    for_each_row_read(*matrix, model_.packing->threshold, use, [&](const RowRead& read) {
+    for_each_row_read(*matrix, model_.packing->lambda, use, [&](const RowRead& read) {
       reads.coarse[read.row] += static_cast<uint32_t>(read.coarse);
       reads.fine[read.row] += static_cast<uint32_t>(read.fine);
       energy += read.coefficient * read.coefficient;

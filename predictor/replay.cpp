@@ -20,7 +20,7 @@ void TokenChoices::observe(size_t layer, Role role, size_t expert, std::span<con
   const LayerShape& shape = model_.config.shapes[layer];
   if (const auto* matrix = std::get_if<PackedMatrix>(&model_.layers[layer].matrices[role][expert])) {
     uint8_t* planes = &rows_[rows_at(layer, role) + slot_ * shape.inputs(role)];
-    for_each_row_read(*matrix, model_.packing->threshold, uses.front(),
+    for_each_row_read(*matrix, model_.packing->lambda, uses.front(),
                       [&](const RowRead& read) { planes[read.row] = (read.coarse ? 1 : 0) | (read.fine ? 2 : 0); });
   }
   if (role == Role::gate_up) experts_[experts_at(layer) + slot_] = static_cast<uint32_t>(expert);

@@ -113,14 +113,24 @@ struct Avx2 {
   static I zip_high_pairs(I a, I b) { return _mm256_unpackhi_epi16(a, b); }
   static I byte_table(const int8_t* entries) { return _mm256_broadcastsi128_si256(load_128(entries)); }
   static I look_up(I table, I indices) { return _mm256_shuffle_epi8(table, indices); }
-  static I look_up_low(I table, I bytes) { return look_up(table, bytes & broadcast_byte(15)); }
-  static I look_up_high(I table, I bytes) { return look_up_low(table, _mm256_srli_epi16(bytes, 4)); }
+  static I low_nibbles(I bytes) { return bytes & broadcast_byte(15); }
+  static I high_nibbles(I bytes) { return low_nibbles(_mm256_srli_epi16(bytes, 4)); }
+  static I halve_bytes(I bytes) { return _mm256_srli_epi16(bytes, 1) & broadcast_byte(127); }
+  static I clamp_bytes(I bytes, I low, I high) { return _mm256_min_epu8(_mm256_max_epu8(bytes, low), high); }
+  // In each 16 bytes, moves every word up by one, and the last to the front.
+  static I turn_words(I x) { return _mm256_shuffle_epi32(x, 0x93); }
   // The unsigned bytes are below 128, so maddubs cannot saturate. The empty asm stops GCC from postponing the
   // additions of an unrolled loop, which spills every product.
   static I dot(I sum, I unsigned_bytes, I signed_bytes) {
     sum = add_ints(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(unsigned_bytes, signed_bytes), _mm256_set1_epi16(1)));
     asm("" : "+x"(sum));
     return sum;
+  }
+  // Two at once, of unsigned bytes below 64.
+  static I dot_pair(I sum, const I (&unsigned_bytes)[2], const I (&signed_bytes)[2]) {
+    const I pairs = _mm256_add_epi16(_mm256_maddubs_epi16(unsigned_bytes[0], signed_bytes[0]),
+                                     _mm256_maddubs_epi16(unsigned_bytes[1], signed_bytes[1]));
+    return add_ints(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
   }
 
   // A run adds the products of levels of `bits` with int8 in 16 bits, for as many steps as cannot overflow.

@@ -91,12 +91,19 @@ struct Avx512 {
   static I zip_high_pairs(I a, I b) { return _mm512_unpackhi_epi16(a, b); }
   static I byte_table(const int8_t* entries) { return _mm512_broadcast_i32x4(load_128(entries)); }
   static I look_up(I table, I indices) { return _mm512_shuffle_epi8(table, indices); }
-  static I look_up_low(I table, I bytes) { return look_up(table, bytes & broadcast_byte(15)); }
-  static I look_up_high(I table, I bytes) { return look_up_low(table, _mm512_srli_epi16(bytes, 4)); }
+  static I low_nibbles(I bytes) { return bytes & broadcast_byte(15); }
+  static I high_nibbles(I bytes) { return low_nibbles(_mm512_srli_epi16(bytes, 4)); }
+  static I halve_bytes(I bytes) { return _mm512_srli_epi16(bytes, 1) & broadcast_byte(127); }
+  static I clamp_bytes(I bytes, I low, I high) { return _mm512_min_epu8(_mm512_max_epu8(bytes, low), high); }
+  // In each 16 bytes, moves every word up by one, and the last to the front.
+  static I turn_words(I x) { return _mm512_shuffle_epi32(x, _MM_PERM_CBAD); }
   // With the intrinsic, GCC copies every accumulator in and out of a loop's registers.
   static I dot(I sum, I unsigned_bytes, I signed_bytes) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(unsigned_bytes), "v"(signed_bytes));
     return sum;
+  }
+  static I dot_pair(I sum, const I (&unsigned_bytes)[2], const I (&signed_bytes)[2]) {
+    return dot(dot(sum, unsigned_bytes[0], signed_bytes[0]), unsigned_bytes[1], signed_bytes[1]);
   }
 
   // The rest is explained in avx2.h. Here a run has 32 bits, and a vector of weights is two pieces of 32.

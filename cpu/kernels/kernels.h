@@ -72,7 +72,7 @@ struct CoefficientBlock {
 // Tokens in a batch are multiplied in multiples of this.
 constexpr size_t token_step = 6;
 
-// Up to block_rows rows by one tile of outputs, each weight as level + level_offset.
+// Up to block_rows rows by one tile of outputs, each weight in half levels, as 2 * (level + level_offset).
 struct alignas(64) WeightTile {
   uint8_t values[block_rows / 4][codes::tile][4];
 };
@@ -91,6 +91,18 @@ struct Finish {
   const uint16_t* exact_input;  // [exact_rows]
   size_t exact_rows;
   size_t length;
+};
+
+// sums[m, n] += left[m, k] * right[k, n], in float. Strides count floats; those of `left` can also transpose it.
+struct FloatProduct {
+  const float* left;
+  size_t left_row_stride;
+  size_t left_column_stride;
+  const float* right;
+  size_t right_stride;
+  float* sums;
+  size_t sums_stride;
+  size_t m, n, k;
 };
 
 // Keys are stored in blocks of this many positions, transposed, so that one vector scores many positions.
@@ -144,7 +156,7 @@ struct Kernels {
 
   // Quantises count <= block_rows coefficients, zeroing those that fail the filter. Returns how many passed.
   size_t (*quantize_block)(const float* coefficients, size_t count, RowFilter filter, CoefficientBlock& block);
-  // Adds the levels of `fine`, laid out like the plane, unless it is null.
+  // Merges in `fine`, laid out like the plane, unless it is null.
   void (*unpack_tile)(CodeRows plane, const uint8_t* fine, TileShape shape, WeightTile& tile);
   // sums[token, codes::tile] += blocks[token] * tile, for token_step tokens.
   void (*multiply_tile)(const WeightTile& tile, TileShape shape, const CoefficientBlock* blocks, float* sums);
@@ -158,6 +170,7 @@ struct Kernels {
                    int32_t* dots);
   // uses[u].output[first_output + n] = row n of `weights` . uses[u].input
   void (*multiply_dense)(const DenseMatrix& weights, const MatrixUse* uses, size_t count, size_t first_output);
+  void (*add_product)(const FloatProduct& product);
 
   void (*attend)(const Attention<Half>& attention);
   void (*attend_exact)(const Attention<float>& attention);

@@ -42,7 +42,7 @@ void add_group(CodeRows plane, codes::Plane which, std::span<const uint32_t> row
     const size_t nibble = nibble_of(RowLayout::tiled, sums.size(), n);
     int total = 0;
     for (size_t r = 0; r < rows.size(); ++r) {
-      total += quantized[r] * codes::levels[which][code_at(plane.codes + rows[r] * plane.row_bytes, nibble)];
+      total += quantized[r] * level_at(which, plane.codes + rows[r] * plane.row_bytes, nibble);
     }
     sums[n] += static_cast<float>(total) * scale;
   }
@@ -93,8 +93,8 @@ size_t quantize_block(const float* coefficients, size_t count, RowFilter filter,
     kept[r] = coefficients[r];
     ++passed;
   }
-  block.scale = quantize(kept, block_rows, block.values) * filter.gain;
-  block.offset = -codes::level_offset * std::accumulate(block.values, block.values + block_rows, 0);
+  block.scale = quantize(kept, block_rows, block.values) * filter.gain / 2;
+  block.offset = -2 * codes::level_offset * std::accumulate(block.values, block.values + block_rows, 0);
   return passed;
 }
 
@@ -102,9 +102,11 @@ void unpack_tile(CodeRows plane, const uint8_t* fine, TileShape shape, WeightTil
   for (size_t n = 0; n < shape.outputs; ++n) {
     const size_t nibble = nibble_of(RowLayout::tiled, shape.outputs, n);
     for (size_t r = 0; r < shape.rows; ++r) {
-      int level = codes::level_offset + codes::levels[shape.plane][code_at(plane.codes + r * plane.row_bytes, nibble)];
-      if (fine != nullptr) level += codes::merged_fine_levels[code_at(fine + r * plane.row_bytes, nibble)];
-      tile.values[r / 4][n][r % 4] = static_cast<uint8_t>(level);
+      const int level = level_at(shape.plane, plane.codes + r * plane.row_bytes, nibble);
+      // Two fine levels make half a level. Ties go by the coarse level: a bias would all land on one output.
+      const int rest =
+          fine != nullptr ? (level_at(codes::fine, fine + r * plane.row_bytes, nibble) + (level & 1)) >> 1 : 0;
+      tile.values[r / 4][n][r % 4] = static_cast<uint8_t>(std::clamp(2 * (level + codes::level_offset) + rest, 1, 127));
     }
   }
 }
@@ -152,8 +154,8 @@ void dot_rows(CodeRows plane, codes::Plane which, const uint32_t* rows, size_t c
   for (size_t i = 0; i < count; ++i) {
     dots[i] = 0;
     for (size_t k = 0; k < length; ++k) {
-      const uint8_t code = code_at(plane.codes + rows[i] * plane.row_bytes, nibble_of(RowLayout::halves, length, k));
-      dots[i] += x[k] * (codes::levels[which][code] + codes::level_offset);
+      const size_t nibble = nibble_of(RowLayout::halves, length, k);
+      dots[i] += x[k] * (level_at(which, plane.codes + rows[i] * plane.row_bytes, nibble) + codes::level_offset);
     }
   }
 }
@@ -239,6 +241,15 @@ void add_scaled(float* sum, const float* values, float scale, size_t count) {
   for (size_t i = 0; i < count; ++i) sum[i] += values[i] * scale;
 }
 
+void add_product(const FloatProduct& p) {
+  for (size_t m = 0; m < p.m; ++m) {
+    for (size_t k = 0; k < p.k; ++k) {
+      add_scaled(p.sums + m * p.sums_stride, p.right + k * p.right_stride,
+                 p.left[m * p.left_row_stride + k * p.left_column_stride], p.n);
+    }
+  }
+}
+
 uint32_t sum(const uint32_t* words, size_t count) { return std::reduce(words, words + count); }
 
 }  // namespace
@@ -259,6 +270,7 @@ const Kernels scalar_kernels = {
     finish,
     dot_rows,
     multiply_dense,
+    add_product,
     attend<Half>,
     attend<float>,
     rope,

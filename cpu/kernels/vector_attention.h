@@ -6,22 +6,6 @@
 namespace hotrow::cpu {
 namespace {
 
-// sums[q][v] += factor(q, i) * vector(i, v), for i below `count`.
-template <class V, size_t Queries, size_t Vectors, class Factor, class Vector>
-HOTROW_INLINE void accumulate(typename V::F (&sums)[Queries][Vectors], size_t count, Factor factor, Vector vector) {
-  for (size_t i = 0; i < count; ++i) {
-    typename V::F loaded[Vectors];
-    HOTROW_UNROLL
-    for (size_t v = 0; v < Vectors; ++v) loaded[v] = V::widen(vector(i, v));
-    HOTROW_UNROLL
-    for (size_t q = 0; q < Queries; ++q) {
-      const auto scale = V::broadcast(factor(q, i));
-      HOTROW_UNROLL
-      for (size_t v = 0; v < Vectors; ++v) sums[q][v] = V::fma(scale, loaded[v], sums[q][v]);
-    }
-  }
-}
-
 template <class V, size_t Queries, size_t Vectors, class Element>
 HOTROW_INLINE void score_positions(const Attention<Element>& task, size_t first, size_t stride) {
   const Element* keys = task.keys + first * task.head_size;
@@ -30,7 +14,10 @@ HOTROW_INLINE void score_positions(const Attention<Element>& task, size_t first,
   accumulate<V>(
       sums, task.head_size, [&](size_t q, size_t d) { return task.queries[q][d]; },
       [&](size_t d, size_t v) {
-        return keys + v * V::lanes / key_block * block_size + d * key_block + v * V::lanes % key_block;
+        // The next positions' keys follow these. Their blocks are too short for the hardware to prefetch well.
+        if (v * V::lanes * sizeof(Element) % 64 == 0)
+          __builtin_prefetch(keys + ((task.head_size + d) * Vectors + v) * V::lanes);
+        return V::widen(keys + v * V::lanes / key_block * block_size + d * key_block + v * V::lanes % key_block);
       });
   HOTROW_UNROLL
   for (size_t q = 0; q < Queries; ++q) {
@@ -67,7 +54,7 @@ HOTROW_INLINE void mix_values(const Attention<Element>& task, size_t first, size
   typename V::F sums[Queries][Vectors] = {};
   accumulate<V>(
       sums, task.lengths[Queries - 1], [&](size_t q, size_t p) { return task.scores[q * stride + p]; },
-      [&](size_t p, size_t v) { return task.values + p * task.value_stride + first + v * V::lanes; });
+      [&](size_t p, size_t v) { return V::widen(task.values + p * task.value_stride + first + v * V::lanes); });
   HOTROW_UNROLL
   for (size_t q = 0; q < Queries; ++q) {
     HOTROW_UNROLL

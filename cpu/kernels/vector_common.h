@@ -31,6 +31,22 @@ HOTROW_INLINE auto widen_first(const T* values, size_t count) {
   return V::widen(padded);
 }
 
+// sums[r][v] += factor(r, i) * vector(i, v), for i below `count`.
+template <class V, size_t Rows, size_t Vectors, class Factor, class Vector>
+HOTROW_INLINE void accumulate(typename V::F (&sums)[Rows][Vectors], size_t count, Factor factor, Vector vector) {
+  for (size_t i = 0; i < count; ++i) {
+    typename V::F loaded[Vectors];
+    HOTROW_UNROLL
+    for (size_t v = 0; v < Vectors; ++v) loaded[v] = vector(i, v);
+    HOTROW_UNROLL
+    for (size_t r = 0; r < Rows; ++r) {
+      const auto scale = V::broadcast(factor(r, i));
+      HOTROW_UNROLL
+      for (size_t v = 0; v < Vectors; ++v) sums[r][v] = V::fma(scale, loaded[v], sums[r][v]);
+    }
+  }
+}
+
 // Relative error below 2e-7. Arguments are clamped to the range of a float's exponent.
 template <class V>
 HOTROW_INLINE typename V::F exp(typename V::F x) {

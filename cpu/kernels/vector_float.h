@@ -135,6 +135,39 @@ void multiply_dense(const DenseMatrix& matrix, const MatrixUse* uses, size_t cou
   if (matrix.type == WeightType::bf16) multiply_dense_of<V, BFloat>(matrix, uses, count, first_output);
 }
 
+// Adds to the columns from `first`; each vector has `count` of them. Past the last row it repeats that row.
+template <class V, size_t Vectors>
+HOTROW_INLINE void add_product_columns(const FloatProduct& p, size_t first, size_t count) {
+  constexpr size_t rows = 6;
+  for (size_t m = 0; m < p.m; m += rows) {
+    const float* left[rows];
+    HOTROW_UNROLL
+    for (size_t r = 0; r < rows; ++r) left[r] = p.left + smaller(m + r, p.m - 1) * p.left_row_stride;
+    typename V::F sums[rows][Vectors] = {};
+    accumulate<V>(
+        sums, p.k, [&](size_t r, size_t k) { return left[r][k * p.left_column_stride]; },
+        [&](size_t k, size_t v) { return V::load(p.right + k * p.right_stride + first + v * V::lanes, count); });
+    HOTROW_UNROLL
+    for (size_t r = 0; r < rows; ++r) {
+      HOTROW_UNROLL
+      for (size_t v = 0; v < Vectors; ++v) {
+        if (m + r >= p.m) continue;
+        float* at = p.sums + (m + r) * p.sums_stride + first + v * V::lanes;
+        V::store(at, V::load(at, count) + sums[r][v], count);
+      }
+    }
+  }
+}
+
+template <class V>
+void add_product(const FloatProduct& shared) {
+  const FloatProduct p = shared;  // a local copy, which stores cannot alias
+  constexpr size_t vectors = V::registers / 8;
+  size_t n = 0;
+  for (; n + vectors * V::lanes <= p.n; n += vectors * V::lanes) add_product_columns<V, vectors>(p, n, V::lanes);
+  for (; n < p.n; n += V::lanes) add_product_columns<V, 1>(p, n, smaller(V::lanes, p.n - n));
+}
+
 template <class V>
 void rope(float* head, const float* cos, const float* sin, size_t pairs) {
   for_each_vector<V>(pairs, [&](size_t i, size_t count) {

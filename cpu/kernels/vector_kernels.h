@@ -25,6 +25,7 @@ constexpr Kernels vector_kernels(const char* name, const char* description, cons
           finish<V>,
           dot_rows<V>,
           multiply_dense<V>,
+          add_product<V>,
           attend<V, Half>,
           attend<V, float>,
           rope<V>,

@@ -8,7 +8,7 @@ namespace {
 
 template <class V>
 HOTROW_INLINE typename V::I offset_levels(codes::Plane plane) {
-  return V::add_bytes(V::byte_table(codes::levels[plane]), V::broadcast_byte(codes::level_offset));
+  return V::add_bytes(V::byte_table(codes::bases[plane]), V::broadcast_byte(codes::level_offset));
 }
 
 // Each 32-bit lane of a quad holds one byte of codes from each of the four rows.
@@ -22,16 +22,18 @@ HOTROW_INLINE void interleave(const typename V::I (&rows)[4], typename V::I (&qu
   quads[3] = V::zip_high_pairs(high01, high23);
 }
 
-// Four rows' codes become eight vectors, each with the four rows' levels for one output in every 32-bit lane.
-template <class V, class Consume>
-HOTROW_INLINE void interleave_levels(const typename V::I (&rows)[4], typename V::I table, Consume consume) {
-  typename V::I quads[4];
-  interleave<V>(rows, quads);
-  HOTROW_UNROLL
-  for (size_t q = 0; q < 4; ++q) {
-    consume(2 * q, V::look_up_low(table, quads[q]));
-    consume(2 * q + 1, V::look_up_high(table, quads[q]));
-  }
+// The codes before a quad's low nibbles: the high ones of the quad before, or for the first, of the last in the ring.
+template <class V>
+HOTROW_INLINE typename V::I codes_before(const typename V::I (&quads)[4], size_t q) {
+  return q > 0 ? V::high_nibbles(quads[q - 1]) : V::turn_words(V::high_nibbles(quads[3]));
+}
+
+// Vector i of the eight that four rows' codes become. Each 32-bit lane has the rows' levels for one output.
+template <class V>
+HOTROW_INLINE typename V::I levels_of(const typename V::I (&quads)[4], typename V::I table, size_t i) {
+  const auto low = V::low_nibbles(quads[i / 2]);
+  return i % 2 == 0 ? V::add_bytes(V::look_up(table, low), codes_before<V>(quads, i / 2))
+                    : V::add_bytes(V::look_up(table, V::high_nibbles(quads[i / 2])), low);
 }
 
 // Calls step(byte, output, run) for each vector's worth of a row's codes, starting at that byte. The eight vectors
@@ -98,44 +100,48 @@ void select_rows(const float* coefficients, size_t size, RowFilter filter, uint3
   list.count = end;
 }
 
-// Adds one group of rows to the sums, and meanwhile prefetches the next: the hardware cannot guess it.
+// Rows whose length is a power of two fall in the same sets of the L1 cache, which has as few as eight ways.
+constexpr size_t pass_rows = 8;
+
+// Adds pass_rows rows to the sums, and meanwhile prefetches as many later ones, which the hardware cannot guess. It
+// does so four rows at a time, since memory serves a few fast streams better than many slow ones.
 template <class V>
-HOTROW_INLINE void add_group(CodeRows plane, typename V::I table, const uint32_t* group, const uint32_t* next_group,
-                             const float* coefficients, size_t outputs, float* sums) {
-  typename V::F values[group_rows / V::lanes];
+HOTROW_INLINE void add_rows(CodeRows plane, typename V::I table, const uint32_t* numbers, const uint32_t* later_numbers,
+                            const int8_t* coefficients, Quantized scaling, size_t outputs, float* sums) {
+  const uint8_t* rows[pass_rows];
+  const uint8_t* later_rows[pass_rows];
   HOTROW_UNROLL
-  for (size_t i = 0; i < group_rows / V::lanes; ++i) values[i] = V::load(coefficients + i * V::lanes);
-  alignas(16) int8_t quantized[group_rows];
-  const Quantized scaling = quantize<V>(values, quantized);
-  const uint8_t* rows[group_rows];
-  const uint8_t* next_rows[group_rows];
-  for (size_t r = 0; r < group_rows; ++r) {
-    rows[r] = plane.codes + group[r] * plane.row_bytes;
-    next_rows[r] = plane.codes + next_group[r] * plane.row_bytes;
+  for (size_t r = 0; r < pass_rows; ++r) {
+    rows[r] = plane.codes + numbers[r] * plane.row_bytes;
+    later_rows[r] = plane.codes + later_numbers[r] * plane.row_bytes;
   }
+  const uint8_t* const* later = later_rows;
+  size_t later_byte = 0;
+  const auto prefetch = [&]() __attribute__((always_inline)) {
+    HOTROW_UNROLL
+    for (size_t i = 0; i < 4; ++i) __builtin_prefetch(later[i] + later_byte);
+    if ((later_byte += 64) >= outputs / 2) later_byte = 0, later += 4;
+  };
+  const typename V::I weights[] = {broadcast_quad<V>(coefficients), broadcast_quad<V>(coefficients + 4)};
 
   for_each_code_vector<V>(
       outputs, [&](size_t byte, size_t output, size_t run) __attribute__((always_inline)) {
         const size_t count = smaller(run, V::lanes);
-        typename V::I totals[8];
+        typename V::I quads[2][4];
         HOTROW_UNROLL
-        for (auto& total : totals) total = V::broadcast_int(scaling.offset);
-        HOTROW_UNROLL
-        for (size_t r = 0; r < group_rows; r += 4) {
-          typename V::I quad[4];
+        for (size_t half = 0; half < 2; ++half) {
+          typename V::I loaded[4];
           HOTROW_UNROLL
-          for (size_t i = 0; i < 4; ++i) {
-            quad[i] = V::load_ints(rows[r + i] + byte, count);
-            __builtin_prefetch(next_rows[r + i] + byte, 0, 2);
-          }
-          const auto weights = broadcast_quad<V>(quantized + r);
-          interleave_levels<V>(quad, table,
-                               [&](size_t i, auto levels) { totals[i] = V::dot(totals[i], levels, weights); });
+          for (size_t i = 0; i < 4; ++i) loaded[i] = V::load_ints(rows[4 * half + i] + byte, count);
+          interleave<V>(loaded, quads[half]);
+          if (half * sizeof loaded % 256 == 0) prefetch();  // four lines for every four that are loaded
         }
         HOTROW_UNROLL
         for (size_t i = 0; i < 8; ++i) {
+          const auto total = V::dot_pair(V::broadcast_int(scaling.offset),
+                                         {levels_of<V>(quads[0], table, i), levels_of<V>(quads[1], table, i)}, weights);
           float* sum = sums + output + i * run;
-          V::store(sum, V::fma(V::to_floats(totals[i]), V::broadcast(scaling.scale), V::load(sum, count)), count);
+          V::store(sum, V::fma(V::to_floats(total), V::broadcast(scaling.scale), V::load(sum, count)), count);
         }
       });
 }
@@ -144,9 +150,16 @@ template <class V>
 void sum_rows(CodeRows plane, RowList list, size_t outputs, float* sums) {
   __builtin_memset(sums, 0, outputs * sizeof(float));
   for (size_t first = 0; first < list.count; first += group_rows) {
-    const size_t next = smaller(first + group_rows, list.count - group_rows);
     const auto table = offset_levels<V>(first < list.coarse_count ? codes::coarse : codes::fine);
-    add_group<V>(plane, table, list.rows + first, list.rows + next, list.coefficients + first, outputs, sums);
+    typename V::F values[group_rows / V::lanes];
+    HOTROW_UNROLL
+    for (size_t i = 0; i < group_rows / V::lanes; ++i) values[i] = V::load(list.coefficients + first + i * V::lanes);
+    alignas(16) int8_t quantized[group_rows];
+    Quantized scaling = quantize<V>(values, quantized);
+    const size_t next = smaller(first + group_rows, list.count - group_rows);
+    for (size_t r = 0; r < group_rows; r += pass_rows, scaling.offset = 0) {
+      add_rows<V>(plane, table, list.rows + first + r, list.rows + next + r, quantized + r, scaling, outputs, sums);
+    }
   }
 }
 
@@ -161,31 +174,46 @@ size_t quantize_block(const float* coefficients, size_t size, RowFilter filter, 
     passed += static_cast<size_t>(__builtin_popcount(mask));
   });
   const Quantized scaling = quantize<V>(kept, block.values);
-  block.scale = scaling.scale * filter.gain;
-  block.offset = scaling.offset;
+  block.scale = scaling.scale * filter.gain / 2;
+  block.offset = static_cast<int32_t>(2 * static_cast<uint32_t>(scaling.offset));
   return passed;
+}
+
+// As the scalar unpack_tile, on levels with their offsets.
+template <class V>
+HOTROW_INLINE typename V::I merge_levels(typename V::I coarse, typename V::I fine) {
+  constexpr int excess = codes::level_offset / 2;
+  const auto rounded = V::halve_bytes(V::add_bytes(fine, coarse & V::broadcast_byte(1)));
+  const auto sum = V::add_bytes(V::add_bytes(coarse, coarse), rounded);
+  return V::add_bytes(
+      V::clamp_bytes(sum, V::broadcast_byte(1 + excess), V::broadcast_byte(static_cast<int8_t>(127 + excess))),
+      V::broadcast_byte(-excess));
 }
 
 template <class V>
 void unpack_tile(CodeRows plane, const uint8_t* fine, TileShape shape, WeightTile& tile) {
-  const auto table = offset_levels<V>(shape.plane), fine_table = V::byte_table(codes::merged_fine_levels);
+  const auto table = offset_levels<V>(shape.plane), fine_table = offset_levels<V>(codes::fine);
   for (size_t r = 0; r < shape.rows; r += 4) {
     for_each_code_vector<V>(
         shape.outputs, [&](size_t byte, size_t output, size_t run) __attribute__((always_inline)) {
           const size_t count = smaller(run, V::lanes);
-          typename V::I quad[4], merged[8];
-          const auto load_quad = [&](const uint8_t* first_row) {
+          typename V::I quads[4], merged[8];
+          const auto load_quads = [&](const uint8_t* first_row) __attribute__((always_inline)) {
+            typename V::I loaded[4];
             HOTROW_UNROLL
             for (size_t i = 0; i < 4; ++i) {  // rows past the end repeat the last; their coefficients are zero
-              quad[i] = V::load_ints(first_row + smaller(r + i, shape.rows - 1) * plane.row_bytes + byte, count);
+              loaded[i] = V::load_ints(first_row + smaller(r + i, shape.rows - 1) * plane.row_bytes + byte, count);
             }
+            interleave<V>(loaded, quads);
           };
-          load_quad(plane.codes);
-          interleave_levels<V>(quad, table, [&](size_t i, auto levels) { merged[i] = levels; });
-          if (fine != nullptr) {
-            load_quad(fine);
-            interleave_levels<V>(quad, fine_table,
-                                 [&](size_t i, auto levels) { merged[i] = V::add_bytes(merged[i], levels); });
+          load_quads(plane.codes);
+          HOTROW_UNROLL
+          for (size_t i = 0; i < 8; ++i) merged[i] = levels_of<V>(quads, table, i);
+          if (fine != nullptr) load_quads(fine);
+          HOTROW_UNROLL
+          for (size_t i = 0; i < 8; ++i) {
+            merged[i] = fine != nullptr ? merge_levels<V>(merged[i], levels_of<V>(quads, fine_table, i))
+                                        : V::add_bytes(merged[i], merged[i]);
           }
           HOTROW_UNROLL
           for (size_t i = 0; i < 8; ++i) V::store_ints(tile.values[r / 4][output + i * run], merged[i], count);
@@ -239,16 +267,21 @@ void multiply_tile(const WeightTile& tile, TileShape shape, const CoefficientBlo
 template <class V>
 void dot_rows(CodeRows plane, codes::Plane which, const uint32_t* rows, size_t size, const int8_t* x, int32_t* dots) {
   const auto table = offset_levels<V>(which);
+  static constexpr int8_t byte_before[codes::piece] = {15, 12, 13, 14, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11};
+  const auto earlier_bytes = V::byte_table(byte_before);
   const size_t rows_ahead = 1 + 4096 / plane.row_bytes;
   for (size_t i = 0; i < size; ++i) {
     const uint8_t* row = plane.codes + rows[i] * plane.row_bytes;
     const uint8_t* later_row = plane.codes + rows[smaller(i + rows_ahead, size - 1)] * plane.row_bytes;
     auto low = V::broadcast_int(0), high = low;
     for_each_vector<V>(plane.row_bytes / 4, [&](size_t word, size_t count) {
-      __builtin_prefetch(later_row + 4 * word, 0, 2);
-      const auto nibbles = V::load_ints(row + 4 * word, count);
-      low = V::dot(low, V::look_up_low(table, nibbles), V::load_ints(x + 4 * word, count));
-      high = V::dot(high, V::look_up_high(table, nibbles), V::load_ints(x + plane.row_bytes + 4 * word, count));
+      __builtin_prefetch(later_row + 4 * word);
+      const auto bytes = V::load_ints(row + 4 * word, count), lows = V::low_nibbles(bytes),
+                 highs = V::high_nibbles(bytes);
+      low = V::dot(low, V::add_bytes(V::look_up(table, lows), V::look_up(highs, earlier_bytes)),
+                   V::load_ints(x + 4 * word, count));
+      high = V::dot(high, V::add_bytes(V::look_up(table, highs), lows),
+                    V::load_ints(x + plane.row_bytes + 4 * word, count));
     });
     dots[i] = V::sum_ints(V::add_ints(low, high));
   }

@@ -82,12 +82,13 @@ void add_shared_group(const SharedGroup& group, const CoefficientBlock* blocks, 
               for (size_t i = 0; i < 4; ++i) rows[i] = V::load_ints(group.rows[r + i] + byte, count);
               interleave<V>(rows, zipped);
               HOTROW_UNROLL
-              for (size_t q = quads; q < 4; ++q) waiting[r / 4][q] = zipped[q];
+              for (size_t q = quads - 1; quads < 4 && q < 4; ++q) waiting[r / 4][q] = zipped[q];
             }
             HOTROW_UNROLL
             for (size_t q = 0; q < quads; ++q) {
-              const I quad = first == 0 ? zipped[q] : waiting[r / 4][first + q];
-              const I low = V::look_up_low(table, quad), high = V::look_up_high(table, quad);
+              const I(&from)[4] = first == 0 ? zipped : waiting[r / 4];
+              const I low = levels_of<V>(from, table, 2 * (first + q)),
+                      high = levels_of<V>(from, table, 2 * (first + q) + 1);
               HOTROW_UNROLL
               for (size_t use = 0; use < Uses; ++use) {
                 const I weights = broadcast_quad<V>(blocks[use].values + r);

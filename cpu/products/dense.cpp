@@ -1,6 +1,7 @@
 #include "cpu/products/dense.h"
 
 #include <algorithm>
+#include <array>
 
 #include "runtime/base/units.h"
 
@@ -44,6 +45,23 @@ uint64_t multiply_source(Team& team, const SourceMatrix& matrix, std::span<const
     first_output += part.weights.outputs;
   }
   return bytes;
+}
+
+void add_transposed_product(Team& team, const DenseMatrix& weights, RowsView rows, size_t count, RowsView sums) {
+  constexpr size_t depth = 96;  // outputs at a time: 64 inputs of each then fit the L1 cache
+  constexpr size_t widest = 256, stride = widest + 16;
+  const size_t strips = round_up(divide_up(weights.inputs, widest), team.threads());
+  const size_t strip = round_up(divide_up(weights.inputs, strips), 64);
+  team.run(divide_up(weights.inputs, strip), [&](size_t task, size_t /*thread*/) {
+    alignas(64) std::array<float, depth * stride> block;
+    const size_t first = task * strip, inputs = std::min(strip, weights.inputs - first);
+    for (size_t output = 0; output < weights.outputs; output += depth) {
+      const size_t outputs = std::min(depth, weights.outputs - output);
+      for (size_t n = 0; n < outputs; ++n) read_weights(weights, output + n, first, inputs, &block[n * stride]);
+      team.kernels().add_product({rows[0] + output, rows.stride, 1, block.data(), stride, sums[0] + first, sums.stride,
+                                  count, inputs, outputs});
+    }
+  });
 }
 
 }  // namespace hotrow::cpu

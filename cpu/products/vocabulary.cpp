@@ -34,12 +34,10 @@ void VocabularyProducts::embed(Token token, float* out, size_t thread) {
     const uint8_t* coarse = table.codes.data() + row * half;
     const uint8_t* fine = coarse + table.header.tokens * half;
     float* levels = scratch_[2 * thread];
-    const auto level = [](int coarse_code, int fine_code) {
-      return codes::levels[codes::coarse][coarse_code] + codes::fine_scale * codes::levels[codes::fine][fine_code];
-    };
-    for (size_t j = 0; j < half; ++j) {
-      levels[j] = level(coarse[j] & 15, fine[j] & 15);
-      levels[half + j] = level(coarse[j] >> 4, fine[j] >> 4);
+    for (size_t i = 0; i < table.length(); ++i) {
+      const size_t nibble = nibble_of(RowLayout::halves, table.length(), i);
+      levels[i] = static_cast<float>(level_at(codes::coarse, coarse, nibble)) +
+                  codes::fine_scale * static_cast<float>(level_at(codes::fine, fine, nibble));
     }
     team_.kernels().rotate(table.rotation, levels, out);
     const float scale = to_float(table.row_scale[row]);

@@ -114,8 +114,9 @@ __device__ __forceinline__ void add_group(const uint8_t* column, uint32_t row_by
 #pragma unroll
   for (int q = 0; q < 4; ++q) {
     uint32_t first[8], second[8];
-    interleave_levels(words[0][q], words[1][q], words[2][q], words[3][q], table, first);
-    interleave_levels(words[4][q], words[5][q], words[6][q], words[7][q], table, second);
+    const auto word = [&](int r) { return code_word(q, words[r][q], words[r][(q + 3) % 4]); };
+    interleave_levels({word(0), word(1), word(2), word(3)}, table, first);
+    interleave_levels({word(4), word(5), word(6), word(7)}, table, second);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int sum = __dp4a(static_cast<int>(second[i]), scaling.words[1],

@@ -7,11 +7,9 @@ namespace gemm {
 
 constexpr uint32_t step_rows = 2 * coefficient_rows;
 constexpr uint32_t step_quads = step_rows / 4;
-constexpr int merged_offset = 8;
-constexpr ByteTable merged_fine_table = byte_table(codes::merged_fine_levels, merged_offset);
 
 struct Shared {
-  __align__(16) int weights[step_quads][codes::tile];  // four rows' signed levels in each
+  __align__(16) int weights[step_quads][codes::tile];  // four rows' weights in each, in half levels
   __align__(16) int coefficients[gemm_uses][step_quads];
   float scales[gemm_uses][2];
   int uses[gemm_uses];  // negative past the end
@@ -24,14 +22,13 @@ __device__ __forceinline__ uint32_t merged_rows(const MatrixView& matrix, const 
 }
 
 // Rows past `rows` read as code 0. In the coarse pass their coefficients are zero.
-__device__ __forceinline__ void load_levels(const uint8_t* column, uint32_t row_bytes, uint32_t first, uint32_t rows,
-                                            const ByteTable& table, uint32_t (&levels)[8]) {
-  uint32_t words[4];
+__device__ __forceinline__ void load_levels(const uint8_t* tile, uint32_t word, uint32_t row_bytes, uint32_t first,
+                                            uint32_t rows, uint32_t plane, uint32_t (&levels)[8]) {
+  CodeWord words[4];
 #pragma unroll
-  for (uint32_t i = 0; i < 4; ++i) {
-    words[i] = first + i < rows ? __ldg(reinterpret_cast<const uint32_t*>(column + (first + i) * row_bytes)) : 0;
-  }
-  interleave_levels(words[0], words[1], words[2], words[3], table, levels);
+  for (uint32_t i = 0; i < 4; ++i)
+    words[i] = first + i < rows ? load_code_word(tile + (first + i) * row_bytes, word) : CodeWord{};
+  interleave_levels(words, table_of(plane), levels);
 }
 
 __device__ __forceinline__ void unpack_step(const MatrixView& matrix, uint32_t plane, uint32_t merged,
@@ -39,21 +36,24 @@ __device__ __forceinline__ void unpack_step(const MatrixView& matrix, uint32_t p
   const uint32_t word = threadIdx.x % 16, quad = threadIdx.x / 16, row = first_row + 4 * quad;
   const uint32_t outputs = min(uint32_t{codes::tile}, length - blockIdx.x * uint32_t{codes::tile});
   if (word * 8 >= outputs) return;
-  const uint32_t column = blockIdx.x * codes::tile / 2 + 4 * word;
-  uint32_t levels[8];
-  load_levels((plane == 0 ? matrix.planes[0] : matrix.planes[1]) + column, length / 2, row,
-              plane == 0 ? matrix.rows[0] : matrix.rows[1], table_of(plane), levels);
+  const uint32_t column = blockIdx.x * codes::tile / 2;
+  uint32_t levels[8], fine[8] = {}, mask = 0;
+  load_levels((plane == 0 ? matrix.planes[0] : matrix.planes[1]) + column, word, length / 2, row,
+              plane == 0 ? matrix.rows[0] : matrix.rows[1], plane, levels);
   if (plane == codes::coarse && row < merged) {
-    constexpr ByteTable table = merged_fine_table;
-    const uint32_t mask = row + 4 <= merged ? ~0U : (1U << 8 * (merged - row)) - 1;
-    uint32_t fine[8];
-    load_levels(matrix.planes[1] + column, length / 2, row, merged, table, fine);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) levels[i] += (fine[i] & mask) - (merged_offset * 0x01010101 & mask);
+    mask = row + 4 <= merged ? ~0U : (1U << 8 * (merged - row)) - 1;
+    load_levels(matrix.planes[1] + column, word, length / 2, row, merged, codes::fine, fine);
   }
+  // Two fine levels make half a level. Ties go by the coarse level: a bias would all land on one output.
+  static_assert(codes::fine_scale == 0.25F);
+  constexpr uint32_t ones = 0x01010101;
 #pragma unroll
   for (uint32_t h = 0; h < 2; ++h) {
-    const auto level = [&](int e) { return static_cast<int>(signed_levels(levels[4 * h + e])); };
+    const auto level = [&](int e) {
+      const uint32_t coarse = levels[4 * h + e], rest = (fine[4 * h + e] & mask) | (codes::level_offset * ones & ~mask);
+      return static_cast<int>(
+          signed_levels(2 * coarse + ((rest + (coarse & ones)) >> 1 & 127 * ones), 5 * codes::level_offset / 2));
+    };
     *reinterpret_cast<int4*>(&shared.weights[quad][outputs_of_word(word, h, outputs)]) =
         make_int4(level(0), level(1), level(2), level(3));
   }
@@ -121,7 +121,7 @@ extern "C" __global__ void quantize_coefficients(QuantizeArgs args) {
       if (plane == codes::coarse || row >= merged) values[i] = coefficient;
     }
     CoefficientGroup quantized;
-    quantized.scale = quantize(values, quantized.words).scale * (plane == codes::fine ? codes::fine_scale : 1);
+    quantized.scale = quantize(values, quantized.words).scale * (plane == codes::fine ? codes::fine_scale : 1) / 2;
     args.out.groups[(2 * size_t{use} + plane) * args.out.count + group] = quantized;
   }
   rows_read = warp_sum(rows_read);

@@ -14,15 +14,18 @@ __device__ __forceinline__ int dot_row(const uint4* row, uint32_t vectors, const
 #pragma unroll 4
   for (uint32_t v = threadIdx.x % warp_lanes; v < vectors; v += warp_lanes) {
     const uint4 codes = __ldcs(row + v);
-    const auto add = [&](uint32_t nibbles, int low, int high) {
-      const uint2 levels = table.look_up(nibbles);
-      sum = __dp4a(static_cast<int>(levels.y), high, __dp4a(static_cast<int>(levels.x), low, sum));
+    const auto add = [&](CodeWord word, int low, int high) {
+      constexpr ByteTable as_bytes{{0x03020100, 0x07060504, 0x0B0A0908, 0x0F0E0D0C}};
+      const uint2 bases = table.look_up(word.codes);
+      const uint2 earlier = as_bytes.look_up((word.codes << 4 & 0xF0F0F0F0) | (word.before >> 4 & 0x0F0F0F0F));
+      sum =
+          __dp4a(static_cast<int>(bases.y + earlier.y), high, __dp4a(static_cast<int>(bases.x + earlier.x), low, sum));
     };
     const int4 first = query[2 * v], second = query[2 * v + 1];
-    add(codes.x, first.x, first.y);
-    add(codes.y, first.z, first.w);
-    add(codes.z, second.x, second.y);
-    add(codes.w, second.z, second.w);
+    add(code_word(0, codes.x, codes.w), first.x, first.y);
+    add(code_word(1, codes.y, codes.x), first.z, first.w);
+    add(code_word(2, codes.z, codes.y), second.x, second.y);
+    add(code_word(3, codes.w, codes.z), second.z, second.w);
   }
   return warp_sum(sum);
 }

@@ -17,18 +17,18 @@ __device__ __forceinline__ void load_plane(const UnpackPackedArgs& args, const P
 #pragma unroll
   for (uint32_t round = 0; round < 2; ++round) {
     const uint32_t slot = round * 16 + threadIdx.x / 16, run = blockIdx.y * block_runs + slot % block_runs;
-    uint32_t words[4], present = 0, quads[8];
+    CodeWord words[4];
+    uint32_t present = 0, quads[8];
 #pragma unroll
     for (uint32_t i = 0; i < 4; ++i) {
       const uint32_t row = (slot / block_runs * 4 + i) * (args.out.k / run_inputs) + run;
       const uint8_t* codes = row < plane.resident_rows
                                  ? plane.resident + size_t{row} * args.row_bytes
                                  : plane.streamed + size_t{row - plane.resident_rows} * (args.outputs / 2);
-      words[i] =
-          row < plane.rows ? __ldg(reinterpret_cast<const uint32_t*>(codes + blockIdx.x * codes::tile / 2) + word) : 0;
+      words[i] = row < plane.rows ? load_code_word(codes + blockIdx.x * codes::tile / 2, word) : CodeWord{};
       present |= row < plane.rows ? 255U << 8 * i : 0;
     }
-    interleave_levels(words[0], words[1], words[2], words[3], table, quads);
+    interleave_levels(words, table, quads);
 #pragma unroll
     for (uint32_t h = 0; h < 2; ++h) {
       const auto level = [&](int e) { return static_cast<int>(signed_levels(quads[4 * h + e]) & present); };
@@ -70,10 +70,10 @@ extern "C" __global__ void __launch_bounds__(token_threads) quantize_tokens(Toke
   runs::quantize_token(args, blockIdx.x);
 }
 
-// A weight is first 8 * coarse + 3 * fine: exact, since a fine level counts 3/8.
+// A weight is first 16 * coarse + 4 * fine: exact, since a fine level counts 1/4.
 extern "C" __global__ void __launch_bounds__(block_threads, 4) unpack_packed(UnpackPackedArgs args) {
   using namespace tiles;
-  static_assert(codes::fine_scale == 0.375F);
+  static_assert(codes::fine_scale == 0.25F);
   __shared__ __align__(16) Levels coarse, fine;
   load_plane(args, args.planes[codes::coarse], table_of(codes::coarse), coarse);
   load_plane(args, args.planes[codes::fine], table_of(codes::fine), fine);
@@ -84,13 +84,13 @@ extern "C" __global__ void __launch_bounds__(block_threads, 4) unpack_packed(Unp
     if (output >= args.outputs) return;
     const auto weight = [&](uint32_t i, int start) {
       const uint32_t slot = i / 4 * block_runs + threadIdx.x % block_runs;
-      return __dp4a(coarse[slot][n], 8 << i % 4 * 8, __dp4a(fine[slot][n], 3 << i % 4 * 8, start));
+      return __dp4a(coarse[slot][n], 16 << i % 4 * 8, __dp4a(fine[slot][n], 4 << i % 4 * 8, start));
     };
     if (args.out.number != Number::int8) {
       float values[run_inputs];
 #pragma unroll
       for (uint32_t i = 0; i < run_inputs; ++i) values[i] = float_of_sum(weight(i, float_sum_start));
-      runs::store(args.out, output, run, values, 0.125F / packed_gain(args.out.number));
+      runs::store(args.out, output, run, values, 0.0625F / packed_gain(args.out.number));
       continue;
     }
     // Rows are Gaussian and of one size, so a fixed 1/32 leaves 127 at 4.5 deviations.

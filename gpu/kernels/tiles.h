@@ -52,7 +52,7 @@ struct UnpackPackedArgs {
   Operand out;
 };
 // What the GEMM's sums must be multiplied by, to be in levels.
-HOTROW_SHARED constexpr float packed_gain(Number number) { return number == Number::fp8 ? 0.25F : 0.125F; }
+HOTROW_SHARED constexpr float packed_gain(Number number) { return number == Number::fp8 ? 0.125F : 0.0625F; }
 
 // A warp for each of `outputs`. Those that no part has are zero.
 struct UnpackStoredArgs {

@@ -137,7 +137,7 @@ void Weights::lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSpli
   const uint8_t* copy = loader.copy(constants);
   const uint8_t* coarse = in_slot ? nullptr : loader.move(plane_rows(matrix, codes::coarse, split.coarse));
   const uint8_t* fine = loader.move(plane_rows(matrix, codes::fine, split.fine));
-  const Thresholds thresholds = thresholds_for(matrix.header, model_.packing->threshold);
+  const Thresholds thresholds = thresholds_for(matrix.header, model_.packing->lambda);
   packed_views_.push_back({.row_input = within<uint16_t>(copy, constants, matrix.row_input),
                            .row_mean = within<uint16_t>(copy, constants, matrix.row_mean),
                            .row_scale = within<uint16_t>(copy, constants, matrix.row_scale),

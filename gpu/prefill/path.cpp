@@ -17,7 +17,7 @@ const TileKernel& kernel_for(Number number, bool library) {
 // Decoding leaves each product with a relative error of about λ that prefill does not have, since it reads every row.
 // So a path that adds less keeps the pack's budget. A stored model has no budget to spend.
 bool keeps_quality(const TileKernel& kernel, const Model& model) {
-  return kernel.added_error <= (model.packing && model.packing->prefill_merges_planes ? model.packing->threshold : 0);
+  return kernel.added_error <= (model.packing && model.packing->prefill_merges_planes ? model.packing->lambda : 0);
 }
 
 // bf16 needs no scales, so bias and activation can go in the epilogue. Packed rows have no use for that, and their

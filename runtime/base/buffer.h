@@ -40,6 +40,7 @@ struct RowsView {
   size_t stride = 0;
 
   float* operator[](size_t row) const { return data + row * stride; }
+  RowsView from_column(size_t column) const { return {data + column, stride}; }
 };
 
 // Rows of floats, each zero-padded to whole vectors. The stride avoids powers of two, which collide in the cache.

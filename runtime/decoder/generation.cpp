@@ -36,8 +36,7 @@ Generation generate(const Model& model, const Tokenizer& tokenizer, Decoder& dec
   }
   const std::vector<Token> ends = end_tokens(model, tokenizer);
   Sampler sampler(sampling, model.config.vocabulary, ids_without_tokens(tokenizer, model.config.vocabulary));
-  TextStream stream(tokenizer,
-                    std::all_of(prompt.begin(), prompt.end(), [&](Token t) { return tokenizer.is_control(t); }));
+  TextStream stream(tokenizer, starts_text(tokenizer, prompt));
   Generation result;
   result.tokens.reserve(std::min(max_tokens, decoder.context()));
 

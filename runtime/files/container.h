@@ -12,7 +12,7 @@
 // The envelope of a .hotrow file: named, checksummed sections of bytes (docs/format.md).
 namespace hotrow {
 
-constexpr uint32_t container_version = 1;
+constexpr uint32_t container_version = 2;
 
 struct SectionEntry {
   char name[40] = {};  // padded with NULs

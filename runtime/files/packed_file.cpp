@@ -83,7 +83,7 @@ PackedMatrix open_matrix(const Container& container, const std::string& name, si
   const PackedMatrix matrix = open_packed<PackedMatrix::Header>(container, name, [&](const auto& header) {
     return header.inputs == inputs && header.outputs == outputs && header.exact_rows < inputs &&
            header.exact_rows <= PackedMatrix::max_exact_rows && header.fine_rows <= inputs - header.exact_rows &&
-           header.typical_energy >= 0 && header.use_frequency >= 0;
+           header.energy_unit >= 0 && header.use_frequency >= 0;
   });
   for (const std::span<const uint16_t> indices : {matrix.row_input, matrix.exact_input}) {
     container.require(std::all_of(indices.begin(), indices.end(), [&](size_t input) { return input < inputs; }), name);
@@ -131,7 +131,7 @@ void list_layer_vectors(const Layer& layer, size_t index, SectionSink add) {
 
 void list_model_description(const Model& model, SectionSink add) {
   const Packing packing = model.packing.value_or(Packing());
-  const ModelHeader header{packing.source_fingerprint, packing.threshold, packing.kl, packing.bits_read_per_weight,
+  const ModelHeader header{packing.source_fingerprint, packing.lambda, packing.kl, packing.bits_read_per_weight,
                            static_cast<uint64_t>(packing.prefill_merges_planes)};
   add("header", std::as_bytes(std::span(&header, 1)));
   if (packing.source_rounding_kl > 0) add(source_kl_section, std::as_bytes(std::span(&packing.source_rounding_kl, 1)));

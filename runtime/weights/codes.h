@@ -9,16 +9,21 @@ namespace hotrow::codes {
 // A row has two planes. The fine one codes what the coarse one missed.
 enum Plane : uint8_t { coarse, fine };
 
-// What each code stands for, as integers: the Lloyd-Max quantiser of a Gaussian, and that of its error, whose long
-// tail comes from the weights beyond the last coarse level. A fine level counts `fine_scale` of a coarse one.
-constexpr int8_t levels[2][16] = {{-55, -41, -32, -25, -19, -13, -8, -3, 3, 8, 13, 19, 25, 32, 41, 55},
-                                  {-58, -32, -16, -10, -7, -5, -3, -1, 1, 3, 5, 7, 10, 16, 32, 58}};
-constexpr float fine_scale = 0.375F;
-// The fine levels in coarse units, for kernels that merge the two planes into one int8 weight.
-constexpr int8_t merged_fine_levels[16] = {-8, -8, -6, -4, -3, -2, -1, 0, 0, 1, 2, 3, 4, 6, 8, 8};
+// Codes form a trellis. The 32 in each `piece` of bytes make a ring (nibble_before() in row_codec.h), in which
+//
+//   level = bases[plane][code] + the code before it
+//
+// So 4 bits reach 63 levels, for one more addition, and a search over the ring leaves 31% less error than any 16 levels
+// can. The bases were annealed on Gaussian rows, and on their errors. Swapping each code c for 15 - c negates a row.
+constexpr size_t piece = 16;
+constexpr int8_t bases[2][16] = {{-9, 5, -23, -2, -17, 16, -4, -15, 0, -11, -31, 2, -13, 8, -20, -6},
+                                 {-5, -31, -10, -2, -9, -7, -8, -6, -9, -7, -8, -6, -13, -5, 16, -10}};
+constexpr int greatest_level = 31;
+// What a fine level counts, in coarse ones.
+constexpr float fine_scale = 0.25F;
 
-// Every level, merged or not, is within +-63. With this added, two products with int8 fit the int16 of AVX2's maddubs.
-constexpr int level_offset = 64;
+// Makes levels unsigned, and small enough that four products with int8 fit the int16 of AVX2's maddubs.
+constexpr int level_offset = 32;
 
 // Rows are padded to a multiple of `unit` weights, and laid out in tiles of `tile`; the last may be half a tile.
 constexpr size_t unit = 64;

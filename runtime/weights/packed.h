@@ -15,8 +15,8 @@ namespace hotrow {
 //   coefficient[r] = (x[row_input[r]] - row_mean[r]) * row_scale[r]
 //   y = rotate(sum of coefficient[r] * levels of row r) * output_scale + output_offset + sum of x * exact rows
 //
-// Rows are sorted by their energy in calibration, highest first. So the rows that have a fine plane are a prefix,
-// and so are the rows that a faster device should hold.
+// Rows are sorted by what their errors cost in calibration, highest first. So the rows that have a fine plane are a
+// prefix, and so are the rows that a faster device should hold.
 struct PackedMatrix {
   static constexpr size_t max_exact_rows = 512;
 
@@ -25,8 +25,8 @@ struct PackedMatrix {
     uint32_t outputs = 0;
     uint32_t exact_rows = 0;
     uint32_t fine_rows = 0;
-    float typical_energy = 0;  // the mean squared coefficient of a median token: the unit of the skip threshold
-    float use_frequency = 0;   // the share of tokens that use this matrix: below 1 for an expert
+    float energy_unit = 0;    // of the thresholds: an error of this squared coefficient costs the same in every matrix
+    float use_frequency = 0;  // the share of tokens that use this matrix: below 1 for an expert
   };
 
   Header header;

@@ -1,35 +1,45 @@
 #include "runtime/weights/row_codec.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
+#include <vector>
 
 #include "runtime/base/units.h"
-#include "runtime/weights/codes.h"
+#include "runtime/weights/trellis.h"
 
 namespace hotrow {
 namespace {
 
 // For a unit Gaussian: the step that minimises squared error, and the factor by which rounding then shrinks a row.
-constexpr float gaussian_step = 0.050010F;
-constexpr float shrinkage = 0.990707F;
+constexpr float gaussian_step = 0.10148F;
+constexpr float shrinkage = 0.9935F;
 
-// The levels are integers, so the edges between them fall on halves: one table entry for each half step is exact.
-constexpr int table_reach = 128;
-constexpr auto nearest_codes = [] {
-  std::array<std::array<uint8_t, 2 * table_reach>, 2> tables{};
-  for (const codes::Plane plane : {codes::coarse, codes::fine}) {
-    uint8_t code = 0;
-    for (int i = 0; i < 2 * table_reach; ++i) {
-      if (code < 15 && i - table_reach >= codes::levels[plane][code] + codes::levels[plane][code + 1]) ++code;
-      tables[plane][i] = code;
+int code_at(const uint8_t* row, size_t nibble) { return (row[nibble / 2] >> (nibble % 2 * 4)) & 15; }
+
+// Within a piece.
+constexpr size_t nibble_at_place(size_t place) { return 2 * (place / 2 % 4 * 4 + place / 8) + place % 2; }
+
+// Codes up to rings_at_once pieces. The targets are `gain` times `levels`, which are in the order of their nibbles.
+// The levels found are subtracted from them.
+void encode_pieces(codes::Plane plane, float gain, std::span<float> levels, uint8_t* bytes) {
+  const size_t rings = levels.size() / ring_size;
+  Rings<float> targets{};  // every other ring is negated, so that the search's way of breaking ties leaves no bias
+  for (size_t ring = 0; ring < rings; ++ring) {
+#pragma GCC unroll 32
+    for (size_t place = 0; place < ring_size; ++place)
+      targets[place][ring] = levels[ring * ring_size + nibble_at_place(place)] * (ring % 2 == 0 ? gain : -gain);
+  }
+  const Rings<int16_t> found = search_rings(plane, targets);
+  for (size_t ring = 0; ring < rings; ++ring) {
+    const int mirror = ring % 2 == 0 ? 0 : 15;
+#pragma GCC unroll 32
+    for (size_t place = 0; place < ring_size; ++place) {
+      const size_t nibble = ring * ring_size + nibble_at_place(place);
+      const int code = found[place][ring] ^ mirror, earlier = found[(place + ring_size - 1) % ring_size][ring] ^ mirror;
+      levels[nibble] -= static_cast<float>(codes::bases[plane][code] + earlier);
+      if (place % 2 != 0) bytes[nibble / 2] = static_cast<uint8_t>(code << 4 | earlier);
     }
   }
-  return tables;
-}();
-
-uint8_t nearest_code(codes::Plane plane, float steps) {
-  return nearest_codes[plane][static_cast<int>(std::clamp(2 * steps + table_reach, 0.F, 2.F * table_reach - 1))];
 }
 
 }  // namespace
@@ -46,7 +56,15 @@ size_t nibble_of(RowLayout layout, size_t length, size_t weight) {
   return start + 2 * (16 * lane + 4 * (vector / 2) + within % 4) + vector % 2;
 }
 
-uint8_t code_at(const uint8_t* row, size_t nibble) { return (row[nibble / 2] >> (nibble % 2 * 4)) & 15; }
+size_t nibble_before(size_t nibble) {
+  if (nibble % 2 != 0) return nibble - 1;
+  const size_t byte = nibble / 2 % codes::piece;
+  return nibble - 2 * byte + 2 * (byte >= 4 ? byte - 4 : 12 + (byte + 3) % 4) + 1;
+}
+
+int level_at(codes::Plane plane, const uint8_t* row, size_t nibble) {
+  return codes::bases[plane][code_at(row, nibble)] + code_at(row, nibble_before(nibble));
+}
 
 BFloat encode_row(std::span<const float> row, RowLayout layout, uint8_t* coarse, uint8_t* fine) {
   const size_t length = row.size();
@@ -56,17 +74,16 @@ BFloat encode_row(std::span<const float> row, RowLayout layout, uint8_t* coarse,
   const BFloat scale = to_bfloat(std::sqrt(energy / length) * gaussian_step / shrinkage);
   const float inverse = std::isnormal(to_float(scale)) ? 1 / to_float(scale) : 0;
 
-  std::fill_n(coarse, length / 2, 0);
-  std::fill_n(fine, length / 2, 0);
+  std::vector<float> levels(length);
   for (size_t first = 0; first < length; first += 4) {  // both layouts keep runs of 4 weights in adjacent bytes
-    const size_t nibble = nibble_of(layout, length, first), shift = nibble % 2 * 4;
-    for (size_t i = 0; i < 4; ++i) {
-      const float steps = row[first + i] * inverse;
-      const uint8_t code = nearest_code(codes::coarse, steps * (1 / shrinkage));
-      const float missed = steps - codes::levels[codes::coarse][code];
-      coarse[nibble / 2 + i] |= code << shift;
-      fine[nibble / 2 + i] |= nearest_code(codes::fine, missed * (1 / codes::fine_scale)) << shift;
-    }
+    const size_t nibble = nibble_of(layout, length, first);
+    for (size_t i = 0; i < 4; ++i) levels[nibble + 2 * i] = row[first + i] * inverse;
+  }
+  constexpr size_t batch = rings_at_once * ring_size;
+  for (size_t first = 0; first < length; first += batch) {
+    const std::span part = std::span(levels).subspan(first, std::min(batch, length - first));
+    encode_pieces(codes::coarse, 1 / shrinkage, part, coarse + first / 2);
+    encode_pieces(codes::fine, 1 / codes::fine_scale, part, fine + first / 2);
   }
   return scale;
 }

@@ -2,8 +2,8 @@
 
 #include <optional>
 
+#include "scheduler/comparison.h"
 #include "scheduler/engine.h"
-#include "scheduler/measure/comparison.h"
 
 namespace hotrow {
 

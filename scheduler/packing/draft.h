@@ -16,7 +16,7 @@ class Draft {
 
   const Model& model() const { return model_; }
 
-  // Keeps the fine rows of the inputs with the most calibration energy, up to this share of the weights.
+  // Keeps the fine rows that gain the most, up to this share of the weights.
   void choose(double fine_share, float lambda);
 
   // Puts `ffn` in place of the layer's packed FFN, or brings that back.
@@ -30,6 +30,7 @@ class Draft {
   struct RankedMatrix {
     PackedMatrix* matrix;
     std::span<const float> gains;  // [rows] descending
+    float stake;                   // over the median
   };
 
   std::vector<Container> parts_;  // the layers, then the vocabulary

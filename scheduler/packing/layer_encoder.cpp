@@ -5,20 +5,58 @@
 #include <numeric>
 
 #include "runtime/files/packed_file.h"
+#include "scheduler/packing/layer_gradient.h"
 #include "scheduler/packing/matrix_encoder.h"
 
 namespace hotrow {
 namespace {
 
-// Gives each part of a fused matrix the relative error that it would have alone.
-std::vector<float> output_importance(const SourceMatrix& matrix) {
-  std::vector<float> importance;
-  for (const SourceMatrix::Part& part : matrix.parts) {
-    const std::vector<float> norms = output_norms(part.weights, part.name);
-    const float energy = std::inner_product(norms.begin(), norms.end(), norms.begin(), 1e-20F);
-    importance.insert(importance.end(), norms.size(), 1 / energy);
+// No output may count for less than this share of the mean, or its scale would swamp the others' precision.
+constexpr float least_importance = 1e-4F;
+
+struct StakedMatrix {
+  EncodedMatrix encoded;
+  double cost;  // of a squared coefficient of 1, for each weight
+};
+
+StakedMatrix encode_by_importance(cpu::Team& team, const SourceMatrix& matrix, std::vector<float> importance,
+                                  const InputStatistics& inputs) {
+  const double mean = std::reduce(importance.begin(), importance.end(), 0.0) / static_cast<double>(importance.size());
+  for (float& value : importance) value = mean > 0 ? std::max(static_cast<float>(value / mean), least_importance) : 1;
+  StakedMatrix staked{encode_matrix(team, matrix, importance, inputs), 0};
+  const PackedMatrix& packed = staked.encoded.view;
+  for (size_t n = 0; n < importance.size(); ++n) {
+    staked.cost +=
+        std::pow(to_float(packed.output_scale[n]), 2) * importance[n] * mean / static_cast<double>(packed.length());
   }
-  return importance;
+  return staked;
+}
+
+void encode_role(cpu::Device& source, size_t layer, Role role, std::span<InputSamples> samples,
+                 const Sensitivity& sensitivity, ContainerWriter& writer) {
+  const Model& model = source.model();
+  for (size_t expert = 0; expert < samples.size(); ++expert) samples[expert].costs = sensitivity.costs(role, expert);
+  // The activations that feed `down` crowd around zero, where they are skipped. Centring would move them away.
+  const auto statistics = input_statistics(samples, model.config.shapes[layer].inputs(role), role != Role::down);
+  std::vector<StakedMatrix> experts;
+  std::vector<float> use_energies;
+  for (size_t expert = 0; expert < samples.size(); ++expert) {
+    const auto& matrix = std::get<SourceMatrix>(model.layers[layer].matrices[role][expert]);
+    std::vector<size_t> parts;
+    for (const SourceMatrix::Part& part : matrix.parts) parts.push_back(part.weights.outputs);
+    experts.push_back(
+        encode_by_importance(source.team(), matrix, sensitivity.importance(role, expert, parts), statistics[expert]));
+    append_use_energies(experts.back().encoded.view, samples[expert], use_energies);
+  }
+  const float typical = std::max(median(use_energies), 1e-30F);
+  for (size_t expert = 0; expert < experts.size(); ++expert) {
+    EncodedMatrix& encoded = experts[expert].encoded;
+    encoded.view.header.energy_unit = typical;
+    for (float& energy : encoded.row_energy) energy = std::min(energy / typical, 1e30F);
+    writer.add(matrix_section(layer, role, expert), encoded.bytes());
+    writer.add(gain_section(layer, role, expert), std::as_bytes(std::span(encoded.row_energy)));
+    writer.add_value(stake_section(layer, role, expert), static_cast<float>(experts[expert].cost * typical));
+  }
 }
 
 }  // namespace
@@ -27,30 +65,29 @@ std::string gain_section(size_t layer, Role role, size_t expert) {
   return matrix_section(layer, role, expert) + "/gain";
 }
 
-void encode_layer(cpu::Team& team, const Model& source, size_t index, const InputRecorder& recorder,
+std::string stake_section(size_t layer, Role role, size_t expert) {
+  return matrix_section(layer, role, expert) + "/stake";
+}
+
+void encode_layer(cpu::Device& source, size_t layer, Passages& text, std::span<float> gradient,
                   ContainerWriter& writer) {
-  const Layer& layer = source.layers[index];
-  write_layer_vectors(writer, layer, index);
-  for (const Role role : roles) {
-    const std::span<const InputSamples> samples = recorder.samples(role);
-    // The activations that feed `down` crowd around zero, where they are skipped. Centring would move them away.
-    const auto statistics = input_statistics(samples, source.config.shapes[index].inputs(role), role != Role::down);
-    std::vector<EncodedMatrix> experts;
-    std::vector<float> use_energies;
-    for (size_t expert = 0; expert < samples.size(); ++expert) {
-      const auto& matrix = std::get<SourceMatrix>(layer.matrices[role][expert]);
-      experts.push_back(encode_matrix(team, matrix, output_importance(matrix), statistics[expert]));
-      append_use_energies(experts.back().view, samples[expert], use_energies);
+  const LayerShape& shape = source.model().config.shapes[layer];
+  InputRecorder inputs(shape);
+  Sensitivity sensitivity(shape);
+  {
+    LayerGradient pass(source, layer, inputs);
+    source.set_observer(&pass);
+    for (size_t passage = 0; passage < text.size(); ++passage) {
+      text.run_layer(source, layer, passage);
+      source.team().stand_by([&] {
+        pass.take_back({&gradient[text.start(passage) * shape.width], shape.width},
+                       [&](Role role, const OutputGradients& gradients) { sensitivity.add(role, gradients); });
+      });
     }
-    const float typical = std::max(median(use_energies), 1e-30F);
-    for (size_t expert = 0; expert < experts.size(); ++expert) {
-      EncodedMatrix& encoded = experts[expert];
-      encoded.view.header.typical_energy = typical;
-      for (float& energy : encoded.row_energy) energy = std::min(energy / typical, 1e30F);
-      writer.add(matrix_section(index, role, expert), encoded.bytes());
-      writer.add(gain_section(index, role, expert), std::as_bytes(std::span(encoded.row_energy)));
-    }
+    source.set_observer(nullptr);
   }
+  write_layer_vectors(writer, source.model().layers[layer], layer);
+  for (const Role role : roles) encode_role(source, layer, role, inputs.samples(role), sensitivity, writer);
 }
 
 }  // namespace hotrow

@@ -11,7 +11,7 @@ namespace hotrow {
 struct EncodedMatrix {
   Buffer<std::byte> section;
   PackedMatrix view;
-  std::vector<float> row_energy;  // [rows] of the weighted coefficient, summed over calibration; descending
+  std::vector<float> row_energy;  // [rows] of the coefficient, summed over calibration by each use's cost; descending
 
   // The section, with the view's header written into it.
   Bytes bytes() const;

@@ -119,7 +119,7 @@ class Bench {
     uint64_t bytes = 0;
     const Rows outputs = run_ffn([&](Role role, std::span<const MatrixUse> uses) {
       const cpu::Product product{&task_.packed.layers[task_.layer].matrices[role].front(), uses};
-      bytes += products.multiply({&product, 1}, task_.packed.packing->threshold, false);
+      bytes += products.multiply({&product, 1}, task_.packed.packing->lambda, false);
     });
     return {error_of(outputs), static_cast<double>(bytes) / static_cast<double>(tokens())};
   }

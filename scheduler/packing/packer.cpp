@@ -210,7 +210,7 @@ PackEstimate estimate_pack(cpu::Team& team, const ModelConfig& config, const Pac
   }
   // Scales, offsets and exact rows add under 4%, and the tokenizer a few MiB.
   estimate.most_bytes = config.parameters() + config.parameters() / 25 + 16 * MiB;
-  estimate.work_bytes = estimate.most_bytes + 4 * calibration_tokens() * config.width * sizeof(float);
+  estimate.work_bytes = estimate.most_bytes + (config.layers + 5) * calibration_tokens() * config.width * sizeof(float);
   // An FFN as neurons takes at most 10 bits for each weight, with its predictor.
   const uint64_t predictable = predictable_weights(config);
   estimate.most_bytes += predictable / 4;
@@ -225,7 +225,7 @@ PackEstimate estimate_pack(cpu::Team& team, const ModelConfig& config, const Pac
   const auto trials = static_cast<double>(expected_trials(config, options));
   const double products =
       static_cast<double>(calibration_tokens()) *
-          (2.4 * active + trials * (0.7 * active + 3 * head) + 8 * static_cast<double>(predictable)) +
+          (4.8 * active + 2 * head + trials * (0.7 * active + 3 * head) + 8 * static_cast<double>(predictable)) +
       1000 * static_cast<double>(config.parameters());
   estimate.seconds = products / dense_products_per_second(team);
   return estimate;
@@ -276,7 +276,8 @@ void pack_model(cpu::Team& team, const Model& source, uint64_t fingerprint, cons
   try {
     chosen = choose_settings(draft, measure, options);
   } catch (const Unattainable&) {
-    if (!keep) remove_all(folder);  // other options pack under another name in the cache, so nothing would ever remove it
+    // Other options pack under another name in the cache, so nothing would ever remove it.
+    if (!keep) remove_all(folder);
     throw;
   }
   draft.choose(chosen.fine_share, static_cast<float>(chosen.lambda));

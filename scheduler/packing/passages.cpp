@@ -38,9 +38,11 @@ void Passages::embed(cpu::Device& device) {
 }
 
 void Passages::run_layer(cpu::Device& device, size_t layer, Reading reading) {
-  for (size_t passage = 0; passage < size(); ++passage) {
-    run(device, passage, {.reading = reading}, [&] { run_layers(device.model(), device, layer, layer + 1); });
-  }
+  for (size_t passage = 0; passage < size(); ++passage) run_layer(device, layer, passage, reading);
+}
+
+void Passages::run_layer(cpu::Device& device, size_t layer, size_t passage, Reading reading) {
+  run(device, passage, {.reading = reading}, [&] { run_layers(device.model(), device, layer, layer + 1); });
 }
 
 std::vector<float> Passages::head_inputs(cpu::Device& device) {

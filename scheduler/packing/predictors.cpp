@@ -65,7 +65,7 @@ Predictors::Predictors(cpu::Team& team, const Model& source, Draft& draft, Passa
     const InputSamples seen = run_for_ffn_inputs(calibration, device, layer),
                        unseen = run_for_ffn_inputs(held_out, device, layer);
     if (!can_predict_neurons(config, layer)) continue;
-    const Conditions conditions{packed.packing->threshold, packed_bytes, room_for_ffn(packed, layer, bits)};
+    const Conditions conditions{packed.packing->lambda, packed_bytes, room_for_ffn(packed, layer, bits)};
     const Path path = folder / fmt::format("neurons-{}", layer);
     if (!exists(path) || Container(path).array<Conditions>("conditions", 1)[0] != conditions) {
       ContainerWriter writer(path);

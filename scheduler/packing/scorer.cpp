@@ -1,7 +1,7 @@
 #include "scheduler/packing/scorer.h"
 
 #include "runtime/base/hash.h"
-#include "scheduler/measure/comparison.h"
+#include "scheduler/comparison.h"
 
 namespace hotrow {
 namespace {
@@ -24,8 +24,7 @@ double mean_divergence(Passages& expected, cpu::Device& exact, Passages& actual,
   const Buffer<float> expected_logits(Passages::max_tokens * vocabulary), logits(expected_logits.size());
   Comparison total;
   for (size_t passage = 0; passage < actual.size(); ++passage) {
-    // The first tokens are easier than real use: they are sinks, or attend mostly to sinks.
-    const size_t size = (actual.length(passage) - actual.length(passage) / 8) * vocabulary;
+    const size_t size = scored_tokens(actual.length(passage)) * vocabulary;
     expected.predict(exact, passage, expected_logits.span().first(size));
     actual.predict(device, passage, logits.span().first(size));
     total += compare_logits(exact.team(), expected_logits.span().first(size), logits.span().first(size), vocabulary);

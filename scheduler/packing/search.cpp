@@ -6,7 +6,7 @@
 namespace hotrow {
 namespace {
 
-constexpr double first_lambda = 0.003;
+constexpr double usual_lambda = 0.008, usual_kl = 0.046;  // for a first guess
 constexpr double least_lambda = 1e-6, greatest_lambda = 0.3;
 constexpr double close_enough = 0.95;     // of the KL
 constexpr double near_best_speed = 1.02;  // in bits read
@@ -37,7 +37,9 @@ Trial search_below(Measure measure, const Trial& missed, double kl) {
 
 Trial search_threshold(Measure measure, double fine_share, double kl) {
   std::optional<Trial> best;
-  Trial trial = measure(fine_share, first_lambda);
+  const double guess = usual_lambda * std::pow(kl / usual_kl, 1 / kl_slope);
+  Trial trial =
+      measure(fine_share, std::clamp(guess * std::sqrt(std::max(fine_share, 0.1)), least_lambda, greatest_lambda));
   Trial anchor = trial;  // what the slope is measured from
   double slope = kl_slope;
   for (int step = 0;; ++step) {

@@ -150,7 +150,7 @@ ModelIdentity identify(cpu::Team& team, const Model& model, Reporter& reporter) 
   const auto mix = [&](auto values) { identity.variant = hash_bytes(std::as_bytes(values), identity.variant); };
   mix(std::span(&model.config.neuron.activation, 1));
   mix(std::span(&model.exact, 1));
-  if (model.packing) mix(std::span(&model.packing->threshold, 1));
+  if (model.packing) mix(std::span(&model.packing->lambda, 1));
   for (const Layer& layer : model.layers) {
     if (layer.neurons) mix(std::span(&layer.neurons->threshold, 1));
     for (const std::vector<Matrix>& matrices : layer.matrices) {

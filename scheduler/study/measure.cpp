@@ -6,7 +6,7 @@
 #include "cpu/products/dense.h"
 #include "predictor/calibration.h"
 #include "runtime/base/units.h"
-#include "scheduler/measure/comparison.h"
+#include "scheduler/comparison.h"
 #include "scheduler/profile/watched_steps.h"
 
 namespace hotrow {
@@ -24,7 +24,7 @@ constexpr double timing_seconds = 0.3;
 
 std::vector<double> settings_of(const Model& model) {
   if (!model.packing) return {-1, -0.5, 0, 0.5, 1};
-  const double lambda = model.packing->threshold;
+  const double lambda = model.packing->lambda;
   return {lambda / 4, lambda / 2, lambda, 2 * lambda, 4 * lambda, 8 * lambda};
 }
 
@@ -158,7 +158,7 @@ bool has_quality_dial(const Model& model) { return model.packing || model.larges
 
 Model with_setting(const Model& model, double setting) {
   Model changed = model;
-  if (model.packing) changed.packing->threshold = static_cast<float>(std::max(0.0, setting));
+  if (model.packing) changed.packing->lambda = static_cast<float>(std::max(0.0, setting));
   for (Layer& layer : changed.layers) {
     if (layer.neurons && (!model.packing || std::isinf(setting)))
       layer.neurons->threshold += static_cast<float>(setting);
@@ -170,9 +170,7 @@ std::vector<QualityPoint> measure_quality(cpu::Team& team, const Model& model, c
                                           std::span<const std::vector<Token>> sequences, Reporter& reporter) {
   const size_t vocabulary = model.config.vocabulary;
   // The first tokens are easier than real use: they are sinks, or attend mostly to sinks.
-  const auto logits_of = [&](const std::vector<Token>& tokens) {
-    return (tokens.size() - tokens.size() / 8) * vocabulary;
-  };
+  const auto logits_of = [&](const std::vector<Token>& tokens) { return scored_tokens(tokens.size()) * vocabulary; };
   size_t longest = 0, total = 0;
   for (const std::vector<Token>& tokens : sequences) {
     longest = std::max(longest, tokens.size());
@@ -198,7 +196,7 @@ std::vector<QualityPoint> measure_quality(cpu::Team& team, const Model& model, c
     reporter.progress(task, points.size() + 1, settings.size() + 1);
     const Traffic traffic = run(with_setting(model, setting), actual.span());
     const Comparison comparison = compare_logits(team, expected.span(), actual.span(), vocabulary);
-    points.push_back({setting, setting == (model.packing ? model.packing->threshold : 0),
+    points.push_back({setting, setting == (model.packing ? model.packing->lambda : 0),
                       std::max(0.0, comparison.mean_kl()),
                       static_cast<double>(comparison.same_best) / static_cast<double>(comparison.tokens),
                       static_cast<double>(traffic.layer_bytes) / static_cast<double>(traffic.tokens)});

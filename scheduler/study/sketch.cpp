@@ -59,7 +59,7 @@ class BlankPack {
       : model_(described), config_(model_.config), fine_share_(fine_share), runnable_(runnable) {}
 
   Model build() && {
-    model_.packing = Packing{.threshold = 1};
+    model_.packing = Packing{.lambda = 1};
     model_.embedding = model_.head = vocabulary();
     if (config_.has_final_norm) model_.final_norm.resize(config_.width);
     if (config_.positions == Positions::learned) {

@@ -27,7 +27,7 @@ struct Specimen {
 
   Model packed_at(float lambda) const {
     Model model = packed;
-    model.packing->threshold = lambda;
+    model.packing->lambda = lambda;
     return model;
   }
 

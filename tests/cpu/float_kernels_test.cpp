@@ -112,6 +112,26 @@ TEST_CASE("finish matches the reference, with and without exact rows") {
   }
 }
 
+TEST_CASE("add_product matches the reference, transposed or not") {
+  constexpr size_t k = 5;
+  for (const size_t m : {1, 6, 13}) {
+    for (const size_t n : {1, 17, 64, 150}) {
+      for (const bool transposed : {false, true}) {
+        INFO(m, " by ", n, ", transposed ", transposed);
+        const Floats left = random_floats(m * k, 1), right = random_floats(k * n, 2);
+        check_against_scalar(
+            [&](const Kernels& kernels) {
+              Floats sums = random_floats(m * (n + 1), 3);
+              kernels.add_product(
+                  {left.data(), transposed ? 1 : k, transposed ? m : 1, right.data(), n, sums.data(), n + 1, m, n, k});
+              return sums;
+            },
+            1e-6);
+      }
+    }
+  }
+}
+
 TEST_CASE("multiply_dense matches the reference for every type, on unaligned weights") {
   constexpr size_t first_output = 3;
   for (const WeightType type : {WeightType::f32, WeightType::f16, WeightType::bf16}) {

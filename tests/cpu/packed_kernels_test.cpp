@@ -11,8 +11,6 @@ namespace {
 
 using namespace cpu;
 
-constexpr uint8_t greatest_codes = 0xFF, least_codes = 0x00;
-
 std::vector<uint8_t> random_codes(size_t bytes, unsigned seed) { return random_integers<uint8_t>(bytes, 0, 255, seed); }
 
 // The batched product of one tile: sums[token, codes::tile] from coefficients[token, rows].
@@ -202,32 +200,56 @@ TEST_CASE("dot_rows matches the reference") {
   }
 }
 
+// Each byte repeated gives its two levels in every row, so between them they reach the extremes of both planes.
 TEST_CASE("the extreme levels times the extreme coefficients do not saturate") {
   constexpr size_t length = codes::tile, row_bytes = length / 2;
-  for (const Kernels* kernels : supported_kernels()) {
-    for (const uint8_t byte : {greatest_codes, least_codes}) {
-      for (const int coefficient : {127, -127}) {
-        INFO(std::string(kernels->name), ", codes ", int{byte}, ", coefficient ", coefficient);
-        const std::vector<uint8_t> plane(block_rows * row_bytes, byte);
-        const int8_t coarse = codes::levels[codes::coarse][byte & 15], fine = codes::levels[codes::fine][byte & 15];
-        Floats coefficients(token_step * block_rows, static_cast<float>(coefficient)), sums(length);
-        std::vector<uint32_t> rows(2 * group_rows);
-        kernels->sum_rows({plane.data(), row_bytes}, {rows.data(), coefficients.data(), rows.size(), group_rows},
-                          length, sums.data());
-        CHECK(relative_error(sums, Floats(length, int{group_rows} * coefficient * (coarse + fine))) == 0);
-
-        sums = tile_product(*kernels, {plane.data(), row_bytes}, plane.data(), {block_rows, length, codes::coarse},
+  for (const uint8_t byte : {0xF5, 0x0A, 0xFE, 0x01}) {
+    const std::vector<uint8_t> plane(block_rows * row_bytes, byte);
+    REQUIRE(std::max(std::abs(level_at(codes::coarse, plane.data(), 0)),
+                     std::abs(level_at(codes::fine, plane.data(), 0))) == codes::greatest_level);
+    for (const int coefficient : {127, -127}) {
+      INFO("codes ", int{byte}, ", coefficient ", coefficient);
+      Floats coefficients(token_step * block_rows, static_cast<float>(coefficient));
+      std::vector<uint32_t> rows(2 * group_rows);
+      check_against_scalar([&](const Kernels& kernels) {
+        Floats sums(length);
+        kernels.sum_rows({plane.data(), row_bytes}, {rows.data(), coefficients.data(), rows.size(), group_rows}, length,
+                         sums.data());
+        return sums;
+      });
+      check_against_scalar([&](const Kernels& kernels) {
+        return tile_product(kernels, {plane.data(), row_bytes}, plane.data(), {block_rows, length, codes::coarse},
                             coefficients, 0);
-        const int merged = coarse + codes::merged_fine_levels[byte & 15];
-        CHECK(relative_error(sums, Floats(sums.size(), int{block_rows} * coefficient * merged)) == 0);
-
+      });
+      check_against_scalar([&](const Kernels& kernels) {
         const std::vector<int8_t> x(length, static_cast<int8_t>(coefficient));
         int32_t dot = 0;
-        kernels->dot_rows({plane.data(), row_bytes}, codes::fine, rows.data(), 1, x.data(), &dot);
-        CHECK(dot == int{length} * coefficient * (fine + codes::level_offset));
-      }
+        kernels.dot_rows({plane.data(), row_bytes}, codes::fine, rows.data(), 1, x.data(), &dot);
+        return dot;
+      });
     }
   }
+}
+
+TEST_CASE("a merged tile is close to the rows themselves, with no bias") {
+  constexpr size_t length = codes::tile, row_bytes = length / 2;
+  std::vector<uint8_t> coarse(block_rows * row_bytes), fine(coarse.size());
+  Floats expected, scales, merged;
+  for (size_t r = 0; r < block_rows; ++r) {
+    const Floats row = random_floats(length, 10 + r);
+    scales.push_back(to_float(encode_row(row, RowLayout::tiled, &coarse[r * row_bytes], &fine[r * row_bytes])));
+    expected.insert(expected.end(), row.begin(), row.end());
+  }
+  const auto tile = std::make_unique<WeightTile>();
+  scalar_kernels.unpack_tile({coarse.data(), row_bytes}, fine.data(), {block_rows, length, codes::coarse}, *tile);
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const size_t r = i / length;
+    merged.push_back(scales[r] *
+                     (static_cast<float>(tile->values[r / 4][i % length][r % 4]) / 2 - codes::level_offset));
+  }
+  CHECK(relative_error(merged, expected) < 0.028);
+  const float bias = std::reduce(merged.begin(), merged.end()) - std::reduce(expected.begin(), expected.end());
+  CHECK(std::fabs(bias) / static_cast<float>(merged.size()) < 0.001);
 }
 
 TEST_CASE("a sum of coded rows is close to the sum of the rows themselves, and closer with the fine plane") {
@@ -244,7 +266,7 @@ TEST_CASE("a sum of coded rows is close to the sum of the rows themselves, and c
   }
   std::vector<uint32_t> rows(2 * count);
   std::iota(rows.begin(), rows.end(), 0);
-  for (const auto& [read, bound] : {std::pair(count, 0.12), {2 * count, 0.02}}) {
+  for (const auto& [read, bound] : {std::pair(count, 0.095), {2 * count, 0.015}}) {
     scalar_kernels.sum_rows({planes.data(), row_bytes}, {rows.data(), coefficients.data(), read, count}, length,
                             sums.data());
     CHECK(relative_error(sums, expected) < bound);

@@ -1,4 +1,4 @@
-"""The logits that hotrow, transformers and llama.cpp give the scored tokens of a text's first chunk."""
+"""The logits that hotrow, transformers and llama.cpp give the scored tokens of a text's first chunks."""
 
 import json
 import subprocess
@@ -21,15 +21,17 @@ def scored(logits) -> torch.Tensor:
     return torch.as_tensor(logits)[len(logits) // 2 : -1]
 
 
-def transformers_logits(model, ids: list[int]) -> torch.Tensor:
+def transformers_logits(model, ids: list[int], chunks=1) -> torch.Tensor:
     with torch.no_grad():
-        return scored(model(torch.tensor([ids])).logits[0])
+        return torch.cat([scored(logits) for logits in model(torch.tensor(ids).view(chunks, -1)).logits])
 
 
-def hotrow_logits(hotrow, model: Path, text: Path, context: int, *flags, env=None) -> tuple[torch.Tensor, dict]:
+def hotrow_logits(
+    hotrow, model: Path, text: Path, context: int, *flags, env=None, chunks=1
+) -> tuple[torch.Tensor, dict]:
     """With the JSON of `hotrow perplexity`, and its load report under "stderr"."""
     path = hotrow.home / "logits"
-    scoring = ("-f", text, "-c", context, "--chunks", 1, "--save-logits", path)
+    scoring = ("-f", text, "-c", context, "--chunks", chunks, "--save-logits", path)
     result = hotrow("perplexity", "-m", model, *scoring, *flags, "--json", env=env)
     report = json.loads(result.stdout) | {"stderr": result.stderr}
     return torch.frombuffer(bytearray(path.read_bytes()), dtype=torch.float32).view(report["tokens"], -1), report

@@ -204,8 +204,10 @@ def test_a_flag_gives_a_gguf_the_activation_that_it_cannot_record(assert_matches
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_a_folder_packs(hotrow, packed_variant, texts, ids, name):
-    expected, path = transformers_logits(VARIANTS[name].model(), ids), packed_variant(name)
-    every_row, _ = hotrow_logits(hotrow, path, texts["prose"], CONTEXT, "--prefill")
-    assert token_kl(expected, every_row).median() < 0.015
-    assert token_kl(expected, hotrow_logits(hotrow, path, texts["prose"], CONTEXT, "-b", 1)[0]).median() < 0.07
+def test_a_folder_packs(hotrow, packed_variant, texts, name):
+    chunks = 8  # on one, rounding alone moves the median by a third
+    ids = first_tokens(byte_tokenizer(), texts["prose"], chunks * CONTEXT)
+    expected, path = transformers_logits(VARIANTS[name].model(), ids, chunks), packed_variant(name)
+    for flags, bound in ((["--prefill"], 0.015), (["-b", 1], 0.07)):
+        actual, _ = hotrow_logits(hotrow, path, texts["prose"], CONTEXT, *flags, chunks=chunks)
+        assert token_kl(expected, actual).median() < bound

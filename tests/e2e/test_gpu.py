@@ -110,7 +110,7 @@ def test_a_real_model_keeps_the_budget_when_it_runs_freely(shared_hotrow, gpu, s
 def test_experts_keep_the_budget_on_the_gpu(shared_hotrow, gpu, experts, texts, share):
     pack = shared_hotrow.json("pack", "-m", experts)
     assert replay(pack["path"], share, "a" * 20 + "0" * 20)["kl"] < 0.002
-    command = ["perplexity", "-m", experts, "-f", texts["prose"], "-c", 64, "--chunks", 2, "--reference", experts]
+    command = ["perplexity", "-m", experts, "-f", texts["prose"], "-c", 64, "--chunks", 16, "--reference", experts]
     least = shared_hotrow.least_budget(experts)
     budget = f"{int(least + share * pack['bytes'])}B"
     assert 0 < shared_hotrow.json(*command, "-b", 1, "--vram-budget", budget, env=gpu)["kl"] <= 0.05

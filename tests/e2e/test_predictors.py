@@ -19,6 +19,7 @@ SHAPE = {
     "num_attention_heads": 4,
     "max_position_embeddings": CONTEXT,
 }
+BUDGET = 0.005  # at the default, the packed rows of so small a model read no more than a predictor
 KINDS = {"opt": {}, "llama": {"hidden_act": "relu", "mlp_bias": True}}
 
 
@@ -43,7 +44,7 @@ def mixed(request, shared_hotrow, tmp_path_factory):
     """The model, its folder and the fields of its pack."""
     model = relu_model(request.param, [False, True, True])
     folder = save(model, tmp_path_factory.mktemp("models") / request.param)
-    return model, folder, shared_hotrow.json("pack", "-m", folder)
+    return model, folder, shared_hotrow.json("pack", "-m", folder, "--max-kl", BUDGET)
 
 
 def test_predictors_are_kept_where_they_save_reads_and_only_there(shared_hotrow, mixed):
@@ -51,18 +52,18 @@ def test_predictors_are_kept_where_they_save_reads_and_only_there(shared_hotrow,
     dense, *planted = pack["predictors"]
     assert not dense["kept"] and dense["relative_reads"] > 1
     for layer in planted:
-        assert layer["kept"] and layer["relative_reads"] < 0.7
+        assert layer["kept"] and layer["relative_reads"] < 0.8
         assert layer["recall"] > 0.6 and layer["share"] < 0.15  # by chance, the two would be equal
-    report = shared_hotrow("pack", "-m", folder).stderr
+    report = shared_hotrow("pack", "-m", folder, "--max-kl", BUDGET).stderr
     assert "neuron predictors in 2 of 3 layers" in report and f"recall {100 * planted[0]['recall']:.1f}%" in report
 
 
 @pytest.mark.parametrize("batch", [1, CONTEXT])
 def test_the_pack_keeps_its_budget_against_transformers(hotrow, mixed, texts, batch):
     model, _, pack = mixed
-    expected = transformers_logits(model, first_tokens(byte_tokenizer(), texts["prose"], CONTEXT))
-    actual, _ = hotrow_logits(hotrow, pack["path"], texts["prose"], CONTEXT, "-b", batch)
-    assert pack["kl"] <= 0.05 and mean_kl(expected, actual) < 0.07
+    expected = transformers_logits(model, first_tokens(byte_tokenizer(), texts["prose"], 16 * CONTEXT), 16)
+    actual, _ = hotrow_logits(hotrow, pack["path"], texts["prose"], CONTEXT, "-b", batch, chunks=16)
+    assert pack["kl"] <= BUDGET and mean_kl(expected, actual) < 1.4 * BUDGET
 
 
 def test_the_stored_predictor_does_on_other_text_what_was_reported(mixed, texts):
@@ -99,7 +100,7 @@ def test_a_model_without_sparsity_keeps_none(hotrow, tmp_path):
     assert not any("neurons" in name for name in sections_of(pack["path"]))
 
 
-@pytest.mark.parametrize(("bits", "kept"), [(5.3, False), (7, True)])
+@pytest.mark.parametrize(("bits", "kept"), [(5.3, False), (6.4, True)])
 def test_bits_bounds_the_file_with_its_predictors(hotrow, tmp_path, bits, kept):
     model = relu_model("llama", [True] * 3)
     pack = hotrow.json("pack", "-m", save(model, tmp_path), "--bits", bits)

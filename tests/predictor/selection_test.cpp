@@ -9,16 +9,16 @@
 
 namespace hotrow::test {
 
-TEST_CASE("thresholds are 4 and 430 times lambda, in units of the typical energy") {
-  const Thresholds thresholds = thresholds_for({.typical_energy = 2}, 0.5F);
+TEST_CASE("thresholds are 4 and 620 times lambda, in the matrix's unit") {
+  const Thresholds thresholds = thresholds_for({.energy_unit = 2}, 0.5F);
   CHECK(thresholds.coarse == doctest::Approx(2));
-  CHECK(thresholds.fine == doctest::Approx(std::sqrt(430)));
+  CHECK(thresholds.fine == doctest::Approx(std::sqrt(620)));
 }
 
 TEST_CASE("an expert with a small router weight reads less, and a sink reads everything") {
-  const PackedMatrix::Header header{.typical_energy = 2};
+  const PackedMatrix::Header header{.energy_unit = 2};
   CHECK(thresholds_for(header, 0.5F, {.weight = 0.25F}).coarse == doctest::Approx(8));
-  CHECK(thresholds_for(header, 0.5F, {.weight = 0.25F}).fine == doctest::Approx(4 * std::sqrt(430)));
+  CHECK(thresholds_for(header, 0.5F, {.weight = 0.25F}).fine == doctest::Approx(4 * std::sqrt(620)));
   CHECK(thresholds_for(header, 0.5F, {.weight = 0.25F, .sink = true}).fine == 0);
 }
 
@@ -29,12 +29,12 @@ TEST_CASE("a sink is one of the first four positions, or has a long residual") {
 }
 
 TEST_CASE("read frequencies are the share of uses that reach each threshold") {
-  const PackedMatrix::Header header{.inputs = 2, .outputs = 64, .typical_energy = 1};
+  const PackedMatrix::Header header{.inputs = 2, .outputs = 64, .energy_unit = 1};
   const Buffer<std::byte> section(section_size(header));
   PackedMatrix matrix = lay_out(header, section.data());
   writable(matrix.row_input)[0] = 1;  // the rows are in reverse order
   for (BFloat& scale : writable(matrix.row_scale)) scale = to_bfloat(1);
-  Model model{.layers = {Layer()}, .packing = Packing{.threshold = 0.25F}};
+  Model model{.layers = {Layer()}, .packing = Packing{.lambda = 0.25F}};
   for (const Role role : roles) model.layers[0].matrices[role].assign(role >= Role::gate_up ? 2 : 1, matrix);
 
   // The thresholds are 1 and 10.4.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <set>
 
 #include "runtime/weights/codes.h"
 #include "runtime/weights/dense.h"
@@ -34,9 +35,8 @@ std::vector<float> round_trip(const std::vector<float>& row, RowLayout layout, b
   std::vector<float> decoded(row.size());
   for (size_t i = 0; i < row.size(); ++i) {
     const size_t nibble = nibble_of(layout, row.size(), i);
-    const float refinement =
-        with_fine ? codes::fine_scale * codes::levels[codes::fine][code_at(fine.data(), nibble)] : 0;
-    decoded[i] = scale * (codes::levels[codes::coarse][code_at(coarse.data(), nibble)] + refinement);
+    const float refinement = with_fine ? codes::fine_scale * level_at(codes::fine, fine.data(), nibble) : 0;
+    decoded[i] = scale * (level_at(codes::coarse, coarse.data(), nibble) + refinement);
   }
   return decoded;
 }
@@ -80,17 +80,37 @@ TEST_CASE("both layouts give each weight a nibble of its own") {
   }
 }
 
-TEST_CASE("a Gaussian row has the Lloyd-Max error and no bias, and the fine plane removes most of the rest") {
+TEST_CASE(
+    "a Gaussian row has 30% less than the Lloyd-Max error of 0.0095 and no bias, and the fine plane removes most of "
+    "the rest") {
   for (const RowLayout layout : {RowLayout::tiled, RowLayout::halves}) {
     for (const float size : {1e-6F, 1.F, 1e4F}) {
       const std::vector<float> row = random_floats(64 * 1025, 1, size), coarse = round_trip(row, layout, false);
-      CHECK(std::pow(relative_error(coarse, row), 2) < 0.0100);
-      CHECK(std::pow(relative_error(round_trip(row, layout, true), row), 2) < 0.00025);
+      CHECK(std::pow(relative_error(coarse, row), 2) < 0.0067);
+      CHECK(std::pow(relative_error(round_trip(row, layout, true), row), 2) < 0.00012);
       const double gain = std::inner_product(row.begin(), row.end(), coarse.begin(), 0.0) /
                           std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
       CHECK(std::fabs(gain - 1) < 0.002);
     }
   }
+}
+
+TEST_CASE("the errors of a row have no mean, which rotating back would pile on one output") {
+  const std::vector<float> row = random_floats(size_t{1} << 20, 2);
+  for (const bool with_fine : {false, true}) {
+    const std::vector<float> decoded = round_trip(row, RowLayout::tiled, with_fine);
+    const double mean =
+        std::inner_product(row.begin(), row.end(), decoded.begin(), 0.0, std::plus<>(), std::minus<>()) /
+        static_cast<double>(row.size());
+    CHECK(std::fabs(mean) < 0.01 * relative_error(decoded, row));
+  }
+}
+
+TEST_CASE("the nibbles of a piece make one ring") {
+  std::set<size_t> seen;
+  for (size_t nibble = 2 * codes::piece; seen.insert(nibble).second;) nibble = nibble_before(nibble);
+  CHECK(seen.size() == 2 * codes::piece);
+  CHECK(*seen.rbegin() == 4 * codes::piece - 1);
 }
 
 TEST_CASE("a row of zeros stays zero") {

@@ -123,12 +123,27 @@ TEST_CASE("an interrupted pack resumes to the same file") {
   const Workshop shop;
   shop.pack();
   const std::string expected = read_file(shop.target, GiB);
-  for (const char* task : {"packing layers", "measuring quality"}) {
+  for (const char* task : {"calibrating", "packing layers", "measuring quality"}) {
     remove(shop.target);
     shop.interrupt(task, 1);
     CHECK(contains(shop.pack_with({}), "resuming"));
     CHECK((read_file(shop.target, GiB) == expected));
   }
+}
+
+TEST_CASE("kept work serves other settings, gives the same file, and leaves the rest of its folder alone") {
+  const Workshop shop;
+  const Path kept = shop.folder.path() / "kept work";
+  shop.pack({.max_kl = 0.1});
+  const std::string expected = read_file(shop.target, GiB);
+  make_directories(kept);
+  write_file_atomically(kept / "identity", bytes_of("mine"));
+  CHECK(!contains(shop.pack_with({}, 0, {.bits = 32, .kept_work = kept}), "resuming"));
+  Listener no_encoding;
+  no_encoding.stop_task = "packing layers";
+  CHECK(contains(shop.pack_with(no_encoding, 0, {.max_kl = 0.1, .kept_work = kept}), "resuming"));
+  CHECK((read_file(shop.target, GiB) == expected));
+  CHECK(read_file(kept / "identity", KiB) == "mine");
 }
 
 TEST_CASE("work on another source, or damaged work, is not resumed") {

@@ -6,7 +6,7 @@
 
 #include "runtime/decoder/decoder.h"
 #include "runtime/files/model_folder.h"
-#include "scheduler/measure/comparison.h"
+#include "scheduler/comparison.h"
 #include "tests/split/models.h"
 #include "tests/standin/fixture.h"
 #include "tests/support/allocations.h"
@@ -104,7 +104,8 @@ TEST_CASE("experts move during a run, which still matches the CPU and repeats ex
     const size_t moved = split.experts_moved();
     CHECK(moved > 0);
     if (seed == 1) continue;
-    CHECK(replayed_divergence(test_team(), model, split, tokens) < replay_tolerance);
+    const std::vector<Token> other_order(tokens.rbegin(), tokens.rend());  // the first topic colours all that follows
+    CHECK(replayed_divergence(test_team(), model, split, other_order) < replay_tolerance);
     CHECK(split.experts_moved() > moved);
   }
   CHECK(runs[0] == runs[1]);

@@ -40,7 +40,7 @@ Outcome answer(const Model& model, DeviceRequest request, uint64_t host_memory =
 Model one_layer_of_experts() {
   static const PackedTinyModel packed({.layers = 1, .heads = 2, .experts = 8, .experts_used = 2, .tied_head = true});
   Model model = packed.model;
-  model.packing->threshold = 0;
+  model.packing->lambda = 0;
   return model;
 }
 

@@ -7,7 +7,7 @@
 #include "gpu/prefill/tiled_products.h"
 #include "runtime/decoder/decoder.h"
 #include "runtime/files/gguf_model.h"
-#include "scheduler/measure/comparison.h"
+#include "scheduler/comparison.h"
 #include "tests/standin/control.h"
 #include "tests/support/helpers.h"
 #include "tests/support/stored_model.h"

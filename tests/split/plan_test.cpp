@@ -48,7 +48,7 @@ class CpuClock final : public ProductObserver {
     const PackedMatrix& matrix = model_.layers[layer].packed(role, expert);
     const RowSplit split = placement_.layers[layer].rows[role][expert];
     size_t rows = 0;
-    for_each_row_read(matrix, model_.packing->threshold, uses.front(), [&](const RowRead& read) {
+    for_each_row_read(matrix, model_.packing->lambda, uses.front(), [&](const RowRead& read) {
       rows += static_cast<size_t>(read.coarse && read.row >= split.coarse);
       rows += static_cast<size_t>(read.fine && read.row >= split.fine && read.row < matrix.header.fine_rows);
     });
@@ -138,7 +138,7 @@ TEST_CASE("on the simulated clock, a split layer takes at most 1.15 times the sl
   TinyShape shape = shape_8b;
   shape.layers = 2;  // what a token costs once, to start and to end, is counted too
   shape.vocabulary = 256;
-  const GeneratedModel generated(shape, {});
+  const GeneratedModel generated(shape, {.lambda = 0.0028F});  // leaves the CPU work enough to dwarf the hand-overs
   const Model& model = generated.model();
   // A slow card too, whose share would add much to the CPU's if the two did not overlap.
   for (const auto& [share, gpu_gb_s] : {std::pair(0.25, 1008.0), {0.25, 35.0}, {0.5, 1008.0}}) {

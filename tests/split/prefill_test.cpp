@@ -23,7 +23,7 @@ std::vector<float> prompt_logits(const Model& model, Backend& backend, size_t co
 
 // As if it had been packed for a budget that gave this λ. The default is that of a real default pack.
 Model with_threshold(Model model, float threshold = 0.004F) {
-  model.packing->threshold = threshold;
+  model.packing->lambda = threshold;
   model.packing->prefill_merges_planes = true;
   return model;
 }

@@ -52,7 +52,7 @@ Affine affine_of(const PackedMatrix& matrix) {
     for (size_t j = 0; j < length; ++j) {
       const auto level = [&](codes::Plane plane) {
         const uint8_t* codes = &matrix.codes[(plane * matrix.rows() + row) * matrix.row_bytes()];
-        return static_cast<double>(codes::levels[plane][code_at(codes, nibble_of(RowLayout::tiled, length, j))]);
+        return static_cast<double>(level_at(plane, codes, nibble_of(RowLayout::tiled, length, j)));
       };
       levels[j] = level(codes::coarse) + (row < matrix.header.fine_rows ? codes::fine_scale * level(codes::fine) : 0);
     }

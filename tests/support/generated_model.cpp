@@ -13,7 +13,7 @@
 namespace hotrow::test {
 namespace {
 
-constexpr float level_rms = 29.5F;  // of uniformly random codes
+constexpr float level_rms = 13.0F;  // of uniformly random codes
 // Of each product's inputs and outputs. Attention averages about 64 values, and branches are weak so that the
 // residual keeps its statistics from layer to layer.
 constexpr PerRole<float> input_rms{{1, 0.2F, 1, 0.6F}};
@@ -98,7 +98,7 @@ GeneratedModel::GeneratedModel(const TinyShape& shape, const GeneratedPacking& p
   model_.embedding = model_.head = generate_vocabulary(config, packing.with_codes, vocabulary_, random);
   // Logits with a deviation of 2.3, so that the head refines a few percent of them, as it does for a real model.
   model_.final_norm.assign(config.width, 2.3F / std::sqrt(static_cast<float>(config.width)));
-  model_.packing = {.threshold = packing.lambda, .bits_read_per_weight = bits * config.layers / config.layer_weights()};
+  model_.packing = {.lambda = packing.lambda, .bits_read_per_weight = bits * config.layers / config.layer_weights()};
 }
 
 void GeneratedModel::write(const Path& path) const {

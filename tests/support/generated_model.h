@@ -12,7 +12,7 @@ const TinyShape shape_70b{80, 8192, 28672, 64, 8, 128, llama3_vocabulary, 8192};
 
 struct GeneratedPacking {
   double fine_share = 1;
-  float lambda = 0.004F;   // reads about as many bits as a real default pack
+  float lambda = 0.004F;
   bool with_codes = true;  // without them it is good for planning only, and takes almost no memory
 };
 

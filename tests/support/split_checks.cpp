@@ -7,7 +7,7 @@
 #include "gpu/model/footprint.h"
 #include "runtime/decoder/decoder.h"
 #include "runtime/files/packed_file.h"
-#include "scheduler/measure/comparison.h"
+#include "scheduler/comparison.h"
 
 namespace hotrow::test {
 namespace {

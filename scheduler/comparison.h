@@ -7,6 +7,10 @@
 namespace hotrow {
 
 // How far a model's next-token distributions are from a reference's, summed over tokens.
+// The first tokens of a text are easier than real use: they are sinks, or attend mostly to sinks. So only this many of
+// the last are scored.
+constexpr size_t scored_tokens(size_t length) { return length - length / 8; }
+
 struct Comparison {
   size_t tokens = 0;
   double kl = 0;

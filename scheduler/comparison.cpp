@@ -1,4 +1,4 @@
-#include "scheduler/measure/comparison.h"
+#include "scheduler/comparison.h"
 
 #include <algorithm>
 #include <vector>

@@ -1,0 +1,137 @@
+// The gradients that packing relies on, against finite differences of the forward pass.
+#include <doctest/doctest.h>
+
+#include <functional>
+#include <numeric>
+
+#include "cpu/machine/isa.h"
+#include "runtime/files/model_folder.h"
+#include "runtime/model/documents.h"
+#include "scheduler/comparison.h"
+#include "scheduler/packing/head_gradient.h"
+#include "scheduler/packing/layer_gradient.h"
+#include "tests/support/helpers.h"
+#include "tests/support/tiny_model.h"
+
+namespace hotrow::test {
+namespace {
+
+struct Differentiated {
+  Differentiated(const TinyShape& shape, std::span<const std::string_view> texts,
+                 const std::function<void(Model&)>& change)
+      : model(open_exactly(folder.path(), shape, change)),
+        device(team, model, Passages::max_tokens, Passages::max_tokens),
+        text(texts, read_tokenizer(model), model.config) {}
+
+  static Model open_exactly(const Path& path, const TinyShape& shape, const std::function<void(Model&)>& change) {
+    write_tiny_model(path, shape);
+    Model opened = open_model_folder(path);
+    opened.exact = true;
+    change(opened);
+    return opened;
+  }
+
+  void start_from(const std::vector<float>& start, const std::vector<float>& direction, float distance) {
+    for (size_t i = 0; i < start.size(); ++i) text.residuals()[i] = start[i] + distance * direction[i];
+  }
+
+  TemporaryFolder folder;
+  cpu::Team team{cpu::choose_kernels("auto"), 2};
+  Model model;
+  cpu::Device device;
+  Passages text;
+};
+
+std::vector<float> near_one(size_t size) {
+  std::vector<float> values = random_floats(size, 9, 0.3F);
+  for (float& value : values) value += 1;
+  return values;
+}
+
+void check_layer_gradient(const char* name, const TinyShape& shape, const std::function<void(Model&)>& change) {
+  INFO(std::string(name));
+  constexpr std::string_view words[] = {"eleven byte"};
+  Differentiated subject(shape, words, change);
+  const size_t size = subject.text.residuals().size();
+  const std::vector<float> start = random_floats(size, 1), at_output = random_floats(size, 2);
+  std::vector<float> gradient = at_output;
+  InputRecorder recorder(subject.model.config.shapes[0]);
+  LayerGradient pass(subject.device, 0, recorder);
+  subject.device.set_observer(&pass);
+  subject.start_from(start, start, 0);
+  subject.text.run_layer(subject.device, 0);
+  subject.device.set_observer(nullptr);
+  pass.take_back({gradient.data(), shape.width}, [](Role, const OutputGradients&) {});
+
+  constexpr float step = 1e-3F;
+  std::vector<float> slopes, expected;
+  for (unsigned seed = 10; seed < 26; ++seed) {
+    const std::vector<float> direction = random_floats(size, seed);
+    const auto loss = [&](float distance) {
+      subject.start_from(start, direction, distance);
+      subject.text.run_layer(subject.device, 0);
+      return std::inner_product(at_output.begin(), at_output.end(), subject.text.residuals().begin(), 0.0);
+    };
+    expected.push_back(static_cast<float>((loss(step) - loss(-step)) / (2 * step)));
+    slopes.push_back(std::inner_product(gradient.begin(), gradient.end(), direction.begin(), 0.F));
+  }
+  CHECK(relative_error(slopes, expected) < 0.002);
+}
+
+TEST_CASE("a gradient goes back through every kind of layer") {
+  const TinyShape shape{.layers = 1, .biases = true};
+  check_layer_gradient("llama", shape, [](Model&) {});
+  check_layer_gradient("experts", {.layers = 1, .experts = 4, .experts_used = 2},
+                       [](Model& model) { model.config.residual_scale = 0.7F; });
+  check_layer_gradient("parallel branches, with LayerNorm", shape, [&](Model& model) {
+    model.config.parallel_branches = true;
+    for (const Vector bias : {Vector::attention_norm_bias, Vector::ffn_norm_bias})
+      model.layers[0].vectors[bias] = near_one(shape.width);
+  });
+  check_layer_gradient("norms after", shape, [](Model& model) { model.config.norms_after = true; });
+  check_layer_gradient("norms on the branches, the queries and the keys", shape, [&](Model& model) {
+    Architecture architecture = *model.config.architecture;
+    architecture.qk_norm = QkNorm::each_head;
+    model.config.architecture = &model.own(architecture);
+    for (const Vector norm : {Vector::attention_out_norm, Vector::ffn_out_norm})
+      model.layers[0].vectors[norm] = near_one(shape.width);
+    for (const Vector norm : {Vector::query_norm, Vector::key_norm})
+      model.layers[0].vectors[norm] = near_one(shape.head_size);
+  });
+  check_layer_gradient("a window, ALiBi, sink logits and adjacent RoPE", shape, [&](Model& model) {
+    model.config.shapes[0].window = 4;
+    model.config.alibi_slopes = model.layers[0].vectors[Vector::sink_logits] = near_one(shape.heads);
+    model.config.rope_adjacent = true;
+  });
+}
+
+TEST_CASE("the head's gradient predicts the KL of a small error") {
+  const std::string long_text(Passages::max_tokens, 'a');
+  const std::vector<std::string_view> texts(8, long_text);
+  for (const float cap : {0.F, 3.F}) {
+    Differentiated subject({.layers = 1}, texts,
+                           [&](Model& model) { model.config.logit_cap = cap, model.config.logit_scale = 0.8F; });
+    const size_t size = subject.text.residuals().size(), width = subject.model.config.width,
+                 vocabulary = subject.model.config.vocabulary;
+    const std::vector<float> start = random_floats(size, 1), error = random_floats(size, 2, 0.05F);
+    subject.start_from(start, error, 0);
+    const std::vector<float> gradient = head_gradient(subject.device, subject.text);
+    double predicted = 0;
+    for (size_t first = 0; first < size; first += width) {
+      predicted += std::pow(std::inner_product(&gradient[first], &gradient[first] + width, &error[first], 0.0), 2) / 2;
+    }
+    Comparison measured;
+    std::vector<float> before(scored_tokens(Passages::max_tokens) * vocabulary), after(before.size());
+    Passages moved = subject.text;
+    std::transform(start.begin(), start.end(), error.begin(), moved.residuals().begin(), std::plus<>());
+    for (size_t passage = 0; passage < texts.size(); ++passage) {
+      subject.text.predict(subject.device, passage, before);
+      moved.predict(subject.device, passage, after);
+      measured += compare_logits(subject.team, before, after, vocabulary);
+    }
+    CHECK(std::fabs(predicted / static_cast<double>(measured.tokens) / measured.mean_kl() - 1) < 0.12);
+  }
+}
+
+}  // namespace
+}  // namespace hotrow::test
