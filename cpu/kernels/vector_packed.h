@@ -36,15 +36,19 @@ HOTROW_INLINE typename V::I levels_of(const typename V::I (&quads)[4], typename 
                     : V::add_bytes(V::look_up(table, V::high_nibbles(quads[i / 2])), low);
 }
 
+// The i-th of `count`, taken from the two ends in turn.
+HOTROW_INLINE size_t from_the_ends(size_t i, size_t count) { return i % 2 == 0 ? i / 2 : count - 1 - i / 2; }
+
 // Calls step(byte, output, run) for each vector's worth of a row's codes, starting at that byte. The eight vectors
 // that it yields belong at outputs `output + i * run`, and hold the smaller of `run` and V::lanes outputs each.
 template <class V, class Step>
-HOTROW_INLINE void for_each_code_vector(size_t outputs, Step step) {
-  size_t first = 0;
-  for (; first + codes::tile <= outputs; first += codes::tile) {
+HOTROW_INLINE void for_each_code_vector(size_t outputs, Step step, bool inwards = false) {
+  const size_t tiles = outputs / codes::tile, end = tiles * codes::tile;
+  for (size_t i = 0; i < tiles; ++i) {
+    const size_t first = (inwards ? from_the_ends(i, tiles) : i) * codes::tile;
     for (size_t lane = 0; lane < 16; lane += V::lanes) step(first / 2 + 4 * lane, first + lane, 16);
   }
-  if (first < outputs) step(first / 2, first, 8);
+  if (end < outputs) step(end / 2, end, 8);
 }
 
 template <class V>
@@ -116,16 +120,21 @@ HOTROW_INLINE void add_rows(CodeRows plane, typename V::I table, const uint32_t*
     later_rows[r] = plane.codes + later_numbers[r] * plane.row_bytes;
   }
   const uint8_t* const* later = later_rows;
-  size_t later_byte = 0;
+  const size_t lines = (outputs + codes::tile - 1) / codes::tile;
+  // The hardware's own prefetching would run past the end of a short row, into one that may be skipped.
+  const bool inwards = lines <= 16;
+  size_t line = 0;
   const auto prefetch = [&]() __attribute__((always_inline)) {
+    const size_t byte = 64 * (inwards ? from_the_ends(line, lines) : line);
     HOTROW_UNROLL
-    for (size_t i = 0; i < 4; ++i) __builtin_prefetch(later[i] + later_byte);
-    if ((later_byte += 64) >= outputs / 2) later_byte = 0, later += 4;
+    for (size_t i = 0; i < 4; ++i) __builtin_prefetch(later[i] + byte);
+    if (++line == lines) line = 0, later += 4;
   };
   const typename V::I weights[] = {broadcast_quad<V>(coefficients), broadcast_quad<V>(coefficients + 4)};
 
   for_each_code_vector<V>(
-      outputs, [&](size_t byte, size_t output, size_t run) __attribute__((always_inline)) {
+      outputs,
+      [&](size_t byte, size_t output, size_t run) __attribute__((always_inline)) {
         const size_t count = smaller(run, V::lanes);
         typename V::I quads[2][4];
         HOTROW_UNROLL
@@ -143,7 +152,8 @@ HOTROW_INLINE void add_rows(CodeRows plane, typename V::I table, const uint32_t*
           float* sum = sums + output + i * run;
           V::store(sum, V::fma(V::to_floats(total), V::broadcast(scaling.scale), V::load(sum, count)), count);
         }
-      });
+      },
+      inwards);
 }
 
 template <class V>

@@ -27,10 +27,10 @@ struct UsualPack {
   std::array<std::array<double, 8>, 2> frequencies;  // [planes, eighths]
 };
 constexpr UsualPack default_pack{
-    0.84, {{{0.87, 0.84, 0.83, 0.82, 0.81, 0.81, 0.80, 0.77}, {0.29, 0.19, 0.16, 0.15, 0.14, 0.13, 0.12, 0.11}}}};
-// With --bits 4.8. It has fewer fine rows, and makes up for that with a lower λ.
+    0.5, {{{0.83, 0.80, 0.78, 0.77, 0.77, 0.75, 0.75, 0.72}, {0.23, 0.13, 0.11, 0.10, 0.09, 0.08, 0.07, 0.06}}}};
+// SmolLM2-1.7B with --bits 4.9. It has fewer fine rows, and makes up for that with a lower λ.
 constexpr UsualPack small_pack{
-    0.16, {{{0.90, 0.88, 0.87, 0.86, 0.86, 0.85, 0.84, 0.82}, {0.41, 0.31, 0.29, 0.27, 0.26, 0.25, 0.24, 0.22}}}};
+    0.16, {{{0.86, 0.83, 0.82, 0.81, 0.81, 0.8, 0.8, 0.78}, {0.3, 0.19, 0.16, 0.14, 0.13, 0.12, 0.11, 0.11}}}};
 constexpr size_t inputs_per_exact_row = 450;
 constexpr size_t tokens_per_refined_token = 32;
 
