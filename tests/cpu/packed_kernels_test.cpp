@@ -244,8 +244,8 @@ TEST_CASE("a merged tile is close to the rows themselves, with no bias") {
   scalar_kernels.unpack_tile({coarse.data(), row_bytes}, fine.data(), {block_rows, length, codes::coarse}, *tile);
   for (size_t i = 0; i < expected.size(); ++i) {
     const size_t r = i / length;
-    const float half_levels = tile->values[r / 4][i % length][r % 4];
-    merged.push_back(scales[r] * (half_levels / 2 - codes::level_offset));
+    const int half_levels = tile->values[r / 4][i % length][r % 4];
+    merged.push_back(scales[r] * (static_cast<float>(half_levels) / 2 - codes::level_offset));
   }
   CHECK(relative_error(merged, expected) < 0.028);
   const float bias = std::reduce(merged.begin(), merged.end()) - std::reduce(expected.begin(), expected.end());
