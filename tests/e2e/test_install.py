@@ -138,13 +138,14 @@ def test_the_library_tokenizes_streams_constrains_and_reports_errors(library, sm
 
 def test_the_library_guesses_ahead_unless_told_not_to(library, smollm_pack, hotrow):
     can_guess = hotrow.json("doctor")["cpu"]["isa"] != "scalar"
+    sentence = b" The old fox jumps over a dog."  # eight tokens
     for off in (False, True):
         model, answer, options = c_void_p(), Answer(), library.hotrow_default_options()
         loading = LoadOptions(context=128, threads=1, device=1, no_speculation=off)
         assert library.hotrow_load(smollm_pack["path"].encode(), byref(loading), byref(model)) == 0
         options.temperature, options.max_tokens = 0, 32
-        assert library.hotrow_generate(model, b" red green blue black" * 12, byref(options), byref(answer)) == 0
-        assert answer.text == b" red green blue black" * 8
+        assert library.hotrow_generate(model, sentence * 6, byref(options), byref(answer)) == 0
+        assert answer.text == sentence * 4
         assert (0 < answer.accepted <= answer.guessed) == (can_guess and not off)
         library.hotrow_free(model)
 

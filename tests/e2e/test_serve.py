@@ -178,7 +178,8 @@ def test_sampling_parameters_change_the_answer(server, tokenizer):
         assert say(server, STORY, temperature=2, seed=1, **narrow) == greedy
     (apple,) = tokenizer.encode(" apple")
     assert say(server, STORY, logit_bias={apple: 100}, max_tokens=3) == " apple" * 3
-    assert "Paris" not in say(server, CAPITAL, logit_bias={tokenizer.encode(" Paris")[0]: -100})
+    assert " Paris" in say(server, CAPITAL)
+    assert " Paris" not in say(server, CAPITAL, logit_bias={tokenizer.encode(" Paris")[0]: -100})
     plain = complete(server, COUNTING).choices[0].text
     assert complete(server, COUNTING, frequency_penalty=2).choices[0].text.count(",") < plain.count(",")
     assert say(server, STORY, presence_penalty=-2, max_tokens=32) != say(server, STORY, max_tokens=32)
