@@ -28,9 +28,6 @@ struct ChatSettings {
 };
 
 std::string message_json(std::string_view role, std::string_view content) {
-  if (valid_utf8_length(content) < content.size()) {
-    throw UsageError(fmt::format("the {} message is not UTF-8 text", role), "convert it, for example with iconv");
-  }
   return fmt::format(R"({{"role": "{}", "content": {}}})", role, quote_json(content));
 }
 
@@ -174,7 +171,6 @@ void converse(Chat& chat, LineReader& reader, TerminalReporter& reporter) {
 std::optional<std::string> check_and_read(const ChatSettings& settings) {
   if (settings.schema) compile_json_schema(*settings.schema);
   if (settings.variables) parse_ordered_json(*settings.variables, "--chat-template-kwargs");
-  if (settings.system) message_json("system", *settings.system);
   if (!settings.file) return settings.prompt;
   return read_prompt(*settings.file) + (settings.prompt ? "\n\n" + *settings.prompt : "");
 }
@@ -184,9 +180,9 @@ std::optional<std::string> check_and_read(const ChatSettings& settings) {
 void chat_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) {
   EngineRequest request;
   ChatSettings settings;
-  flags.add("prompt,p", "TEXT", settings.prompt, "answer this one message, and exit");
+  flags.add_text("prompt,p", settings.prompt, "answer this one message, and exit");
   flags.add("file,f", "FILE", settings.file, "the same, from a file; with -p, that text follows the file's");
-  flags.add("system", "TEXT", settings.system, "the system message");
+  flags.add_text("system", settings.system, "the system message");
   flags.add_number("n-predict,n", settings.max_tokens, -1, 1 << 30, "tokens in an answer (default -1: no limit)");
   flags.add("json-schema", "JSON", settings.schema, "make each answer JSON that satisfies this schema");
   flags.add("chat-template", "FILE", settings.chat_template, "a Jinja template in place of the model's own");

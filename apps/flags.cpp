@@ -11,6 +11,7 @@
 
 #include "apps/terminal.h"
 #include "runtime/base/error.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
 
 namespace hotrow::app {
@@ -18,6 +19,8 @@ namespace hotrow::app {
 namespace {
 
 namespace po = boost::program_options;
+
+std::string long_name(std::string_view names) { return fmt::format("--{}", names.substr(0, names.find(','))); }
 
 DeviceRequest::Kind parse_device(const std::string& text) {
   if (boost::iequals(text, "auto")) return DeviceRequest::Kind::automatic;
@@ -77,6 +80,14 @@ void Flags::add(const char* names, const char* placeholder, std::optional<std::s
       names, placeholder, [&value](const std::string& text) { value = text; }, help);
 }
 
+void Flags::add_text(const char* names, std::optional<std::string>& value, const char* help) {
+  const auto store = [names, &value](const std::string& text) {
+    require_utf8<UsageError>(text, long_name(names));
+    value = text;
+  };
+  add(names, "TEXT", store, help);
+}
+
 void Flags::add_list(const char* names, const char* placeholder, std::vector<std::string>& values, const char* help) {
   add(
       names, placeholder, [&values](const std::string& text) { values.push_back(text); }, help);
@@ -89,7 +100,7 @@ long double Flags::parse_number(std::string_view names, const std::string& text,
   if (!text.empty() && *end == '\0' && value >= low && value <= high && (!whole || value == std::floor(value))) {
     return value;
   }
-  throw UsageError(fmt::format("--{} cannot be \"{}\"", names.substr(0, names.find(',')), text),
+  throw UsageError(fmt::format("{} cannot be \"{}\"", long_name(names), text),
                    fmt::format("give a {}number from {} to {}", whole ? "whole " : "", low, high));
 }
 

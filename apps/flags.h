@@ -20,6 +20,8 @@ class Flags {
   void add(const char* names, bool& value, const char* help);
   void add(const char* names, const char* placeholder, std::optional<std::string>& value, const char* help);
   void add(const char* names, const char* placeholder, std::function<void(const std::string&)> store, std::string help);
+  // Unlike a path, its value must be UTF-8.
+  void add_text(const char* names, std::optional<std::string>& value, const char* help);
   // Takes several values, and may be repeated.
   void add_list(const char* names, const char* placeholder, std::vector<std::string>& values, const char* help);
 

@@ -6,10 +6,8 @@
 
 #include <clocale>
 #include <sstream>
-#include <utility>
 
 #include "runtime/base/error.h"
-#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
 
 namespace hotrow::app {
@@ -103,7 +101,10 @@ std::optional<std::string> LineReader::read_line() {
   while ((byte = std::getchar()) != EOF && byte != '\n') require_message_size((line += static_cast<char>(byte)).size());
   if (std::ferror(stdin) != 0) throw_file_error("read", "the standard input", errno);
   if (byte == EOF && line.empty()) return std::nullopt;
-  if (std::exchange(is_first_line_, false)) line = std::string(without_bom(line));
+  require_utf8<UsageError>(line, "the standard input", place_);
+  place_.offset += line.size() + 1;
+  if (place_.line == 1) line = std::string(without_bom(line));
+  ++place_.line;
   if (line.ends_with('\r')) line.pop_back();
   return line;
 }

@@ -8,7 +8,7 @@
 #include <optional>
 #include <string>
 
-#include "runtime/base/file.h"
+#include "runtime/base/plain_text.h"
 
 namespace hotrow::app {
 
@@ -48,7 +48,8 @@ class LineReader {
   std::unique_ptr<History, void (*)(History*)> history_{nullptr, history_end};
   std::unique_ptr<EditLine, void (*)(EditLine*)> editor_{nullptr, el_end};
   std::optional<File> history_file_;
-  bool is_first_line_ = true, is_in_block_ = false;
+  TextCheck place_;  // of the next line in a pipe
+  bool is_in_block_ = false;
 };
 
 }  // namespace hotrow::app

@@ -17,7 +17,7 @@ void run_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) 
   std::optional<std::string> prompt, file, trace_file;
   int64_t max_tokens = -1;
   bool json = false, no_speculation = false;
-  flags.add("prompt,p", "TEXT", prompt, "the text to continue");
+  flags.add_text("prompt,p", prompt, "the text to continue");
   flags.add("file,f", "FILE", file, "a file that holds it");
   flags.add_number("n-predict,n", max_tokens, -1, 1 << 30, "tokens to generate (default -1: until the text ends)");
   flags.add_engine(request);

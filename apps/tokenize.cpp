@@ -11,7 +11,7 @@ void tokenize_command(Flags& flags, Arguments arguments, TerminalReporter& repor
   bool no_bos = false, no_special = false, json = false;
   flags.add_model(request);
   flags.add("file,f", "FILE", file, "the text, taken byte for byte");
-  flags.add("prompt,p", "TEXT", prompt, "the text itself");
+  flags.add_text("prompt,p", prompt, "the text itself");
   flags.add("no-bos", no_bos, "add no BOS or other marker");
   flags.add("no-special", no_special, "treat control tokens in the text as plain text");
   flags.add("json", json, "changes nothing: the output is JSON already");

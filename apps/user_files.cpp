@@ -11,6 +11,8 @@
 namespace hotrow::app {
 namespace {
 
+constexpr uint64_t max_text_file_bytes = 512 * MiB;
+
 bool is_model_file_name(const std::string& name) {
   const std::vector<const char*> documents = folder_document_names(false);
   return name.ends_with(".safetensors") || name.ends_with(".index.json") ||
@@ -34,13 +36,14 @@ void refuse_to_overwrite(std::string_view flag, const Path& output, const std::v
 }
 
 std::string read_text(const std::string& path) {
-  std::string text = read_file(path, 512 * MiB);
-  refuse_utf16(text, path);
+  std::string text = read_file(path, max_text_file_bytes);
+  require_utf8(text, path, {.allow_zero_bytes = true});
   return text;
 }
 
 std::string read_prompt(const std::string& path) {
-  const std::string saved = read_text(path);
+  const std::string saved = read_file(path, max_text_file_bytes);
+  require_utf8(saved, path);
   const std::string_view text = without_bom(saved);
   std::string prompt;
   for (size_t i = 0; i < text.size(); ++i) {

@@ -7,6 +7,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/ordered_json.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/chat/reply_parser.h"
 #include "runtime/chat/session.h"
 #include "runtime/text/text_stream.h"
@@ -52,6 +53,11 @@ template <class T>
 T* required(T* pointer, std::string_view name) {
   if (pointer == nullptr) throw UsageError(fmt::format("{} is NULL", name), "give one");
   return pointer;
+}
+
+const char* required_text(const char* text, std::string_view name) {
+  require_utf8<UsageError>(required(text, name), name);
+  return text;
 }
 
 class CallbackReporter final : public Reporter {
@@ -147,9 +153,9 @@ struct hotrow_model {
     const Exclusive exclusive(busy_);
     std::string list;
     for (const hotrow_message& message : messages) {
-      list +=
-          fmt::format(R"({}{{"role": {}, "content": {}}})", list.empty() ? "" : ",",
-                      quote_json(required(message.role, "a role")), quote_json(required(message.content, "a content")));
+      list += fmt::format(R"({}{{"role": {}, "content": {}}})", list.empty() ? "" : ",",
+                          quote_json(required_text(message.role, "a role")),
+                          quote_json(required_text(message.content, "a content")));
     }
     if (!template_) template_.emplace(engine_.model(), tokenizer());
     const ChatPrompt prompt = template_->prepare(
@@ -214,7 +220,7 @@ const char* hotrow_report(const hotrow_model* model) { return model != nullptr ?
 hotrow_status hotrow_tokenize(const hotrow_model* model, const char* text, int32_t* tokens, size_t capacity,
                               size_t* count) {
   return guarded([&] {
-    const std::vector<Token> all = required(model, "the model")->tokenizer().encode(required(text, "the text"));
+    const std::vector<Token> all = required(model, "the model")->tokenizer().encode(required_text(text, "the text"));
     *required(count, "count") = all.size();
     if (capacity > 0) std::copy_n(all.begin(), std::min(capacity, all.size()), required(tokens, "tokens"));
   });
@@ -236,7 +242,7 @@ hotrow_status hotrow_generate(hotrow_model* model, const char* prompt, const hot
   return guarded([&] {
     const hotrow_answer result =
         required(model, "the model")
-            ->generate(required(prompt, "the prompt"), options != nullptr ? *options : hotrow_default_options());
+            ->generate(required_text(prompt, "the prompt"), options != nullptr ? *options : hotrow_default_options());
     if (answer != nullptr) *answer = result;
   });
 }

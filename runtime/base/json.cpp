@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "runtime/base/plain_text.h"
+
 namespace hotrow {
 namespace {
 
@@ -21,6 +23,7 @@ bool nests_too_deeply(std::string_view text) {
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view origin, std::string_view fix) {
+  require_utf8(text, origin);
   if (nests_too_deeply(text)) {
     throw Error(fmt::format("{}: JSON is nested more than {} levels deep", origin, max_json_depth), std::string(fix));
   }

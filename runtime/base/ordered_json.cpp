@@ -6,6 +6,7 @@
 #include <map>
 
 #include "runtime/base/json.h"
+#include "runtime/base/plain_text.h"
 
 namespace hotrow {
 namespace {
@@ -122,10 +123,7 @@ std::string OrderedJson::dump() const {
 }
 
 OrderedJson parse_ordered_json(std::string_view text, std::string_view what, size_t max_values) {
-  // The parser would take a zero byte for the end.
-  if (text.find('\0') != text.npos) {
-    throw UsageError(fmt::format("{}: invalid JSON: it holds a zero byte", what), "save it as UTF-8");
-  }
+  require_utf8<UsageError>(text, what);
   Reader reader(what, max_values);
   Json::sax_parse(text, &reader);
   return reader.take();

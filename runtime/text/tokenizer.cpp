@@ -8,7 +8,6 @@
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
 #include "runtime/text/pipeline.h"
-#include "runtime/text/utf8.h"
 
 namespace hotrow {
 namespace {
@@ -22,11 +21,6 @@ void require_encodable(std::string_view text) {
     throw Error(fmt::format("the text is {}, and the tokenizer takes at most {}", format_bytes(text.size()),
                             format_bytes(max_text_bytes)),
                 "split the text into smaller parts");
-  }
-  if (const size_t offset = valid_utf8_length(text); offset < text.size()) {
-    throw Error(fmt::format("the text is not valid UTF-8 at byte offset {} (0x{:02X})", offset,
-                            static_cast<uint8_t>(text[offset])),
-                "convert it to UTF-8, for example with iconv");
   }
 }
 

@@ -30,7 +30,7 @@ class Tokenizer {
   Tokenizer& operator=(Tokenizer&&) noexcept;
   ~Tokenizer();
 
-  // Invalid UTF-8 is an Error.
+  // `text` must be valid UTF-8.
   std::vector<Token> encode(std::string_view text, EncodeOptions options = {}) const;
 
   // The raw bytes of a token, which may be part of a character. Empty for an id with no token.

@@ -240,7 +240,6 @@ Vocabulary read_vocabulary_file(const Json& ids_by_spelling) {
 }
 
 std::vector<Bpe::Merge> read_merges_file(std::string_view content, const Vocabulary& vocabulary) {
-  if (valid_utf8_length(content) < content.size()) throw Error("it is not UTF-8", damaged_tokenizer_fix);
   content = without_bom(content);
   StringList parts;
   while (!content.empty()) {
@@ -328,6 +327,7 @@ auto reading(std::string_view origin, const Read& read) {
 }  // namespace
 
 Tokenizer Tokenizer::from_json(std::string_view tokenizer_json, std::string_view origin) {
+  require_utf8(tokenizer_json, origin);
   return reading(origin, [&] { return Tokenizer(read_pipeline(tokenizer_json)); });
 }
 
@@ -337,7 +337,9 @@ Tokenizer Tokenizer::from_vocabulary_files(std::string_view vocab_json, std::str
   const std::string config_name = fmt::format("{}/tokenizer_config.json", origin);
   Json ids = parse_json(vocab_json, vocab_name, damaged_tokenizer_fix);
   Vocabulary vocabulary = reading(vocab_name, [&] { return read_vocabulary_file(std::exchange(ids, {})); });
-  auto merges = reading(fmt::format("{}/merges.txt", origin), [&] { return read_merges_file(merges_txt, vocabulary); });
+  const std::string merges_name = fmt::format("{}/merges.txt", origin);
+  require_utf8(merges_txt, merges_name);
+  auto merges = reading(merges_name, [&] { return read_merges_file(merges_txt, vocabulary); });
   const Json config =
       parse_json(tokenizer_config_json.empty() ? "{}" : tokenizer_config_json, config_name, damaged_tokenizer_fix);
   return reading(config_name, [&] {

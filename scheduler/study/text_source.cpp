@@ -35,7 +35,6 @@ class TextFile {
  public:
   explicit TextFile(const Path& path) : file_(path, O_RDONLY) {
     const std::string_view start = peek(utf8_bom.size());
-    refuse_utf16(start, path);
     taken_ = start.size() - without_bom(start).size();
   }
 
@@ -59,13 +58,7 @@ class TextFile {
 
   std::string_view take(size_t size) {
     const std::string_view text = peek(size).substr(0, size);
-    const size_t valid = std::min(valid_utf8_length(text), text.find('\0'));
-    line_ += std::count(text.begin(), text.begin() + valid, '\n');
-    if (valid < text.size()) {
-      throw Error(fmt::format("{}, line {}: the byte 0x{:02X} is not UTF-8 text", file_.path().string(), line_,
-                              static_cast<uint8_t>(text[valid])),
-                  "save it as UTF-8");
-    }
+    line_ += std::count(text.begin(), text.end(), '\n');
     taken_ += text.size();
     return text;
   }
@@ -78,13 +71,28 @@ class TextFile {
     if (count < 0 && errno == EINTR) return;
     if (count < 0) throw_file_error("read", file_.path(), errno);
     ended_ = count == 0;
-    for (const char byte : std::span(block).first(static_cast<size_t>(count))) {
+    for (const char byte : whole_characters({block.data(), static_cast<size_t>(count)})) {
       const bool follows_return = std::exchange(after_return_, byte == '\r');
       if (byte != '\n' || !follows_return) pending_ += byte == '\r' ? '\n' : byte;
     }
   }
 
+  // The last character may go on in the next block, so it waits for that.
+  std::string whole_characters(std::string_view block) {
+    unchecked_ += block;
+    size_t size = unchecked_.size() - (ended_ ? 0 : 1);
+    for (int step = 0; step < 3 && size > 0 && is_continuation_byte(unchecked_[size]); ++step) --size;
+    std::string whole = unchecked_.substr(0, size);
+    require_utf8(whole, file_.path().native(), checked_);
+    checked_.line += std::count(whole.begin(), whole.end(), '\n');
+    checked_.offset += size;
+    unchecked_.erase(0, size);
+    return whole;
+  }
+
   File file_;
+  std::string unchecked_;
+  TextCheck checked_;
   std::string pending_;
   size_t taken_ = 0;
   size_t line_ = 1;

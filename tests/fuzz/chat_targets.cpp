@@ -102,6 +102,7 @@ void fuzz_chat(const std::vector<std::string_view>& files) {
   require(std::count(prompt.tokens.begin(), prompt.tokens.end(), end_token) == 0, "a message made a control token");
   if (prompt.grammar) walk(prompt.grammar);
 
+  if (!is_utf8(files[3])) return;
   ReplyParser parser(prompt, byte_tokenizer());
   const auto check = [](const Reply& piece) {
     require(is_utf8(piece.content) && is_utf8(piece.reasoning), "a reply is not UTF-8");

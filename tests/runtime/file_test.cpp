@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "runtime/base/json.h"
+#include "runtime/base/plain_text.h"
 #include "tests/support/helpers.h"
 
 namespace hotrow::test {
@@ -30,6 +31,17 @@ TEST_CASE("a full disk is named, before and during a write") {
   const TemporaryFolder folder;
   CHECK(contains(error_of([&] { require_disk_space(folder.path(), UINT64_MAX, "packing"); }), "packing needs"));
   CHECK(contains(error_of([] { File("/dev/full", O_WRONLY).write_at(0, bytes_of("x")); }), "free some space"));
+}
+
+TEST_CASE("invalid UTF-8 is refused with its origin, line and offset") {
+  for (const char* text : {"\né\xFF", "\né\xC3", "\né\xED\xA0\x80", "\né\xC0\x80", "\né\xF4\x90\x80\x80"}) {
+    const std::string error = error_of([&] { require_utf8(text, "it", {.line = 5, .offset = 10}); });
+    CHECK(contains(error, "it, line 6"));
+    CHECK(contains(error, "byte offset 13"));
+  }
+  const std::string zero("a\0", 2);
+  CHECK(contains(error_of([&] { require_utf8(zero, "it"); }), "0x00"));
+  CHECK_NOTHROW(require_utf8(zero + "\uFFFF\U0010FFFF", "it", {.allow_zero_bytes = true}));
 }
 
 TEST_CASE("JSON may have a BOM, and its faults name the file") {

@@ -173,13 +173,6 @@ TEST_CASE("ids may have gaps and lie beyond the model's vocabulary") {
   }
 }
 
-TEST_CASE("invalid UTF-8 is refused with its offset") {
-  const Tokenizer tokenizer = load(byte_level_json);
-  for (const char* text : {"aé\xFF", "aé\xC3", "aé\xED\xA0\x80", "aé\xC0\x80"}) {
-    CHECK(contains(error_of([&] { tokenizer.encode(text); }), "byte offset 3"));
-  }
-}
-
 TEST_CASE("an unsupported or damaged tokenizer is refused with its name and the cause") {
   const struct {
     std::string from, to, cause;

@@ -1,6 +1,7 @@
 // Records a model's router choices on a text, and simulates moving experts against keeping a fixed set.
 #include <fmt/core.h>
 
+#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
 #include "scheduler/engine.h"
 #include "tests/support/split_checks.h"
@@ -22,7 +23,9 @@ void replay_experts(const std::vector<std::string>& arguments) {
   Reporter silent;
   const Engine engine({.model = {arguments[0]}, .devices = {DeviceRequest::Kind::cpu}}, silent);
   const Model& model = engine.model();
-  std::vector<Token> tokens = engine.tokenizer().encode(read_file(arguments[1], GiB));
+  const std::string text = read_file(arguments[1], GiB);
+  require_utf8(text, arguments[1]);
+  std::vector<Token> tokens = engine.tokenizer().encode(text);
   tokens.resize(std::min<size_t>(tokens.size(), std::stoul(arguments[2])));
   cpu::Device device(engine.team(), model, context, 1);
   RouterTrace trace;

@@ -6,6 +6,7 @@
 #include <deque>
 
 #include "runtime/base/error.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
 #include "runtime/chat/jinja/library.h"
 #include "runtime/chat/jinja/operators.h"
@@ -310,7 +311,7 @@ Template::Template(std::string_view source, std::string origin) : origin_(std::m
   if (source.size() > max_source_bytes) {
     throw Error(fmt::format("{} is larger than the limit of {}", origin_, format_bytes(max_source_bytes)), fix);
   }
-  if (valid_utf8_length(source) < source.size()) throw Error(origin_ + " is not UTF-8 text", "save it as UTF-8");
+  require_utf8(source, origin_);
   try {
     root_ = std::make_shared<Node>(parse(source));
   } catch (const Fault& fault) {
