@@ -193,13 +193,12 @@ void chat_command(Flags& flags, Arguments arguments, TerminalReporter& reporter)
   add_speculation_flag(flags, settings.no_speculation);
   flags.add("json", settings.json, "print each answer and its figures as a line of JSON");
   if (!flags.parse(arguments)) return;
-  validate(sampling.options());
   const std::optional<std::string> only_message = check_and_read(settings);
 
   Engine engine(request, reporter);
   const SpeculationPlan plan = plan_speculation(engine, settings.no_speculation);
   reporter.show(engine.report());
-  reporter.show({plan.line});
+  reporter.show({plan.line, sampling.resolve(engine)});
   Chat chat(engine, settings, sampling, plan.speculation, reporter);
   if (only_message) return chat.say(*only_message, [] { return false; });
   LineReader reader(settings.history.value_or(""));

@@ -28,7 +28,6 @@ void run_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) 
   if (!flags.parse(arguments)) return;
   if (prompt.has_value() == file.has_value())
     throw UsageError("one prompt is needed", "give either -p TEXT or -f FILE");
-  const SamplerOptions sampling = sampling_flags.options();
   const std::string text = file ? read_prompt(*file) : *prompt;
   std::optional<Trace> trace;
   if (trace_file) {
@@ -39,7 +38,8 @@ void run_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) 
   Engine engine(request, reporter);
   const SpeculationPlan plan = plan_speculation(engine, no_speculation);
   reporter.show(engine.report());
-  reporter.show({plan.line});
+  reporter.show({plan.line, sampling_flags.resolve(engine)});
+  const SamplerOptions sampling = sampling_flags.options();
   const std::vector<Token> tokens = engine.tokenizer().encode(text);
   std::string answer;
   const double ready = now_seconds();

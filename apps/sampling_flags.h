@@ -1,7 +1,7 @@
 #pragma once
 
 #include "apps/flags.h"
-#include "runtime/sampling/sampler.h"
+#include "runtime/sampling/defaults.h"
 
 namespace hotrow::app {
 
@@ -9,31 +9,36 @@ namespace hotrow::app {
 class SamplingFlags {
  public:
   explicit SamplingFlags(Flags& flags) {
-    flags.add_number("temp", options_.temperature, 0, 100, "0 is greedy (default 0.8)");
-    flags.add_number("top-k", options_.top_k, 0, 1 << 30, "0 keeps all (default 40)");
-    flags.add_number("top-p", options_.top_p, 0, 1, "default 0.95");
-    flags.add_number("min-p", options_.min_p, 0, 1, "default 0.05");
-    flags.add_number("repeat-penalty", options_.repeat_penalty, 0.01, 100, "default 1: none");
-    flags.add_number("repeat-last-n", options_.repeat_last_n, 0, 1 << 24,
-                     "tokens that the penalty looks at (default 64)");
-    flags.add_number("presence-penalty", options_.presence_penalty, -2, 2,
-                     "taken from the logit of each token that the answer has used (default 0)");
-    flags.add_number("frequency-penalty", options_.frequency_penalty, -2, 2, "the same, for each use (default 0)");
+    for (const SamplingParameter& parameter : sampling_parameters) {
+      const auto store = [this, &parameter](const std::string& text) {
+        given_[parameter.flag] = static_cast<double>(
+            Flags::parse_number(parameter.flag, text, parameter.low, parameter.high, parameter.is_whole()));
+      };
+      flags.add(parameter.flag, parameter.is_whole() ? "N" : "X", store, parameter.help);
+    }
     flags.add_number("seed,s", seed_, -1, 9e18, "default -1: a new one each time");
   }
   SamplingFlags(const SamplingFlags&) = delete;
 
+  // Takes what the flags leave open from the model, and returns the report's line. It comes before options().
+  ReportLine resolve(Engine& engine) {
+    defaults_ = sampling_defaults(engine.model(), engine.backend().context(), given_);
+    return {"sampling", defaults_.summary};
+  }
+
   bool seeded() const { return seed_ >= 0; }
+  bool has_repeat_penalty() const { return defaults_.has_repeat_penalty; }
 
   // Without --seed, each call has a new one.
   SamplerOptions options() const {
-    SamplerOptions options = options_;
+    SamplerOptions options = defaults_.options;
     options.seed = seeded() ? static_cast<uint64_t>(seed_) : std::random_device()();
     return options;
   }
 
  private:
-  SamplerOptions options_;
+  SamplingValues given_;
+  SamplingDefaults defaults_;
   int64_t seed_ = -1;
 };
 

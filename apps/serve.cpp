@@ -159,11 +159,13 @@ void serve_command(Flags& flags, Arguments arguments, TerminalReporter& reporter
   open_port(settings, [&] { server.emplace(*settings.host, settings.port, settings.limits); });  // before a long load
   Engine engine(request, reporter);
   reporter.show(engine.report());
+  reporter.show({sampling.resolve(engine)});
   const serving::Lexicon lexicon(engine.model(), engine.tokenizer());
   Offer offer{.lexicon = lexicon,
               .context = engine.backend().context(),
               .names = split_list(settings.aliases),
               .sampling = sampling.options(),
+              .has_repeat_penalty = sampling.has_repeat_penalty(),
               .seeded = sampling.seeded()};
   offer.names.insert(offer.names.end(), {engine.model().name, request.model.model});
   load_chat_template(settings, engine, offer, reporter);

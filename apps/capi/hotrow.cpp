@@ -10,6 +10,7 @@
 #include "runtime/base/plain_text.h"
 #include "runtime/chat/reply_parser.h"
 #include "runtime/chat/session.h"
+#include "runtime/sampling/defaults.h"
 #include "runtime/text/text_stream.h"
 #include "scheduler/speculation.h"
 
@@ -89,13 +90,17 @@ EngineRequest engine_request(const char* name, const hotrow_load_options& option
   return request;
 }
 
-SamplerOptions sampler_options(const hotrow_options& options) {
-  SamplerOptions sampling{.temperature = options.temperature,
-                          .top_k = options.top_k,
-                          .top_p = options.top_p,
-                          .min_p = options.min_p,
-                          .repeat_penalty = options.repeat_penalty,
-                          .seed = options.seed >= 0 ? static_cast<uint64_t>(options.seed) : std::random_device()()};
+// `sampling` holds the model's defaults.
+SamplerOptions sampler_options(SamplerOptions sampling, const hotrow_options& options) {
+  const auto take = [](auto& value, auto given) {
+    if (given != HOTROW_FROM_MODEL) value = given;
+  };
+  take(sampling.temperature, options.temperature);
+  take(sampling.top_k, options.top_k);
+  take(sampling.top_p, options.top_p);
+  take(sampling.min_p, options.min_p);
+  take(sampling.repeat_penalty, options.repeat_penalty);
+  sampling.seed = options.seed >= 0 ? static_cast<uint64_t>(options.seed) : std::random_device()();
   validate(sampling);
   return sampling;
 }
@@ -130,17 +135,20 @@ struct hotrow_model {
   hotrow_model(const char* name, const hotrow_load_options& options)
       : reporter_(options),
         engine_(engine_request(name, options), reporter_),
-        session_(engine_.model(), tokenizer(), engine_.decoder()) {
+        session_(engine_.model(), tokenizer(), engine_.decoder()),
+        sampling_(sampling_defaults(engine_.model(), engine_.decoder().context())) {
     const SpeculationPlan plan = plan_speculation(engine_, options.no_speculation);
     speculation_ = plan.speculation;
     std::vector<ReportLine> lines = engine_.report();
     lines.push_back(plan.line);
+    lines.push_back({"sampling", sampling_.summary});
     report_ = format_report(lines) + '\n';
     if (options.chat_template != nullptr) template_.emplace(engine_.model(), tokenizer(), options.chat_template);
   }
 
   const Tokenizer& tokenizer() const { return engine_.tokenizer(); }
   const std::string& report() const { return report_; }
+  const SamplerOptions& sampling() const { return sampling_.options; }
 
   hotrow_answer generate(const char* text, const hotrow_options& options) {
     const Exclusive exclusive(busy_);
@@ -175,7 +183,7 @@ struct hotrow_model {
       stopped = !options.on_text(piece.content.c_str(), piece.content.size(), options.user);
     };
     const Turn turn = session_.answer(
-        prompt, options.max_tokens, sampler_options(options), speculation_,
+        prompt, options.max_tokens, sampler_options(sampling(), options), speculation_,
         [&](Token token) { take(parser.push(token)); }, [&] { return stopped; });
     take(parser.finish());
     reply_ = std::move(reply);
@@ -195,6 +203,7 @@ struct hotrow_model {
   CallbackReporter reporter_;
   Engine engine_;
   Session session_;
+  SamplingDefaults sampling_;
   Speculation speculation_;
   std::optional<ChatTemplate> template_;
   std::string report_;
@@ -227,14 +236,25 @@ hotrow_status hotrow_tokenize(const hotrow_model* model, const char* text, int32
 }
 
 hotrow_options hotrow_default_options() {
-  const SamplerOptions usual;
   return {.max_tokens = SIZE_MAX,
-          .temperature = usual.temperature,
-          .top_k = usual.top_k,
-          .top_p = usual.top_p,
-          .min_p = usual.min_p,
-          .repeat_penalty = usual.repeat_penalty,
+          .temperature = HOTROW_FROM_MODEL,
+          .top_k = HOTROW_FROM_MODEL,
+          .top_p = HOTROW_FROM_MODEL,
+          .min_p = HOTROW_FROM_MODEL,
+          .repeat_penalty = HOTROW_FROM_MODEL,
           .seed = -1};
+}
+
+hotrow_options hotrow_model_options(const hotrow_model* model) {
+  hotrow_options options = hotrow_default_options();
+  if (model == nullptr) return options;
+  const SamplerOptions& sampling = model->sampling();
+  options.temperature = sampling.temperature;
+  options.top_k = sampling.top_k;
+  options.top_p = sampling.top_p;
+  options.min_p = sampling.min_p;
+  options.repeat_penalty = sampling.repeat_penalty;
+  return options;
 }
 
 hotrow_status hotrow_generate(hotrow_model* model, const char* prompt, const hotrow_options* options,

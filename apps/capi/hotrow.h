@@ -60,6 +60,9 @@ hotrow_status hotrow_tokenize(const hotrow_model* model, const char* text, int32
 
 /* Generating */
 
+/* For temperature, top_k, top_p, min_p and repeat_penalty: the value in the model's files, or else hotrow's default. */
+#define HOTROW_FROM_MODEL (-1)
+
 typedef struct {
   size_t max_tokens; /* SIZE_MAX: until the text ends or the context is full */
   float temperature; /* 0 is greedy */
@@ -74,8 +77,10 @@ typedef struct {
   void* user;
 } hotrow_options;
 
-/* Those of the command line. */
+/* Those of the command line. Each sampling value is HOTROW_FROM_MODEL. */
 hotrow_options hotrow_default_options(void);
+/* The same, with the numbers that HOTROW_FROM_MODEL stands for in this model. */
+hotrow_options hotrow_model_options(const hotrow_model* model);
 
 typedef enum {
   HOTROW_STOP_END_OF_TEXT = 0,

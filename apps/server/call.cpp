@@ -45,7 +45,7 @@ class CallReader {
 
   void read_sampling() {
     SamplerOptions& options = job_.sampling = offer_.sampling;
-    if (style_.dialect == Dialect::powerinfer) options.repeat_penalty = 1.1F;
+    if (style_.dialect == Dialect::powerinfer && !offer_.has_repeat_penalty) options.repeat_penalty = 1.1F;
     read_number("temperature", options.temperature, 0, 100);
     read_number("top_p", options.top_p, 0, 1);
     read_number("min_p", options.min_p, 0, 1);
@@ -87,15 +87,21 @@ class CallReader {
     if (biases == nullptr) return;
     const char* shape = R"(must be {"token id": bias} or [[token id, bias]], with biases from -100 to 100, or false)";
     if (!biases->is_structured() || biases->size() > offer_.lexicon.size) fields_.refuse("logit_bias", shape);
+    std::vector<TokenBias> given;
+    std::set<Token> tokens;
     for (auto entry = biases->begin(); entry != biases->end(); ++entry) {
       const bool pair = biases->is_array();
       if (pair && (!entry->is_array() || entry->size() != 2)) fields_.refuse("logit_bias", shape);
       const Json& bias = pair ? (*entry)[1] : *entry;
       if (bias != false && !(bias.is_number() && std::abs(bias.get<double>()) <= 100))
         fields_.refuse("logit_bias", shape);
-      job_.sampling.biases.push_back({pair ? read_token("logit_bias", (*entry)[0]) : read_token_key(entry.key()),
-                                      bias.is_number() ? bias.get<float>() : -INFINITY});
+      const Token token = pair ? read_token("logit_bias", (*entry)[0]) : read_token_key(entry.key());
+      given.push_back({token, bias.is_number() ? bias.get<float>() : -INFINITY});
+      tokens.insert(token);
     }
+    std::vector<TokenBias>& all = job_.sampling.biases;  // so far the model's, which the request's replace
+    std::erase_if(all, [&](TokenBias entry) { return tokens.contains(entry.token); });
+    all.insert(all.end(), given.begin(), given.end());
   }
 
   Token read_token_key(const std::string& key) const {

@@ -16,7 +16,8 @@ struct Offer {
   std::optional<ChatTemplate> chat;
   std::string why_no_chat;
   SamplerOptions sampling;
-  bool seeded = false;  // otherwise each request draws a seed
+  bool has_repeat_penalty = false;  // otherwise /completion has PowerInfer's
+  bool seeded = false;              // otherwise each request draws a seed
 
   // Throws a Refusal if `name` is another model's.
   void require_name(const std::string& name) const;

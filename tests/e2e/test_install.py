@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 from cli import BINARY, TIMEOUT
+from tiny_models import edit_json
 
 OnText = ctypes.CFUNCTYPE(c_bool, POINTER(ctypes.c_char), c_size_t, c_void_p)
 
@@ -84,7 +85,7 @@ def library(library_path):
         library.hotrow_report,
     ]:
         function.restype = c_char_p
-    library.hotrow_default_options.restype = Options
+    library.hotrow_default_options.restype = library.hotrow_model_options.restype = Options
     return library
 
 
@@ -133,6 +134,23 @@ def test_the_library_tokenizes_streams_constrains_and_reports_errors(library, sm
     assert json.loads(answer.text) in (True, False) and (answer.stop, answer.cached) == (0, len(expected) - 1)
     for prompt, cause in [(None, b"NULL"), (b"a " * 99, b"the context holds 64")]:
         assert library.hotrow_generate(model, prompt, None, None) == 2 and cause in library.hotrow_error_cause()
+    library.hotrow_free(model)
+
+
+def test_the_library_samples_as_the_model_says_unless_told_otherwise(library, own_llama, hotrow):
+    edit_json(own_llama / "generation_config.json", temperature=1.5, top_k=0, repetition_penalty=1.5)
+    model, answer, options = c_void_p(), Answer(), library.hotrow_default_options()
+    loading = LoadOptions(threads=1, device=1, exact=True)
+    assert library.hotrow_load(bytes(own_llama), byref(loading), byref(model)) == 0
+    assert b"from the model: temp 1.5, top-k 0" in library.hotrow_report(model)
+    own = library.hotrow_model_options(model)
+    assert (own.temperature, own.top_k, own.top_p) == (1.5, 0, pytest.approx(0.95))
+    options.max_tokens, options.seed = 30, 1
+    for flags in ([], ["--temp", 0.8, "--top-k", 40]):
+        expected = hotrow.json("run", "-m", own_llama, "--exact", "-p", "abc", "-n", 30, "-s", 1, "-t", 1, *flags)
+        assert library.hotrow_generate(model, b"abc", byref(options), byref(answer)) == 0
+        assert answer.text.decode() == expected["text"].split("\0")[0]
+        options.temperature, options.top_k = 0.8, 40
     library.hotrow_free(model)
 
 
