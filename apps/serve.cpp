@@ -10,6 +10,7 @@
 
 #include "apps/commands.h"
 #include "apps/sampling_flags.h"
+#include "apps/server/api_keys.h"
 #include "apps/server/service.h"
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
@@ -23,7 +24,7 @@ struct Settings {
   uint16_t port = 8080;
   size_t queue = 64;
   http::Limits limits;
-  std::optional<std::string> aliases, chat_template, hosts, origins, key, key_file;
+  std::optional<std::string> aliases, chat_template, hosts, origins, key, key_file, metrics_key_file;
 };
 
 void add_flags(Flags& flags, Settings& settings, EngineRequest& request) {
@@ -33,8 +34,12 @@ void add_flags(Flags& flags, Settings& settings, EngineRequest& request) {
   flags.add_number("queue", settings.queue, 0, 1 << 16, "requests that may wait; further ones get 429 (default 64)");
   flags.add("alias,a", "NAMES", settings.aliases, "what clients call the model, separated by commas");
   flags.add("chat-template", "FILE", settings.chat_template, "a Jinja template in place of the model's own");
-  flags.add("api-key", "KEY", settings.key, "require this key (default: $HOTROW_API_KEY, if set)");
-  flags.add("api-key-file", "FILE", settings.key_file, "require one of the keys in this file, one on each line");
+  flags.add("api-key", "KEYS", settings.key,
+            "require one of these keys, separated by commas (default: $HOTROW_API_KEY, if set)");
+  flags.add("api-key-file", "FILE", settings.key_file,
+            "require one of the keys in this file, one on each line; # starts a comment");
+  flags.add("metrics-key-file", "FILE", settings.metrics_key_file,
+            "further keys, to which /metrics shows the figures of all keys");
   flags.add("allow-host", "NAMES", settings.hosts,
             "Host names to accept beside localhost and IP addresses, separated by commas; * is any");
   flags.add("allow-origin", "ORIGINS", settings.origins,
@@ -45,9 +50,9 @@ void add_flags(Flags& flags, Settings& settings, EngineRequest& request) {
                    "seconds for a request to arrive, and for a client to take each write (default 30)");
 }
 
-std::vector<std::string> split_list(const std::optional<std::string>& text, const char* separators = ",") {
+std::vector<std::string> split_list(const std::optional<std::string>& text) {
   std::vector<std::string> items;
-  if (text) boost::split(items, *text, boost::is_any_of(separators));
+  if (text) boost::split(items, *text, boost::is_any_of(","));
   for (std::string& item : items) boost::trim(item);
   std::erase(items, "");
   return items;
@@ -65,16 +70,22 @@ Access read_access(const Settings& settings) {
     if (origin == "*" || origin.find("://") != std::string::npos) continue;
     throw UsageError(fmt::format("--allow-origin cannot be \"{}\"", origin), "give one such as http://localhost:3000");
   }
-  // An empty key is most likely an unset shell variable, and must not leave the server open.
-  const auto add_keys = [&](const std::string& source, const std::string& text) {
-    const std::vector<std::string> keys = split_list(text, "\n");
-    if (keys.empty()) throw UsageError(source + " holds no key", "give a key, or leave it out to serve without one");
+  const auto add_file = [&](const std::string& path) {
+    std::vector<std::string> keys = keys_in_file(path, read_prompt(path));
     access.keys.insert(access.keys.end(), keys.begin(), keys.end());
+    return keys;
   };
-  if (settings.key) add_keys("--api-key", *settings.key);
-  if (settings.key_file) add_keys(*settings.key_file, read_prompt(*settings.key_file));
+  if (settings.key) access.keys = keys_in_list("--api-key", *settings.key);
+  if (settings.key_file) add_file(*settings.key_file);
   const char* inherited = std::getenv("HOTROW_API_KEY");
-  if (access.keys.empty() && inherited != nullptr) add_keys("HOTROW_API_KEY", inherited);
+  if (access.keys.empty() && inherited != nullptr) access.keys = keys_in_list("HOTROW_API_KEY", inherited);
+  if (settings.metrics_key_file) {
+    if (access.keys.empty()) {
+      throw UsageError("--metrics-key-file needs API keys",
+                       "add --api-key-file; without keys, /metrics is open to all");
+    }
+    access.metrics_keys = add_file(*settings.metrics_key_file);
+  }
   return access;
 }
 

@@ -197,7 +197,7 @@ Json Responder::powerinfer_result(const Piece& piece) const {
   result.update({{"model", offer_.names.front()},
                  {"prompt", Json::parse(style_.prompts.front())},
                  {"generation_settings", powerinfer_settings(offer_, job_, style_.stream)},
-                 {"slot_id", ending.slot},
+                 {"slot_id", 0},  // the real one would show what other clients do
                  {"stopped_eos", ending.reason == Ending::end_of_text},
                  {"stopped_word", ending.reason == Ending::stop_string},
                  {"stopped_limit", ending.reason == Ending::token_limit},

@@ -2,13 +2,11 @@
 
 #include <curl/curl.h>
 #include <fmt/core.h>
-#include <openssl/crypto.h>
-#include <openssl/sha.h>
 
 #include <algorithm>
-#include <array>
 #include <boost/algorithm/string/predicate.hpp>
 
+#include "apps/server/api_keys.h"
 #include "apps/server/responder.h"
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
@@ -32,16 +30,6 @@ std::string without_port(std::string_view host) {
   return std::string(host.starts_with('[') ? host.substr(1, host.find(']') - 1) : host.substr(0, host.find(':')));
 }
 
-// Digests have one length, so the time taken tells nothing of the key.
-bool same_secret(std::string_view a, std::string_view b) {
-  const auto digest = [](std::string_view text) {
-    std::array<unsigned char, SHA256_DIGEST_LENGTH> bytes;
-    SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), bytes.data());
-    return bytes;
-  };
-  return CRYPTO_memcmp(digest(a).data(), digest(b).data(), SHA256_DIGEST_LENGTH) == 0;
-}
-
 std::string percent_decode(const std::string& text) {
   int size = 0;
   const std::unique_ptr<char, void (*)(void*)> decoded(curl_easy_unescape(nullptr, text.c_str(), 0, &size), curl_free);
@@ -56,7 +44,8 @@ std::string explain(const Error& error) { return fmt::format("{}; {}", error.wha
 struct Service::Visit {
   http::Exchange& exchange;
   http::Headers headers;
-  std::string_view endpoint = "-";  // one of ours, for the log
+  std::string_view endpoint = "-";      // one of ours, for the log
+  std::optional<serving::Owner> owner;  // once its key is known
   unsigned status = 200;
   bool streaming = false;
   std::optional<Usage> usage;
@@ -98,11 +87,9 @@ void Service::check_source(Visit& visit) const {
 
 void Service::check_key(Visit& visit) const {
   const std::string_view scheme = "Bearer ", given = visit.exchange.header("Authorization").value_or("");
-  bool known = access_.keys.empty();
-  if (boost::istarts_with(given, scheme)) {
-    for (const std::string& key : access_.keys) known |= same_secret(key, given.substr(scheme.size()));
-  }
-  if (known) return;
+  if (access_.keys.empty()) return;
+  if (boost::istarts_with(given, scheme)) visit.owner = find_key(access_.keys, given.substr(scheme.size()));
+  if (visit.owner) return;
   visit.headers.emplace_back("WWW-Authenticate", "Bearer");
   throw Refusal(401, "the API key is missing or wrong; send the header Authorization: Bearer KEY", "",
                 "invalid_api_key");
@@ -129,7 +116,7 @@ void Service::route(Visit& visit) {
   if (is("POST", "/v1/chat/completions")) return generate(visit, Dialect::chat);
   if (is("POST", "/v1/completions")) return generate(visit, Dialect::completion);
   if (is("POST", "/completion")) return generate(visit, Dialect::powerinfer);
-  if (is("GET", "/metrics")) return visit.respond(metrics(), "text/plain; version=0.0.4");
+  if (is("GET", "/metrics")) return visit.respond(metrics(visit), "text/plain; version=0.0.4");
   if (is("GET", "/v1/models")) return visit.respond(model_list_body(offer_.names.front(), started_));
   if (is("GET", one_model)) {
     offer_.require_name(percent_decode(std::string(exchange.path().substr(one_model.size()))));
@@ -156,6 +143,7 @@ Call Service::read(Visit& visit, Dialect dialect) {
 
 void Service::generate(Visit& visit, Dialect dialect) {
   Call call = read(visit, dialect);
+  call.job.owner = visit.owner.value_or(0);
   const std::unique_ptr<serving::Queue::Ticket> ticket = queue_.submit(std::move(call.job));
   if (!ticket) throw Refusal(429, "the queue is full; try again, or raise --queue", "", "queue_full");
   const bool stream = call.style.stream;
@@ -211,9 +199,13 @@ void Service::refuse(http::Exchange& exchange, const Refusal& refusal) {
 void Service::record(const Visit& visit) {
   {
     const std::lock_guard lock(counts_mutex_);
-    ++responses_[visit.status];
-    first_pieces_ += static_cast<uint64_t>(visit.first_piece_seconds.has_value());
-    first_piece_seconds_ += visit.first_piece_seconds.value_or(0);
+    const auto add_to = [&](Counts& counts) {
+      ++counts.responses[visit.status];
+      counts.first_pieces += static_cast<uint64_t>(visit.first_piece_seconds.has_value());
+      counts.first_piece_seconds += visit.first_piece_seconds.value_or(0);
+    };
+    add_to(counts_[std::nullopt]);
+    if (visit.owner) add_to(counts_[visit.owner]);
   }
   if (visit.status == 200 && (visit.endpoint == "/health" || visit.endpoint == "/metrics")) return;
   std::string line = fmt::format("{} {} {:.3f} s", visit.status, visit.endpoint, now_seconds() - visit.started);
@@ -224,7 +216,10 @@ void Service::record(const Visit& visit) {
   std::fprintf(stderr, "%s\n", line.c_str());
 }
 
-std::string Service::metrics() {
+// Counters that included other keys would give away the lengths of their prompts and answers.
+std::string Service::metrics(const Visit& visit) {
+  const bool sees_all = access_.keys.size() <= 1 || find_key(access_.metrics_keys, access_.keys[*visit.owner]);
+  const std::optional<serving::Owner> owner = sees_all ? std::nullopt : visit.owner;
   std::string text;
   const auto declare = [&](std::string_view name, const char* type, const char* help) {
     text += fmt::format("# HELP hotrow_{0} {1}\n# TYPE hotrow_{0} {2}\n", name, help, type);
@@ -233,10 +228,11 @@ std::string Service::metrics() {
     declare(name, name.ends_with("_total") ? "counter" : "gauge", help);
     text += fmt::format("hotrow_{} {}\n", name, value);
   };
-  const serving::Statistics now = queue_.statistics();
+  const serving::Statistics now = queue_.statistics(owner);
   add("answers_running", now.running, "Answers that hold a slot.");
   add("answers_waiting", now.waiting, "Answers that wait for a slot.");
   add("requests_abandoned_total", now.abandoned_jobs, "Requests whose client left before the end.");
+  add("answers_suspended_total", now.suspensions, "Times that an answer gave its slot to another request.");
   add("prefilled_tokens_total", now.prefilled_tokens, "Prompt tokens that were computed.");
   add("cached_tokens_total", now.cached_tokens, "Prompt tokens that were reused.");
   add("sampled_tokens_total", now.sampled_tokens, "Tokens sampled.");
@@ -246,11 +242,12 @@ std::string Service::metrics() {
   add("decode_seconds_total", now.decode_seconds, "Time spent on decode batches.");
 
   const std::lock_guard lock(counts_mutex_);
+  const Counts& counts = counts_[owner];
   declare("first_token_seconds", "summary", "Time from a request to its first text.");
-  text += fmt::format("hotrow_first_token_seconds_sum {}\nhotrow_first_token_seconds_count {}\n", first_piece_seconds_,
-                      first_pieces_);
+  text += fmt::format("hotrow_first_token_seconds_sum {}\nhotrow_first_token_seconds_count {}\n",
+                      counts.first_piece_seconds, counts.first_pieces);
   declare("responses_total", "counter", "Responses by status. 499 is a client that left.");
-  for (const auto& [status, count] : responses_) {
+  for (const auto& [status, count] : counts.responses) {
     text += fmt::format("hotrow_responses_total{{status=\"{}\"}} {}\n", status, count);
   }
   return text;

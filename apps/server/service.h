@@ -11,9 +11,10 @@ namespace hotrow::app {
 
 // Who may ask.
 struct Access {
-  std::vector<std::string> hosts;    // names beside localhost and IP addresses; "*" is any
-  std::vector<std::string> origins;  // of web pages; "*" is any
-  std::vector<std::string> keys;     // none: no key is needed
+  std::vector<std::string> hosts;         // names beside localhost and IP addresses; "*" is any
+  std::vector<std::string> origins;       // of web pages; "*" is any
+  std::vector<std::string> keys;          // none: no key is needed
+  std::vector<std::string> metrics_keys;  // those of `keys` that see the figures of all; any other sees only its own
 };
 
 // The endpoints. It logs a line for each request, with nothing in it that the client wrote.
@@ -27,13 +28,18 @@ class Service final : public http::Handler {
 
  private:
   struct Visit;
+  struct Counts {
+    std::map<unsigned, uint64_t> responses;  // by status
+    uint64_t first_pieces = 0;
+    double first_piece_seconds = 0;
+  };
 
   void check_source(Visit& visit) const;
   void check_key(Visit& visit) const;
   void route(Visit& visit);
   Call read(Visit& visit, Dialect dialect);
   void generate(Visit& visit, Dialect dialect);
-  std::string metrics();
+  std::string metrics(const Visit& visit);
   void record(const Visit& visit);
 
   const Offer& offer_;
@@ -42,9 +48,7 @@ class Service final : public http::Handler {
   std::time_t started_;
   std::mutex large_request_;  // parsing one takes many times its size, so they take turns
   std::mutex counts_mutex_;
-  std::map<unsigned, uint64_t> responses_;  // by status
-  uint64_t first_pieces_ = 0;
-  double first_piece_seconds_ = 0;
+  std::map<std::optional<serving::Owner>, Counts> counts_;  // the total has no owner
 };
 
 }  // namespace hotrow::app

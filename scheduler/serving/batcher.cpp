@@ -15,6 +15,9 @@ constexpr size_t prefill_beside_decoding = 66;
 constexpr size_t prefill_when_idle = 24;
 constexpr auto idle_after = 250ms;
 
+// Decoded tokens that are recomputed in one batch. More would take the kernels of prefill.
+constexpr size_t replay_tokens = min_prefill - 1;
+
 // A prompt waits for an older one to be prefilled if it can then copy this many more tokens.
 constexpr size_t worth_waiting = 4;
 
@@ -24,6 +27,9 @@ size_t cut(size_t left, size_t most) {
 }
 
 }  // namespace
+
+Batcher::Sequence::Sequence(Queue::Task its_task)
+    : task(std::move(its_task)), tokens(job().prompt_of(task.answer).tokens), prefill_size(tokens.size()) {}
 
 Batcher::Batcher(Backend& backend, const Lexicon& lexicon, Queue& queue)
     : backend_(backend),
@@ -50,110 +56,168 @@ void Batcher::run() {
 
 bool Batcher::step() {
   retire();
-  admit();
-  queue_.publish(statistics_);
+  schedule();
   if (running_.empty()) return false;
   prefill();
+  replay();
   decode();
   return true;
 }
 
 void Batcher::retire() {
-  running_.remove_if([&](const Running& running) {
+  waiting_.remove_if([&](const Sequence& waiting) { return !queue_.wanted(waiting.task); });
+  running_.remove_if([&](const Sequence& running) {
     if (!running.ended && queue_.wanted(running.task)) return false;
     const std::span<const Token> held = slots_.tokens(running.slot);
-    if (running.task.job().reuse == Reuse::prefilled) unsettled_[running.slot].assign(held.begin(), held.end());
+    if (running.job().reuse == Reuse::prefilled) unsettled_[running.slot].assign(held.begin(), held.end());
     slots_.release(running.slot);
     return true;
   });
 }
 
-void Batcher::admit() {
-  while (running_.size() < slots_.size()) {
-    const std::optional<Queue::Task> task = queue_.take();
-    if (!task) break;
-    std::unique_ptr<Answer> answer;
-    try {
-      answer = std::make_unique<Answer>(lexicon_, task->job(), task->answer, backend_.context());
-    } catch (...) {
-      queue_.fail(*task, std::current_exception());
+void Batcher::schedule() {
+  for (Queue::Task& task : queue_.take()) waiting_.emplace_back(std::move(task));
+  while (!waiting_.empty()) {
+    const std::vector<Contender> running = contenders(running_), waiting = contenders(waiting_);
+    if (running_.size() < slots_.size()) {
+      resume(std::next(waiting_.begin(), next_to_run(running, waiting)));
       continue;
     }
-    const std::span<const Token> prompt = task->job().prompt_of(task->answer).tokens;
-    const size_t slot = slots_.claim(prompt, task->job().reuse), cached = slots_.tokens(slot).size();
-    unsettled_[slot].clear();
-    running_.push_back({*task, prompt, std::move(answer), slot, cached, now_seconds()});
+    const std::optional<Preemption> preemption = next_preemption(running, waiting);
+    if (!preemption) break;
+    const auto started = std::next(waiting_.begin(), preemption->started);
+    suspend(std::next(running_.begin(), preemption->suspended));
+    resume(started);
   }
-  statistics_.running = running_.size();
 }
 
-bool Batcher::awaits_shared_prefix(const Running& running) const {
-  if (running.task.job().reuse == Reuse::none) return false;
-  for (auto older = running_.begin(); &*older != &running; ++older) {
-    const size_t shared = older->decoding ? 0 : reusable_length(older->prompt, running.prompt);
-    if (slots_.tokens(older->slot).size() < shared && slots_.tokens(running.slot).size() + worth_waiting <= shared) {
-      return true;
+std::vector<Contender> Batcher::contenders(const Sequences& sequences) const {
+  std::vector<Contender> all;
+  for (const Sequence& sequence : sequences) {
+    const size_t held = &sequences == &running_ ? computed(sequence) : 0;
+    const size_t room = backend_.context() + 1 - sequence.tokens.size();
+    const size_t to_decode = sequence.tokens.size() - std::max(held, sequence.prefill_size);
+    all.push_back({.job = &sequence.job(),
+                   .new_job = sequence.task.answer == 0 && !sequence.answer,
+                   .prompt_left = sequence.prefill_size - std::min(held, sequence.prefill_size),
+                   .answer_left = std::min(room, sequence.job().max_tokens - sequence.sampled()) + to_decode,
+                   .computed = held,
+                   .length = sequence.tokens.size(),
+                   .suspensions = sequence.suspensions,
+                   .recomputation = sequence.recomputation});
+  }
+  return all;
+}
+
+void Batcher::resume(Sequences::iterator sequence) {
+  const Job& job = sequence->job();
+  if (!sequence->answer) {
+    const Queue::Task& task = sequence->task;
+    try {
+      sequence->answer = std::make_unique<Answer>(lexicon_, job, task.answer, backend_.context());
+    } catch (...) {
+      queue_.fail(task, std::current_exception());
+      waiting_.erase(sequence);
+      return;
     }
+    sequence->started = now_seconds();
+    if (task.answer + 1 < job.answers()) waiting_.emplace_back(Queue::Task{task.order, task.answer + 1});
+  }
+  sequence->slot = slots_.claim(sequence->to_prefill(), job);
+  unsettled_[sequence->slot].clear();
+  if (sequence->sampled() == 0) sequence->cached_tokens = computed(*sequence);
+  queue_.set_running(sequence->task, true);
+  running_.splice(running_.end(), waiting_, sequence);
+}
+
+void Batcher::suspend(Sequences::iterator sequence) {
+  const Job& job = sequence->job();
+  ++sequence->suspensions;
+  sequence->recomputation += computed(*sequence);
+  // Prefill is the quick way back, but it rounds differently, so an answer that must repeat is decoded again.
+  if (job.reuse == Reuse::all && sequence->sampled() > 0) sequence->prefill_size = sequence->tokens.size() - 1;
+  slots_.release(sequence->slot);
+  queue_.set_running(sequence->task, false);
+  queue_.count({&job.owner, 1}, [](Statistics& statistics, size_t answers) { statistics.suspensions += answers; });
+  waiting_.splice(waiting_.begin(), running_, sequence);
+}
+
+bool Batcher::awaits_shared_prefix(const Sequence& running) const {
+  if (running.job().reuse == Reuse::none) return false;
+  for (auto older = running_.begin(); &*older != &running; ++older) {
+    if (older->job().owner != running.job().owner || !prefilling(*older)) continue;
+    const size_t shared = reusable_length(older->to_prefill(), running.to_prefill());
+    if (computed(*older) < shared && computed(running) + worth_waiting <= shared) return true;
   }
   return false;
 }
 
 void Batcher::prefill() {
-  std::vector<Running*> ready, finishing;
+  std::vector<Sequence*> ready, finishing;
   bool others_decode = false;
-  for (Running& running : running_) {
-    others_decode |= running.decoding;
-    if (running.decoding || awaits_shared_prefix(running)) continue;
-    running.cached_tokens += slots_.borrow(running.slot, running.prompt, running.task.job().reuse);
+  for (Sequence& running : running_) {
+    others_decode |= !prefilling(running);
+    if (!prefilling(running) || awaits_shared_prefix(running)) continue;
+    const size_t borrowed = slots_.borrow(running.slot, running.to_prefill(), running.job());
+    if (running.sampled() == 0) running.cached_tokens += borrowed;
     ready.push_back(&running);
   }
   if (ready.empty()) return;
 
   // Even shares, and what a short prompt leaves goes to the longer ones.
-  const auto rest = [&](const Running* running) {
-    return running->prompt.subspan(slots_.tokens(running->slot).size());
-  };
-  std::stable_sort(ready.begin(), ready.end(), [&](auto* a, auto* b) { return rest(a).size() < rest(b).size(); });
-  size_t room = std::min(others_decode ? prefill_beside_decoding : prefill_alone, backend_.max_batch());
+  const auto rest = [&](const Sequence* running) { return running->prefill_size - computed(*running); };
+  std::stable_sort(ready.begin(), ready.end(), [&](auto* a, auto* b) { return rest(a) < rest(b); });
+  const bool one_is_short = rest(ready.front()) <= prefill_beside_decoding && rest(ready.back()) > prefill_alone;
+  size_t room = std::min(others_decode || one_is_short ? prefill_beside_decoding : prefill_alone, backend_.max_batch());
   for (size_t i = 0; i < ready.size(); ++i) {
-    const std::span<const Token> left = rest(ready[i]);
     const size_t share = std::max(2 * min_prefill, room / (ready.size() - i));
-    const size_t count = cut(left.size(), std::min(share, backend_.max_batch()));
+    const size_t count = cut(rest(ready[i]), std::min(share, backend_.max_batch()));
     if (count > room) break;
     room -= count;
-    if (count == left.size()) finishing.push_back(ready[i]);
-    for (const Token token : left.first(std::min(count, left.size() - 1))) add(ready[i]->slot, token);
+    const bool needs_logits = count == rest(ready[i]) && ready[i]->sampled() == 0;
+    if (needs_logits) finishing.push_back(ready[i]);
+    add_next(*ready[i], needs_logits ? count - 1 : count);
   }
-  for (const Running* running : finishing) add(running->slot, running->prompt.back());  // logits are for the last
+  for (const Sequence* running : finishing) add_next(*running, 1);  // logits are for a batch's last tokens
 
-  statistics_.prefilled_tokens += tokens_.size();
-  statistics_.prefill_seconds += compute(Reading::every_row, finishing.size());
-  for (Running* running : finishing) {
-    running->decoding = true;
+  compute(Reading::every_row, finishing.size());
+  for (Sequence* running : finishing) {
     running->prefill_seconds = now_seconds() - running->started;
-    statistics_.cached_tokens += running->cached_tokens;
+    queue_.count({&running->job().owner, 1}, [&](Statistics& statistics, size_t /*answers*/) {
+      statistics.cached_tokens += running->cached_tokens;
+    });
   }
   advance(finishing);
 }
 
+// Decodes again some of the tokens that a resumed answer had decoded before.
+void Batcher::replay() {
+  const auto behind = std::find_if(running_.begin(), running_.end(), [&](const Sequence& running) {
+    return !running.ended && !prefilling(running) && !decoding(running);
+  });
+  if (behind == running_.end()) return;
+  // With one slot an answer is promised the same text under any load, so it needs the batches that it had at first.
+  const size_t most = slots_.size() == 1 ? 1 : std::min(replay_tokens, backend_.max_batch());
+  add_next(*behind, std::min(most, behind->tokens.size() - 1 - computed(*behind)));
+  compute(Reading::selected, 0);
+}
+
 void Batcher::decode() {
-  std::vector<Running*> all;
-  for (Running& running : running_) {
+  std::vector<Sequence*> all;
+  for (Sequence& running : running_) {
     // Rounding depends on which answers decode together. So that the cache has no say in that, the answers of a job
-    // that must repeat stand still while one of them is starting or ending.
-    const auto holds_back = [&](const Running& other) {
-      const bool in_step = other.task.order == running.task.order && running.task.job().reuse != Reuse::all;
-      return (&other == &running || in_step) && (!other.decoding || other.ended);
+    // that must repeat stand still while one of them is starting or ending. A suspension has upset them already.
+    const auto holds_back = [&](const Sequence& other) {
+      const bool in_step = other.task.order == running.task.order && running.job().reuse != Reuse::all;
+      return in_step && other.suspensions == 0 && !decoding(other);
     };
-    if (std::none_of(running_.begin(), running_.end(), holds_back)) all.push_back(&running);
+    if (decoding(running) && std::none_of(running_.begin(), running_.end(), holds_back)) all.push_back(&running);
   }
-  for (std::span<Running* const> left = all; !left.empty();) {
+  for (std::span<Sequence* const> left = all; !left.empty();) {
     const auto batch = left.first(std::min(left.size(), backend_.max_batch()));
     left = left.subspan(batch.size());
-    for (const Running* running : batch) add(running->slot, running->answer->token());
-    ++statistics_.decode_batches;
-    statistics_.decoded_tokens += batch.size();
-    statistics_.decode_seconds += compute(Reading::selected, batch.size());
+    for (const Sequence* running : batch) add_next(*running, 1);
+    compute(Reading::selected, batch.size());
     advance(batch);
   }
 }
@@ -177,34 +241,54 @@ void Batcher::add(size_t slot, Token token) {
   places_.push_back({static_cast<uint32_t>(slot), static_cast<uint32_t>(slots_.tokens(slot).size() + added_[slot]++)});
 }
 
-// Runs the gathered batch, and returns the seconds that it took.
-double Batcher::compute(Reading reading, size_t logit_rows) {
+void Batcher::add_next(const Sequence& running, size_t count) {
+  const size_t first = computed(running) + added_[running.slot];
+  for (const Token token : std::span(running.tokens).subspan(first, count)) add(running.slot, token);
+  owners_.insert(owners_.end(), count, running.job().owner);
+}
+
+// Runs the gathered batch.
+void Batcher::compute(Reading reading, size_t logit_rows) {
   const double start = now_seconds();
   backend_.run({.tokens = tokens_,
                 .reading = reading,
                 .logits = logits_.span().first(logit_rows * lexicon_.size),
                 .places = places_});
+  const double seconds_per_token = (now_seconds() - start) / static_cast<double>(tokens_.size());
+  queue_.count(owners_, [&](Statistics& statistics, size_t tokens) {
+    const double seconds = seconds_per_token * static_cast<double>(tokens);
+    if (reading == Reading::every_row) {
+      statistics.prefilled_tokens += tokens;
+      statistics.prefill_seconds += seconds;
+    } else {
+      ++statistics.decode_batches;
+      statistics.decoded_tokens += tokens;
+      statistics.decode_seconds += seconds;
+    }
+  });
   const bool by_prefill = reading == Reading::every_row && tokens_.size() >= min_prefill;
   for (size_t i = 0; i < tokens_.size(); ++i) slots_.append(places_[i].sequence, tokens_[i], by_prefill);
   tokens_.clear();
   places_.clear();
+  owners_.clear();
   std::fill(added_.begin(), added_.end(), 0);
-  return now_seconds() - start;
 }
 
-void Batcher::advance(std::span<Running* const> batch) {
-  statistics_.sampled_tokens += batch.size();
-  queue_.publish(statistics_);  // first, so that a client who has its answer finds it counted
+void Batcher::advance(std::span<Sequence* const> batch) {
   for (size_t i = 0; i < batch.size(); ++i) {
-    Running& running = *batch[i];
+    Sequence& running = *batch[i];
+    // First, so that a client who has its answer finds it counted.
+    queue_.count({&running.job().owner, 1},
+                 [](Statistics& statistics, size_t tokens) { statistics.sampled_tokens += tokens; });
     try {
       Piece piece = running.answer->advance(logits_.span().subspan(i * lexicon_.size, lexicon_.size));
       if (piece.ending) {
         running.ended = true;
         piece.ending->cached_tokens = running.cached_tokens;
-        piece.ending->slot = running.slot;
         piece.ending->prefill_seconds = running.prefill_seconds;
         piece.ending->decode_seconds = now_seconds() - running.started - running.prefill_seconds;
+      } else {
+        running.tokens.push_back(running.answer->token());
       }
       if (!piece.empty()) queue_.deliver(running.task, std::move(piece));
     } catch (...) {  // such as a NaN logit: the other answers go on

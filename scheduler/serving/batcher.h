@@ -4,6 +4,7 @@
 
 #include "runtime/base/buffer.h"
 #include "scheduler/serving/answer.h"
+#include "scheduler/serving/fair_share.h"
 #include "scheduler/serving/queue.h"
 #include "scheduler/serving/slots.h"
 
@@ -19,44 +20,68 @@ class Batcher {
   // Works until the queue is closed. If the backend fails, it closes the queue with that failure and throws it.
   void run();
 
-  // Fills the free slots, prefills one batch and decodes one. Returns false if there was nothing to do.
+  // Shares out the slots, prefills one batch and decodes one. Returns false if there was nothing to do.
   bool step();
   // For idle time: prefills a little of what was decoded for a job that reuses only prefilled tokens, since its next
   // turn will. Returns false if nothing is left.
   bool settle();
 
  private:
-  struct Running {
-    Queue::Task task;
-    std::span<const Token> prompt;
-    std::unique_ptr<Answer> answer;
-    size_t slot;
-    size_t cached_tokens;
-    double started;
-    double prefill_seconds = 0;
-    bool decoding = false;
-    bool ended = false;
-  };
+  // An answer, with all that is needed to rebuild its KV cache.
+  struct Sequence {
+    explicit Sequence(Queue::Task its_task);
 
-  void admit();
+    Queue::Task task;
+    std::vector<Token> tokens;       // the prompt, then each sampled token
+    size_t prefill_size;             // the first so many are prefilled, and the others decoded
+    std::unique_ptr<Answer> answer;  // null until it first runs
+    size_t slot = 0;                 // while it runs
+    size_t suspensions = 0;
+    size_t recomputation = 0;  // tokens that those discarded
+    size_t cached_tokens = 0;
+    double started = 0;
+    double prefill_seconds = 0;
+    bool ended = false;
+
+    const Job& job() const { return task.job(); }
+    size_t sampled() const { return tokens.size() - job().prompt_of(task.answer).tokens.size(); }
+    std::span<const Token> to_prefill() const { return std::span(tokens).first(prefill_size); }
+  };
+  using Sequences = std::list<Sequence>;
+
   void retire();
-  bool awaits_shared_prefix(const Running& running) const;
+  void schedule();
+  std::vector<Contender> contenders(const Sequences& sequences) const;
+  // Moves a waiting answer into a free slot, for the first time or again.
+  void resume(Sequences::iterator sequence);
+  // Frees a running answer's slot. It waits at the front, and its KV cache is recomputed when it resumes.
+  void suspend(Sequences::iterator sequence);
+
+  size_t computed(const Sequence& running) const { return slots_.tokens(running.slot).size(); }
+  bool prefilling(const Sequence& running) const { return computed(running) < running.prefill_size; }
+  bool decoding(const Sequence& running) const {
+    return !running.ended && !prefilling(running) && computed(running) + 1 == running.tokens.size();
+  }
+  bool awaits_shared_prefix(const Sequence& running) const;
   void prefill();
+  void replay();
   void decode();
   void add(size_t slot, Token token);
-  double compute(Reading reading, size_t logit_rows);
-  void advance(std::span<Running* const> batch);
+  void add_next(const Sequence& running, size_t count);
+  void compute(Reading reading, size_t logit_rows);
+  void advance(std::span<Sequence* const> batch);
 
   Backend& backend_;
   const Lexicon& lexicon_;
   Queue& queue_;
   Slots slots_;
-  std::list<Running> running_;                 // oldest first
+  Sequences running_;                          // oldest first
+  Sequences waiting_;                          // suspended answers, then the next answer of each job
   std::vector<std::vector<Token>> unsettled_;  // [slots] what each should hold, prefilled; often empty
-  Statistics statistics_;
 
   std::vector<Token> tokens_;  // the batch being gathered
   std::vector<Place> places_;
+  std::vector<Owner> owners_;  // of its tokens; empty for idle work, which is not counted
   std::vector<size_t> added_;  // [slots] its tokens in each
   Buffer<float> logits_;       // [slots, vocabulary]
 };

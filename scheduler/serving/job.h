@@ -17,6 +17,9 @@ enum class Reuse {
   all,
 };
 
+// Who asks: the index of an API key. Owners share no cached tokens and no statistics.
+using Owner = size_t;
+
 struct Job {
   std::vector<ChatPrompt> prompts;  // one without a format is plain text to continue
   size_t answers_each = 1;          // the k-th is sampled with the seed plus k
@@ -26,6 +29,7 @@ struct Job {
   bool ignore_end = false;             // never sample a token that ends the answer
   std::optional<size_t> alternatives;  // if set, each token comes with its odds and this many of the likeliest
   Reuse reuse = Reuse::all;
+  Owner owner = 0;
 
   size_t answers() const { return prompts.size() * answers_each; }
   const ChatPrompt& prompt_of(size_t answer) const { return prompts[answer / answers_each]; }
@@ -47,7 +51,6 @@ struct Ending {
   std::string stop;   // the string, if that is the reason
   size_t tokens = 0;  // without the one that ended the text
   size_t cached_tokens = 0;
-  size_t slot = 0;
   double prefill_seconds = 0;
   double decode_seconds = 0;
 };

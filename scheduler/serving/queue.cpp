@@ -1,5 +1,6 @@
 #include "scheduler/serving/queue.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace hotrow::serving {
@@ -9,7 +10,8 @@ class Queue::Order {
   explicit Order(Job asked) : job(std::move(asked)) {}
 
   const Job job;
-  size_t started = 0;  // answers
+  bool taken = false;
+  size_t running = 0;  // answers
   size_t ended = 0;
   bool open = true;
   std::vector<Piece> pieces;
@@ -23,17 +25,22 @@ std::unique_ptr<Queue::Ticket> Queue::submit(Job job) {
   auto order = std::make_shared<Order>(std::move(job));
   const std::lock_guard lock(mutex_);
   if (closed_) std::rethrow_exception(closed_);
-  if (open_.size() >= capacity_) return nullptr;
+  const auto same_owner = [&](const auto& other) { return other->job.owner == order->job.owner; };
+  if (open_.size() >= capacity_ && std::any_of(open_.begin(), open_.end(), same_owner)) return nullptr;
   open_.push_back(order);
   arrival_.notify_one();
   return std::make_unique<Ticket>(*this, std::move(order));
 }
 
-Statistics Queue::statistics() const {
+Statistics Queue::statistics(std::optional<Owner> owner) const {
   const std::lock_guard lock(mutex_);
-  Statistics now = statistics_;
-  now.abandoned_jobs = abandoned_;
-  for (const auto& order : open_) now.waiting += order->job.answers() - order->started;
+  const auto counted = statistics_.find(owner);
+  Statistics now = counted == statistics_.end() ? Statistics() : counted->second;
+  for (const auto& order : open_) {
+    if (owner && order->job.owner != *owner) continue;
+    now.running += order->running;
+    now.waiting += order->job.answers() - order->running - order->ended;
+  }
   return now;
 }
 
@@ -53,8 +60,7 @@ void Queue::close(const std::exception_ptr& reason) {
 
 bool Queue::wait(std::chrono::milliseconds limit) {
   std::unique_lock lock(mutex_);
-  return arrival_.wait_for(
-      lock, limit, [&] { return closed_ || (!open_.empty() && open_.back()->started < open_.back()->job.answers()); });
+  return arrival_.wait_for(lock, limit, [&] { return closed_ || (!open_.empty() && !open_.back()->taken); });
 }
 
 bool Queue::closed() const {
@@ -62,12 +68,13 @@ bool Queue::closed() const {
   return closed_ != nullptr;
 }
 
-std::optional<Queue::Task> Queue::take() {
+std::vector<Queue::Task> Queue::take() {
   const std::lock_guard lock(mutex_);
+  std::vector<Task> tasks;
   for (const auto& order : open_) {
-    if (order->started < order->job.answers()) return Task{order, order->started++};
+    if (!std::exchange(order->taken, true)) tasks.push_back({order, 0});
   }
-  return std::nullopt;
+  return tasks;
 }
 
 bool Queue::wanted(const Task& task) const {
@@ -75,11 +82,20 @@ bool Queue::wanted(const Task& task) const {
   return task.order->open;
 }
 
+void Queue::set_running(const Task& task, bool running) {
+  const std::lock_guard lock(mutex_);
+  task.order->running += running ? 1 : -1;
+}
+
 void Queue::deliver(const Task& task, Piece piece) {
   Order& order = *task.order;
   const std::lock_guard lock(mutex_);
   if (!order.open) return;
-  if (piece.ending && ++order.ended == order.job.answers()) end(order, nullptr);
+  if (piece.ending) {
+    --order.running;
+    ++order.ended;
+  }
+  if (order.ended == order.job.answers()) end(order, nullptr);
   order.pieces.push_back(std::move(piece));
   order.changed.notify_one();
 }
@@ -89,14 +105,19 @@ void Queue::fail(const Task& task, const std::exception_ptr& reason) {
   end(*task.order, reason);
 }
 
-void Queue::publish(const Statistics& statistics) {
+void Queue::count(std::span<const Owner> items, FunctionRef<void(Statistics&, size_t items)> add) {
+  std::map<std::optional<Owner>, size_t> counts{{std::nullopt, items.size()}};
+  for (const Owner owner : items) ++counts[owner];
   const std::lock_guard lock(mutex_);
-  statistics_ = statistics;
+  for (const auto& [owner, own_items] : counts) add(statistics_[owner], own_items);
 }
 
 Queue::Ticket::~Ticket() {
   const std::lock_guard lock(queue_.mutex_);
-  if (order_->open) ++queue_.abandoned_;
+  if (order_->open) {
+    ++queue_.statistics_[order_->job.owner].abandoned_jobs;
+    ++queue_.statistics_[std::nullopt].abandoned_jobs;
+  }
   queue_.end(*order_, nullptr);
 }
 

@@ -4,9 +4,11 @@
 #include <condition_variable>
 #include <exception>
 #include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 
+#include "runtime/base/function_ref.h"
 #include "scheduler/serving/job.h"
 
 namespace hotrow::serving {
@@ -17,6 +19,7 @@ struct Statistics {
   uint64_t waiting = 0;
   // Since the start.
   uint64_t abandoned_jobs = 0;
+  uint64_t suspensions = 0;
   uint64_t prefilled_tokens = 0;
   uint64_t cached_tokens = 0;
   uint64_t sampled_tokens = 0;
@@ -40,23 +43,27 @@ class Queue {
     const Job& job() const;
   };
 
-  // `capacity` counts jobs, running or waiting.
+  // `capacity` counts jobs, running or waiting. An owner with none may always add one, so no other can shut it out.
   explicit Queue(size_t capacity) : capacity_(capacity) {}
 
   // For clients. Null if the queue is full; throws what close() was given.
   std::unique_ptr<Ticket> submit(Job job);
-  Statistics statistics() const;
+  // Of one owner's jobs, or of all.
+  Statistics statistics(std::optional<Owner> owner = std::nullopt) const;
   // Ends all jobs with `reason`, and takes no more.
   void close(const std::exception_ptr& reason);
 
-  // For the model's thread. wait() returns true if there is a task to take or the queue is closed.
+  // For the model's thread. wait() returns true if there is a job to take or the queue is closed.
   bool wait(std::chrono::milliseconds limit);
   bool closed() const;
-  std::optional<Task> take();
+  // The first answer of each job that has arrived since the last call.
+  std::vector<Task> take();
   bool wanted(const Task& task) const;
+  void set_running(const Task& task, bool running);
   void deliver(const Task& task, Piece piece);
   void fail(const Task& task, const std::exception_ptr& reason);
-  void publish(const Statistics& statistics);
+  // `items` gives the owner of each token or answer. Calls `add` for each owner and for the total, with their number.
+  void count(std::span<const Owner> items, FunctionRef<void(Statistics&, size_t items)> add);
 
  private:
   void end(Order& order, const std::exception_ptr& failure);
@@ -66,8 +73,7 @@ class Queue {
   std::condition_variable arrival_;
   std::list<std::shared_ptr<Order>> open_;  // oldest first
   std::exception_ptr closed_;
-  Statistics statistics_;
-  uint64_t abandoned_ = 0;
+  std::map<std::optional<Owner>, Statistics> statistics_;  // the total has no owner
 };
 
 // A client's claim on a job. Destroying it abandons what is left of the job.

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's wor
 COMPLETIONS = "/v1/completions"
 SHORT = {"prompt": "hello", "max_tokens": 4, "temperature": 0}
 ENDLESS = {"prompt": "hello", "max_tokens": -1}  # for as long as a test lasts, in a context this long
+PATIENT = SHORT | {"max_tokens": 100}  # too long to be let past another request
 LONG_CONTEXT = 200_000
 MAX_BODY = 100_000
 
@@ -105,9 +106,62 @@ def test_a_key_guards_everything_but_health(serve, tmp_path, source):
         assert server.client.with_options(api_key="sesame").completions.create(model="long", **SHORT).choices
 
 
-def test_an_empty_key_does_not_leave_the_server_open(hotrow, model):
+def test_an_empty_key_does_not_leave_the_server_open(hotrow, model, tmp_path):
+    for text in ("", "\ufeff\r\n", "# revoked\n"):
+        (tmp_path / "keys").write_text(text)
+        assert "holds no key" in hotrow.error("serve", "-m", model, "--api-key-file", tmp_path / "keys", status=2)
+    assert "holds no key" in hotrow.error("serve", "-m", model, "--api-key", ",", status=2)
     assert "holds no key" in hotrow.error("serve", "-m", model, "--api-key", " ", status=2)
     assert "holds no key" in hotrow.error("serve", "-m", model, env={"HOTROW_API_KEY": ""}, status=2)
+
+
+def test_comments_in_a_key_file_are_not_keys(serve, tmp_path):
+    text = "\ufeff# old-key\r\n#\r\n\r\n  #indented\n\ufeff#joined\none # Ann's\rt#o\t#Bo's\n  a,b  "
+    (tmp_path / "keys").write_bytes(text.encode())
+    with serve("--api-key-file", tmp_path / "keys", "--api-key", 'x, y,,"c,d"') as server:
+        for key in ("one", "t#o", "a,b", "x", "y", "c,d"):
+            assert server("/v1/models", Authorization=f"Bearer {key}").status == 200
+        for key in ("# old-key", "old-key", "#", "", "#indented", "#joined", "one # Ann's", "t", "a", "c", "x, y"):
+            server("/v1/models", Authorization=f"Bearer {key}").error(401)
+
+
+@pytest.mark.parametrize("line", ["// secret", ";secret", "-----", "secret of Ann", "\u00a0#secret"])
+def test_a_line_that_is_neither_key_nor_comment_is_refused(hotrow, model, tmp_path, line):
+    (tmp_path / "keys").write_text(f"good\n{line}\n")
+    error = hotrow.error("serve", "-m", model, "--api-key-file", tmp_path / "keys", status=2)
+    assert "line 2 of" in error and "secret" not in error
+
+
+def test_a_key_learns_nothing_of_another(serve, tmp_path):
+    (tmp_path / "operator").write_text("operator\n")
+    secret = SHORT | {"prompt": "The password of the day is swordfish. " * 3}
+
+    def metrics(key):
+        return server("/metrics", Authorization=f"Bearer {key}").text
+
+    def cached(key):
+        usage = server(COMPLETIONS, secret, Authorization=f"Bearer {key}").json["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    with serve("--api-key", "ann,bo,cy", "--metrics-key-file", tmp_path / "operator") as server:
+        assert cached("ann") == 0 and cached("ann") > 100
+        assert metrics("bo") == metrics("cy") and "hotrow_sampled_tokens_total 0\n" in metrics("bo")
+        assert cached("bo") == 0 and cached("bo") > 100
+        result = server("/completion", {"prompt": secret["prompt"], "n_predict": 1}, Authorization="Bearer cy").json
+        assert (result["tokens_cached"], result["slot_id"]) == (0, 0)
+        assert "hotrow_sampled_tokens_total 8\n" in metrics("ann")
+        assert "hotrow_sampled_tokens_total 17\n" in metrics("operator")
+
+
+@pytest.mark.parametrize(("parallel", "n"), [(4, 32), (1, 32), (1, 1)])
+def test_a_short_request_passes_an_endless_one(serve, parallel, n):
+    with serve("--parallel", parallel) as server:
+        alone = server(COMPLETIONS, SHORT).json["choices"]
+        with server.send(wire(COMPLETIONS, ENDLESS | {"n": n})):
+            eventually(lambda: server.metric("answers_running") == parallel)
+            assert server(COMPLETIONS, SHORT).json["choices"] == alone
+            assert server.metric("answers_suspended_total") == 1
+            eventually(lambda: server.metric("answers_running") == parallel)
 
 
 def test_the_log_holds_nothing_that_a_client_wrote(serve):
@@ -195,7 +249,7 @@ def test_a_full_queue_answers_429_until_clients_leave(serve, stream):
                     server.client.completions.create(model="long", stream=stream, **SHORT)
                 assert refusal.value.response.headers["Retry-After"] == "1"
             eventually(lambda: server.metric("answers_waiting") == 0)
-            patient = server.send(wire(COMPLETIONS, SHORT))
+            patient = server.send(wire(COMPLETIONS, PATIENT))
             eventually(lambda: server.metric("answers_waiting") == 1)
         with patient:
             assert Response(patient).status == 200
@@ -214,14 +268,14 @@ def test_sigterm_lets_running_and_queued_requests_finish(serve):
     with serve("--parallel", 1) as server, server.send() as idle:
         with server.send(wire(COMPLETIONS, ENDLESS | {"stream": True})) as running:
             eventually(lambda: server.metric("answers_running") == 1)
-            queued = server.send(wire(COMPLETIONS, SHORT))
+            queued = server.send(wire(COMPLETIONS, PATIENT))
             eventually(lambda: server.metric("answers_waiting") == 1)
             server.process.terminate()
             eventually(lambda: refuses_connections(server))
             assert idle.recv(1) == b"" and running.recv(1) == b"H" and server.process.poll() is None
         with queued:
             response = Response(queued)
-        assert (response.json["usage"]["completion_tokens"], response.headers["Connection"]) == (4, "close")
+        assert (response.json["usage"]["completion_tokens"], response.headers["Connection"]) == (100, "close")
         server.process.wait(60)
 
 

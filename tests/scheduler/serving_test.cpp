@@ -81,10 +81,21 @@ struct Rig {
   explicit Rig(size_t slots) : backend(slots), queue(8), batcher(backend, byte_lexicon(), queue) {}
 
   std::unique_ptr<Queue::Ticket> submit(const std::string& prompt, size_t tokens, Reuse reuse = Reuse::prefilled) {
+    return submit_as(0, prompt, tokens, 1, reuse);
+  }
+
+  std::unique_ptr<Queue::Ticket> submit_as(Owner owner, const std::string& prompt, size_t tokens, size_t answers = 1,
+                                           Reuse reuse = Reuse::prefilled) {
     return queue.submit({.prompts = {{.tokens = {prompt.begin(), prompt.end()}}},
+                         .answers_each = answers,
                          .sampling = {.temperature = 0},
                          .max_tokens = tokens,
-                         .reuse = reuse});
+                         .reuse = reuse,
+                         .owner = owner});
+  }
+
+  void steps(size_t count) {
+    for (; count > 0; --count) batcher.step();
   }
 
   Outcome finish(Queue::Ticket& ticket) {
@@ -195,6 +206,102 @@ TEST_CASE("a decoded answer is reused at once by a job that allows it, and by ot
   CHECK(cached(Reuse::prefilled, false) == 50);
   CHECK(cached(Reuse::prefilled, true) == 89);
   CHECK(cached(Reuse::none, true) == 0);
+}
+
+TEST_CASE("an owner neither reuses nor waits for what another sent") {
+  const std::string secret(300, 's');
+  for (const size_t slots : {1, 3}) {
+    Rig rig(slots);
+    rig.finish(*rig.submit_as(1, secret, 2));
+    CHECK(rig.finish(*rig.submit_as(2, secret, 2)).cached == 0);
+    CHECK(rig.finish(*rig.submit_as(2, secret, 2)).cached == 300 - min_prefill);
+  }
+  // What the second owner can observe is the same whether its guess is right or wrong.
+  const auto batches = [&](char guess) {
+    Rig rig(2);
+    const auto first = rig.submit_as(1, secret, 2), second = rig.submit_as(2, std::string(300, guess), 2);
+    CHECK(rig.finish(*second).cached == 0);
+    return rig.backend.prefills;
+  };
+  CHECK(batches('s') == batches('t'));
+}
+
+TEST_CASE("an owner's statistics count only its own jobs, and a full queue does not shut it out") {
+  Rig rig(2);
+  std::vector<std::unique_ptr<Queue::Ticket>> others;
+  while (auto ticket = rig.submit_as(1, "another's prompt", 999)) others.push_back(std::move(ticket));
+  const auto own = rig.submit_as(2, "my own prompt", 3);
+  REQUIRE(own);
+  CHECK(!rig.submit_as(2, "and one more", 3));
+  rig.finish(*own);
+  const Statistics seen = rig.queue.statistics(2);
+  CHECK(std::tuple(seen.running, seen.waiting, seen.prefilled_tokens, seen.sampled_tokens) == std::tuple(0, 0, 13, 3));
+  CHECK(rig.queue.statistics().sampled_tokens == 3 + rig.queue.statistics(1).sampled_tokens);
+}
+
+TEST_CASE("behind any one job, a 1-token job is answered in the next step, and the other's text stays as it was") {
+  for (const size_t slots : {1, 2, 4}) {
+    for (const auto& [prompt_size, answers] : {std::pair(20, 1), {20, 32}, {1500, 1}, {1500, 5}}) {
+      for (const Owner owner : {0, 1}) {
+        const std::string prompt(prompt_size, 'p');
+        Rig rig(slots);
+        const auto big = rig.submit_as(0, prompt, 60, answers);
+        for (const size_t delay : {1, 5, 20}) {
+          rig.steps(delay);
+          const auto small = rig.submit_as(owner, "a short question", 1);
+          rig.steps(1);
+          CHECK(small->collect(0ms).size() == 1);
+        }
+        while (rig.batcher.step()) continue;
+        std::vector<std::string> texts(answers);
+        for (const Piece& piece : big->collect(0ms)) texts[piece.answer] += piece.reply.content;
+        CHECK(texts == std::vector(answers, alone(prompt, 60)));
+      }
+    }
+  }
+}
+
+TEST_CASE("with one slot, a resumed answer that must repeat is decoded again singly, and another is prefilled") {
+  for (const Reuse reuse : {Reuse::prefilled, Reuse::none, Reuse::all}) {
+    Rig rig(1);
+    const auto suspended = rig.submit(std::string(20, 'p'), 100, reuse);
+    rig.steps(30);
+    rig.answer("a short question", 1);
+    CHECK(rig.finish(*suspended).text.size() == 100);
+    CHECK(rig.backend.prefills == std::vector<size_t>{20, 16, reuse == Reuse::all ? 50U : 20U});
+    CHECK(rig.backend.decodes == std::vector<size_t>(reuse == Reuse::all ? 99 : 129, 1));
+  }
+}
+
+TEST_CASE("long jobs share the slots evenly by owner, then by job, and do not displace each other's last answer") {
+  Rig rig(4);
+  const auto first = rig.submit_as(0, "the first prompt", 999, 32);
+  rig.steps(3);
+  const auto second = rig.submit_as(0, "the second prompt", 999), third = rig.submit_as(1, "the third one", 999, 32);
+  rig.steps(3);
+  CHECK(rig.queue.statistics(1).running == 2);
+  CHECK(!second->collect(0ms).empty());
+  const uint64_t suspensions = rig.queue.statistics().suspensions;
+  const auto fourth = rig.submit_as(0, "the fourth prompt", 999);
+  rig.steps(50);
+  CHECK(fourth->collect(0ms).empty());
+  CHECK(rig.queue.statistics().suspensions == suspensions);
+}
+
+TEST_CASE("an endless run of short jobs does not starve a long one") {
+  for (const size_t slots : {1, 3}) {
+    for (const size_t gap : {1, 7}) {
+      Rig rig(slots);
+      const auto big = rig.submit_as(0, std::string(400, 'p'), 200, slots);
+      std::vector<std::unique_ptr<Queue::Ticket>> small;
+      for (size_t endings = 0; endings < slots;) {
+        REQUIRE(small.size() < 3000);
+        small.push_back(rig.submit("a short question", 1));
+        rig.steps(gap);
+        for (const Piece& piece : big->collect(0ms)) endings += piece.ending ? 1 : 0;
+      }
+    }
+  }
 }
 
 TEST_CASE("a broken logit fails only its own job") {
