@@ -36,25 +36,26 @@ StoredProducts::StoredProducts(Team& team, const ProductLimits& limits, bool exa
   }
 }
 
-uint64_t StoredProducts::multiply(std::span<const Product> products) {
+uint64_t StoredProducts::multiply(std::span<const Product> products, bool always_gemm) {
   for (const Product& product : products)
-    add_matrix(std::get<SourceMatrix>(*product.matrix), product.uses, product.on_gpu.coarse);
+    add_matrix(std::get<SourceMatrix>(*product.matrix), product.uses, product.on_gpu.coarse, always_gemm);
   return run();
 }
 
 uint64_t StoredProducts::multiply(const SourceMatrix& matrix, std::span<const MatrixUse> uses) {
-  add_matrix(matrix, uses, 0);
+  add_matrix(matrix, uses, 0, false);
   return run();
 }
 
 uint64_t StoredProducts::multiply(const DenseMatrix& weights, std::span<const MatrixUse> uses) {
-  inputs_.push_back({uses, weights.inputs});
+  inputs_.push_back({uses, weights.inputs, uses.size() >= least_gemm_uses});
   add_job(weights, nullptr, 0);
   return run();
 }
 
-void StoredProducts::add_matrix(const SourceMatrix& matrix, std::span<const MatrixUse> uses, size_t skipped) {
-  inputs_.push_back({uses, matrix.parts.front().weights.inputs});
+void StoredProducts::add_matrix(const SourceMatrix& matrix, std::span<const MatrixUse> uses, size_t skipped,
+                                bool always_gemm) {
+  inputs_.push_back({uses, matrix.parts.front().weights.inputs, always_gemm || uses.size() >= least_gemm_uses});
   size_t start = 0;
   for (const SourceMatrix::Part& part : matrix.parts) {
     const size_t outputs = part.weights.outputs, first = std::clamp(skipped, start, start + outputs) - start;
@@ -68,8 +69,7 @@ void StoredProducts::add_matrix(const SourceMatrix& matrix, std::span<const Matr
 
 void StoredProducts::add_job(const DenseMatrix& weights, const float* bias, size_t first_output) {
   inputs_.back().quantized |= takes_int8(weights);
-  jobs_.push_back({weights, bias, first_output, &inputs_.back(),
-                   inputs_.back().uses.size() >= least_gemm_uses ? gemm_rows : dot_rows});
+  jobs_.push_back({weights, bias, first_output, &inputs_.back(), inputs_.back().gemm ? gemm_rows : dot_rows});
 }
 
 void StoredProducts::fill_panel(const Inputs& inputs, size_t panel, Scratch& scratch) const {
@@ -97,7 +97,7 @@ void StoredProducts::quantize_inputs() {
   for (Inputs& inputs : inputs_) {
     if (!inputs.quantized) continue;
     const size_t uses = inputs.uses.size(), count = chunks_in(inputs.width);
-    if (uses >= least_gemm_uses) {
+    if (inputs.gemm) {
       inputs.panels = std::exchange(panels, panels + count * panels_for(uses));
       for (size_t panel = 0; panel < panels_for(uses); ++panel) panel_tasks_.emplace_back(&inputs, panel);
     } else if (uses == 1 && previous != nullptr && previous->uses.front().input == inputs.uses.front().input) {
@@ -155,7 +155,7 @@ void StoredProducts::run_rows(const Job& job, size_t first_row, size_t end_row, 
   if (takes_int8(weights)) {
     inputs.panels != nullptr ? gemm(stored_rows(weights), inputs, first_output, scratch)
                              : dot(stored_rows(weights), inputs, first_output);
-  } else if (inputs.uses.size() == 1 && is_float(weights.type) && weights.is_plain()) {
+  } else if (!inputs.gemm && inputs.uses.size() == 1 && is_float(weights.type) && weights.is_plain()) {
     kernels.stored.dot_floats(stored_rows(weights), inputs.uses.front().input,
                               inputs.uses.front().output + first_output);
   } else {

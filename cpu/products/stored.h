@@ -18,7 +18,8 @@ class StoredProducts {
   StoredProducts(Team& team, const ProductLimits& limits, bool exact);
 
   // All three return the bytes read, counted for each use. The outputs that the GPU has are left alone.
-  uint64_t multiply(std::span<const Product> products);
+  // With `always_gemm`, a token's result does not depend on how many others use the same matrix.
+  uint64_t multiply(std::span<const Product> products, bool always_gemm = false);
   uint64_t multiply(const SourceMatrix& matrix, std::span<const MatrixUse> uses);
   uint64_t multiply(const DenseMatrix& weights, std::span<const MatrixUse> uses);
 
@@ -27,6 +28,7 @@ class StoredProducts {
   struct Inputs {
     std::span<const MatrixUse> uses;
     size_t width = 0;
+    bool gemm = false;
     bool quantized = false;
     InputChunk* chunks = nullptr;  // [uses, chunks] for a few
     InputPanel* panels = nullptr;  // [chunks, panels] for many
@@ -46,7 +48,7 @@ class StoredProducts {
     Buffer<float> sums;  // [panels, rows, panel_tokens]
   };
 
-  void add_matrix(const SourceMatrix& matrix, std::span<const MatrixUse> uses, size_t skipped);
+  void add_matrix(const SourceMatrix& matrix, std::span<const MatrixUse> uses, size_t skipped, bool always_gemm);
   void add_job(const DenseMatrix& weights, const float* bias, size_t first_output);
   bool takes_int8(const DenseMatrix& weights) const { return !exact_ && !is_float(weights.type); }
   uint64_t run();
