@@ -82,7 +82,8 @@ class Chat {
     return template_.prepare({.messages = messages + question + "]",
                               .response_schema = settings_.schema.value_or(""),
                               .variables = settings_.variables.value_or(""),
-                              .now = started_});
+                              .now = started_,
+                              .context = context()});
   }
 
   // Dropping exchanges voids the KV cache, so when there is little room for an answer, half the context is freed.

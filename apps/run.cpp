@@ -6,10 +6,22 @@
 #include "runtime/base/json.h"
 #include "runtime/base/units.h"
 #include "runtime/decoder/generation.h"
+#include "runtime/text/prompt_limit.h"
 #include "scheduler/profile/trace.h"
 #include "scheduler/speculation.h"
 
 namespace hotrow::app {
+namespace {
+
+std::vector<Token> encode_prompt(Engine& engine, std::string_view text) {
+  try {
+    return engine.tokenizer().encode(text, {.context = engine.decoder().context()});
+  } catch (const PromptTooLong& error) {
+    throw Error(error.what(), error.fix());  // for the same exit status as a prompt that is only just too long
+  }
+}
+
+}  // namespace
 
 void run_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) {
   const double start = now_seconds();
@@ -40,7 +52,7 @@ void run_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) 
   reporter.show(engine.report());
   reporter.show({plan.line, sampling_flags.resolve(engine)});
   const SamplerOptions sampling = sampling_flags.options();
-  const std::vector<Token> tokens = engine.tokenizer().encode(text);
+  const std::vector<Token> tokens = encode_prompt(engine, text);
   std::string answer;
   const double ready = now_seconds();
   const Generation result =

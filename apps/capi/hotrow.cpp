@@ -152,7 +152,7 @@ struct hotrow_model {
 
   hotrow_answer generate(const char* text, const hotrow_options& options) {
     const Exclusive exclusive(busy_);
-    ChatPrompt prompt{.tokens = tokenizer().encode(text)};
+    ChatPrompt prompt{.tokens = tokenizer().encode(text, {.context = engine_.decoder().context()})};
     if (options.json_schema != nullptr) prompt.grammar = compile_json_schema(options.json_schema);
     return answer(prompt, options, PlainText{TextStream(tokenizer(), starts_text(tokenizer(), prompt.tokens))});
   }
@@ -166,8 +166,10 @@ struct hotrow_model {
                           quote_json(required_text(message.content, "a content")));
     }
     if (!template_) template_.emplace(engine_.model(), tokenizer());
-    const ChatPrompt prompt = template_->prepare(
-        {.messages = "[" + list + "]", .response_schema = options.json_schema != nullptr ? options.json_schema : ""});
+    const ChatPrompt prompt =
+        template_->prepare({.messages = "[" + list + "]",
+                            .response_schema = options.json_schema != nullptr ? options.json_schema : "",
+                            .context = engine_.decoder().context()});
     return answer(prompt, options, ReplyParser(prompt, tokenizer()));
   }
 

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "apps/server/fields.h"
+#include "runtime/text/prompt_limit.h"
 
 namespace hotrow::app {
 namespace {
@@ -233,6 +234,7 @@ class CallReader {
     ChatRequest request{.messages = std::string(fields_.source("messages", Type::array)),
                         .response_schema = read_response_schema(),
                         .variables = std::string(fields_.source("chat_template_kwargs", Type::object))};
+    request.context = offer_.context;
     if (request.messages.empty()) fields_.refuse("messages", "is required");
     read_tools(request);
     const std::string effort = fields_.string("reasoning_effort");
@@ -250,9 +252,11 @@ class CallReader {
     bool first = true;
     for (const Json& part : parts) {
       const std::vector<Token> more =
-          part.is_string() ? tokenizer_.encode(part.get_ref<const std::string&>(), {.add_special = first})
-                           : std::vector{read_token("prompt", part)};
+          part.is_string()
+              ? tokenizer_.encode(part.get_ref<const std::string&>(), {.add_special = first, .context = offer_.context})
+              : std::vector{read_token("prompt", part)};
       tokens.insert(tokens.end(), more.begin(), more.end());
+      require_countable(tokens.size(), offer_.context);
       first = false;
     }
     add_prompt("prompt", {.tokens = std::move(tokens), .grammar = grammar});

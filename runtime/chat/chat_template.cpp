@@ -134,12 +134,13 @@ ChatTemplate::ChatTemplate(const Model& model, const Tokenizer& tokenizer, const
 
 ChatPrompt ChatTemplate::prepare(const ChatRequest& request) const {
   const Conversation conversation(request);
+  if (request.context) state_->tokenizer.require_room(request.messages.size(), *request.context);
   const Dialect& dialect = conversation.tools().empty() ? state_->dialects.front() : state_->dialects.back();
   const jinja::Text text = dialect.render(conversation, request.now.value_or(std::time(nullptr)));
   const auto format = std::make_shared<ReplyFormat>(
       reply_format(dialect.traits(), dialect.source(), conversation, text.bytes(), state_->tokenizer));
-  return {std::string(text.bytes()), state_->encoder.encode(text), reply_grammar(*format, conversation, request),
-          format};
+  return {std::string(text.bytes()), state_->encoder.encode(text, request.context),
+          reply_grammar(*format, conversation, request), format};
 }
 
 }  // namespace hotrow

@@ -28,6 +28,7 @@ struct ChatRequest {
   std::string response_schema;     // a JSON Schema for the content, such as {"type": "object"}; empty for free text
   std::string variables;           // an object of further template variables, such as enable_thinking, or empty
   std::optional<std::time_t> now;  // what the template's strftime_now sees, in place of the clock
+  std::optional<size_t> context;   // as in EncodeOptions: a far longer conversation throws PromptTooLong
 };
 
 struct ChatPrompt {

@@ -6,12 +6,11 @@
 
 #include "runtime/base/error.h"
 #include "runtime/text/added_tokens.h"
+#include "runtime/text/prompt_limit.h"
 #include "runtime/text/utf8.h"
 
 namespace hotrow {
 namespace {
-
-constexpr EncodeOptions as_written{.add_special = false};
 
 // Some vocabularies add runs of white space or plain words, which a template's use does not make markers.
 bool looks_like_marker(std::string_view spelling) {
@@ -53,7 +52,7 @@ PromptEncoder::Spellings PromptEncoder::find_spellings(const jinja::Text& text) 
 }
 
 // SentencePiece puts a space before every text. A line break, which merges with nothing, takes it instead.
-std::vector<Token> PromptEncoder::encode_continuation(std::string_view text) const {
+std::vector<Token> PromptEncoder::encode_continuation(std::string_view text, EncodeOptions as_written) const {
   if (tokenizer_->strips_leading_space()) {
     const std::vector<Token> line = tokenizer_->encode("\n", as_written);
     const std::vector<Token> both = tokenizer_->encode('\n' + std::string(text), as_written);
@@ -64,15 +63,19 @@ std::vector<Token> PromptEncoder::encode_continuation(std::string_view text) con
 }
 
 // Text that is cut in two can be neither matched as an added token nor merged into one.
-std::vector<Token> PromptEncoder::encode(const jinja::Text& text) const {
+std::vector<Token> PromptEncoder::encode(const jinja::Text& text, std::optional<size_t> context) const {
+  if (context) tokenizer_->require_room(text.size(), *context);
+  const EncodeOptions as_written{.add_special = false, .context = context};
   Spellings spellings = find_spellings(text);
   spellings.cuts.push_back(text.size());
   std::vector<Token> tokens;
   size_t done = 0;
   for (const size_t cut : spellings.cuts) {
     const std::string_view part = text.bytes().substr(done, cut - done);
-    const std::vector<Token> more = done == 0 ? tokenizer_->encode(part, as_written) : encode_continuation(part);
+    const std::vector<Token> more =
+        done == 0 ? tokenizer_->encode(part, as_written) : encode_continuation(part, as_written);
     tokens.insert(tokens.end(), more.begin(), more.end());
+    if (context) require_countable(tokens.size(), *context);
     done = cut;
   }
 

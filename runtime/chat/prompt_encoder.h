@@ -16,7 +16,8 @@ class PromptEncoder {
   // `template_text` holds all that the template may write. `tokenizer` must outlive the encoder.
   PromptEncoder(const Tokenizer& tokenizer, std::string_view template_text);
 
-  std::vector<Token> encode(const jinja::Text& text) const;
+  // `context` is as in EncodeOptions.
+  std::vector<Token> encode(const jinja::Text& text, std::optional<size_t> context) const;
 
  private:
   struct Spellings {
@@ -25,7 +26,7 @@ class PromptEncoder {
   };
 
   Spellings find_spellings(const jinja::Text& text) const;
-  std::vector<Token> encode_continuation(std::string_view text) const;
+  std::vector<Token> encode_continuation(std::string_view text, EncodeOptions as_written) const;
 
   const Tokenizer* tokenizer_;
   std::map<std::string, Token, std::less<>> by_spelling_;

@@ -45,6 +45,10 @@ class Bpe {
 
   // Appends the tokens of `word`, which is valid UTF-8, in O(n log n).
   void encode(std::string_view word, Workspace& work, std::vector<Token>& tokens) const;
+  // Whether it is a token or has byte tokens.
+  bool can_encode(std::string_view character) const {
+    return vocabulary_.find(character) || has_byte_tokens(character);
+  }
   const Vocabulary& vocabulary() const { return vocabulary_; }
 
  private:

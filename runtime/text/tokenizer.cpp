@@ -8,11 +8,17 @@
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
 #include "runtime/text/pipeline.h"
+#include "runtime/text/prompt_limit.h"
+#include "runtime/text/token_count_bound.h"
 
 namespace hotrow {
 namespace {
 
 constexpr size_t max_text_bytes = 512 * MiB;  // positions in a word are 32-bit, and respelling can triple its size
+
+// A normalizer may shorten a text, so a token is allowed this many bytes even if none is as long.
+constexpr size_t least_bytes_per_token = 64;
+constexpr size_t spare_tokens = 4096;
 
 enum class Kind : uint8_t { absent, ordinary, added, control };
 
@@ -57,6 +63,8 @@ struct Tokenizer::State {
   AddedTokenMatcher raw_tokens, normalized_tokens;
   std::vector<Kind> kinds;  // [id]
   StringList pieces;        // [id]
+  TokenCountBound count_bound;
+  size_t most_bytes_per_token = least_bytes_per_token;
 };
 
 Tokenizer::State::State(Pipeline described)
@@ -72,12 +80,16 @@ Tokenizer::State::State(Pipeline described)
   };
   const Vocabulary& vocabulary = pipeline.model.vocabulary();
   spellings.reserve(vocabulary.entries() + pipeline.added_tokens.size());
-  for (size_t i = 0; i < vocabulary.entries(); ++i) define(vocabulary.id(i), vocabulary.spelling(i), Kind::ordinary);
+  for (size_t i = 0; i < vocabulary.entries(); ++i) {
+    define(vocabulary.id(i), vocabulary.spelling(i), Kind::ordinary);
+    count_bound.add_token(vocabulary.spelling(i));
+  }
   for (const AddedToken& token : pipeline.added_tokens) {
     define(token.id, token.content, token.control ? Kind::control : Kind::added);
   }
   for (size_t id = 0; id < spellings.size(); ++id) {
     pieces.push_back(spellings[id].empty() ? "" : pipeline.decoder.decode(spellings[id], kinds[id] != Kind::ordinary));
+    most_bytes_per_token = std::max(most_bytes_per_token, pieces[id].size());
   }
 }
 
@@ -95,12 +107,27 @@ Tokenizer& Tokenizer::operator=(Tokenizer&&) noexcept = default;
 Tokenizer::~Tokenizer() = default;
 
 std::vector<Token> Tokenizer::encode(std::string_view text, EncodeOptions options) const {
+  if (options.context) require_room(text.size(), *options.context);
   require_encodable(text);
   const Pipeline& pipeline = state_->pipeline;
   std::vector<Token> tokens;
   Bpe::Workspace work;
-  const std::function<void(Token)> add_token = [&](Token token) { tokens.push_back(token); };
-  const WordSink add_word = [&](Word word) { pipeline.model.encode(word.text, work, tokens); };
+  const auto require_at_most = [&](size_t count) {
+    if (options.context) require_countable(count, *options.context);
+  };
+  const std::function<void(Token)> add_token = [&](Token token) {
+    tokens.push_back(token);
+    require_at_most(tokens.size());
+  };
+  const size_t most = options.context ? most_counted_tokens(*options.context) : SIZE_MAX;
+  const auto encodable = [&](std::string_view character) { return pipeline.model.can_encode(character); };
+  const WordSink add_word = [&](Word word) {
+    if (tokens.size() + word.text.size() > most) {
+      require_at_most(tokens.size() + state_->count_bound.least_tokens(word.text, most + 1, encodable));
+    }
+    pipeline.model.encode(word.text, work, tokens);
+    require_at_most(tokens.size());
+  };
   const auto add_raw_text = [&](std::string_view raw) {
     const std::string normalized = normalize(raw, pipeline.normalizers);
     const auto add_normalized_text = [&](std::string_view part) {
@@ -114,6 +141,11 @@ std::vector<Token> Tokenizer::encode(std::string_view text, EncodeOptions option
   state_->raw_tokens.split(text, options.parse_special, add_raw_text, add_token);
   if (options.add_special) tokens.insert(tokens.end(), pipeline.suffix.begin(), pipeline.suffix.end());
   return tokens;
+}
+
+void Tokenizer::require_room(size_t text_bytes, size_t context) const {
+  if (text_bytes / state_->most_bytes_per_token <= context + spare_tokens) return;
+  throw PromptTooLong(format_bytes(text_bytes) + " of text", context);
 }
 
 std::string_view Tokenizer::piece(Token token) const { return has_token(token) ? state_->pieces[token] : ""; }

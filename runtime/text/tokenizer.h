@@ -15,6 +15,9 @@ struct Pipeline;
 struct EncodeOptions {
   bool add_special = true;    // the post-processor's BOS and the like
   bool parse_special = true;  // if false, control tokens spelled in the text are ordinary text
+  // If set, a text of far more tokens throws PromptTooLong, in a time that does not depend on the text's length. One
+  // that is only somewhat too long is still returned whole.
+  std::optional<size_t> context;
 };
 
 // Turns text into the ids that the tokenizers library gives, and ids into bytes. Safe to share between threads.
@@ -32,6 +35,8 @@ class Tokenizer {
 
   // `text` must be valid UTF-8.
   std::vector<Token> encode(std::string_view text, EncodeOptions options = {}) const;
+  // Throws PromptTooLong if even the longest tokens could not fit a text of this size into the context.
+  void require_room(size_t text_bytes, size_t context) const;
 
   // The raw bytes of a token, which may be part of a character. Empty for an id with no token.
   std::string_view piece(Token token) const;

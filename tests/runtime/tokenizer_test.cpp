@@ -5,6 +5,7 @@
 #include "runtime/base/units.h"
 #include "runtime/text/gguf_tokenizer.h"
 #include "runtime/text/text_stream.h"
+#include "runtime/text/token_count_bound.h"
 #include "tests/support/helpers.h"
 
 namespace hotrow::test {
@@ -273,6 +274,48 @@ TEST_CASE("long runs take far less than quadratic time") {
     tokenizer.encode(text);
     CHECK(now_seconds() - start < 20);  // about 0.05 s when linear, and minutes when not
   }
+}
+
+std::string repeated_text(std::string_view unit, size_t times) {
+  std::string text;
+  for (size_t i = 0; i < times; ++i) text += unit;
+  return text;
+}
+
+TEST_CASE("a text far past the context is refused, and any other has the tokens that it has without a limit") {
+  constexpr size_t context = 100;
+  for (const std::string& json : {byte_level_json, sentencepiece_json}) {
+    const Tokenizer tokenizer = load(json);
+    for (const std::string_view unit : {"a", "abc", " a", "e\u0301", "€", "<s>", "z", "zzzzzzzzzzzza", "  <m>"}) {
+      for (const size_t times : {30, 2000, 4200, 4400, 9000, 18000}) {
+        CAPTURE(unit);
+        CAPTURE(times);
+        const std::string text = repeated_text(unit, times);
+        const Tokens all = tokenizer.encode(text);
+        const auto limited = [&] { return tokenizer.encode(text, {.context = context}); };
+        if (all.size() <= 4296) {
+          CHECK(limited() == all);
+        } else {
+          CHECK(contains(error_of(limited), "over 4296 tokens, and the context holds 100"));
+        }
+      }
+    }
+    CHECK(contains(error_of([&] { tokenizer.encode(std::string(MiB, 'a'), {.context = context}); }), "MiB of text"));
+  }
+}
+
+TEST_CASE("a huge word is known to have many tokens after a look at its start") {
+  TokenCountBound bound;
+  bound.add_token(std::string(8, 'a'));
+  bound.add_token(std::string(32, 'b'));
+  size_t seen = 0;
+  const auto encodable = [&](std::string_view /*character*/) {
+    ++seen;
+    return true;
+  };
+  CHECK(bound.least_tokens(std::string(MiB, 'a'), 100, encodable) == 100);
+  CHECK(seen <= 800);
+  CHECK(bound.least_tokens(std::string(320, 'b'), 100, encodable) == 10);
 }
 
 TEST_CASE("a stream holds back a character until it is whole") {
