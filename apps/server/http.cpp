@@ -2,8 +2,10 @@
 
 #include <poll.h>
 #include <sys/eventfd.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
@@ -32,6 +34,8 @@ using Clock = std::chrono::steady_clock;
 // Closing a socket with unread data resets it, and the client may then lose the response.
 constexpr double linger_seconds = 2;
 constexpr size_t max_lingering = 64;
+constexpr double refusal_seconds = 0.01;          // for the write that tells a client that there is no room for it
+constexpr std::chrono::seconds stalled_write(1);  // a client that takes longer over a write is not reading
 
 std::string_view view(boost::beast::string_view text) { return {text.data(), text.size()}; }
 
@@ -69,10 +73,8 @@ class TimedSocket {
     return poll(&watched, 1, 0) > 0;
   }
 
-  void end_writing() {
-    error_code ignored;
-    socket_.shutdown(tcp::socket::shutdown_send, ignored);
-  }
+  // SHUT_RD, SHUT_WR or SHUT_RDWR. Safe from any thread, and ends a wait for that direction.
+  void shut_down(int direction) { shutdown(socket_.native_handle(), direction); }
 
   template <class Buffers>
   size_t read_some(const Buffers& buffers, error_code& error) {
@@ -106,9 +108,10 @@ class Connection final : public Exchange {
       : socket_(std::move(socket)), limits_(limits), stopping_(stopping) {}
 
   void serve(Handler& handler, int stop_event) {
-    do {
+    for (bool first = true; first || keep_alive_; first = false) {
       socket_.allow(limits_.seconds);
       if (buffer_.size() == 0 && !socket_.wait(POLLIN, stop_event)) return;
+      if (evicted() && !first) return;  // clients expect that of a connection that they have left idle
       try {
         read_head();
       } catch (const Refusal& refusal) {
@@ -116,18 +119,31 @@ class Connection final : public Exchange {
         break;
       }
       handler.handle(*this);
-    } while (keep_alive_);
-    socket_.end_writing();
+      set_waiting_since(Clock::now());
+    }
+    socket_.shut_down(SHUT_WR);
     socket_.allow(linger_seconds);
     char unread[16 << 10];
-    for (error_code error; !error;) socket_.read_some(asio::buffer(unread), error);
+    for (error_code error; !error && !evicted();) socket_.read_some(asio::buffer(unread), error);
   }
 
   void turn_away(Handler& handler) {
-    limits_.seconds = 0.01;
-    handler.refuse(*this, Refusal(503, "the server has its limit of " + std::to_string(limits_.connections) +
-                                           " connections open; try again, or raise --max-connections"));
-    socket_.end_writing();
+    waiting_since_ = evicted_mark;
+    handler.refuse(*this, no_room());
+    socket_.shut_down(SHUT_WR);
+  }
+
+  void close() { socket_.shut_down(SHUT_RDWR); }
+
+  // These three are for the listener's thread. While it is the server's move, the time lies in the future.
+  Clock::time_point waiting_since() const { return waiting_since_; }
+  bool evicted() const { return waiting_since() == evicted_mark; }
+  // Ends the connection if it is waiting for its client. A request that has not arrived whole gets 503.
+  bool evict() {
+    Clock::time_point since = waiting_since_;
+    if (since > Clock::now() || !waiting_since_.compare_exchange_strong(since, evicted_mark)) return false;
+    socket_.shut_down(writing_ ? SHUT_RDWR : SHUT_RD);
+    return true;
   }
 
   std::string_view method() const override { return view(head_.method_string()); }
@@ -167,6 +183,20 @@ class Connection final : public Exchange {
   }
 
  private:
+  static constexpr Clock::time_point evicted_mark = Clock::time_point::min();
+
+  // An eviction is final.
+  void set_waiting_since(Clock::time_point time) {
+    for (Clock::time_point old = waiting_since_; old != evicted_mark;) {
+      if (waiting_since_.compare_exchange_weak(old, time)) return;
+    }
+  }
+
+  Refusal no_room() const {
+    return {503, "the server has its limit of " + std::to_string(limits_.connections) +
+                     " connections open; try again, or raise --max-connections"};
+  }
+
   bool chunks() const { return head_.version() >= 11; }
 
   void read_head() {
@@ -192,6 +222,8 @@ class Connection final : public Exchange {
   size_t read_some() {
     error_code error;
     const size_t bytes = wire::read_some(socket_, buffer_, *parser_, error);
+    if (!error && parser_->is_done()) set_waiting_since(Clock::time_point::max());
+    if (evicted()) throw no_room();
     if (error) refuse(error);
     return bytes;
   }
@@ -211,7 +243,7 @@ class Connection final : public Exchange {
   }
 
   wire::response<wire::string_body> start(unsigned status, const Headers& headers, bool delimited) {
-    keep_alive_ = keep_alive_ && delimited && parser_->is_done() && !stopping_;
+    keep_alive_ = keep_alive_ && delimited && parser_->is_done() && !stopping_ && !evicted();
     wire::response<wire::string_body> response;
     response.version(chunks() ? 11 : 10);
     response.result(status);
@@ -227,25 +259,48 @@ class Connection final : public Exchange {
 
   template <class Buffers>
   void write(const Buffers& buffers) {
-    socket_.allow(limits_.seconds);
+    const Clock::time_point before = waiting_since_;
+    set_waiting_since(Clock::now() + stalled_write);
+    writing_ = true;
+    socket_.allow(evicted() ? refusal_seconds : limits_.seconds);
     error_code error;
     asio::write(socket_, buffers, error);
+    writing_ = false;
+    set_waiting_since(before);
     if (error) throw Disconnected();
   }
 
   TimedSocket socket_;
-  Limits limits_;
+  const Limits& limits_;
   const std::atomic<bool>& stopping_;
   boost::beast::flat_buffer buffer_{2 * max_header_bytes};
   std::optional<wire::request_parser<wire::string_body>> parser_;
   wire::request_header<> head_;
   bool keep_alive_ = false;
+  std::atomic<Clock::time_point> waiting_since_ = Clock::now();  // for the client: to send, or to read
+  std::atomic<bool> writing_ = false;
 };
 
 struct Worker {
+  Worker(tcp::socket socket, const Limits& limits, const std::atomic<bool>& stopping)
+      : connection(std::move(socket), limits, stopping) {}
+
+  Connection connection;
   std::atomic<bool> done = false;
   std::jthread thread;
 };
+
+// Ends the connection that has waited longest for its client. Returns false if none is waiting.
+bool evict_one(std::list<Worker>& workers) {
+  Connection* longest = nullptr;
+  for (Worker& worker : workers) {
+    Connection& connection = worker.connection;
+    if (!connection.evicted() && (!longest || connection.waiting_since() < longest->waiting_since())) {
+      longest = &connection;
+    }
+  }
+  return longest != nullptr && longest->evict();
+}
 
 }  // namespace
 
@@ -299,16 +354,19 @@ void Server::serve(Handler& handler) {
   std::list<Worker> workers;
   std::deque<Connection> turned_away;
   const auto admit = [&](tcp::socket socket) {
-    if (workers.size() >= state.limits.connections) {
+    const size_t open =
+        std::ranges::count_if(workers, [](const Worker& worker) { return !worker.connection.evicted(); });
+    if (open >= state.limits.connections && !evict_one(workers)) {
       if (turned_away.size() == max_lingering) turned_away.pop_front();
       return turned_away.emplace_back(std::move(socket), state.limits, state.stopping).turn_away(handler);
     }
-    Worker& worker = workers.emplace_back();
-    worker.thread = std::jthread([&state, &handler, &worker, own = std::move(socket)]() mutable {
+    Worker& worker = workers.emplace_back(std::move(socket), state.limits, state.stopping);
+    worker.thread = std::jthread([&state, &handler, &worker] {
       try {
-        Connection(std::move(own), state.limits, state.stopping).serve(handler, state.stop_event);
+        worker.connection.serve(handler, state.stop_event);
       } catch (...) {  // a client that left, or no memory: only this connection ends
       }
+      worker.connection.close();
       worker.done = true;
     });
   };
@@ -323,6 +381,7 @@ void Server::serve(Handler& handler) {
       if (!error) admit(std::move(socket));
     } catch (const Disconnected&) {
     } catch (const std::exception&) {  // out of descriptors, threads or memory, until some connections end
+      evict_one(workers);
       std::this_thread::sleep_for(std::chrono::milliseconds(20));
     }
   }

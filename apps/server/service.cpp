@@ -10,13 +10,13 @@
 #include "apps/server/responder.h"
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
+#include "runtime/text/prompt_limit.h"
 
 namespace hotrow::app {
 namespace {
 
 using http::Refusal;
 
-constexpr size_t large_request_bytes = 128 * KiB;
 constexpr std::chrono::milliseconds disconnect_check(50);
 constexpr unsigned client_left_status = 499;  // as in nginx's logs
 constexpr std::string_view one_model = "/v1/models/";
@@ -131,11 +131,12 @@ void Service::route(Visit& visit) {
 
 Call Service::read(Visit& visit, Dialect dialect) {
   const std::string body = visit.exchange.read_body();
-  std::unique_lock turn(large_request_, std::defer_lock);
-  if (body.size() > large_request_bytes) turn.lock();
+  const ReadingTurns::Turn turn(reading_turns_, body.size());
   if (visit.exchange.client_left()) throw http::Disconnected();
   try {
     return read_call(offer_, dialect, body);
+  } catch (const PromptTooLong& error) {
+    throw Refusal(400, explain(error), dialect == Dialect::chat ? "messages" : "prompt", "context_length_exceeded");
   } catch (const Error& error) {
     throw Refusal(400, explain(error));
   }

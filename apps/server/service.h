@@ -5,6 +5,7 @@
 
 #include "apps/server/call.h"
 #include "apps/server/http.h"
+#include "apps/server/reading_turns.h"
 #include "scheduler/serving/queue.h"
 
 namespace hotrow::app {
@@ -46,7 +47,7 @@ class Service final : public http::Handler {
   Access access_;
   serving::Queue& queue_;
   std::time_t started_;
-  std::mutex large_request_;  // parsing one takes many times its size, so they take turns
+  ReadingTurns reading_turns_;
   std::mutex counts_mutex_;
   std::map<std::optional<serving::Owner>, Counts> counts_;  // the total has no owner
 };

@@ -2,16 +2,20 @@
 
 import os
 import random
+import select
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import openai
 import pytest
+from gguf_conversion import convert
+from gguf_files import Type
 from serving import Response, Server, eventually, wire
 from test_gpu import STANDIN
-from tiny_models import save_model
+from tiny_models import make_model, save_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word on /v1/completions
 
@@ -76,6 +80,16 @@ def test_an_answer_ends_where_the_context_does(server):
         assert (answer["choices"][0]["finish_reason"], answer["usage"]["total_tokens"]) == ("length", 65)
     assert server("/completion", {"prompt": "a"}).json["truncated"]
     assert "65 tokens, and the context holds 64" in server("/completion", {"prompt": "a" * 65}).error(400)
+
+
+@pytest.mark.parametrize("kind", [Type.Q8_0, Type.F16], ids=lambda kind: kind.name)
+def test_a_cached_prefix_does_not_change_what_stored_experts_compute(hotrow, tmp_path, kind):
+    model = make_model("mixtral", hidden_size=96, intermediate_size=64, num_local_experts=16, num_experts_per_tok=2)
+    path = convert(model).with_types(kind).save(tmp_path / "experts.gguf")
+    request = SHORT | {"prompt": "The river rises in the high hills, and runs to the sea past towns.", "logprobs": 5}
+    with Server(hotrow, "-m", path) as server:
+        cold, cached = (server(COMPLETIONS, request).json for _ in range(2))
+    assert cached["usage"]["prompt_tokens_details"]["cached_tokens"] > 50 and cached["choices"] == cold["choices"]
 
 
 def test_host_and_origin_are_checked(server):
@@ -232,9 +246,48 @@ def test_slow_clients_are_dropped(serve):
 
 def test_connections_are_limited(serve):
     with serve("--max-connections", 2) as server:
-        with server.send(), server.send():
+        endless = wire(COMPLETIONS, ENDLESS | {"stream": True})
+        with server.send(endless) as first, server.send(endless) as second:
+            assert first.recv(1) == second.recv(1) == b"H"
             assert "--max-connections" in server("/health").error(503)
         eventually(lambda: server("/health").status == 200)
+
+
+@pytest.mark.parametrize("sent", [0, 20, -5], ids=["idle", "in the head", "in the body"])
+def test_connections_that_wait_for_their_client_give_way(serve, sent):
+    with serve("--max-connections", 4, "--timeout", 600) as server, ExitStack() as stack:
+        stream = stack.enter_context(server.send(wire(COMPLETIONS, ENDLESS | {"stream": True})))
+        assert stream.recv(1) == b"H"
+        slow = [stack.enter_context(server.send(wire(COMPLETIONS, SHORT)[:sent])) for _ in range(10)]
+        assert server("/health").status == server(COMPLETIONS, SHORT).status == 200
+        assert "--max-connections" in Response(slow[0]).error(503)
+        assert server.metric("answers_running") == 1
+
+
+def test_connections_that_were_used_or_are_not_read_give_way(serve):
+    with serve("--max-connections", 1, "--timeout", 600) as server:
+        with server.send(wire("/health")) as used:
+            assert Response(used).status == 200
+            eventually(lambda: server("/health").status == 200)
+            assert used.recv(1) == b""
+        eventually(lambda: server("/health").status == 200)
+        with server.send(wire(COMPLETIONS, ENDLESS | {"stream": True, "logprobs": 20, "n": 4})) as unread:
+            assert unread.recv(1) == b"H"
+            eventually(lambda: server("/health").status == 200)
+
+
+def test_a_large_request_passes_larger_ones(serve, tmp_path):
+    template = tmp_path / "slow.jinja"
+    template.write_text("{% if slow %}{% for i in range(100000) %}{% endfor %}{% endif %}{{ messages[0].content }}")
+
+    def request(size, slow):
+        body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "user": "u" * size}
+        return wire("/v1/chat/completions", body | {"chat_template_kwargs": {"slow": slow}})
+
+    with serve("--chat-template", template) as server, ExitStack() as stack:
+        larger = [stack.enter_context(server.send(request(1_000_000, True))) for _ in range(30)]
+        assert server.exchange(request(200_000, False)).status == 200
+        assert len(select.select(larger, [], [], 0)[0]) < 25
 
 
 @pytest.mark.parametrize("stream", [False, True])
