@@ -55,11 +55,9 @@ uint64_t Device::activation_bytes(const ModelConfig& config, size_t tokens) {
 
 void Device::run(const Batch& batch) {
   begin(batch);
-  team_.stand_by([&] {
-    embed();
-    run_layers(model_, *this, 0, config_.layers);
-    if (!batch.logits.empty()) predict();
-  });
+  embed();
+  run_layers(model_, *this, 0, config_.layers);
+  if (!batch.logits.empty()) predict();
 }
 
 void Device::copy_prefix(size_t from, size_t to, size_t tokens) {

@@ -1,17 +1,24 @@
 #include "cpu/team.h"
 
+#include <fmt/core.h>
 #include <immintrin.h>
-#include <omp.h>
 #include <sched.h>
 
-#include <exception>
+#include "runtime/base/error.h"
+#include "runtime/base/units.h"
 
 namespace hotrow::cpu {
 namespace {
 
-// After about 50 microseconds the wait is likely for a thread that has no core, so offer it this one.
+// Longer than sampling a token or waiting for a GPU's layer takes, so that workers stay awake while decoding.
+constexpr double spin_seconds = 2e-3;
+// A job with this much work left gains from every thread, even from one that loses a time slice on the way.
+constexpr double long_job_seconds = 20e-3;
+constexpr unsigned pauses_before_yielding = 2000;  // about 50 microseconds
+
+// A long wait is likely for a thread that has no core, so offer it this one.
 void relax(unsigned& spins) {
-  if (++spins < 2000) {
+  if (++spins < pauses_before_yielding) {
     _mm_pause();
   } else {
     sched_yield();
@@ -20,35 +27,91 @@ void relax(unsigned& spins) {
 
 }  // namespace
 
-void Team::stand_by(FunctionRef<void()> lead) {
-  if (job_.standing_by.exchange(true)) return lead();
-  std::exception_ptr failure;
-#pragma omp parallel num_threads(threads_)
-  if (const auto thread = static_cast<size_t>(omp_get_thread_num()); thread == 0) {
-    try {
-      lead();
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    job_.standing_by = false;
-  } else {
-    for (unsigned spins = 0; job_.standing_by.load(std::memory_order_relaxed); relax(spins)) {
-      while (work_one(thread)) spins = 0;
-    }
+Team::Team(const Kernels& kernels, size_t threads)
+    : kernels_(kernels), threads_(threads), allowance_(threads), run_queue_(threads) {
+  try {
+    for (size_t thread = 1; thread < threads; ++thread) workers_.emplace_back(&Team::serve, this, thread);
+  } catch (const std::system_error& error) {
+    stop();
+    throw Error(fmt::format("cannot start {} threads: {}", threads, error.what()), "lower -t");
   }
-  if (failure) std::rethrow_exception(failure);
+}
+
+Team::~Team() { stop(); }
+
+void Team::stop() {
+  {
+    const std::lock_guard lock(mutex_);
+    stopping_ = true;
+    job_.active = 1;
+  }
+  called_.notify_all();
+  for (std::thread& worker : workers_) worker.join();
 }
 
 void Team::run(size_t count, Task task) {
-  if (count == 1) return task(0, 0);
-  if (!job_.standing_by.load(std::memory_order_relaxed)) return stand_by([&] { run(count, task); });
+  if (count <= 1 || threads_ == 1) {
+    for (size_t index = 0; index < count; ++index) task(index, 0);
+    return;
+  }
+  const double start = now_seconds();
+  if (allowance_.is_due(start)) allowance_.review(start, run_queue_.waited_seconds());
+
   unfinished_.store(count, std::memory_order_relaxed);
   job_.task = &task;
   job_.count = count;
-  job_.unclaimed.store(count, std::memory_order_release);
-  while (work_one(0)) {
+  job_.unclaimed = count;
+  size_t called = allowance_.threads();
+  call_up(called);
+  for (size_t done = 1; work_one(0); ++done) {
+    if (called == threads_ || done < 2) continue;
+    const auto left = static_cast<double>(job_.unclaimed.load(std::memory_order_relaxed));
+    if (left < 2 || (now_seconds() - start) / static_cast<double>(done) * left < long_job_seconds) continue;
+    called = threads_;
+    call_up(called);
   }
   for (unsigned spins = 0; unfinished_.load(std::memory_order_acquire) != 0;) relax(spins);
+  if (called > allowance_.threads()) job_.active = allowance_.threads();
+}
+
+void Team::call_up(size_t threads) {
+  if (threads == job_.active.load(std::memory_order_relaxed) && !someone_dozes_) return;
+  {
+    const std::lock_guard lock(mutex_);
+    job_.active = threads;
+    someone_dozes_ = false;
+    ++calls_;
+  }
+  called_.notify_all();
+}
+
+void Team::serve(size_t thread) {
+  run_queue_.add_this_thread();
+  while (await_call(thread)) work_until_idle(thread);
+}
+
+bool Team::await_call(size_t thread) {
+  std::unique_lock lock(mutex_);
+  if (thread < job_.active) {
+    someone_dozes_ = true;  // first, so that either run() sees this, or this sees its job
+    if (job_.unclaimed > 0) return true;
+  }
+  const uint64_t calls = calls_;
+  called_.wait(lock, [&] { return stopping_ || (calls_ != calls && thread < job_.active); });
+  return !stopping_;
+}
+
+void Team::work_until_idle(size_t thread) {
+  double yielding_since = 0;
+  for (unsigned spins = 0; thread < job_.active.load(std::memory_order_relaxed);) {
+    if (work_one(thread)) {
+      spins = 0;
+      continue;
+    }
+    relax(spins);
+    if (spins == pauses_before_yielding) yielding_since = now_seconds();
+    if (spins > pauses_before_yielding && now_seconds() - yielding_since > spin_seconds) return;
+  }
 }
 
 bool Team::work_one(size_t thread) {

@@ -21,6 +21,15 @@ void prefetch(const RowInputs& rows) {
   }
 }
 
+// A part's first rows are nearly always read, and no earlier pass prefetches them. They can arrive while it selects.
+void prefetch_first_rows(CodeRows strip, size_t first_row, size_t rows, size_t bytes) {
+  constexpr size_t most_bytes = 6 * KiB;
+  const size_t count = std::min(group_rows, most_bytes / std::max<size_t>(bytes, 1));
+  for (size_t row = first_row; row < std::min(rows, first_row + count); ++row) {
+    for (size_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(strip.codes + row * strip.row_bytes + byte);
+  }
+}
+
 // Fills the last group with rows that add nothing and cost no new read.
 void pad_to_group(SharedRowList& shared) {
   for (RowList& list = shared.list; list.count % group_rows != 0; ++list.count) {
@@ -125,8 +134,10 @@ uint64_t GatheredProducts::sum_part(const Product& product, float lambda, Divisi
   const PackedMatrix& matrix = product.packed();
   const size_t part = task % division.row_parts;
   const auto [first, outputs] = division.strip_of(task, matrix.length());
-  const Selection selection = select(product, lambda, part, division.row_parts, scratch);
   const CodeRows strip{matrix.codes.data() + first / 2, matrix.row_bytes()};
+  if (product.on_gpu.coarse == 0)
+    prefetch_first_rows(strip, part * turn_rows(division.row_parts), matrix.rows(), outputs / 2);
+  const Selection selection = select(product, lambda, part, division.row_parts, scratch);
   if (product.uses.size() == 1) {
     team_.kernels().sum_rows(strip, selection.shared.list, outputs, sums[part] + first);
   } else {

@@ -79,10 +79,8 @@ void encode_layer(cpu::Device& source, size_t layer, Passages& text, std::span<f
     source.set_observer(&pass);
     for (size_t passage = 0; passage < text.size(); ++passage) {
       text.run_layer(source, layer, passage);
-      source.team().stand_by([&] {
-        pass.take_back({&gradient[text.start(passage) * shape.width], shape.width},
-                       [&](Role role, const OutputGradients& gradients) { sensitivity.add(role, gradients); });
-      });
+      pass.take_back({&gradient[text.start(passage) * shape.width], shape.width},
+                     [&](Role role, const OutputGradients& gradients) { sensitivity.add(role, gradients); });
     }
     source.set_observer(nullptr);
   }

@@ -29,7 +29,7 @@ void Passages::run(cpu::Device& device, size_t passage, Batch batch, FunctionRef
   for (size_t t = 0; t < length(passage); ++t) std::copy_n(saved + t * width, width, device.residual(t).data());
   batch.tokens = texts_[passage];
   device.begin(batch);
-  device.team().stand_by(steps);
+  steps();
   for (size_t t = 0; t < length(passage); ++t) std::copy_n(device.residual(t).data(), width, saved + t * width);
 }
 

@@ -38,11 +38,9 @@ class WatchedSteps final : public LayerSteps {
   // As cpu::Device::run, but through the first `layers` only.
   void run(const Batch& batch, size_t layers) {
     device_.begin(batch);
-    device_.team().stand_by([&] {
-      watch_(CpuStep::embedding, no_layer, [&] { device_.embed(); });
-      run_layers(device_.model(), *this, 0, layers);
-      if (!batch.logits.empty()) watch_(CpuStep::head, no_layer, [&] { device_.predict(); });
-    });
+    watch_(CpuStep::embedding, no_layer, [&] { device_.embed(); });
+    run_layers(device_.model(), *this, 0, layers);
+    if (!batch.logits.empty()) watch_(CpuStep::head, no_layer, [&] { device_.predict(); });
   }
 
   void normalize(size_t layer, Branch branch) override {

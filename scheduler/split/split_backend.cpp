@@ -138,10 +138,7 @@ void SplitBackend::run_steps(const Batch& batch) {
 void SplitBackend::run(const Batch& batch) {
   cpu_.begin(batch);
   streams_ = gpu_.streams(batch);
-  const auto steps = [&] { run_steps(batch); };
-  // When the CPU only embeds, its other threads can sleep.
-  const bool cpu_computes = handovers_ || placement_.first_gpu_layer > 0 || !placement_.head_on_gpu;
-  cpu_computes ? cpu_.team().stand_by(steps) : steps();
+  run_steps(batch);
   if (trace_ != nullptr) {
     gpu_.for_each_span([&](std::string_view name, size_t layer, double start, double end) {
       trace_->add(Trace::Lane::gpu, name, layer, start, end);

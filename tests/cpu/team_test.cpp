@@ -6,17 +6,15 @@
 #include <barrier>
 #include <vector>
 
-#include "runtime/base/error.h"
-#include "tests/support/helpers.h"
-
 namespace hotrow::test {
 
 TEST_CASE("a team runs each task once, and finishes one job before the next") {
-  for (const size_t threads : {1, 2, 3, 5}) {
+  for (const size_t threads : {1, 2, 3, 8, 16}) {
     CAPTURE(threads);
     cpu::Team team(cpu::scalar_kernels, threads);
     std::atomic<size_t> faults = 0;
-    const auto jobs = [&] {
+    for (int round = 0; round < 3; ++round) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(15 * round));  // long enough for workers to fall asleep
       for (size_t count = 0; count < 40; ++count) {
         std::vector<int> runs(count);
         team.run(count, [&](size_t task, size_t thread) {
@@ -25,10 +23,7 @@ TEST_CASE("a team runs each task once, and finishes one job before the next") {
         });
         faults += count - std::ranges::count(runs, 1);
       }
-    };
-    jobs();
-    team.stand_by(jobs);
-    team.stand_by([&] { team.stand_by(jobs); });
+    }
     CHECK(faults.load() == 0);
   }
 }
@@ -45,12 +40,55 @@ TEST_CASE("tasks that run at the same time have different thread numbers") {
   CHECK(threads == std::vector<size_t>{0, 1, 2});
 }
 
-TEST_CASE("an error in the lead reaches the caller and leaves the team usable") {
-  cpu::Team team(cpu::scalar_kernels, 2);
-  CHECK(error_of([&] { team.stand_by([] { throw Error("problem", "fix"); }); }) == "problem; fix");
-  std::atomic<size_t> runs = 0;
-  team.run(10, [&](size_t, size_t) { ++runs; });
-  CHECK(runs.load() == 10);
+TEST_CASE("threads that wait for cores are given up, and are tried again ever more rarely") {
+  cpu::ThreadAllowance allowance(8);
+  double now = 100;
+  // Returns the share of the time in which there were more threads than free cores.
+  const auto run_with = [&](size_t free_cores, double seconds) {
+    double crowded = 0;
+    for (const double end = now + seconds; now < end;) {
+      const double start = now;
+      while (!allowance.is_due(now)) now += 0.001;
+      const auto surplus = static_cast<double>(allowance.threads() - std::min(allowance.threads(), free_cores));
+      if (surplus > 0) crowded += now - start;
+      allowance.review(now, (0.05 + surplus / 2) * (now - start));
+    }
+    return crowded / seconds;
+  };
+  run_with(8, 1);
+  CHECK(allowance.threads() == 8);
+  CHECK(run_with(5, 20) < 0.03);
+  CHECK(allowance.threads() >= 5);
+  CHECK(run_with(1, 20) < 0.03);
+  run_with(0, 1);
+  CHECK(allowance.threads() == 1);
+  run_with(8, 2);
+  CHECK(allowance.threads() == 8);
+}
+
+TEST_CASE("the run queue's clock counts the time that threads wait for one core") {
+  if (!std::filesystem::exists("/proc/thread-self/schedstat")) {
+    MESSAGE("skipped: this kernel keeps no schedstat");
+    return;
+  }
+  cpu::RunQueueClock clock(2);
+  cpu_set_t one_core;
+  CPU_ZERO(&one_core);
+  CPU_SET(sched_getcpu(), &one_core);
+  std::barrier step(3);
+  const auto compete = [&] {
+    sched_setaffinity(0, sizeof one_core, &one_core);
+    clock.add_this_thread();
+    step.arrive_and_wait();
+    for (int turn = 0; turn < 1000; ++turn) sched_yield();
+    step.arrive_and_wait();
+    step.arrive_and_wait();
+  };
+  const std::jthread first(compete), second(compete);
+  step.arrive_and_wait();
+  step.arrive_and_wait();
+  CHECK(clock.waited_seconds() > 0);
+  step.arrive_and_wait();
 }
 
 }  // namespace hotrow::test
