@@ -1,9 +1,12 @@
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <csignal>
+#include <cstring>
 
 #include "apps/commands.h"
 #include "runtime/base/error.h"
+#include "runtime/base/mapped_file.h"
 
 namespace hotrow::app {
 namespace {
@@ -48,6 +51,20 @@ void dispatch(Arguments arguments) {
   throw UsageError(fmt::format("\"{}\" is not a command", name), "see `hotrow --help`");
 }
 
+// With SA_RESETHAND, any other crash goes on as usual when this returns.
+void explain_crash(int /*signal*/) {
+  const char* cause = MappedFile::explain_crash();
+  if (cause != nullptr && write(STDERR_FILENO, cause, std::strlen(cause)) >= 0) _exit(1);
+}
+
+void install_signal_handlers() {
+  std::signal(SIGXFSZ, SIG_IGN);  // a file size limit then fails the write, like a full disk
+  struct sigaction action {};
+  action.sa_handler = explain_crash;
+  action.sa_flags = SA_RESETHAND;
+  sigaction(SIGSEGV, &action, nullptr);
+}
+
 int fail(const char* problem, const char* fix, int status) {
   std::fprintf(stderr, "error: %s\n  fix: %s\n", problem, fix);
   return status;
@@ -58,7 +75,7 @@ int fail(const char* problem, const char* fix, int status) {
 
 int main(int argc, char** argv) {
   using namespace hotrow;
-  std::signal(SIGXFSZ, SIG_IGN);  // a file size limit then fails the write, like a full disk
+  app::install_signal_handlers();
   try {
     app::dispatch({argv + 1, argv + argc});
     return 0;

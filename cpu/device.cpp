@@ -66,6 +66,7 @@ void Device::copy_prefix(size_t from, size_t to, size_t tokens) {
 }
 
 void Device::begin(const Batch& batch) {
+  model_.require_unchanged();
   batch_ = batch;
   traffic_.tokens += batch.tokens.size();
   attention_.start_batch(batch);
@@ -264,6 +265,7 @@ void Device::finish_logits() {
     if (std::isnan(zero)) finite = false;
     for (size_t i = 0; cap > 0 && i < config_.vocabulary; ++i) logits[i] = cap * std::tanh(logits[i] / cap);
   });
+  model_.require_unchanged();
   if (!finite) model_.refuse_damaged_weights();
 }
 

@@ -4,6 +4,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/gguf_header.h"
+#include "runtime/base/mapped_file.h"
 #include "runtime/base/units.h"
 #include "runtime/files/gguf_model.h"
 #include "runtime/files/model_folder.h"

@@ -56,6 +56,7 @@ void count_neurons(cpu::Team& team, const Model& model, const Tokenizer& tokeniz
     model.release_pages();
   }
   reporter.progress("counting neurons", model.layers.size(), model.layers.size());
+  model.require_unchanged();
   writer.finish();
 }
 

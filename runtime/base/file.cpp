@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/file.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -43,13 +42,6 @@ File open_pending(const Path& target, const Path& temporary) {
   if (descriptor < 0) descriptor = open(temporary.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   if (descriptor < 0) throw_file_error("write", target, errno);
   return {descriptor, target};
-}
-
-void advise_whole_pages(Bytes mapped, int advice) {
-  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  const auto start = reinterpret_cast<uintptr_t>(mapped.data());
-  const uintptr_t first = round_up(start, page), last = (start + mapped.size()) / page * page;
-  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, advice);
 }
 
 }  // namespace
@@ -130,31 +122,6 @@ void PendingFile::publish() {
   }
   if (rename(temporary_.c_str(), target_.c_str()) != 0) throw_file_error("write", target_, errno);
 }
-
-MappedFile::MappedFile(const Path& path) : path_(path) {
-  const File file(path, O_RDONLY);
-  const uint64_t size = file.size();
-  if (size == 0) return;
-  void* address = mmap(nullptr, size, PROT_READ, MAP_SHARED, file.descriptor(), 0);
-  if (address == MAP_FAILED) throw_file_error("map", path, errno);
-  madvise(address, size, MADV_HUGEPAGE);  // a hint: not every file system has huge pages
-  bytes_ = {static_cast<const std::byte*>(address), size};
-}
-
-MappedFile::MappedFile(MappedFile&& from) noexcept
-    : path_(std::move(from.path_)), bytes_(std::exchange(from.bytes_, {})) {}
-
-MappedFile::~MappedFile() {
-  if (!bytes_.empty()) munmap(const_cast<std::byte*>(bytes_.data()), bytes_.size());
-}
-
-void MappedFile::surrender(Bytes part) const {
-  if (std::less()(part.data(), bytes_.data()) || !std::less()(part.data(), bytes_.data() + bytes_.size())) return;
-  advise_whole_pages(part, MADV_COLD);
-  release_pages(part);
-}
-
-void release_pages(Bytes mapped) { advise_whole_pages(mapped, MADV_DONTNEED); }
 
 FileLock::FileLock(const Path& path, Reporter& reporter) : file_(path, O_RDWR | O_CREAT) {
   if (flock(file_.descriptor(), LOCK_EX | LOCK_NB) == 0) return;

@@ -66,27 +66,6 @@ class PendingFile {
   uint64_t size_ = 0;
 };
 
-// A whole file, mapped read-only.
-class MappedFile {
- public:
-  explicit MappedFile(const Path& path);
-  MappedFile(MappedFile&& from) noexcept;
-  MappedFile& operator=(MappedFile&&) = delete;
-  ~MappedFile();
-
-  const Path& path() const { return path_; }
-  Bytes bytes() const { return bytes_; }
-  // Releases the pages of `part`, if it is of this file, and makes them the first that the page cache gives up.
-  void surrender(Bytes part) const;
-
- private:
-  Path path_;
-  Bytes bytes_;
-};
-
-// Drops the whole pages inside part of a MappedFile from this process. They are read again if touched.
-void release_pages(Bytes mapped);
-
 // An exclusive lock between processes, which the system releases if its holder dies. Says so if it has to wait.
 class FileLock {
  public:

@@ -8,6 +8,7 @@
 
 #include "runtime/base/buffer.h"
 #include "runtime/base/file.h"
+#include "runtime/base/mapped_file.h"
 
 // The envelope of a .hotrow file: named, checksummed sections of bytes (docs/format.md).
 namespace hotrow {

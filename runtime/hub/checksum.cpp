@@ -8,6 +8,7 @@
 #include <memory>
 
 #include "runtime/base/error.h"
+#include "runtime/base/mapped_file.h"
 #include "runtime/base/units.h"
 #include "runtime/hub/names.h"
 

@@ -49,6 +49,10 @@ uint64_t Model::file_bytes() const {
   return bytes;
 }
 
+void Model::require_unchanged() const {
+  for (const auto& file : files) file->require_unchanged();
+}
+
 void Model::release_pages() const {
   for (const auto& file : files) hotrow::release_pages(file->bytes());
 }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <variant>
 
+#include "runtime/base/mapped_file.h"
 #include "runtime/model/config.h"
 #include "runtime/weights/packed.h"
 
@@ -110,6 +111,8 @@ struct Model {
   }
 
   uint64_t file_bytes() const;
+  // Throws an Error if one of the files has been written to since it was opened.
+  void require_unchanged() const;
   void release_pages() const;
   // For weights that now live on another device.
   void surrender_pages(Bytes weights) const;

@@ -59,7 +59,9 @@ float typical_norm(std::span<const float> residuals, size_t width) {
   return median(norms);
 }
 
-void require_finite(std::span<const float> residuals, const Model& source, std::string_view part) {
+// Before work is saved, since a later run would resume from it.
+void require_sound(std::span<const float> residuals, const Model& source, std::string_view part) {
+  source.require_unchanged();
   if (std::all_of(residuals.begin(), residuals.end(), [](float value) { return std::isfinite(value); })) return;
   throw Error(fmt::format("{}: {} gives NaN or infinite values", source.path.string(), part),
               "the weights are damaged: download or copy the model again");
@@ -76,7 +78,7 @@ void run_forwards(cpu::Device& device, Passages& calibration, Passages& referenc
   } else {
     calibration.embed(device);
     reference.embed(device);
-    require_finite(calibration.residuals(), source, "the embedding");
+    require_sound(calibration.residuals(), source, "the embedding");
   }
   for (size_t layer = done; layer < layers; ++layer) {
     reporter.progress("calibrating", layer, layers);
@@ -84,8 +86,8 @@ void run_forwards(cpu::Device& device, Passages& calibration, Passages& referenc
     writer.add("residuals", std::as_bytes(calibration.residuals()));
     writer.finish();
     calibration.run_layer(device, layer);
-    require_finite(calibration.residuals(), source, fmt::format("layer {}", layer));
     reference.run_layer(device, layer);
+    require_sound(calibration.residuals(), source, fmt::format("layer {}", layer));
     checkpoint.save(layer + 1);
     source.release_pages();
   }
@@ -108,7 +110,7 @@ void encode_backwards(cpu::Device& device, Model& source, Passages& calibration,
     source.layers[layer].sink_norm = sink_norm_ratio * typical_norm(calibration.residuals(), source.config.width);
     ContainerWriter writer(layer_file(folder, layer));
     encode_layer(device, layer, calibration, gradient, writer);
-    require_finite(gradient, source, fmt::format("layer {}", layer));
+    require_sound(gradient, source, fmt::format("layer {}", layer));
     writer.add("gradient", std::as_bytes(std::span(gradient)));
     writer.finish();
     remove(input_file(folder, layer));
@@ -122,7 +124,7 @@ void encode_vocabularies(cpu::Device& device, Passages& calibration, const Path&
   const ModelConfig& config = source.config;
   const size_t tokens = calibration.tokens(), width = config.vocabulary_width;
   const InputSamples samples{calibration.head_inputs(device), std::vector<float>(tokens, 1), std::vector<bool>(tokens)};
-  require_finite(samples.inputs, source, "the final norm");
+  require_sound(samples.inputs, source, "the final norm");
   const InputStatistics inputs = input_statistics({&samples, 1}, width, true).front();
   ContainerWriter writer(path);
   const auto add = [&](std::string_view section, const Vocabulary& weights, const InputStatistics* statistics) {
@@ -130,6 +132,7 @@ void encode_vocabularies(cpu::Device& device, Passages& calibration, const Path&
   };
   add(embedding_section, source.embedding, config.tied_head ? &inputs : nullptr);
   if (!config.tied_head) add(head_section, source.head, &inputs);
+  source.require_unchanged();
   writer.finish();
 }
 

@@ -135,6 +135,7 @@ void write_packed_file(const Draft& draft, const Packing& packing, const ReadCou
     }
   }
   for (const auto& [name, content] : draft.vocabulary().sections()) writer.add(name, content);
+  model.require_unchanged();
   writer.finish();
 }
 

@@ -72,6 +72,7 @@ Predictors::Predictors(cpu::Team& team, const Model& source, Draft& draft, Passa
       writer.add_value("conditions", conditions);
       writer.add_value("score",
                        encode_neurons(team, {source, packed, layer, seen, unseen, conditions.most_bytes}, writer));
+      source.require_unchanged();
       writer.finish();
       source.release_pages();
     }

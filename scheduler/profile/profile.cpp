@@ -6,6 +6,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/hash.h"
+#include "runtime/base/mapped_file.h"
 #include "runtime/base/plain_text.h"
 #include "scheduler/pack_cache.h"
 

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 
 #include "runtime/base/json.h"
+#include "runtime/base/mapped_file.h"
 #include "runtime/base/plain_text.h"
 #include "tests/support/helpers.h"
 
@@ -42,6 +43,44 @@ TEST_CASE("invalid UTF-8 is refused with its origin, line and offset") {
   const std::string zero("a\0", 2);
   CHECK(contains(error_of([&] { require_utf8(zero, "it"); }), "0x00"));
   CHECK_NOTHROW(require_utf8(zero + "\uFFFF\U0010FFFF", "it", {.allow_zero_bytes = true}));
+}
+
+TEST_CASE("a mapped file that is written to is noticed, and one that is replaced or renamed stays whole") {
+  const TemporaryFolder folder;
+  const Path path = folder.path() / "model";
+  write_file_atomically(path, bytes_of(std::string(100000, 'a')));
+  const auto long_ago = last_write_time(path) - std::chrono::hours(1);
+  last_write_time(path, long_ago);
+  const MappedFile file(path);
+  file.require_unchanged();
+  const auto problem = [&] { return error_of([&] { file.require_unchanged(); }); };
+
+  SUBCASE("one byte") {
+    File(path, O_WRONLY).write_at(77777, bytes_of("b"));
+    CHECK(contains(problem(), "model changed while it was in use"));
+  }
+  SUBCASE("cut short") {
+    File(path, O_WRONLY).resize(10);
+    CHECK(text_of(file.bytes())[99999] == '\0');
+    CHECK(contains(problem(), "model changed while it was in use"));
+    CHECK(contains(MappedFile::explain_crash(), "model changed while it was in use"));
+  }
+  SUBCASE("copied over, keeping the size and the time") {
+    usleep(20000);  // a tick of the file system's clock
+    File(path, O_WRONLY).write_at(0, bytes_of(std::string(100000, 'b')));
+    last_write_time(path, long_ago);
+    CHECK(contains(problem(), "model changed while it was in use"));
+  }
+  SUBCASE("new permissions, a new name, and then another file in its place") {
+    usleep(20000);
+    permissions(path, std::filesystem::perms::owner_read);
+    rename(path, folder.path() / "other");
+    CHECK(problem() == "no error");
+    write_file_atomically(folder.path() / "other", bytes_of("new"));
+    CHECK(problem() == "no error");
+    CHECK(text_of(file.bytes())[99999] == 'a');
+    CHECK(MappedFile::explain_crash() == nullptr);
+  }
 }
 
 TEST_CASE("JSON may have a BOM, and its faults name the file") {

@@ -1,4 +1,5 @@
 // Writes one tensor of a GGUF file as raw floats, for comparing with another reader's.
+#include "runtime/base/mapped_file.h"
 #include "runtime/files/gguf_model.h"
 #include "tests/tools/tool.h"
 

@@ -1,6 +1,7 @@
 // Prints the tensor in a file of torch.save as a JSON array, as hotrow reads it.
 #include <fmt/ranges.h>
 
+#include "runtime/base/mapped_file.h"
 #include "runtime/files/torch_tensor.h"
 #include "tests/tools/tool.h"
 
