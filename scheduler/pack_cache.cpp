@@ -6,6 +6,7 @@
 #include "runtime/base/error.h"
 #include "runtime/base/hash.h"
 #include "runtime/base/units.h"
+#include "runtime/files/packed_file.h"
 
 namespace hotrow {
 namespace {
@@ -92,7 +93,9 @@ Container cached_pack(cpu::Team& team, const Model& source, const ModelRequest& 
   const FileLock lock(pack_lock_path(path), reporter);
   if (exists(path)) {
     try {
-      return verified(path, team.threads(), request.keep_pages);
+      Container pack = verified(path, team.threads(), request.keep_pages);
+      require_packed_for(pack, source);
+      return pack;
     } catch (const Error& error) {
       reporter.note(fmt::format("{}; packing again", error.what()));
     }

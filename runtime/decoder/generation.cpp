@@ -10,14 +10,6 @@
 
 namespace hotrow {
 
-std::vector<Token> end_tokens(const Model& model, const Tokenizer& tokenizer) {
-  EndOfText end = parse_end_of_text(model.documents, model.path.native());
-  for (const std::string& text : end.texts) {
-    if (const std::optional<Token> token = tokenizer.find(text)) end.ids.push_back(*token);
-  }
-  return end.ids;
-}
-
 std::vector<Token> ids_without_tokens(const Tokenizer& tokenizer, size_t vocabulary) {
   std::vector<Token> ids;
   for (Token id = 0; static_cast<size_t>(id) < vocabulary; ++id) {

@@ -2,6 +2,7 @@
 
 #include "runtime/base/function_ref.h"
 #include "runtime/decoder/speculator.h"
+#include "runtime/model/end_tokens.h"
 #include "runtime/model/model.h"
 #include "runtime/sampling/sampler.h"
 #include "runtime/text/tokenizer.h"
@@ -20,9 +21,7 @@ struct Generation {
   Guesses guesses;
 };
 
-// The tokens that end an answer.
-std::vector<Token> end_tokens(const Model& model, const Tokenizer& tokenizer);
-// Those that must never be sampled: a vocabulary is often padded beyond the tokenizer.
+// The tokens that must never be sampled: a vocabulary is often padded beyond the tokenizer.
 std::vector<Token> ids_without_tokens(const Tokenizer& tokenizer, size_t vocabulary);
 
 // Continues `prompt` with up to `max_tokens` tokens, handing whole UTF-8 characters to `emit` as they arrive.

@@ -3,22 +3,23 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "runtime/base/json.h"
 #include "runtime/base/plain_text.h"
+#include "runtime/files/gguf_keys.h"
 #include "runtime/model/config.h"
 
 namespace hotrow {
 namespace {
 
-// Under the architecture's name. Writers put 0 for "none".
+// Keys and the settings that they give, to an architecture that reads those. Writers put 0 for "none".
 constexpr std::pair<const char*, const char*> optional_keys[] = {
-    {"attention.layer_norm_rms_epsilon", "rms_norm_eps"},
-    {"attention.layer_norm_epsilon", "rms_norm_eps"},
     {"attention.sliding_window", "sliding_window"},
     {"attention.clamp_kqv", "clip_qkv"},
     {"attention.scale", "attention_multiplier"},
+    {"query_pre_attn_scalar", "query_pre_attn_scalar"},
     {"rope.freq_base", "rope_theta"},
     {"rope.freq_base_swa", "rope_local_base_freq"},
     {"expert_count", "num_local_experts"},
@@ -29,62 +30,73 @@ constexpr std::pair<const char*, const char*> optional_keys[] = {
     {"final_logit_softcapping", "final_logit_softcapping"},
 };
 
-// The keys of one architecture.
-class Keys {
- public:
-  explicit Keys(const GgufHeader& header) : header_(header), name_(header.text("general.architecture").value_or("")) {}
-  std::string_view name() const { return name_; }
-  std::string full(std::string_view key) const { return fmt::format("{}.{}", name_, key); }
+constexpr auto window_pattern_key = "attention.sliding_window_pattern";
 
-  // 0 if it is absent. A list must have the same number for every layer.
-  double number(std::string_view key) const {
-    const std::string name = full(key);
-    const std::vector<double> values =
-        header_.is_list(name) ? header_.numbers(name) : std::vector{header_.number(name).value_or(0)};
-    if (values.empty() || !(values.front() >= 0 && values.front() < 1e30)) {
-      header_.refuse(fmt::format("{} must be a positive number", name));
-    }
-    if (std::count(values.begin(), values.end(), values.front()) == std::ssize(values)) return values.front();
-    header_.refuse(fmt::format("{} differs from layer to layer, which is not supported", name), "use another model");
-  }
-
-  // With no fallback the key is required.
-  size_t count(std::string_view key, size_t limit, size_t fallback = 0) const {
-    if (!header_.has(full(key)) && fallback > 0) return fallback;
-    if (!header_.has(full(key))) header_.refuse(fmt::format("the key {} is missing", full(key)));
-    const double value = number(key);
-    if (value >= 1 && value <= static_cast<double>(limit) && value == std::floor(value))
-      return static_cast<size_t>(value);
-    header_.refuse(fmt::format("{} is {}, but must be a whole number from 1 to {}", full(key), value, limit));
-  }
-
- private:
-  const GgufHeader& header_;
-  std::string_view name_;
-};
-
-const Architecture& find_architecture(const GgufHeader& header, const Keys& keys) {
+void require_known_architecture(const GgufKeys& keys) {
   std::vector<std::string_view> known;
   for (const Architecture& architecture : architectures()) {
-    if (!architecture.gguf_name.empty()) known.push_back(architecture.gguf_name);
+    for (const std::string_view name : architecture.gguf_names) {
+      if (std::ranges::count(known, name) == 0) known.push_back(name);
+    }
   }
-  if (header.is_powerinfer()) known = {"llama", "bamboo", "falcon", "opt"};
-  if (std::find(known.begin(), known.end(), keys.name()) == known.end()) {
-    header.refuse(fmt::format("the architecture \"{}\" is not supported", printable(keys.name())),
-                  fmt::format("use a model of one of these: {}", fmt::join(known, ", ")));
-  }
-  std::string_view kin;  // the model types that GGUF files under llama
-  if (keys.name() == "llama" && keys.number("attention.sliding_window") > 0) kin = "mistral";
-  if (keys.name() == "llama" && keys.number("expert_count") > 0 && !header.is_powerinfer()) kin = "mixtral";
-  return *std::find_if(architectures().begin(), architectures().end(), [&](const Architecture& architecture) {
-    return kin.empty() ? architecture.gguf_name == keys.name() : architecture.name == kin;
-  });
+  if (keys.header().is_powerinfer()) known = {"llama", "bamboo", "falcon", "opt"};
+  if (std::ranges::count(known, keys.architecture()) > 0) return;
+  keys.header().refuse(fmt::format("the architecture \"{}\" is not supported", printable(keys.architecture())),
+                       fmt::format("use a model of one of these: {}", fmt::join(known, ", ")));
 }
 
-Json rope_parameters(const GgufHeader& header, const Keys& keys, TensorStore& store, size_t head_size) {
+// GGUF files several model types under one name. This is the first of those that best explain the file's keys.
+const Architecture& find_architecture(const GgufKeys& keys) {
+  require_known_architecture(keys);
+  const bool has_experts = keys.number("expert_count") > 0 && !keys.header().is_powerinfer();
+  const bool has_window = keys.number("attention.sliding_window") > 0;
+  const auto fit = [&](const Architecture& architecture) {
+    return std::array{std::ranges::count(architecture.gguf_names, keys.architecture()) > 0,
+                      architecture.has_experts == has_experts, has_window && architecture.reads("sliding_window"),
+                      has_window && keys.has(window_pattern_key) && architecture.reads("layer_types")};
+  };
+  return *std::ranges::max_element(architectures(), {}, fit);
+}
+
+// What llama.cpp reads for every architecture, and hotrow cannot obey.
+void refuse_unsupported_keys(const GgufKeys& keys, size_t width, size_t head_size) {
+  keys.require("attention.causal", 1);
+  if (keys.number("embedding_length_out") > 0) keys.require("embedding_length_out", static_cast<double>(width));
+  if (keys.number("expert_group_count") > 0) keys.require("expert_group_count", 1);
+  for (const char* key : {"attention.value_length", "attention.key_length_swa", "attention.value_length_swa"}) {
+    if (keys.number(key) > 0) keys.require(key, static_cast<double>(head_size));
+  }
+  keys.require("rope.dimension_count_swa",
+               static_cast<double>(keys.count("rope.dimension_count", head_size, head_size)));
+}
+
+// Ollama does not record the size of an expert, so the tensors give it where they can.
+size_t neurons_of(const GgufKeys& keys, const Architecture& architecture, const TensorStore& store) {
+  if (architecture.has_experts) {
+    if (keys.number("expert_feed_forward_length") > 0) return keys.count("expert_feed_forward_length", max_width);
+    if (store.has("blk.0.ffn_down_exps")) return store.shape_of("blk.0.ffn_down_exps").back();
+  }
+  return keys.count("feed_forward_length", max_width);
+}
+
+void add_yarn_gain(const GgufKeys& keys, Json& rope) {
+  if (const double all = keys.number("rope.scaling.yarn_log_multiplier"); all > 0) {
+    rope.update({{"mscale", keys.has("rope.scaling.mscale") ? keys.number("rope.scaling.mscale") : 1},
+                 {"mscale_all_dim", all}});
+  }
+  // The converter writes attention_factor here. It also writes attn_factor, which transformers does not read: that one
+  // is known by its value, which cancels the usual gain.
+  const double gain = keys.number("rope.scaling.yarn_attn_factor");
+  const double usual = 1 + 0.1 * std::log(std::max(rope.value("factor", 1.0), 1.0));
+  if (gain > 0 && std::fabs(gain * usual - 1) > 1e-4) rope["attention_factor"] = gain;
+}
+
+Json rope_parameters(const GgufKeys& keys, const Architecture& architecture, TensorStore& store, size_t head_size) {
+  const Json usual = Json::parse(architecture.defaults).value("rope_parameters", Json::object());
   const size_t size = keys.count("rope.dimension_count", head_size, head_size);
   Json rope = {
-      {"partial_rotary_factor", std::min(1.0, (static_cast<double>(size) + 0.5) / static_cast<double>(head_size))}};
+      {"partial_rotary_factor", std::min(1.0, (static_cast<double>(size) + 0.5) / static_cast<double>(head_size))},
+      {"truncate", usual.value("truncate", true)}};
   const auto copy = [&](const char* from, const char* to) {
     if (keys.number(from) > 0) rope[to] = keys.number(from);
   };
@@ -93,9 +105,10 @@ Json rope_parameters(const GgufHeader& header, const Keys& keys, TensorStore& st
   copy("rope.scaling.original_context_length", "original_max_position_embeddings");
   copy("rope.scaling.yarn_beta_fast", "beta_fast");
   copy("rope.scaling.yarn_beta_slow", "beta_slow");
-  const std::string type = printable(header.text(keys.full("rope.scaling.type")).value_or("linear"));
+  std::string type = printable(keys.header().text(keys.full("rope.scaling.type")).value_or(""));
+  if (type.empty()) type = usual.value("rope_type", "linear");
   if (type != "none" && rope.contains("factor")) rope["rope_type"] = type;
-  rope["truncate"] = keys.name() != "gpt-oss";
+  if (type == "yarn") add_yarn_gain(keys, rope);
   if (store.has("rope_freqs")) rope["gguf_divisors"] = store.take_floats("rope_freqs", {size / 2});
   if (!store.has("rope_factors_long")) return rope;
   rope.update({{"rope_type", "longrope"},
@@ -105,20 +118,54 @@ Json rope_parameters(const GgufHeader& header, const Keys& keys, TensorStore& st
   return rope;
 }
 
+// The key is a flag for each layer, or a period whose last layer has no window. A period of 0 has no last layer.
+Json layer_types(const GgufKeys& keys, size_t layers) {
+  const std::string key = keys.full(window_pattern_key);
+  std::vector<double> windowed(layers, 1);
+  if (keys.header().is_list(key)) {
+    windowed = keys.header().numbers(key);
+  } else if (keys.number(window_pattern_key) > 0) {
+    const size_t period = keys.count(window_pattern_key, 1024);
+    for (size_t layer = period - 1; layer < layers; layer += period) windowed[layer] = 0;
+  }
+  if (windowed.size() != layers) {
+    keys.header().refuse(fmt::format("{} has {} values for {} layers", key, windowed.size(), layers));
+  }
+  Json types;
+  for (const double flag : windowed) types.push_back(flag != 0 ? "sliding_attention" : "full_attention");
+  return types;
+}
+
+void add_optional_settings(const GgufKeys& keys, const Architecture& architecture, size_t layers, Json& config) {
+  for (const auto& [key, setting] : optional_keys) {
+    if (architecture.reads(setting) && keys.number(key) > 0) config[setting] = keys.number(key);
+  }
+  const char* epsilon = architecture.layer_norm ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon";
+  if (keys.number(epsilon) > 0) config["rms_norm_eps"] = keys.number(epsilon);
+  if (architecture.reads("layer_types") && keys.has(window_pattern_key))
+    config["layer_types"] = layer_types(keys, layers);
+  if (architecture.reads("norm_topk_prob") && keys.has("expert_weights_norm")) {
+    config["norm_topk_prob"] = keys.number("expert_weights_norm") != 0;
+  }
+  // LongRoPE has taken this key as its own gain.
+  if (const double gain = keys.number("rope.scaling.attn_factor"); gain > 0) {
+    if (!config.at("rope_parameters").contains("long_factor")) config["gguf_rope_gain"] = gain;
+  }
+}
+
 }  // namespace
 
 std::string gguf_config_json(const GgufHeader& header, TensorStore& store, std::string_view activation) {
-  const Keys keys(header);
-  const Architecture& architecture = find_architecture(header, keys);
+  const GgufKeys keys(header);
+  const Architecture& architecture = find_architecture(keys);
   const size_t layers = keys.count("block_count", 1024), width = keys.count("embedding_length", max_width);
   const size_t heads = keys.count("attention.head_count", std::min<size_t>(width, 1024));
-  const size_t head_size = keys.count("attention.key_length", max_head_size, width / heads);
-  const size_t expert_neurons =
-      keys.number("expert_feed_forward_length") > 0 ? keys.count("expert_feed_forward_length", max_width) : 0;
-  const size_t neurons = expert_neurons > 0 ? expert_neurons : keys.count("feed_forward_length", max_width);
+  const size_t head_size =
+      keys.number("attention.key_length") > 0 ? keys.count("attention.key_length", max_head_size) : width / heads;
+  refuse_unsupported_keys(keys, width, head_size);
+  const size_t neurons = neurons_of(keys, architecture, store);
   const TensorStore::Shape& embedding = store.shape_of("token_embd");
-  const size_t positions = keys.count("context_length", 1 << 24);             // OPT's counts every row of its table
-  const bool gemma_27b = architecture.name == "gemma3_text" && layers == 62;  // files do not record its scale
+  const size_t positions = keys.count("context_length", 1 << 24);  // OPT's counts every row of its table
   Json config = {{"model_type", architecture.name},
                  {"num_hidden_layers", layers},
                  {"hidden_size", width},
@@ -131,31 +178,13 @@ std::string gguf_config_json(const GgufHeader& header, TensorStore& store, std::
                  {"num_key_value_heads", keys.count("attention.head_count_kv", heads, heads)},
                  {"head_dim", head_size},
                  {"multi_query", false},
-                 {"query_pre_attn_scalar", gemma_27b ? width / heads : head_size},
+                 {"query_pre_attn_scalar", head_size},
                  {"attention_multiplier", 1 / std::sqrt(head_size)},
                  {"sliding_window", nullptr},
-                 {"norm_topk_prob", architecture.name != "olmoe"},
                  {"tie_word_embeddings", true},  // unless there is a head
-                 {"rope_theta", 10000},
-                 {"rope_parameters", rope_parameters(header, keys, store, head_size)},
+                 {"rope_parameters", rope_parameters(keys, architecture, store, head_size)},
                  {"gguf_permuted", architecture.gguf_permutes}};
-  for (const auto& [from, to] : optional_keys) {
-    if (keys.number(from) > 0) config[to] = keys.number(from);
-  }
-  if (const std::string pattern = keys.full("attention.sliding_window_pattern"); header.is_list(pattern)) {
-    const std::vector<double> flags = header.numbers(pattern);
-    if (flags.size() != layers)
-      header.refuse(fmt::format("{} has {} values for {} layers", pattern, flags.size(), layers));
-    for (const double windowed : flags) {
-      config["layer_types"].push_back(windowed != 0 ? "sliding_attention" : "full_attention");
-    }
-  } else if (header.has(pattern)) {
-    config["sliding_window_pattern"] = keys.count("attention.sliding_window_pattern", 1024);
-  }
-  if (header.has(keys.full("expert_weights_norm"))) config["norm_topk_prob"] = keys.number("expert_weights_norm") != 0;
-  if (architecture.has_multipliers && header.number(keys.full("rope.scaling.finetuned")) == 0.0) {
-    header.refuse("this Granite has no RoPE, which is not supported", "use a Granite 3 model");
-  }
+  add_optional_settings(keys, architecture, layers, config);
   if (header.is_powerinfer()) config["hidden_act"] = "relu";
   if (!activation.empty()) config["hidden_act"] = activation;
   return config.dump();

@@ -8,9 +8,9 @@
 #include "runtime/base/json.h"
 #include "runtime/base/plain_text.h"
 #include "runtime/files/gguf_config.h"
+#include "runtime/files/gguf_keys.h"
 #include "runtime/files/weight_loader.h"
 #include "runtime/model/documents.h"
-#include "runtime/text/gguf_tokenizer.h"
 
 namespace hotrow {
 namespace {
@@ -22,12 +22,20 @@ constexpr std::string_view type_names[] = {
     "IQ2_S",    "IQ4_XS", "I8",    "I16",  "I32",  "I64",     "F64",    "IQ1_M",   "BF16",  "Q4_0_4_4", "Q4_0_4_8",
     "Q4_0_8_8", "TQ1_0",  "TQ2_0", "",     "",     "",        "MXFP4",  "NVFP4",   "Q1_0"};
 
+constexpr uint32_t ollama_mxfp4_type = 4;  // withdrawn from Ollama too
+
 WeightType type_of(const GgufHeader& header, const GgufHeader::Tensor& tensor) {
   const std::string_view name = tensor.type < std::size(type_names) ? type_names[tensor.type] : "";
   std::array<std::string_view, weight_types> supported;
   for (uint32_t type = 0; type < weight_types; ++type) {
     supported[type] = name_of(static_cast<WeightType>(type));
     if (name == supported[type]) return static_cast<WeightType>(type);
+  }
+  if (tensor.type == ollama_mxfp4_type) {
+    header.refuse(
+        fmt::format("tensor {} has type {}, the MXFP4 of Ollama's first gpt-oss files, which is not supported",
+                    printable(tensor.name), tensor.type),
+        "pull the model again, or use ggml-org's file");
   }
   header.refuse(fmt::format("tensor {} has type {}, which is not supported", printable(tensor.name),
                             name.empty() ? std::to_string(tensor.type) : std::string(name)),
@@ -71,7 +79,6 @@ void describe_text(const GgufHeader& header, Model& model) {
     if (id >= 0 && id < static_cast<double>(tokens.size())) markers[marker] = tokens[static_cast<size_t>(id)];
   }
   add("tokenizer_config.json", markers);
-  add("generation_config.json", {{"eos_token_id", gguf_end_tokens(header)}});
   if (const auto text = header.text("tokenizer.chat_template")) model.documents["chat_template.jinja"] = *text;
 }
 
@@ -90,6 +97,9 @@ float sparse_threshold(const GgufHeader& header) {
 
 void add_gguf_tensors(const GgufHeader& header, Bytes content, StoredTensors& tensors) {
   for (const GgufHeader::Tensor& tensor : header.tensors()) {
+    // Ollama gives a Phi-3 without LongRoPE empty lists of factors.
+    const bool no_factors = tensor.name.starts_with("rope_factors_") && tensor.shape == std::vector<size_t>{0};
+    if (is_vision_tensor(tensor.name) || no_factors) continue;
     const WeightType type = type_of(header, tensor);
     const std::string name = printable(tensor.name);
     double weights = 1;  // cannot overflow
@@ -126,18 +136,20 @@ Model open_gguf_model(const Path& path, std::string_view activation) {
   model.documents[gguf_document] = text_of(header.bytes());  // a pack carries this, and must not carry the tensors
   const std::vector<Path> parts = find_parts(path);
   StoredTensors tensors;
+  size_t count = 0;  // with those that are skipped
   for (size_t index = 0; index < parts.size(); ++index) {
     const GgufHeader part = index == 0 ? header : map_part(parts[index], model);
     if (parts.size() > 1 && (part.number("split.no") != index || part.number("split.count") != parts.size())) {
       part.refuse(fmt::format("it is not part {} of {}", index + 1, parts.size()), "download all the parts again");
     }
     add_gguf_tensors(part, model.files.back()->bytes(), tensors);
+    count += part.tensors().size();
   }
-  if (const auto expected = header.number("split.tensors.count"); parts.size() > 1 && expected != tensors.size()) {
-    header.refuse(fmt::format("its parts hold {} tensors, and should hold {}", tensors.size(), expected.value_or(0)),
+  if (const auto expected = header.number("split.tensors.count"); parts.size() > 1 && expected != count) {
+    header.refuse(fmt::format("its parts hold {} tensors, and should hold {}", count, expected.value_or(0)),
                   "download all the parts again, from one revision");
   }
-  if (tensors.empty())
+  if (count == 0)
     header.refuse("it holds no weights", "give a whole model; a vocabulary serves only `hotrow tokenize`");
   if (header.is_powerinfer() && !activation.empty()) {
     throw UsageError(fmt::format("{} is a PowerInfer file, whose activation is known", path.string()),
@@ -145,9 +157,8 @@ Model open_gguf_model(const Path& path, std::string_view activation) {
   }
 
   TensorStore store(std::move(tensors), model.path, "download the file again, or convert the model again");
-  const std::string& config = model.own(gguf_config_json(header, store, activation));
-  model.documents["config.json"] = config;
-  model.config = parse_config(config, model.path.native());
+  model.documents["config.json"] = model.own(gguf_config_json(header, store, activation));
+  model.config = read_config(model);
   describe_text(header, model);
   take_weights(store, header.is_powerinfer() ? SourceKind::powerinfer : SourceKind::gguf, "", model);
   for (Layer& layer : model.layers) {

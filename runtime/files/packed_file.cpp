@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "runtime/base/error.h"
 #include "runtime/base/function_ref.h"
 #include "runtime/model/documents.h"
 
@@ -14,6 +15,8 @@ namespace {
 constexpr std::string_view document_prefix = "file/";
 constexpr std::string_view predictors_section = "predictors";
 constexpr std::string_view source_kl_section = "source_kl";
+// A pack without this section was made with its config.json read in KeyScope::all.
+constexpr std::string_view own_keys_section = "own_keys";
 
 struct LayerHeader {
   float sink_norm = 0;
@@ -136,6 +139,7 @@ void list_model_description(const Model& model, SectionSink add) {
   add("header", std::as_bytes(std::span(&header, 1)));
   if (packing.source_rounding_kl > 0) add(source_kl_section, std::as_bytes(std::span(&packing.source_rounding_kl, 1)));
   if (!packing.predictors.empty()) add(predictors_section, std::as_bytes(std::span(packing.predictors)));
+  add(own_keys_section, bytes_of("1"));
   add("name", bytes_of(model.name));
   add_floats(add, "final_norm", model.final_norm);
   add_floats(add, "final_norm_bias", model.final_norm_bias);
@@ -226,9 +230,11 @@ Model open_packed_documents(const Container& container) {
   return model;
 }
 
-Model open_packed_model(const Container& container) {
+namespace {
+
+Model open_packed_in_scope(const Container& container, KeyScope scope) {
   Model model = open_packed_documents(container);
-  model.config = read_config(model);
+  model.config = read_config(model, scope);
   const ModelHeader header = container.array<ModelHeader>("header", 1)[0];
   container.require(header.threshold >= 0 && header.threshold < 1e6, "header");
   model.packing = {header.source_fingerprint, static_cast<float>(header.threshold), header.kl,
@@ -256,6 +262,26 @@ Model open_packed_model(const Container& container) {
     model.layers.push_back(open_packed_layer(container, model.config, layer));
   }
   return model;
+}
+
+}  // namespace
+
+Model open_packed_model(const Container& container) {
+  try {
+    return open_packed_in_scope(container, KeyScope::own);
+  } catch (const Error&) {
+    if (container.sections().contains(own_keys_section)) throw;
+    // Its config is now refused, or gives other shapes. It still runs as it was packed.
+    return open_packed_in_scope(container, KeyScope::all);
+  }
+}
+
+void require_packed_for(const Container& container, const Model& source) {
+  const KeyScope scope = container.sections().contains(own_keys_section) ? KeyScope::own : KeyScope::all;
+  if (read_config(open_packed_documents(container), scope) == read_config(source)) return;
+  throw Error(fmt::format("{} was packed for other arithmetic than the model's files describe",
+                          container.file()->path().string()),
+              "pack the model again");
 }
 
 void write_layer_vectors(ContainerWriter& writer, const Layer& layer, size_t index) {

@@ -9,6 +9,8 @@ namespace hotrow {
 // A Model with only its name and documents. Like open_packed_model, it does not check the sections' checksums.
 Model open_packed_documents(const Container& container);
 Model open_packed_model(const Container& container);
+// An Error if the pack was calibrated on another reading of its source's keys than today's.
+void require_packed_for(const Container& container, const Model& source);
 
 // The parts, for a model whose sections are still spread over several containers.
 Layer open_packed_layer(const Container& container, const ModelConfig& config, size_t layer);

@@ -61,7 +61,7 @@ TensorNames make_gguf_names() {
   names.vectors[Vector::key_norm] = {"attn_k_norm"};
   names.vectors[Vector::sink_logits] = {"attn_sinks"};
   names.matrices[Role::qkv] = {{{"attn_qkv"}}, {{"attn_q", "attn_k", "attn_v"}}};
-  names.matrices[Role::attention_out] = {{{"attn_output"}}};
+  names.matrices[Role::attention_out] = {{{"attn_out"}}, {{"attn_output"}}};
   names.matrices[Role::gate_up] = {{{"ffn_gate", "ffn_up"}}, {{"ffn_up"}}};
   names.matrices[Role::down] = {{{"ffn_down"}}};
   names.experts[Role::gate_up] = {

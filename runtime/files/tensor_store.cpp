@@ -48,7 +48,7 @@ bool TensorStore::has(const std::string& name) const { return tensors_.contains(
 
 const StoredTensor& TensorStore::find(const std::string& name) const {
   if (has(name)) return tensors_.at(full_name(name));
-  throw Error(fmt::format("{}: tensor {} is missing", origin_, full_name(name)), mismatch_fix_);
+  refuse(fmt::format("tensor {} is missing", full_name(name)));
 }
 
 const TensorStore::Shape& TensorStore::shape_of(const std::string& name) const { return find(name).shape; }
@@ -78,7 +78,7 @@ DenseMatrix TensorStore::take_matrix(const std::string& name, const Shape& shape
                     scale_name = full + (has(full + "_scale_inv") ? "_scale_inv" : "_scale");  // both multiply
   const StoredTensor weights = extract(name, shape);
   require_size(full, weights, shape[0] * shape[1]);
-  if (!has(scale_name)) throw Error(fmt::format("{}: tensor {} is missing", origin_, scale_name), mismatch_fix_);
+  if (!has(scale_name)) refuse(fmt::format("tensor {} is missing", scale_name));
 
   Shape scale_shape = shape_of(scale_name);
   if (scale_shape.empty()) tensors_.at(scale_name).shape = scale_shape = {1};
@@ -108,8 +108,7 @@ DenseMatrix TensorStore::take_matrix(const std::string& name, const Shape& shape
 DenseMatrix TensorStore::take_split_fp4(const std::string& name, const Shape& shape) {
   DenseMatrix matrix{nullptr, WeightType::mxfp4, rows_of(shape), shape.back()};
   if (matrix.inputs % 32 != 0) {
-    throw Error(fmt::format("{}: tensor {}: rows of {} are not whole MXFP4 blocks", origin_, name, matrix.inputs),
-                mismatch_fix_);
+    refuse(fmt::format("tensor {}: rows of {} are not whole MXFP4 blocks", name, matrix.inputs));
   }
   Shape blocks = shape;
   blocks.back() /= 32;
@@ -136,6 +135,10 @@ std::vector<float> TensorStore::take_floats(const std::string& name, const Shape
   std::vector<float> values;
   take_checked(name, shape, values);
   return values;
+}
+
+void TensorStore::refuse(const std::string& problem) const {
+  throw Error(fmt::format("{}: {}", origin_, problem), mismatch_fix_);
 }
 
 void TensorStore::require_all_taken() const {

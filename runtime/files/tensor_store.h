@@ -31,6 +31,7 @@ class TensorStore {
   DenseMatrix take_checked(const std::string& name, const Shape& shape, std::vector<float>& values);
   std::vector<float> take_floats(const std::string& name, const Shape& shape);
 
+  [[noreturn]] void refuse(const std::string& problem) const;
   void require_all_taken() const;
 
  private:

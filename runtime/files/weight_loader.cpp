@@ -137,6 +137,30 @@ class Loader {
     return *usual;
   }
 
+  // transformers would leave such a bias out, so the folder contradicts itself. Zeros change nothing.
+  void refuse_undeclared_bias(const Part& part, Role role) const {
+    if (kind_ != SourceKind::folder || config_.biased[role]) return;
+    if (std::ranges::all_of(part.bias, [](float value) { return value == 0; })) return;
+    const Architecture& architecture = *config_.architecture;
+    const char* setting = architecture.bias_settings[role];
+    store_.refuse(fmt::format("tensor {} has a bias, but {}", part.name,
+                              architecture.reads(setting)
+                                  ? fmt::format("{} is not true in config.json", setting)
+                                  : fmt::format("a {} model has none there", architecture.name)));
+  }
+
+  // Stored products read rows that follow one another, so a GGUF file's alternating rows are copied.
+  Part with_adjacent_rows(Part part) {
+    DenseMatrix& weights = part.weights;
+    std::vector<std::byte> rows(weights.outputs * weights.row_bytes());
+    for (size_t output = 0; output < weights.outputs; ++output) {
+      std::copy_n(output_range(weights, output, 1).data, weights.row_bytes(), &rows[output * weights.row_bytes()]);
+    }
+    weights.data = model_.own(std::move(rows)).data();
+    weights.output_step = 1;
+    return part;
+  }
+
   std::vector<Matrix> take_matrices(const std::string& prefix, const LayerShape& shape, Role role) {
     const MatrixNaming& naming = choose_naming(prefix, shape, role);
     const size_t experts = shape.matrices(role), count = naming.parts.size();
@@ -150,6 +174,7 @@ class Loader {
         for (Part& part : take_parts(prefix + fmt::format(fmt::runtime(naming.parts[i]), expert),
                                      shape.routes(role) && !one_each ? experts : 0, outputs, shape.inputs(role),
                                      by_input || naming.layout == MatrixNaming::transposed)) {
+          refuse_undeclared_bias(part, role);
           matrices[expert++].parts.push_back(std::move(part));
         }
       }
@@ -159,8 +184,10 @@ class Loader {
       const Part& fused = matrix.parts.front();
       if (role == Role::qkv) {
         matrix.parts = split_qkv(fused, shape, naming.layout == MatrixNaming::by_kv_head ? config_.kv_heads : 1);
-      } else if (role == Role::gate_up && by_input) {
+      } else if (role == Role::gate_up && config_.architecture->gpt_oss) {
         matrix.parts = {alternate(fused, 0), alternate(fused, 1)};
+        if (kind_ == SourceKind::folder) continue;
+        for (Part& part : matrix.parts) part = with_adjacent_rows(std::move(part));
       }
     }
     return {std::make_move_iterator(matrices.begin()), std::make_move_iterator(matrices.end())};

@@ -15,6 +15,8 @@ struct NeuronRule {
   float sharpness = 0;  // of clamped_swish's sigmoid
   float limit = 0;      // of its clamps
 
+  bool operator==(const NeuronRule&) const = default;
+
   // Whether the neuron gives zero whenever its first sum is negative.
   HOTROW_SHARED bool is_rectified() const {
     return activation == Activation::relu || activation == Activation::relu_both;

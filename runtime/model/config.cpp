@@ -1,52 +1,20 @@
 #include "runtime/model/config.h"
 
-#include <fmt/ranges.h>
-
 #include <algorithm>
 #include <bit>
-#include <limits>
 
+#include "runtime/model/config_keys.h"
 #include "runtime/model/settings.h"
 #include "runtime/weights/scalar.h"
 
 namespace hotrow {
 namespace {
 
-// Other model types' names for Llama's keys.
-constexpr std::pair<const char*, const char*> aliases[] = {
-    {"n_embd", "hidden_size"},
-    {"n_embed", "hidden_size"},
-    {"n_layer", "num_hidden_layers"},
-    {"n_head", "num_attention_heads"},
-    {"n_positions", "max_position_embeddings"},
-    {"n_inner", "intermediate_size"},
-    {"ffn_dim", "intermediate_size"},
-    {"ffn_hidden_size", "intermediate_size"},
-    {"num_kv_heads", "num_key_value_heads"},
-    {"num_experts", "num_local_experts"},
-    {"layer_norm_epsilon", "rms_norm_eps"},
-    {"activation", "hidden_act"},
-    {"activation_function", "hidden_act"},
-    {"hidden_activation", "hidden_act"},
-    {"_sliding_window_pattern", "sliding_window_pattern"},
-};
-
 constexpr std::pair<std::string_view, Activation> activations[] = {
     {"silu", Activation::silu},           {"swish", Activation::silu},
     {"relu", Activation::relu},           {"relu_both", Activation::relu_both},
     {"gelu", Activation::gelu_erf},       {"gelu_new", Activation::gelu_tanh},
     {"gelu_fast", Activation::gelu_tanh}, {"gelu_pytorch_tanh", Activation::gelu_tanh}};
-
-const Architecture& find_architecture(const Settings& settings) {
-  const auto type = settings.value<std::string>("model_type", "");
-  std::vector<std::string_view> names;
-  for (const Architecture& architecture : architectures()) {
-    if (architecture.name == type) return architecture;
-    names.push_back(architecture.name);
-  }
-  settings.refuse(fmt::format("model_type \"{:.40}\" is not supported", type),
-                  fmt::format("use a model of one of these types: {}", fmt::join(names, ", ")));
-}
 
 // Returns ModelConfig::scale_block.
 std::array<size_t, 2> read_quantization(const Json& quantization, const Settings& settings,
@@ -79,12 +47,6 @@ std::array<size_t, 2> read_quantization(const Json& quantization, const Settings
   return {named.count("the block's outputs", max_width), named.count("the block's inputs", max_width)};
 }
 
-void refuse_unsupported(const Settings& settings) {
-  for (const char* key : {"use_bidirectional_attention", "add_cross_attention"}) {
-    if (settings.value(key, false)) settings.refuse(fmt::format("{} is not supported", key), "use a causal model");
-  }
-}
-
 NeuronRule read_neuron(const Settings& settings, const Architecture& architecture) {
   if (architecture.gpt_oss) {
     return {Activation::clamped_swish, true, settings.real("swiglu_alpha", 1.702), settings.real("swiglu_limit", 7)};
@@ -92,7 +54,7 @@ NeuronRule read_neuron(const Settings& settings, const Architecture& architectur
   const auto name = settings.value<std::string>("hidden_act", "silu");
   for (const auto& [spelling, activation] : activations) {
     if (spelling != name) continue;
-    return {activation == Activation::relu && architecture.name == "bamboo" ? Activation::relu_both : activation,
+    return {activation == Activation::relu && architecture.relu_on_up ? Activation::relu_both : activation,
             architecture.gated};
   }
   settings.refuse(fmt::format("hidden_act \"{:.40}\" is not supported", name), "use a model with silu, relu or gelu");
@@ -122,11 +84,12 @@ bool is_windowed(const Settings& settings, const ModelConfig& config, size_t lay
   if (windows == Windows::all) return true;
   if (settings.has("layer_types")) {
     const auto types = settings.value<std::vector<std::string>>("layer_types", {});
-    if (types.size() != config.layers || (types[layer] != "sliding_attention" && types[layer] != "full_attention")) {
-      settings.refuse("layer_types must name sliding_attention or full_attention for each layer");
+    if (types.size() != config.layers) {
+      settings.refuse(fmt::format("layer_types has {} values for {} layers", types.size(), config.layers));
     }
     return types[layer] == "sliding_attention";
   }
+  if (windows == Windows::all_unless_listed) return true;
   if (windows == Windows::all_but_each_nth) return (layer + 1) % settings.count("sliding_window_pattern", 1024) != 0;
   return static_cast<double>(layer) >= settings.value("max_window_layers", 0.0);
 }
@@ -185,14 +148,15 @@ std::vector<float> alibi_slopes(size_t heads, float scale) {
 void read_arithmetic(const Settings& settings, ModelConfig& config) {
   const Architecture& architecture = *config.architecture;
   config.tied_head = settings.value("tie_word_embeddings", false);
+  for (const Role role : roles) config.biased[role] = settings.truthy(architecture.bias_settings[role]);
   config.neuron = read_neuron(settings, architecture);
   config.router_renormalizes = settings.value("norm_topk_prob", true);
   config.parallel_branches =
       settings.value("parallel_attn", false) || settings.value("new_decoder_architecture", false);
-  config.norms_after = !settings.value("do_layer_norm_before", true) && architecture.name == "opt";
+  config.norms_after = architecture.reads("do_layer_norm_before") && !settings.value("do_layer_norm_before", true);
   config.has_final_norm = !config.norms_after && !settings.value("_remove_final_layer_norm", false);
   config.norm_epsilon = settings.real("rms_norm_eps", 1e-6);
-  config.qkv_limit = architecture.qk_norm == QkNorm::all_heads ? settings.real_or_zero("clip_qkv") : 0;
+  config.qkv_limit = architecture.reads("clip_qkv") ? settings.real_or_zero("clip_qkv") : 0;
   config.logit_cap = settings.real_or_zero("final_logit_softcapping");
   if (architecture.scales_embedding) config.embedding_scale = std::sqrt(static_cast<float>(config.width));
   if (architecture.has_multipliers) {
@@ -207,40 +171,16 @@ void read_arithmetic(const Settings& settings, ModelConfig& config) {
   config.rope_adjacent = settings.value("gguf_permuted", false);
 }
 
-ModelConfig config_from(Json document, std::string_view origin) {
-  if (document.value("model_type", Json()) == "gemma3") {  // multimodal: the language model is all that runs
-    Json text = document.value("text_config", Json::object());
-    text["model_type"] = "gemma3_text";
-    if (document.contains("quantization_config")) text["quantization_config"] = document["quantization_config"];
-    document = std::move(text);
+ModelConfig config_from(const ResolvedConfig& resolved, std::string_view origin) {
+  ModelConfig config{.architecture = resolved.architecture};
+  const Settings settings(resolved.settings, origin);
+  if (settings.has("quantization_config")) {
+    config.scale_block = read_quantization(resolved.settings.at("quantization_config"), settings, *config.architecture);
   }
-  ModelConfig config{.architecture = &find_architecture({document, origin})};
-  for (const auto& [alias, key] : aliases) {
-    if (!document.value(alias, Json()).is_null()) document[key] = Json(document[alias]);
-  }
-  Json merged = Json::parse(config.architecture->defaults);
-  merged.update(document);
-  const Settings settings(merged, origin);
-  if (settings.has("quantization_config"))
-    config.scale_block = read_quantization(merged.at("quantization_config"), settings, *config.architecture);
-  refuse_unsupported(settings);
   read_sizes(settings, config);
   read_layers(settings, config);
   read_arithmetic(settings, config);
   return config;
-}
-
-void collect_end_of_text(const Json& document, EndOfText& end) {
-  if (document.contains("eos_token_id")) {
-    for (const Json& id : document.at("eos_token_id")) {  // a list, one id or null
-      const auto number = id.get<double>();               // some files write -1 for none
-      if (number >= 0 && number <= std::numeric_limits<Token>::max()) end.ids.push_back(static_cast<Token>(number));
-    }
-  }
-  if (document.contains("eos_token") && !document.at("eos_token").is_null()) {
-    const Json& token = document.at("eos_token");
-    end.texts.push_back((token.is_object() ? token.at("content") : token).get<std::string>());
-  }
 }
 
 }  // namespace
@@ -289,21 +229,10 @@ void ModelConfig::rope_angles(size_t position, size_t context, float* out) const
   for (size_t i = 0; i < ropes.size(); ++i) ropes[i].angles(position, context, out + i * 2 * rope_pairs());
 }
 
-ModelConfig parse_config(std::string_view json, std::string_view origin) {
-  return read_json(json, origin, Settings::damaged_fix,
-                   [&](Json document) { return config_from(std::move(document), origin); });
-}
-
-EndOfText parse_end_of_text(const Documents& documents, std::string_view origin) {
-  EndOfText end;
-  for (const char* name :
-       {"config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"}) {
-    const auto found = documents.find(name);
-    if (found == documents.end()) continue;
-    read_json(found->second, fmt::format("{}/{}", origin, name), Settings::damaged_fix,
-              [&](const Json& document) { collect_end_of_text(document, end); });
-  }
-  return end;
+ModelConfig parse_config(std::string_view json, std::string_view origin, KeyScope scope) {
+  return read_json(json, origin, Settings::damaged_fix, [&](Json document) {
+    return config_from(resolve_config(std::move(document), origin, scope), origin);
+  });
 }
 
 }  // namespace hotrow

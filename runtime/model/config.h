@@ -34,6 +34,7 @@ struct LayerShape {
   size_t rope = 0;
   float attention_scale = 1;
 
+  bool operator==(const LayerShape&) const = default;
   bool routes(Role role) const { return has_router && role >= Role::gate_up; }
   size_t inputs(Role role) const {
     return role == Role::attention_out ? queries : role == Role::down ? neurons : width;
@@ -61,6 +62,7 @@ struct ModelConfig {
   std::vector<LayerShape> shapes;  // [layers]
   LayerShape largest;              // of each size, for buffers
   bool tied_head = false;
+  PerRole<bool> biased{};  // whether config.json gives each product a bias. A GGUF file says so only by its tensors
   std::array<size_t, 2> scale_block{};  // the outputs and inputs that share a scale in an 8-bit checkpoint, if it says
 
   NeuronRule neuron;
@@ -80,6 +82,7 @@ struct ModelConfig {
   bool rope_adjacent = false;       // turns neighbours, not element i with i + pairs
   std::vector<float> alibi_slopes;  // [heads] what a score loses for each position of distance; or empty
 
+  bool operator==(const ModelConfig&) const = default;
   bool has_router() const { return largest.has_router; }
   size_t size(Vector vector, size_t layer) const;  // 0 if the layer has none
   size_t layer_weights() const;                    // in the matrices of all layers
@@ -95,14 +98,13 @@ struct ModelConfig {
   void rope_angles(size_t position, size_t context, float* out) const;
 };
 
-// Reads a config.json. `origin` names it in errors.
-ModelConfig parse_config(std::string_view json, std::string_view origin);
-
-// What the documents say ends an answer. They often disagree, so this is the union.
-struct EndOfText {
-  std::vector<Token> ids;
-  std::vector<std::string> texts;  // tokens named by their text
+// Which keys of a config.json count.
+enum class KeyScope {
+  own,  // those of its architecture, as in transformers
+  all,  // those of any architecture: for a config that is derived from a GGUF file, or that a pack was made for so
 };
-EndOfText parse_end_of_text(const Documents& documents, std::string_view origin);
+
+// Reads a config.json. `origin` names it in errors.
+ModelConfig parse_config(std::string_view json, std::string_view origin, KeyScope scope = KeyScope::own);
 
 }  // namespace hotrow

@@ -17,8 +17,9 @@ std::string_view require_document(const Model& model, std::string_view name) {
 
 }  // namespace
 
-ModelConfig read_config(const Model& model) {
-  return parse_config(require_document(model, "config.json"), (model.path / "config.json").native());
+ModelConfig read_config(const Model& model, KeyScope scope) {
+  return parse_config(require_document(model, "config.json"), (model.path / "config.json").native(),
+                      model.documents.contains(gguf_document) ? KeyScope::all : scope);
 }
 
 Tokenizer read_tokenizer(const Model& model, Reporter& reporter) {

@@ -81,6 +81,7 @@ Rope read_rope(const Settings& settings, const Settings& scaling, double default
                     "use a model with default, linear, llama3, yarn or longrope RoPE");
   }
   if (scaling.has("gguf_divisors")) rope.frequencies = divided(scaling, "gguf_divisors", rope.frequencies);
+  rope.gain *= settings.real("gguf_rope_gain", 1);
   return rope;
 }
 

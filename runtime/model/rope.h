@@ -17,6 +17,8 @@ struct Rope {
   size_t short_context = SIZE_MAX;
   float gain = 1;  // on the cosines and sines
 
+  bool operator==(const Rope&) const = default;
+
   // Writes the cosines, then the sines.
   void angles(size_t position, size_t context, float* out) const;
 };

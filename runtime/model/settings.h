@@ -24,6 +24,9 @@ class Settings {
     return has(key) ? object_.at(key).get<T>() : fallback;
   }
 
+  // As Python takes it: files write 0 and 1 too.
+  bool truthy(const char* key) const { return has(key) && object_.at(key) != false && object_.at(key) != 0; }
+
   // With no fallback the key is required.
   double positive(const char* key, double fallback = 0) const {
     if (!has(key) && fallback == 0) refuse(fmt::format("{} is missing", key));

@@ -8,6 +8,7 @@
 
 #include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
+#include "runtime/text/end_spellings.h"
 #include "runtime/text/split_rules.h"
 #include "runtime/text/utf8.h"
 
@@ -21,14 +22,26 @@ constexpr std::string_view space_marker = "▁";
 // By GGUF's id.
 enum class Type : uint8_t { normal = 1, unknown, control, user_defined, unused, byte };
 
-// These end a turn, and are control tokens even where an old converter gave them another type.
-constexpr std::string_view turn_ends[] = {
-    "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<|im_end|>",
-    "<|end|>",       "<end_of_turn>",   "<|return|>", "<|call|>",   "<｜end▁of▁sentence｜>"};
+// For a file that names no split rule, or "default", as Ollama's do for most: by architecture, or else by a token.
+constexpr std::pair<std::string_view, std::string_view> usual_split_rules[] = {
+    {"gpt2", "gpt-2"},  {"opt", "gpt-2"},      {"falcon", "falcon"},  {"olmoe", "olmo"},    {"qwen2", "qwen2"},
+    {"qwen3", "qwen2"}, {"qwen3moe", "qwen2"}, {"gpt-oss", "gpt-4o"}, {"gptoss", "gpt-4o"}, {"mistral3", "tekken"}};
+constexpr std::pair<std::string_view, std::string_view> telling_tokens[] = {{"<|start_header_id|>", "llama-bpe"},
+                                                                            {"[TOOL_CALLS]", "tekken"}};
 
-bool is_turn_end(std::string_view spelling) {
-  return spelling.starts_with('<') &&
-         std::find(std::begin(turn_ends), std::end(turn_ends), spelling) != std::end(turn_ends);
+// What a file cannot say, or Ollama's do not, of the SentencePiece tokenizer that an architecture has.
+struct SentencePieceTraits {
+  std::string_view architecture;
+  bool space_prefix = true;          // unless the file says otherwise
+  bool markers_strip_right = false;  // chat markers swallow the line break after them
+};
+constexpr SentencePieceTraits sentencepiece_traits[] = {{.architecture = "gemma3", .space_prefix = false},
+                                                        {.architecture = "phi3", .markers_strip_right = true}};
+
+SentencePieceTraits traits_of(const GgufHeader& header) {
+  const auto found = std::ranges::find(sentencepiece_traits, header.text("general.architecture").value_or(""),
+                                       &SentencePieceTraits::architecture);
+  return found != std::end(sentencepiece_traits) ? *found : SentencePieceTraits();
 }
 
 // The vocabulary as the file lists it.
@@ -39,6 +52,7 @@ class TokenList {
   bool is_sentencepiece() const { return is_sentencepiece_; }
   Token size() const { return static_cast<Token>(spellings_.size()); }
   std::string_view spelling(Token id) const { return spellings_[id]; }
+  bool contains(std::string_view text) const { return std::ranges::find(spellings_, text) != spellings_.end(); }
   Type type(Token id) const { return types_[id]; }
   bool is_control(Token id) const { return type(id) == Type::control || type(id) == Type::unknown; }
   // One number for each token. All are `otherwise` if the key is absent.
@@ -64,6 +78,11 @@ TokenList::TokenList(const GgufHeader& header) : header_(header), spellings_(hea
   if (!is_sentencepiece_ && model != "gpt2") {
     header.refuse(fmt::format("the tokenizer \"{}\" is not supported", printable(*model)),
                   "use a model whose tokenizer.ggml.model is llama (SentencePiece) or gpt2 (byte-level BPE)");
+  }
+  // Ollama lists a token for images that Gemma's embedding may have no row for.
+  for (const GgufHeader::Tensor& tensor : header.tensors()) {
+    if (tensor.name != "token_embd.weight" || tensor.shape.size() != 2 || tensor.shape.front() == 0) continue;
+    spellings_.resize(std::min(spellings_.size(), tensor.shape.front()));
   }
   size_t bytes = 0;
   for (const std::string_view spelling : spellings_) bytes += spelling.size();
@@ -130,7 +149,8 @@ Pipeline read_sentencepiece(const GgufHeader& header, const TokenList& tokens) {
   Pipeline pipeline{.model = Bpe::by_score(read_vocabulary(tokens), std::move(scores), options)};
 
   // Normalizers see each stretch between added tokens, so each of those gets the space, as in llama.cpp.
-  const bool space_prefix = header.number("tokenizer.ggml.add_space_prefix") != 0;
+  const bool space_prefix =
+      header.number("tokenizer.ggml.add_space_prefix").value_or(traits_of(header).space_prefix) != 0;
   if (space_prefix) pipeline.normalizers.push_back(prepend_normalizer(" "));
   pipeline.normalizers.push_back(replace_normalizer(Pattern::literal(" "), std::string(space_marker)));
   pipeline.decoder = {.replacements = {{Pattern::literal(space_marker), " "}},
@@ -139,15 +159,21 @@ Pipeline read_sentencepiece(const GgufHeader& header, const TokenList& tokens) {
   return pipeline;
 }
 
-std::string_view usual_split_rule(std::string_view architecture) {
-  if (architecture == "gpt2" || architecture == "opt") return "gpt-2";
-  return architecture == "falcon" || architecture == "qwen2" ? architecture : "default";
+std::string_view usual_split_rule(const GgufHeader& header, const TokenList& tokens) {
+  for (const auto& [architecture, rule] : usual_split_rules) {
+    if (header.text("general.architecture") == architecture) return rule;
+  }
+  for (const auto& [spelling, rule] : telling_tokens) {
+    if (tokens.contains(spelling)) return rule;
+  }
+  return "default";
 }
 
-const SplitRule& read_split_rule(const GgufHeader& header, Reporter& reporter) {
+const SplitRule& read_split_rule(const GgufHeader& header, const TokenList& tokens, Reporter& reporter) {
   std::string_view name = header.text("tokenizer.ggml.pre").value_or("");
+  if (name == "default") name = usual_split_rule(header, tokens);
   if (name.empty()) {
-    name = usual_split_rule(header.text("general.architecture").value_or(""));
+    name = usual_split_rule(header, tokens);
     if (!header.is_powerinfer() || name == "default") {  // PowerInfer's converter never writes the key
       reporter.note(
           fmt::format("warning: {} has no tokenizer.ggml.pre, so words are split by the \"{}\" rule, which "
@@ -192,8 +218,7 @@ Pipeline read_byte_level(const GgufHeader& header, const TokenList& tokens, cons
 }
 
 std::vector<AddedToken> read_added_tokens(const GgufHeader& header, const TokenList& tokens) {
-  // GGUF loses the flags of added tokens. Phi-3's chat markers swallow the line break after them.
-  const bool is_phi3 = tokens.is_sentencepiece() && header.text("general.architecture") == "phi3";
+  const bool strips = tokens.is_sentencepiece() && traits_of(header).markers_strip_right;
   std::vector<AddedToken> added;
   for (Token id = 0; id < tokens.size(); ++id) {
     if (!tokens.is_control(id) && tokens.type(id) != Type::user_defined) continue;
@@ -201,7 +226,7 @@ std::vector<AddedToken> read_added_tokens(const GgufHeader& header, const TokenL
     added.push_back({.content = std::string(text),
                      .id = id,
                      .control = tokens.is_control(id),
-                     .strip_right = is_phi3 && text != "<unk>" && text != "<s>" && text != "<|endoftext|>"});
+                     .strip_right = strips && text != "<unk>" && text != "<s>" && text != "<|endoftext|>"});
   }
   return added;
 }
@@ -223,7 +248,7 @@ Pipeline read_pipeline(const GgufHeader& header, Reporter& reporter) {
     if (tokens.type(id) == Type::unused || valid_utf8_length(text) == text.size()) continue;
     header.refuse(fmt::format("token {} is not valid UTF-8", id), convert_again);
   }
-  const SplitRule* rule = tokens.is_sentencepiece() ? nullptr : &read_split_rule(header, reporter);
+  const SplitRule* rule = tokens.is_sentencepiece() ? nullptr : &read_split_rule(header, tokens, reporter);
   Pipeline pipeline = rule ? read_byte_level(header, tokens, *rule, reporter) : read_sentencepiece(header, tokens);
   pipeline.added_tokens = read_added_tokens(header, tokens);
   pipeline.prefix = read_marker(header, tokens, "bos", !rule || rule->adds_bos, default_bos(tokens));
@@ -240,22 +265,18 @@ Tokenizer gguf_tokenizer(const GgufHeader& header, Reporter& reporter) {
 std::vector<Token> gguf_end_tokens(const GgufHeader& header) {
   const TokenList tokens(header);
   std::set<Token> ends;
-  for (const char* name : {"eos", "eot", "eom"}) {
+  for (const char* name : {"eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep"}) {
     if (const auto id = tokens.marker(fmt::format("tokenizer.ggml.{}_token_id", name))) ends.insert(*id);
+  }
+  for (const double id : header.numbers("tokenizer.ggml.eos_token_ids")) {  // Ollama's
+    if (id >= 0 && id < tokens.size()) ends.insert(static_cast<Token>(id));
   }
   // Without the key, the default counts unless it is plain text: id 11 is Falcon's EOS, but GPT-2's comma.
   if (const auto id = tokens.marker("tokenizer.ggml.eos_token_id", default_eos(tokens))) {
     if (tokens.is_sentencepiece() || tokens.type(*id) != Type::normal) ends.insert(*id);
   }
-  bool has_return = false;
-  for (Token id = 0; id < tokens.size(); ++id) {
-    if (!tokens.is_control(id)) continue;  // in Gemma and Qwen, "</s>" is HTML
-    const std::string_view text = tokens.spelling(id);
-    if (is_turn_end(text) || text == "</s>" || text == "<eos>") ends.insert(id);
-    has_return |= text == "<|return|>";
-  }
-  // In gpt-oss it ends one message of several in a turn.
-  std::erase_if(ends, [&](Token id) { return has_return && tokens.spelling(id) == "<|end|>"; });
+  // In gpt-oss it ends one message of several in a turn, even if a key names it.
+  if (tokens.contains("<|return|>")) std::erase_if(ends, [&](Token id) { return tokens.spelling(id) == "<|end|>"; });
   return {ends.begin(), ends.end()};
 }
 

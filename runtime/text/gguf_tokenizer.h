@@ -10,7 +10,7 @@ namespace hotrow {
 // pad the vocabulary have no token, so its size() may be less than the length of the token list.
 Tokenizer gguf_tokenizer(const GgufHeader& header, Reporter& reporter);
 
-// The tokens that end a text or a turn, in ascending order.
+// The tokens that the keys name as the end of a text, a turn or a filled middle, in ascending order.
 std::vector<Token> gguf_end_tokens(const GgufHeader& header);
 
 }  // namespace hotrow

@@ -215,7 +215,7 @@ Sketch sketch_gguf_header(Model model, std::string_view activation) {
   add_gguf_tensors(header, blank_bytes(model, static_cast<size_t>(size)), tensors);
   std::erase_if(tensors, [](const auto& entry) { return entry.first.starts_with("rope_"); });  // zeros are invalid
   TensorStore store(std::move(tensors), model.path, "download the file again");
-  model.config = parse_config(gguf_config_json(header, store, activation), model.path.native());
+  model.config = parse_config(gguf_config_json(header, store, activation), model.path.native(), KeyScope::all);
   if (store.has("output")) model.config.tied_head = false;  // blank, it would pass for a copy of the embedding
   take_weights(store, header.is_powerinfer() ? SourceKind::powerinfer : SourceKind::gguf, "", model);
   const auto to_time = [model] {

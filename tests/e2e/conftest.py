@@ -8,9 +8,9 @@ from pydoc_data.topics import topics
 import pytest
 from cli import STANDIN, Hotrow
 from huggingface_hub import constants, try_to_load_from_cache
-from logits import LlamaCpp
-from tiny_models import save, save_model
-from variants import VARIANTS
+from logits import MAX_KL, LlamaCpp, first_tokens, hotrow_logits, mean_kl, transformers_logits
+from tiny_models import byte_tokenizer, save, save_model
+from variants import CONTEXT, VARIANTS
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -97,3 +97,19 @@ def texts(tmp_path_factory) -> dict[str, Path]:
     prose = tmp_path_factory.mktemp("texts") / "prose.txt"
     prose.write_text(" ".join(topics["execmodel"].split()), encoding="utf-8")
     return {"prose": prose, "code": Path(textwrap.__file__)}
+
+
+@pytest.fixture(scope="session")
+def ids(texts) -> list[int]:
+    return first_tokens(byte_tokenizer(), texts["prose"], CONTEXT)
+
+
+@pytest.fixture
+def assert_matches(hotrow, texts, ids):
+    def check(path, model, *flags):
+        expected = transformers_logits(model, ids)
+        for batch in [(), ("-b", 1)]:
+            actual, _ = hotrow_logits(hotrow, path, texts["prose"], CONTEXT, "--exact", *batch, *flags)
+            assert mean_kl(expected, actual) < MAX_KL
+
+    return check

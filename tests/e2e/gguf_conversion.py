@@ -12,6 +12,7 @@ from tokenizers import Tokenizer
 
 ARCHITECTURES = {
     "mistral": "llama",
+    "ministral": "llama",
     "mixtral": "llama",
     "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",

@@ -71,6 +71,11 @@ class Gguf:
     keys: dict
     tensors: dict[str, np.ndarray | Stored]
 
+    def with_keys(self, changes: dict) -> "Gguf":
+        """The keys are those under the architecture's name. None removes one."""
+        keys = self.keys | {"{arch}." + key: value for key, value in changes.items()}
+        return Gguf(self.architecture, {key: value for key, value in keys.items() if value is not None}, self.tensors)
+
     def with_types(self, types: Type | Callable[[str], Type]) -> "Gguf":
         """Gives matrices one type, or the type for their name. What llama.cpp keeps in F32 stays so."""
         random = np.random.default_rng(0)

@@ -12,26 +12,17 @@ from logits import MAX_KL, first_tokens, hotrow_logits, mean_kl, token_kl, trans
 from safetensors.torch import load_file, save_file
 from tiny_models import SHAPE, byte_tokenizer, edit_json, make_model, save
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, Gemma3Config, Gemma3ForConditionalGeneration, Mxfp4Config
-from variants import ARCHITECTURES, CONTEXT, IN_GGUF, VARIANTS
+from transformers import (
+    AutoModelForCausalLM,
+    Gemma3Config,
+    Gemma3ForConditionalGeneration,
+    Mistral3Config,
+    Mistral3ForConditionalGeneration,
+    Mxfp4Config,
+)
+from variants import ARCHITECTURES, CONTEXT, IN_GGUF, VARIANTS, use_old_rope_keys
 
 GPT2 = "openai-community/gpt2"
-
-
-@pytest.fixture(scope="module")
-def ids(texts) -> list[int]:
-    return first_tokens(byte_tokenizer(), texts["prose"], CONTEXT)
-
-
-@pytest.fixture
-def assert_matches(hotrow, texts, ids):
-    def check(path, model, *flags):
-        expected = transformers_logits(model, ids)
-        for batch in [(), ("-b", 1)]:
-            actual, _ = hotrow_logits(hotrow, path, texts["prose"], CONTEXT, "--exact", *batch, *flags)
-            assert mean_kl(expected, actual) < MAX_KL
-
-    return check
 
 
 def load(folder, **options):
@@ -100,22 +91,6 @@ def test_a_base_model_matches_without_its_prefix(assert_matches, tmp_path, name)
     assert_matches(tmp_path, model)
 
 
-def use_old_rope_keys(config):
-    rope = config.pop("rope_parameters")
-    if "full_attention" in rope:
-        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
-        rope = rope["full_attention"]
-    config["rope_theta"] = int(rope.pop("rope_theta"))
-    if "partial_rotary_factor" in rope:
-        config["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
-    if config["model_type"] == "phi3":
-        rope.pop("original_max_position_embeddings", None)
-    kind = rope.pop("rope_type")
-    spelling = {"llama3": "rope_type", "linear": "rope_type"}.get(kind, "type")
-    config["rope_scaling"] = None if kind == "default" else rope | {spelling: kind.replace("longrope", "su")}
-    config.pop("layer_types", None)
-
-
 @pytest.mark.parametrize("name", ["llama", "qwen2", "gemma3_text", "phi3", "phi3, long factors", "gpt_oss"])
 def test_the_rope_keys_of_transformers_4_match(assert_matches, tmp_path, name):
     model = VARIANTS[name].model()
@@ -143,6 +118,8 @@ def test_absent_settings_take_the_architecture_s_defaults(assert_matches, tmp_pa
     if model_type == "gemma3_text":  # published files leave out even the heads
         shape["num_hidden_layers"] = 6
         del shape["num_attention_heads"]
+    if model_type == "ministral":  # transformers fails without it
+        shape["head_dim"] = 4
     if model_type == "qwen3_moe":
         shape["moe_intermediate_size"] = 4
     model = make_model(model_type, shape=shape)
@@ -169,6 +146,16 @@ def test_gemma_matches_inside_its_multimodal_model(assert_matches, tmp_path, ori
     )
     model.model.language_model.load_state_dict(text.model.state_dict())
     assert_matches(save(model, tmp_path, save_original_format=original_names), model.eval())
+
+
+def test_mistral_matches_inside_its_multimodal_model(assert_matches, tmp_path):
+    text = VARIANTS["mistral"].model()
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = Mistral3Config(text_config=text.config, vision_config=vision, tie_word_embeddings=False)
+    model = Mistral3ForConditionalGeneration(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    assert_matches(save(model, tmp_path), model.eval())
 
 
 @pytest.fixture

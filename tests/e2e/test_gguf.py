@@ -11,7 +11,7 @@ from cli import BINARY, TIMEOUT
 from gguf import GGML_QUANT_SIZES
 from gguf_conversion import convert
 from gguf_files import BLOCK_TYPES, FLOAT_TYPES, Gguf, Stored, Type
-from logits import MAX_KL, first_tokens, hotrow_logits, mean_kl, token_kl, transformers_logits
+from logits import MAX_KL, hotrow_logits, mean_kl, token_kl, transformers_logits
 from tiny_models import byte_tokenizer, make_model
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
@@ -24,11 +24,6 @@ ROUNDING_KL = 0.005  # what int8 activations cost these small random models
 
 def by_name(value):
     return value.name if isinstance(value, Type) else None
-
-
-@pytest.fixture(scope="module")
-def ids(texts) -> list[int]:
-    return first_tokens(byte_tokenizer(), texts["prose"], CONTEXT)
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,7 @@
 
 import io
 import json
+import unicodedata
 from pathlib import Path
 
 import gguf
@@ -67,8 +68,25 @@ RULES = {
     "qwen2": [Qwen2Tokenizer().backend_tokenizer.pre_tokenizer],
     "gpt-4o": [cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"), BYTES],
     "tekken": [cased_words("", r"\p{N}"), BYTES],
+    "pixtral": [cased_words("", r"\p{N}"), BYTES],
+    "glm4": [LLAMA3, BYTES],
 }
 TEXT = random_text(5, 8_000, rare_share=0.05) + " thereThe thethe 1234567 a//\n/b"
+# Not pixtral, glm4 and glm5, whose rules llama.cpp has since corrected, nor mellum2, which it has since added.
+IN_LLAMA_CPP = """
+    gpt-2 phi-2 granite-docling gigachat a.x-4.0 mellum exaone4 jais trillion olmo mpt smollm refact starcoder command-r
+    codeshell exaone minerva-7b falcon llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 dbrx smaug-bpe
+    chatglm-bpe qwen2 deepseek-r1-qwen stablelm2 megrez kormo hunyuan solar-open grok-2 bailingmoe bailingmoe2 llada-moe
+    gpt-4o llama4 kanana2 minimax-m2 tekken deepseek-llm deepseek-coder deepseek-v3 hunyuan-dense joyai-llm default
+""".split()
+# Without what docs/tokenizers.md says that llama.cpp gets wrong: text to compose, marks, case beyond ASCII, U+3000.
+PLAIN_TEXT = "".join(
+    letter
+    for letter in unicodedata.normalize("NFC", random_text(6, 1500, rare_share=0) + " thereThe thethe 1234567").replace(
+        "\u3000", ""
+    )
+    if letter.isascii() or (unicodedata.category(letter)[0] != "M" and letter.lower() == letter.upper())
+)
 
 
 @pytest.fixture(scope="module")
@@ -95,8 +113,8 @@ def with_rule(unsplit: str, rule: str) -> Tokenizer:
     library.pre_tokenizer = pre_tokenizers.Sequence(RULES[rule])
     if rule in ("olmo", "qwen2"):
         library.normalizer = normalizers.NFC()
-    if rule in ("llama-bpe", "tekken"):
-        library.model.ignore_merges = True
+    library.model.ignore_merges = rule in ("llama-bpe", "tekken", "pixtral", "glm4")
+    if rule in ("llama-bpe", "tekken", "pixtral"):
         library.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return library
 
@@ -120,6 +138,32 @@ def test_an_absent_rule_follows_the_architecture(hotrow, tmp_path, unsplit, arch
     assert tokenize(hotrow, path, TEXT) == library.encode(TEXT).ids
     warned = "no tokenizer.ggml.pre" in hotrow("tokenize", "-m", path, "-p", "a").stderr
     assert warned == (magic == b"GGUF")
+
+
+def test_every_rule_matches_llama_cpp(hotrow, llama_cpp, tmp_path, unsplit):
+    library = Tokenizer.from_str(unsplit)
+    for rule in IN_LLAMA_CPP:
+        path = write_byte_level(tmp_path / "a.gguf", library, tokenizer_pre=rule, bos_token_id=0)
+        actual = tokenize(hotrow, path, PLAIN_TEXT)
+        options = ("-f", tmp_path / "text.txt", "--ids", "--no-escape", "--log-disable")
+        assert actual == json.loads(llama_cpp("tokenize", "-m", path, *options).splitlines()[-1]), rule
+
+
+@pytest.mark.parametrize(
+    ("architecture", "token", "rule"),
+    [
+        ("gptoss", "<|call|>", "gpt-4o"),
+        ("qwen3", "<think>", "qwen2"),
+        ("mistral3", "[INST]", "tekken"),
+        ("llama", "[TOOL_CALLS]", "tekken"),
+        ("llama", "<|start_header_id|>", "llama-bpe"),
+    ],
+)
+def test_ollama_s_default_rule_stands_for_the_model_s_own(hotrow, tmp_path, unsplit, architecture, token, rule):
+    library = with_rule(unsplit, rule)
+    library.add_special_tokens([token])
+    keys = {"architecture": architecture, "tokenizer_pre": "default", "bos_token_id": 0}
+    assert tokenize(hotrow, write_byte_level(tmp_path / "a.gguf", library, **keys), TEXT) == library.encode(TEXT).ids
 
 
 @pytest.mark.parametrize("space_prefix", [True, False])

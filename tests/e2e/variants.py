@@ -45,6 +45,23 @@ def rope(parameters: dict, **changes) -> dict:
     return {"rope_parameters": parameters | changes}
 
 
+def use_old_rope_keys(config: dict) -> None:
+    """Rewrites a config.json as transformers 4 wrote it."""
+    rope = config.pop("rope_parameters")
+    if "full_attention" in rope:
+        config["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
+        rope = rope["full_attention"]
+    config["rope_theta"] = int(rope.pop("rope_theta"))
+    if "partial_rotary_factor" in rope:
+        config["partial_rotary_factor"] = rope.pop("partial_rotary_factor")
+    if config["model_type"] == "phi3":
+        rope.pop("original_max_position_embeddings", None)
+    kind = rope.pop("rope_type")
+    spelling = {"llama3": "rope_type", "linear": "rope_type"}.get(kind, "type")
+    config["rope_scaling"] = None if kind == "default" else rope | {spelling: kind.replace("longrope", "su")}
+    config.pop("layer_types", None)
+
+
 @dataclass
 class Variant:
     model_type: str
@@ -66,6 +83,12 @@ VARIANTS = {
     ),
     "mistral": Variant("mistral", {"sliding_window": None, "rms_norm_eps": 0.01}, [{"rms_norm_eps": 1e-6}]),
     "mistral, window": Variant("mistral", {"sliding_window": 24}, [{"sliding_window": 25}], in_gguf=False),
+    "ministral": Variant(
+        "ministral",
+        {"head_dim": 12, "sliding_window": 24, "layer_types": ["full_attention", "sliding_attention"]},
+        [{"layer_types": None}],
+        in_gguf=False,
+    ),
     "qwen2": Variant("qwen2", rope(YARN), [rope(YARN, truncate=False), rope(YARN, attention_factor=1.0)]),
     "qwen2, window": Variant(
         "qwen2",

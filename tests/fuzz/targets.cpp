@@ -16,6 +16,7 @@
 #include "runtime/files/packed_file.h"
 #include "runtime/files/torch_tensor.h"
 #include "runtime/model/documents.h"
+#include "runtime/model/end_tokens.h"
 #include "runtime/text/gguf_tokenizer.h"
 #include "runtime/text/text_stream.h"
 #include "runtime/text/utf8.h"
@@ -169,7 +170,9 @@ void use_model(const Model& model) {
   require(2 * config.rope_pairs() <= config.head_size, "RoPE is longer than a head");
   std::vector<float> angles(config.angle_count());
   config.rope_angles(config.max_context - 1, config.max_context, angles.data());
-  parse_end_of_text(model.documents, "model");
+  static const Tokenizer tokenizer =
+      Tokenizer::from_vocabulary_files(R"({"a": 0, "<|endoftext|>": 1})", "", "", "model");
+  end_tokens(model, tokenizer);
 }
 
 // One file, or the two parts of a split one.

@@ -1,7 +1,11 @@
 #include "runtime/model/config.h"
 
 #include <doctest/doctest.h>
+#include <fmt/core.h>
 
+#include "runtime/files/gguf_keys.h"
+#include "runtime/model/end_tokens.h"
+#include "tests/support/gguf_vocabulary.h"
 #include "tests/support/helpers.h"
 
 namespace hotrow::test {
@@ -41,6 +45,14 @@ TEST_CASE("a config that cannot be run is refused with its name and the cause") 
       {R"("rope_scaling": {"rope_type": "dynamic"})", "\"dynamic\" is not supported"},
       {R"("rope_scaling": {"rope_type": "linear"})", "factor is missing"},
       {R"("quantization_config": {"quant_method": "awq"})", "quantised with awq"},
+      {R"("per_layer_config": {"1": {"rms_norm_eps": 1}})", "per_layer_config is"},
+      {R"("configuration_files": ["config.5.0.0.json"])", "configuration_files is"},
+      {R"("transformers_weights": "other.safetensors")", "transformers_weights is"},
+      {R"("partial_rotary_factor": 0.5, "rope_scaling": {"type": "linear", "factor": 2})", "partial_rotary_factor is"},
+      {R"("rope_parameters": {"full_attention": {}, "sliding_attention": {"rope_theta": 5}})", "rope_parameters is"},
+      {R"("model_type": "gemma3_text", "rope_parameters": {"rope_theta": 5})", "rope_parameters is"},
+      {R"("model_type": "qwen3", "layer_types": ["full_attention", "chunked_attention"])", "chunked_attention"},
+      {R"("model_type": "mistral3", "text_config": {"model_type": "ministral3"})", "\"ministral3\" is not supported"},
       {R"("hidden_size": null)", "hidden_size is missing"},
       {R"("hidden_size": "32")", "hidden_size must be a positive number"},
       {R"("hidden_size": 65536)", "up to 65535"},
@@ -57,14 +69,33 @@ TEST_CASE("a config that cannot be run is refused with its name and the cause") 
   }
 }
 
-TEST_CASE("the end of text is the union of what the documents say") {
-  const EndOfText end = parse_end_of_text({{"config.json", R"({"eos_token_id": 1})"},
-                                           {"generation_config.json", R"({"eos_token_id": [2, 3]})"},
-                                           {"tokenizer_config.json", R"({"eos_token": "a", "eos_token_id": null})"},
-                                           {"special_tokens_map.json", R"({"eos_token": {"content": "b"}})"}},
-                                          "model");
-  CHECK(end.ids == std::vector<Token>{1, 2, 3});
-  CHECK(end.texts == std::vector<std::string>{"a", "b"});
+double window_of(const std::string& architecture, const std::map<std::string, float>& keys) {
+  GgufVocabulary file("llama", {{"a"}});
+  file.set("general.architecture", architecture);
+  for (const auto& [key, value] : keys) file.set(fmt::format("{}.{}", architecture, key), value);
+  return GgufKeys(file.header()).number("attention.sliding_window");
+}
+
+TEST_CASE("a published model gets the window that its GGUF files leave out") {
+  std::map<std::string, float> mistral = {
+      {"block_count", 32}, {"feed_forward_length", 14336}, {"attention.head_count_kv", 8}, {"context_length", 32768}};
+  CHECK(window_of("llama", mistral) == 4096);
+  mistral["rope.freq_base"] = 1e6;  // v0.2 and later
+  CHECK(window_of("llama", mistral) == 0);
+  CHECK(window_of("phi3", {{"block_count", 32}, {"context_length", 4096}}) == 2047);
+  CHECK(window_of("phi3", {{"block_count", 32}, {"context_length", 4096}, {"attention.sliding_window", 0}}) == 0);
+  CHECK(window_of("phi3", {{"block_count", 40}, {"context_length", 16384}}) == 0);  // Phi-4
+}
+
+TEST_CASE("end tokens are the union of what the documents say") {
+  const Tokenizer tokenizer = Tokenizer::from_vocabulary_files(
+      R"({"a": 5, "b": 6, "c": 7, "d": 8, "e": 9, "<|endoftext|>": 10})", "", "", "model");
+  const Model model{
+      .documents = {{"config.json", R"({"eos_token_id": 1, "text_config": {"eos_token_id": 4}})"},
+                    {"generation_config.json", R"({"eos_token_id": [2, 3, -1], "stop_strings": ["c"]})"},
+                    {"tokenizer_config.json", R"({"eos_token": "a", "eos_token_id": null, "eot_token": "d"})"},
+                    {"special_tokens_map.json", R"({"eos_token": {"content": "b"}})"}}};
+  CHECK(end_tokens(model, tokenizer) == std::vector<Token>{1, 2, 3, 4, 5, 6, 7, 8, 10});
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include "runtime/text/gguf_tokenizer.h"
 #include "runtime/text/text_stream.h"
 #include "runtime/text/token_count_bound.h"
+#include "tests/support/gguf_vocabulary.h"
 #include "tests/support/helpers.h"
 
 namespace hotrow::test {
@@ -48,76 +49,6 @@ std::string stream_all(const Tokenizer& tokenizer, const Tokens& tokens, bool at
   for (const Token token : tokens) text += stream.push(token);
   return text + stream.finish();
 }
-
-struct GgufToken {
-  std::string spelling;
-  float type = 1;  // 3 is control, 4 user-defined, 5 unused
-  float score = 0;
-};
-
-// A GGUF file with only a vocabulary. Its numbers are all f32, which the parser takes for any.
-class GgufVocabulary {
- public:
-  GgufVocabulary(std::string_view model, const std::vector<GgufToken>& tokens) {
-    set("tokenizer.ggml.model", model);
-    start_list("tokenizer.ggml.tokens", string_type, tokens.size());
-    for (const GgufToken& token : tokens) put_text(token.spelling);
-    start_list("tokenizer.ggml.token_type", float_type, tokens.size());
-    for (const GgufToken& token : tokens) put(token.type);
-    start_list("tokenizer.ggml.scores", float_type, tokens.size());
-    for (const GgufToken& token : tokens) put(token.score);
-  }
-
-  GgufVocabulary& set(std::string_view key, std::string_view text) {
-    start_key(key, string_type);
-    put_text(text);
-    return *this;
-  }
-
-  GgufVocabulary& set(std::string_view key, float number) {
-    start_key(key, float_type);
-    put(number);
-    return *this;
-  }
-
-  GgufVocabulary& set_merges(const std::vector<std::string>& merges) {
-    start_list("tokenizer.ggml.merges", string_type, merges.size());
-    for (const std::string& merge : merges) put_text(merge);
-    return *this;
-  }
-
-  Tokenizer tokenizer(Reporter&& reporter = {}) const { return gguf_tokenizer(header(), reporter); }
-  Tokens end_tokens() const { return gguf_end_tokens(header()); }
-
- private:
-  static constexpr uint32_t float_type = 6, string_type = 8, list_type = 9;
-
-  GgufHeader header() const { return {bytes_of(content_), "tiny.gguf"}; }
-
-  template <class T>
-  void put(T value) {
-    content_.append(reinterpret_cast<const char*>(&value), sizeof value);
-  }
-
-  void put_text(std::string_view text) {
-    put<uint64_t>(text.size());
-    content_ += text;
-  }
-
-  void start_key(std::string_view key, uint32_t type) {
-    ++content_[16];  // the low byte of the key count
-    put_text(key);
-    put(type);
-  }
-
-  void start_list(std::string_view key, uint32_t type, uint64_t count) {
-    start_key(key, list_type);
-    put(type);
-    put(count);
-  }
-
-  std::string content_ = "GGUF\3" + std::string(19, '\0');
-};
 
 GgufVocabulary gguf_sentencepiece(const std::vector<GgufToken>& from_id_4) {
   std::vector<GgufToken> tokens = {{"<unk>", 2}, {"<s>", 3}, {"</s>", 3}, {"▁"}};

@@ -107,6 +107,8 @@ Json config_of(const TinyShape& shape) {
                  {"vocab_size", shape.vocabulary},
                  {"max_position_embeddings", shape.max_context},
                  {"tie_word_embeddings", shape.tied_head},
+                 {"attention_bias", shape.biases},
+                 {"mlp_bias", shape.biases},
                  {"hidden_act", shape.activation}};
   if (shape.experts == 0) return config;
   config.update({{"model_type", "granitemoe"},
