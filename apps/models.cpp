@@ -1,14 +1,13 @@
 #include <fmt/format.h>
-#include <strings.h>
 
 #include <algorithm>
 
 #include "apps/commands.h"
 #include "runtime/base/error.h"
+#include "runtime/base/memo.h"
 #include "runtime/base/ordered_json.h"
 #include "runtime/base/units.h"
-#include "scheduler/pack_cache.h"
-#include "scheduler/pack_inventory.h"
+#include "scheduler/pack_by_name.h"
 
 namespace hotrow::app {
 namespace {
@@ -17,17 +16,6 @@ using State = CacheEntry::State;
 
 const char* state_name(State state) {
   return state == State::ready ? "ready" : state == State::packing ? "packing" : "unfinished";
-}
-
-// `name` is a file's, or a model's as -m takes it.
-bool is_named(const CacheEntry& entry, std::string name) {
-  while (name.ends_with('/')) name.pop_back();
-  const Path path = name;
-  if (path.extension() == ".hotrow" || path.extension() == ".work" || path.extension() == ".tmp") {
-    return weakly_canonical(path.has_parent_path() ? path : pack_cache_folder() / path) == weakly_canonical(entry.path);
-  }
-  const Path model = path.extension() == ".gguf" ? path.stem() : path.filename();
-  return strcasecmp(model.c_str(), entry.model.c_str()) == 0;
 }
 
 void print_entries(const std::vector<CacheEntry>& entries, bool json, bool removed) {
@@ -56,7 +44,7 @@ void models_command(Flags& flags, Arguments arguments, TerminalReporter& reporte
   const bool removes = name || clean;
   const auto named = [&](const CacheEntry& entry) { return name && is_named(entry, *name); };
   if (name && std::none_of(entries.begin(), entries.end(), named)) {
-    throw Error(fmt::format("{} has no pack of \"{}\"", pack_cache_folder().string(), *name),
+    throw Error(fmt::format("{} has no pack of \"{}\"", own_cache_folder().string(), *name),
                 "give a name that `hotrow models` lists");
   }
   if (removes) {
@@ -72,7 +60,7 @@ void models_command(Flags& flags, Arguments arguments, TerminalReporter& reporte
   uint64_t bytes = 0;
   for (const CacheEntry& entry : entries) bytes += entry.bytes;
   reporter.note(
-      fmt::format("{} {} {}", format_bytes(bytes), removes ? "freed in" : "of packs in", pack_cache_folder().string()));
+      fmt::format("{} {} {}", format_bytes(bytes), removes ? "freed in" : "of packs in", own_cache_folder().string()));
 }
 
 }  // namespace hotrow::app

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 
 #include "scheduler/packing/packer.h"
@@ -14,7 +15,8 @@ struct ModelRequest {
   std::string activation;  // for a GGUF file, in place of its architecture's
   bool must_pack = false;  // a GGUF file too, which otherwise runs as it is unless `pack` has a target
   PackOptions pack;
-  Path pack_target;  // where to pack; empty for the cache
+  Path pack_target;               // where to pack; empty for the cache
+  std::function<bool()> confirm;  // asks whether to start the long work just announced; if empty, it starts
 };
 
 }  // namespace hotrow

@@ -6,9 +6,13 @@
 
 namespace hotrow {
 
-// Downloads and packs as needed. `check` sees the config before any such long step, and may throw.
+// Downloads and packs as needed; a ready pack needs no source. `check` sees the config before any such long step, and
+// may throw.
 Model open_model(cpu::Team& team, const ModelRequest& request, FunctionRef<void(const ModelConfig&)> check,
                  Reporter& reporter);
+
+// Whether the source weights are on this machine.
+bool has_source(const ModelRequest& request, Reporter& reporter);
 
 // Neither needs weights.
 Path locate_without_weights(const ModelRequest& request, Reporter& reporter);

@@ -8,6 +8,7 @@
 #include "predictor/neuron_counter.h"
 #include "runtime/base/error.h"
 #include "runtime/base/hash.h"
+#include "runtime/base/memo.h"
 #include "runtime/files/torch_tensor.h"
 #include "runtime/text/builtin_text.h"
 #include "scheduler/pack_cache.h"
@@ -81,8 +82,7 @@ void find_neuron_frequencies(cpu::Team& team, Model& model, const Tokenizer& tok
   }
   const uint64_t key =
       hash_bytes(std::as_bytes(std::span(&first->threshold, 1)), source_fingerprint(team, model, reporter));
-  const Path path = pack_cache_folder() / "neurons" / fmt::format("{:016x}", key);
-  make_directories(path.parent_path());
+  const Path path = own_cache_folder() / "neurons" / fmt::format("{:016x}", key);
   if (exists(path) && !recount) {
     try {
       read_counted(path, model);
@@ -93,6 +93,7 @@ void find_neuron_frequencies(cpu::Team& team, Model& model, const Tokenizer& tok
   }
   reporter.note(fmt::format("{} has no activation folder beside it: counting its neurons on built-in text, once",
                             model.path.string()));
+  make_directories(path.parent_path());
   count_neurons(team, model, tokenizer, path, reporter);
   read_counted(path, model);
 }

@@ -1,10 +1,10 @@
 #include "scheduler/pack_cache.h"
 
 #include <fmt/core.h>
-#include <sys/stat.h>
 
 #include "runtime/base/error.h"
 #include "runtime/base/hash.h"
+#include "runtime/base/memo.h"
 #include "runtime/base/units.h"
 #include "runtime/files/packed_file.h"
 
@@ -17,16 +17,9 @@ struct Stamp {
   uint64_t fingerprint = 0;
 };
 
-// The change time is included because a copy can keep a file's size and modification time.
 uint64_t hash_of_status(const Model& source) {
   std::string description;
-  for (const auto& file : source.files) {
-    struct stat status {};
-    if (stat(file->path().c_str(), &status) != 0) throw_file_error("read", file->path(), errno);
-    description +=
-        fmt::format("{} {} {} {}.{} {}.{}\n", file->path().filename().string(), status.st_size, status.st_ino,
-                    status.st_mtim.tv_sec, status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
-  }
+  for (const auto& file : source.files) description += describe_status(file->path());
   return hash_bytes(bytes_of(description));
 }
 
@@ -46,11 +39,27 @@ uint64_t hash_of_content(cpu::Team& team, const Model& source) {
   return fingerprint;
 }
 
-// A file in the cache that stands for `path`.
-Path cache_file_for(const Path& path, std::string_view kind) {
-  const Path folder = pack_cache_folder() / kind;
-  make_directories(folder);
-  return folder / fmt::format("{:016x}", hash_bytes(bytes_of(weakly_canonical(absolute(path)).native())));
+// What canonical() gave while `given` still existed, also if it is a link whose target has been deleted.
+Path former_canonical(const Path& given) {
+  constexpr int link_limit = 40;
+  Path path = absolute(given);
+  for (int links = 0; links < link_limit; ++links) {
+    path = weakly_canonical(path);
+    if (!path.has_filename()) path = path.parent_path();
+    if (!is_symlink(path)) break;
+    path = path.parent_path() / read_symlink(path);
+  }
+  return path;
+}
+
+Memo stamp_memo(const Path& source) { return {"sources", former_canonical(source)}; }
+
+std::optional<Stamp> read_stamp(const Path& source) {
+  const std::string content = stamp_memo(source).read();
+  if (content.size() != sizeof(Stamp)) return std::nullopt;
+  Stamp stamp;
+  std::memcpy(&stamp, content.data(), sizeof stamp);
+  return stamp;
 }
 
 Container verified(const Path& path, size_t threads, bool keep_pages) {
@@ -59,61 +68,92 @@ Container verified(const Path& path, size_t threads, bool keep_pages) {
   return container;
 }
 
-}  // namespace
-
-Path pack_cache_folder() { return user_cache_folder() / "hotrow"; }
-
-Path pack_lock_path(const Path& pack) { return cache_file_for(pack, "locks"); }
-
-uint64_t source_fingerprint(cpu::Team& team, const Model& source, Reporter& reporter) {
-  const Path path = cache_file_for(source.path, "sources");
-  Stamp known;
-  const bool seen = exists(path) && file_size(path) == sizeof known;
-  if (seen) std::memcpy(&known, read_file(path, sizeof known).data(), sizeof known);
-  const uint64_t status = hash_of_status(source);
-  if (seen && known.status == status) return known.fingerprint;
-
-  const Stamp stamp{status, hash_of_content(team, source)};
-  if (seen && known.fingerprint != stamp.fingerprint) {
-    reporter.note(fmt::format("{} has changed; packs of its earlier content (*-{:016x}-* in {}) can be deleted",
-                              source.path.string(), known.fingerprint, pack_cache_folder().string()));
-  }
-  write_file_atomically(path, std::as_bytes(std::span(&stamp, 1)));
-  return stamp.fingerprint;
-}
-
-Container cached_pack(cpu::Team& team, const Model& source, const ModelRequest& request, Reporter& reporter) {
-  const PackOptions& options = request.pack;
-  const uint64_t fingerprint = source_fingerprint(team, source, reporter);
-  std::string settings = options.bits ? fmt::format("-bits{}", *options.bits) : "";
-  if (options.max_kl || !options.bits) settings += fmt::format("-kl{}", options.max_kl.value_or(default_max_kl));
-  if (!request.activation.empty()) settings += "-" + request.activation;
-  const Path path = pack_cache_folder() / fmt::format("{:.40}-{:016x}{}.hotrow", source.name, fingerprint, settings);
-
-  const FileLock lock(pack_lock_path(path), reporter);
-  if (exists(path)) {
-    try {
-      Container pack = verified(path, team.threads(), request.keep_pages);
-      require_packed_for(pack, source);
-      return pack;
-    } catch (const Error& error) {
-      reporter.note(fmt::format("{}; packing again", error.what()));
-    }
-  }
-  pack_model(team, source, fingerprint, options, path, reporter);
-  return verified(path, team.threads(), request.keep_pages);
-}
-
-Container pack_to(cpu::Team& team, const Model& source, const ModelRequest& request, Reporter& reporter) {
-  const Path& target = request.pack_target;
+void require_own_target(const Path& target, const Model& source) {
   if (is_directory(target)) throw_file_error("write", target, EISDIR);
   for (const auto& file : source.files) {
     if (!exists(target) || !equivalent(target, file->path())) continue;
     throw Error(fmt::format("{} is one of the model's own files", target.string()),
                 "give -o a new name ending in .hotrow");
   }
+}
+
+// A pack is a copy of the weights, so it is closed to whoever cannot read them.
+void restrict_like_source(const Path& pack, const Model& source) {
+  using std::filesystem::perms;
+  perms allowed = status(pack).permissions();
+  for (const auto& file : source.files) allowed &= status(file->path()).permissions() | perms::owner_all;
+  std::error_code unsupported;  // FAT and the like have no permissions
+  permissions(pack, allowed, unsupported);
+}
+
+}  // namespace
+
+Path pack_lock_path(const Path& pack) { return cache_file_for("locks", weakly_canonical(absolute(pack)).native()); }
+
+std::string pack_name_start(std::string_view model_name) { return fmt::format("{:.40}", model_name); }
+
+std::string pack_name_ending(uint64_t fingerprint, const ModelRequest& request) {
+  const PackOptions& options = request.pack;
+  std::string settings = options.bits ? fmt::format("-bits{}", *options.bits) : "";
+  if (options.max_kl || !options.bits) settings += fmt::format("-kl{}", options.max_kl.value_or(default_max_kl));
+  if (!request.activation.empty()) settings += "-" + request.activation;
+  return fmt::format("-{:016x}{}.hotrow", fingerprint, settings);
+}
+
+Path cached_pack_path(const Model& source, uint64_t fingerprint, const ModelRequest& request) {
+  return own_cache_folder() / (pack_name_start(source.name) + pack_name_ending(fingerprint, request));
+}
+
+uint64_t source_fingerprint(cpu::Team& team, const Model& source, Reporter& reporter) {
+  const std::optional<Stamp> known = read_stamp(source.path);
+  const uint64_t status = hash_of_status(source);
+  if (known && known->status == status) return known->fingerprint;
+
+  const Stamp stamp{status, hash_of_content(team, source)};
+  if (known && known->fingerprint != stamp.fingerprint) {
+    stamp_memo(source.path).erase();  // which works on a full disk too
+    reporter.note(fmt::format("{} has changed; packs of its earlier content (*-{:016x}-* in {}) can be deleted",
+                              source.path.string(), known->fingerprint, own_cache_folder().string()));
+  }
+  stamp_memo(source.path).write(text_of(std::as_bytes(std::span(&stamp, 1))));
+  return stamp.fingerprint;
+}
+
+std::optional<uint64_t> last_fingerprint(const Path& path) {
+  const std::optional<Stamp> stamp = read_stamp(path);
+  return stamp ? std::optional(stamp->fingerprint) : std::nullopt;
+}
+
+void refresh_fingerprint(cpu::Team& team, const Model& source, Reporter& reporter) {
+  if (read_stamp(source.path)) source_fingerprint(team, source, reporter);
+}
+
+std::optional<Container> open_ready_pack(const Path& path, const Model* source, const ModelRequest& request,
+                                         size_t threads, Reporter& reporter) {
+  if (!exists(path)) return std::nullopt;
+  try {
+    Container pack = verified(path, threads, request.keep_pages);
+    require_packed_for(pack, source != nullptr ? *source : open_packed_documents(pack));
+    return pack;
+  } catch (const Error& error) {
+    reporter.note(fmt::format("{}; packing again", error.what()));
+    return std::nullopt;
+  }
+}
+
+Container make_pack(cpu::Team& team, const Model& source, uint64_t fingerprint, const ModelRequest& request,
+                    Reporter& reporter) {
+  const bool into_cache = request.pack_target.empty();
+  const Path target = into_cache ? cached_pack_path(source, fingerprint, request) : request.pack_target;
+  require_own_target(target, source);
+  make_directories(pack_lock_path(target).parent_path());
   const FileLock lock(pack_lock_path(target), reporter);
-  pack_model(team, source, source_fingerprint(team, source, reporter), request.pack, target, reporter);
+  if (into_cache) {
+    Reporter silent;
+    if (auto pack = open_ready_pack(target, &source, request, team.threads(), silent)) return std::move(*pack);
+  }
+  pack_model(team, source, fingerprint, request.pack, target, reporter);
+  restrict_like_source(target, source);
   return verified(target, team.threads(), request.keep_pages);
 }
 

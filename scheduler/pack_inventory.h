@@ -15,12 +15,17 @@ struct CacheEntry {
   std::string model;
   uint64_t bytes = 0;
   State state = State::ready;
+
+  // `name` is a file's, or a model's as -m takes it.
+  bool has_name(std::string name) const;
 };
 
 // Sorted by name.
 std::vector<CacheEntry> list_pack_cache();
+// Takes no lock. A cache that cannot be read has none.
+std::vector<CacheEntry> list_ready_packs();
 
-// An Error if another process is making or checking that pack. One that has already loaded it goes on running.
+// An Error if another process is making that pack. One that has already loaded it goes on running.
 void remove_from_pack_cache(const CacheEntry& entry);
 
 }  // namespace hotrow

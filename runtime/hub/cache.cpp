@@ -7,6 +7,7 @@
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
 #include "runtime/hub/checksum.h"
+#include "runtime/hub/damage.h"
 
 namespace hotrow::hub {
 namespace {
@@ -91,23 +92,43 @@ void Snapshot::record_as(const std::string& revision) const {
   write_file_atomically(ref, bytes_of(commit_));
 }
 
+FileLock Snapshot::lock(const RemoteFile& file, Reporter& reporter) const {
+  make_directories(lock_folder_);
+  return {lock_folder_ / (file.checksum + ".lock"), reporter};
+}
+
+void Snapshot::discard_if_damaged(const RemoteFile& file, Reporter& reporter) const {
+  if (!has(file.name) && !size_of(blob(file))) return;
+  const FileLock held = lock(file, reporter);
+  for (const Path& path : {blob(file), folder() / file.name}) {
+    if (!is_damaged(path, reporter)) continue;
+    reporter.note(fmt::format("the cached {} does not match its checksum, and is downloaded again", file.name));
+    remove_file(path);
+  }
+}
+
+void Snapshot::fill_blob(const RemoteFile& file, const std::function<void(const File&)>& complete) const {
+  File partial(partial_blob(file), O_WRONLY | O_CREAT);
+  if (partial.size() > file.size) partial.resize(0);
+  const bool resumes = partial.size() > 0;
+  complete(partial);
+  if (matches_checksum(partial.path(), file.checksum)) {
+    partial.publish_as(blob(file));
+    return record_sound(blob(file));
+  }
+  remove_file(partial.path());
+  if (resumes) return fill_blob(file, complete);  // what an earlier run left may be to blame
+  throw Error(fmt::format("the download of {} does not match its checksum, and was deleted", file.name),
+              "run the command again; if it recurs, check HF_ENDPOINT, any proxy and the disk");
+}
+
 void Snapshot::add(const RemoteFile& file, const std::function<void(const File&)>& complete, Reporter& reporter) const {
   const Path link = folder() / file.name;
-  for (const Path& needed : {lock_folder_, blob(file).parent_path(), link.parent_path()}) make_directories(needed);
-  const FileLock lock(lock_folder_ / (file.checksum + ".lock"), reporter);
+  for (const Path& needed : {blob(file).parent_path(), link.parent_path()}) make_directories(needed);
+  const FileLock held = lock(file, reporter);
   if (has_whole(file)) return;  // the lock's last holder added it
   remove_file(link);
-  if (!has_content(file)) {
-    File partial(partial_blob(file), O_WRONLY | O_CREAT);
-    if (partial.size() > file.size) partial.resize(0);
-    complete(partial);
-    if (!matches_checksum(partial.path(), file.checksum)) {
-      remove_file(partial.path());
-      throw Error(fmt::format("the download of {} does not match its checksum, and was deleted", file.name),
-                  "run the command again; if it recurs, check HF_ENDPOINT, any proxy and the disk");
-    }
-    partial.publish_as(blob(file));
-  }
+  if (!has_content(file)) fill_blob(file, complete);
   const Path target = blob(file).lexically_relative(link.parent_path());
   if (symlink(target.c_str(), link.c_str()) != 0) {
     if (errno != EPERM) throw_file_error("create", link, errno);

@@ -35,11 +35,15 @@ class Snapshot {
   void record_listing(const Listing& listing) const;
   void record_absent(const std::string& name) const;
   void record_as(const std::string& revision) const;
+  // Removes the cached content of `file` if it no longer has its checksum.
+  void discard_if_damaged(const RemoteFile& file, Reporter& reporter) const;
   // Links `file` into the snapshot. If its content is not cached yet, `complete` must first append the rest of it to
-  // what earlier runs left. Content with the wrong checksum is deleted, and is an Error.
+  // what earlier runs left. Content with the wrong checksum is deleted; if it was all new, that is an Error.
   void add(const RemoteFile& file, const std::function<void(const File& partial)>& complete, Reporter& reporter) const;
 
  private:
+  FileLock lock(const RemoteFile& file, Reporter& reporter) const;
+  void fill_blob(const RemoteFile& file, const std::function<void(const File&)>& complete) const;
   Path blob(const RemoteFile& file) const { return model_folder_ / "blobs" / file.checksum; }
   Path partial_blob(const RemoteFile& file) const { return blob(file) += ".incomplete"; }
   Path listing_path() const { return model_folder_ / ".hotrow" / (commit_ + ".json"); }

@@ -16,6 +16,7 @@ namespace hotrow::hub {
 namespace {
 
 constexpr size_t reply_limit = 16 * MiB;
+constexpr uint64_t range_limit = 1 * GiB;  // the Hub's storage refuses to send a very large file in one reply
 constexpr int page_limit = 100;
 constexpr int retry_limit = 5;
 constexpr double first_pause_seconds = 0.5;
@@ -74,10 +75,7 @@ uint64_t body_offset(const HttpReply& reply, uint64_t asked, std::string_view ur
 }  // namespace
 
 Client::Client(ModelName model, Reporter& reporter)
-    : model_(std::move(model)),
-      reporter_(reporter),
-      settings_(network_settings()),
-      session_(settings_.token, settings_.certificates) {}
+    : model_(std::move(model)), reporter_(reporter), settings_(network_settings()), session_(settings_) {}
 
 std::string Client::find_commit() {
   const std::string url =
@@ -117,13 +115,16 @@ void Client::download(const std::string& commit, const RemoteFile& file, const F
       size += piece.size();
       on_size(size);
     };
+    const std::string range = fmt::format("{}-{}", size, std::min(size + range_limit, file.size) - 1);
     const HttpReply reply = session_.get(
-        {.url = url, .first_byte = size, .stall_seconds = settings_.download_stall_seconds, .receive = append});
+        {.url = url, .range = range, .stall_seconds = settings_.download_stall_seconds, .receive = append});
     if (size == file.size) return;
     // A long download may break many times: only attempts that get no further count against it.
-    failures = size > furthest ? 1 : failures + 1;
+    const bool advanced = size > furthest;
     furthest = std::max(furthest, size);
-    wait_or_give_up(url, reply, failures);
+    if (advanced) failures = 0;
+    const bool range_is_done = advanced && reply.status == 206 && reply.failure.empty();
+    if (!range_is_done) wait_or_give_up(url, reply, ++failures);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 #include "runtime/base/error.h"
@@ -35,7 +36,27 @@ struct GgufModel {
   int parts = 0;    // 0 if it is not split
   std::string tag;  // the quantisation that its name gives, such as "Q4_K_M" or "UD-IQ2_XXS"; may be empty
   std::vector<std::string_view> files;  // those that are listed, in order
+  bool is_draft = false;                // for speculative decoding with another model
 };
+
+// A draft is named by its kind and then its model. Further on in a name, "MTP" is also how authors mark a whole model
+// that keeps those layers, so there it is left to a lower-case one, as in llama.cpp.
+bool has_draft_prefix(std::string_view path) {
+  static const Pattern prefix = Pattern::regex("(?i)^(mtp|eagle3|dflash|dspark)[-_.]");
+  return !last_match(prefix, file_name(path)).empty();
+}
+
+bool has_draft_word(std::string_view path) {
+  static const Pattern word = Pattern::regex("(?i:(^|/)mtp/)|[-_.](mtp|(?i:eagle3|dflash|dspark))(?=[-_.][^/]*$)");
+  return !last_match(word, path).empty();
+}
+
+// Block scales and the tensors that are kept finer add up to a bit for each weight.
+double bits_for_tag(std::string_view tag) {
+  const size_t start = tag.find_first_of("0123456789");
+  const int bits = start == tag.npos ? 16 : std::atoi(std::string(tag.substr(start, 2)).c_str());
+  return bits < 16 ? bits + 1 : bits;
+}
 
 std::vector<GgufModel> find_models(const Listing& listing) {
   static const Pattern part_number = Pattern::regex("-[0-9]{5}-of-[0-9]{5}$");
@@ -54,8 +75,13 @@ std::vector<GgufModel> find_models(const Listing& listing) {
     found.try_emplace({stem, parts}, GgufModel{std::string(stem), parts, std::string(tag)})
         .first->second.files.push_back(name);
   }
+  const bool has_plain_name = std::any_of(found.begin(), found.end(), [](const auto& entry) {
+    return !has_draft_prefix(entry.second.files.front()) && !has_draft_word(entry.second.files.front());
+  });
   std::vector<GgufModel> models;
   for (auto& [key, model] : found) {
+    model.is_draft = has_draft_prefix(model.files.front()) || (has_plain_name && has_draft_word(model.files.front()));
+    if (model.is_draft) model.tag.clear();                                     // only its file name selects it
     if (model.parts > 0 && found.contains({key.first, 0})) model.tag.clear();  // the tag goes to its copy in one file
     models.push_back(std::move(model));
   }
@@ -67,7 +93,8 @@ std::vector<const GgufModel*> select(const std::vector<GgufModel>& models, std::
   const std::string wanted = lower_case(tag);
   const auto closeness = [&](const GgufModel& model) {
     const auto has_file = [&](auto fits) { return std::any_of(model.files.begin(), model.files.end(), fits); };
-    if (tag.empty() || has_file([&](std::string_view name) { return name == tag; })) return 3;
+    if (tag.empty()) return model.is_draft ? 0 : 3;
+    if (has_file([&](std::string_view name) { return name == tag; })) return 3;
     if (lower_case(model.tag) == wanted || has_file([&](auto name) { return lower_case(name) == wanted; })) return 2;
     const bool in_folder = has_file([&](std::string_view name) { return lower_case(file_name(name)) == wanted; });
     return in_folder || lower_case(model.tag) == "ud-" + wanted ? 1 : 0;
@@ -97,14 +124,14 @@ std::string describe_choices(const std::vector<const GgufModel*>& models) {
 }
 
 const GgufModel& choose_model(const std::vector<GgufModel>& models, const ModelName& name) {
-  if (models.empty()) {
+  std::vector<const GgufModel*> fitting = select(models, name.tag);
+  if (fitting.size() == 1) return *fitting.front();
+  if (select(models, "").empty()) {
     throw Error(fmt::format("{} has no GGUF models", name.id()),
                 fmt::format("leave out \":{}\", or give a repository of GGUF files", name.tag));
   }
-  std::vector<const GgufModel*> fitting = select(models, name.tag);
-  if (fitting.size() == 1) return *fitting.front();
   std::string problem = fmt::format("{} has {} GGUF models that fit {}", name.id(), fitting.size(), name.tag);
-  if (name.tag.empty()) problem = fmt::format("{} has {} GGUF models and no safetensors", name.id(), models.size());
+  if (name.tag.empty()) problem = fmt::format("{} has {} GGUF models and no safetensors", name.id(), fitting.size());
   if (fitting.empty()) {
     problem = fmt::format("{} has no GGUF model {}", name.id(), name.tag);
     fitting = select(models, "");
@@ -114,12 +141,26 @@ const GgufModel& choose_model(const std::vector<GgufModel>& models, const ModelN
 
 }  // namespace
 
-bool has_gguf_models(const Listing& listing) { return !find_models(listing).empty(); }
+bool has_gguf_models(const Listing& listing) { return !select(find_models(listing), "").empty(); }
+
+std::string smaller_gguf_tag(const Listing& listing, uint64_t bytes) {
+  const auto distance = [](const std::string& tag) {
+    return lower_case(tag) == "q4_k_m" ? -1 : std::abs(bits_for_tag(tag) - bits_for_tag("Q4_K_M"));
+  };
+  std::string best;
+  for (const GgufModel& model : find_models(listing)) {
+    uint64_t size = 0;
+    for (const std::string_view name : model.files) size += listing.at(std::string(name)).size;
+    if (size >= bytes || model.tag.empty()) continue;
+    if (best.empty() || distance(model.tag) < distance(best)) best = model.tag;
+  }
+  return best;
+}
 
 GgufChoice choose_gguf(const Listing& listing, const ModelName& model) {
   const std::vector<GgufModel> models = find_models(listing);
   const GgufModel& chosen = choose_model(models, model);
-  GgufChoice choice{.parts = {chosen.files.begin(), chosen.files.end()}};
+  GgufChoice choice{.parts = {chosen.files.begin(), chosen.files.end()}, .bits_per_weight = bits_for_tag(chosen.tag)};
   if (!is_plain_path(choice.parts.front())) {
     throw Error(fmt::format("the name \"{}\" in {} is not a plain path", printable(choice.parts.front()), model.id()),
                 "download the file yourself, and give its path");

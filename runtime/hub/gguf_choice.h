@@ -12,10 +12,13 @@ namespace hotrow::hub {
 struct GgufChoice {
   std::vector<std::string> parts;  // in order; one, unless the model is split
   std::vector<std::string> activation_counts;
+  double bits_per_weight = 0;  // the most that its tag allows
 };
 
 bool has_gguf_models(const Listing& listing);
 // The model that `model.tag` selects, or the only one if that is empty. Otherwise an Error lists the choices.
 GgufChoice choose_gguf(const Listing& listing, const ModelName& model);
+// The tag of the model that is nearest to Q4_K_M among those of under `bytes`. Empty if there is none.
+std::string smaller_gguf_tag(const Listing& listing, uint64_t bytes);
 
 }  // namespace hotrow::hub

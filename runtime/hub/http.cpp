@@ -69,8 +69,8 @@ std::string HttpReply::header(const std::string& name) const {
   return found == headers.end() ? "" : found->second;
 }
 
-HttpSession::HttpSession(const std::string& token, const std::string& certificates)
-    : curl_(curl_easy_init(), curl_easy_cleanup) {
+HttpSession::HttpSession(const NetworkSettings& settings)
+    : curl_(curl_easy_init(), curl_easy_cleanup), login_(settings.login) {
   CURL* curl = curl_.get();
   if (curl == nullptr) throw Error("libcurl could not start", "reinstall libcurl");
   set_option(curl, CURLOPT_USERAGENT, "hotrow/" HOTROW_VERSION);
@@ -86,20 +86,21 @@ HttpSession::HttpSession(const std::string& token, const std::string& certificat
   set_option(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);  // bytes a second
   set_option(curl, CURLOPT_HEADERFUNCTION, on_header);
   set_option(curl, CURLOPT_WRITEFUNCTION, on_body);
-  if (!certificates.empty()) set_option(curl, CURLOPT_CAINFO, certificates.c_str());
-  if (!token.empty()) {
+  if (!settings.certificates.empty()) set_option(curl, CURLOPT_CAINFO, settings.certificates.c_str());
+  if (!settings.token.empty()) {
     // libcurl withholds this once a redirect changes the scheme, host or port.
     set_option(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-    set_option(curl, CURLOPT_XOAUTH2_BEARER, token.c_str());
+    set_option(curl, CURLOPT_XOAUTH2_BEARER, settings.token.c_str());
   }
 }
 
 HttpReply HttpSession::get(const HttpGet& request) {
   CURL* curl = curl_.get();
   Transfer transfer{.curl = curl, .request = request};
-  const std::string range = fmt::format("{}-", request.first_byte);
-  set_option(curl, CURLOPT_URL, request.url.c_str());
-  set_option(curl, CURLOPT_RANGE, request.first_byte > 0 ? range.c_str() : nullptr);
+  std::string url = request.url;
+  url.insert(url.find("://") + 3, login_);
+  set_option(curl, CURLOPT_URL, url.c_str());
+  set_option(curl, CURLOPT_RANGE, request.range.empty() ? nullptr : request.range.c_str());
   set_option(curl, CURLOPT_CONNECTTIMEOUT, request.stall_seconds);
   set_option(curl, CURLOPT_LOW_SPEED_TIME, request.stall_seconds);
   set_option(curl, CURLOPT_HEADERDATA, &transfer);

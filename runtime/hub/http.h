@@ -7,6 +7,7 @@
 #include <string>
 
 #include "runtime/base/file.h"
+#include "runtime/hub/settings.h"
 
 namespace hotrow::hub {
 
@@ -22,20 +23,22 @@ struct HttpReply {
 
 struct HttpGet {
   std::string url;
-  uint64_t first_byte = 0;
+  std::string range;  // "FIRST-LAST", in bytes; empty for the whole
   long stall_seconds = 0;
   // Takes each piece of a body for which has_content() holds. What it throws ends the transfer and is passed on.
   std::function<void(const HttpReply&, Bytes)> receive;
 };
 
-// Makes GET requests, keeping connections open between them. The token is not sent on a redirect to another origin.
+// Makes GET requests to the endpoint, keeping connections open between them. Neither the token nor the login is sent
+// on a redirect to another origin.
 class HttpSession {
  public:
-  HttpSession(const std::string& token, const std::string& certificates);
+  explicit HttpSession(const NetworkSettings& settings);
   HttpReply get(const HttpGet& request);
 
  private:
   std::unique_ptr<void, void (*)(void*)> curl_;
+  std::string login_;
 };
 
 }  // namespace hotrow::hub

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <utility>
 #include <vector>
 
 #include "runtime/base/error.h"
@@ -10,6 +11,7 @@
 #include "runtime/files/model_folder.h"
 #include "runtime/hub/cache.h"
 #include "runtime/hub/client.h"
+#include "runtime/hub/damage.h"
 #include "runtime/hub/gguf_choice.h"
 
 namespace hotrow {
@@ -22,6 +24,9 @@ constexpr const char* weights_file = "model.safetensors";
 constexpr const char* index_file = "model.safetensors.index.json";
 
 constexpr uint64_t weight_file_limit = 4096 * GiB;
+constexpr double rate_sample_seconds = 5;
+
+using State = CachedModel::State;
 
 bool has_safetensors(const Listing& listing) { return listing.contains(weights_file) || listing.contains(index_file); }
 
@@ -30,16 +35,27 @@ bool means_gguf(const ModelName& model, const Listing& listing) {
 }
 
 // The first is the model's first part, which holds the tokenizer.
-std::vector<std::string> needed_gguf_files(const Listing& listing, const ModelName& model, bool with_weights) {
-  GgufChoice choice = choose_gguf(listing, model);
+std::vector<std::string> needed_gguf_files(GgufChoice choice, bool with_weights) {
   if (!with_weights) return {choice.parts.front()};
   choice.parts.insert(choice.parts.end(), choice.activation_counts.begin(), choice.activation_counts.end());
   return choice.parts;
 }
 
-// The GGUF model that `model` names, if the cache has all of it.
-std::optional<Path> find_cached_gguf(const Snapshot& snapshot, const ModelName& model, bool with_weights,
-                                     Reporter& reporter) {
+// The first of `names` that the snapshot lacks or holds damaged. Nothing if all are sound.
+std::optional<CachedModel> first_fault(const Snapshot& snapshot, const std::vector<std::string>& names,
+                                       Reporter& reporter) {
+  for (const std::string& name : names) {
+    if (!snapshot.has(name)) return CachedModel{State::incomplete, snapshot.folder(), "lacks " + name};
+    if (is_damaged(snapshot.folder() / name, reporter)) {
+      return CachedModel{State::damaged, snapshot.folder(), "has a damaged " + name};
+    }
+  }
+  return std::nullopt;
+}
+
+// The GGUF model that `model` names. Nothing if that is not known to be one.
+std::optional<CachedModel> find_cached_gguf(const Snapshot& snapshot, const ModelName& model, bool with_weights,
+                                            Reporter& reporter) {
   const std::optional<Listing> recorded = snapshot.recorded_listing();
   // One file in a snapshot does not show that it is the repository's only one.
   if (!recorded && model.tag.empty() && !is_offline()) return std::nullopt;
@@ -47,50 +63,74 @@ std::optional<Path> find_cached_gguf(const Snapshot& snapshot, const ModelName& 
   if (!means_gguf(model, listing)) return std::nullopt;
   std::vector<std::string> names;
   try {
-    names = needed_gguf_files(listing, model, with_weights);
+    names = needed_gguf_files(choose_gguf(listing, model), with_weights);
   } catch (const Error&) {
     if (recorded && is_offline()) throw;
-    return std::nullopt;  // the Hub may have more
+    return CachedModel{};  // the Hub may have more
   }
   for (const std::string& name : names) {
     if (snapshot.has(name)) continue;
     // The download of another tag moves the revision to a new commit, in which this content has no link yet.
     const RemoteFile& file = listing.at(name);
-    if (!is_hash(file.checksum) || !snapshot.has_content(file)) return std::nullopt;
+    if (!is_hash(file.checksum) || !snapshot.has_content(file)) return CachedModel{};
     snapshot.add(
         file, [](const File&) {}, reporter);
   }
-  return snapshot.folder() / names.front();
+  return first_fault(snapshot, names, reporter).value_or(CachedModel{State::sound, snapshot.folder() / names.front()});
 }
 
-// The first file that the snapshot needs, or may need, and lacks. Nothing if it is complete.
-std::optional<std::string> first_missing_file(const Snapshot& snapshot, bool with_weights) {
-  if (!snapshot.has(config_file)) return config_file;
+CachedModel find_cached_folder(const Snapshot& snapshot, bool with_weights, Reporter& reporter) {
+  std::vector<std::string> names = {config_file};
   for (const char* name : folder_document_names(snapshot.has(tokenizer_file))) {
-    if (!snapshot.has(name) && !snapshot.is_known_absent(name)) return name;
+    if (snapshot.has(name) || !snapshot.is_known_absent(name)) names.emplace_back(name);
   }
-  if (!with_weights || snapshot.has(weights_file)) return std::nullopt;
-  if (!snapshot.has(index_file)) return weights_file;
-  for (const std::string& shard : read_shard_names(snapshot.folder() / index_file)) {
-    if (!snapshot.has(shard)) return shard;
+  const bool is_sharded = with_weights && !snapshot.has(weights_file) && snapshot.has(index_file);
+  if (with_weights) names.emplace_back(is_sharded ? index_file : weights_file);
+  std::optional<CachedModel> fault = first_fault(snapshot, names, reporter);
+  if (!fault && is_sharded) {
+    const std::set<std::string> shards = read_shard_names(snapshot.folder() / index_file);
+    fault = first_fault(snapshot, {shards.begin(), shards.end()}, reporter);
   }
-  return std::nullopt;
+  return fault.value_or(CachedModel{State::sound, snapshot.folder()});
 }
 
-[[noreturn]] void throw_offline(const HubRequest& request, const ModelName& model,
-                                const std::optional<Snapshot>& cached) {
-  const std::string fix = "unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE";
+[[noreturn]] void throw_offline(const HubRequest& request, Reporter& reporter) {
+  std::string fix = "unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE";
   if (request.refresh) throw Error(fmt::format("cannot refresh {} in offline mode", request.name), fix);
-  const bool is_folder = cached && !means_gguf(model, cached->recorded_listing().value_or(Listing{}));
-  const auto missing = is_folder ? first_missing_file(*cached, request.weights) : std::nullopt;
-  if (!missing) {
+  const CachedModel cached = find_cached_model(request, reporter);
+  if (cached.problem.empty()) {
     throw Error(fmt::format("{} is not complete in {}, and offline mode is on", request.name, cache_root().string()),
                 fix + " to download it");
   }
-  throw Error(fmt::format("the cached {} lacks {}, and offline mode is on", request.name, *missing),
-              fmt::format("{}; if the model has no such file, give the folder {} instead of its name", fix,
-                          cached->folder().string()));
+  if (cached.state == State::incomplete) {
+    fix += fmt::format("; if the model has no such file, give the folder {} instead of its name", cached.path.string());
+  }
+  throw Error(fmt::format("the cached {} {}, and offline mode is on", request.name, cached.problem), fix);
 }
+
+ModelName require_model_name(std::string_view text) {
+  if (auto model = parse_model_name(text)) return std::move(*model);
+  throw UsageError(fmt::format("\"{}\" is not the name of a Hugging Face model", text),
+                   "write it as OWNER/NAME, OWNER/NAME@REVISION or OWNER/NAME:TAG");
+}
+
+// Reports a download's rate once, when it has run long enough to have one.
+class RateSample {
+ public:
+  explicit RateSample(std::function<void(double)> report) : report_(std::move(report)) {}
+
+  void add(uint64_t bytes) {
+    bytes_ += bytes;
+    const double seconds = now_seconds() - start_;
+    if (!report_ || bytes_ == 0 || seconds < rate_sample_seconds) return;
+    std::exchange(report_, {})(static_cast<double>(bytes_) / seconds);
+  }
+
+ private:
+  std::function<void(double)> report_;
+  double start_ = now_seconds();
+  uint64_t bytes_ = 0;
+};
 
 // Brings the current commit of a model into the cache.
 class Download {
@@ -118,7 +158,7 @@ class Download {
   void fetch_small_files() {
     for (const char* name : folder_document_names(listing_.contains(tokenizer_file))) {
       if (listing_.contains(name)) {
-        fetch(listed(name, max_document_bytes));
+        fetch_document(name);
       } else {
         snapshot_.record_absent(name);
       }
@@ -128,7 +168,7 @@ class Download {
   // Fetches the index, if there is one.
   std::vector<RemoteFile> find_weight_files() {
     if (listing_.contains(weights_file)) return {listed(weights_file, weight_file_limit)};
-    fetch(listed(index_file, max_document_bytes));
+    fetch_document(index_file);
     std::vector<RemoteFile> shards;
     for (const std::string& name : read_shard_names(snapshot_.folder() / index_file)) {
       shards.push_back(listed(name, weight_file_limit));
@@ -136,42 +176,53 @@ class Download {
     return shards;
   }
 
-  void fetch_weights(const HubRequest& request) {
-    fetch_with_progress(find_weight_files(), [&](uint64_t total) {
-      if (request.before_weights) request.before_weights(snapshot_.folder(), total);
-    });
-  }
+  void fetch_weights(const HubRequest& request) { fetch_with_progress(find_weight_files(), request, 0); }
 
   // Returns the first part.
-  Path fetch_gguf(const ModelName& model, bool with_weights) {
+  Path fetch_gguf(const ModelName& model, const HubRequest& request) {
+    const GgufChoice choice = choose_gguf(listing_, model);
     std::vector<RemoteFile> files;
-    for (const std::string& name : needed_gguf_files(listing_, model, with_weights)) {
+    for (const std::string& name : needed_gguf_files(choice, request.weights)) {
       files.push_back(listed(name, weight_file_limit));
     }
     snapshot_.record_listing(listing_);  // first, so that a partial download is known to be one
-    make_directories(snapshot_.folder());
-    fetch_with_progress(files, [](uint64_t) {});
+    fetch_with_progress(files, request, choice.bits_per_weight);
     return snapshot_.folder() / files.front().name;
   }
 
  private:
-  // Unless all is cached, `before_download` first gets the size of all the files.
-  void fetch_with_progress(const std::vector<RemoteFile>& files, const std::function<void(uint64_t)>& before_download) {
+  void fetch_document(const std::string& name) {
+    const RemoteFile& file = listed(name, max_document_bytes);
+    snapshot_.discard_if_damaged(file, reporter_);
+    fetch(file);
+  }
+
+  void fetch_with_progress(const std::vector<RemoteFile>& files, const HubRequest& request, double gguf_bits) {
     uint64_t total = 0, remaining = 0;  // bytes
     for (const RemoteFile& file : files) {
+      snapshot_.discard_if_damaged(file, reporter_);
       total += file.size;
       remaining += snapshot_.bytes_to_download(file);
     }
     if (remaining > 0) {
-      before_download(total);
+      const HubDownload download{.repository = id_,
+                                 .folder = snapshot_.folder(),
+                                 .total_bytes = total,
+                                 .remaining_bytes = remaining,
+                                 .gguf_bits_per_weight = gguf_bits,
+                                 .smaller_tag = smaller_gguf_tag(listing_, total)};
+      if (!request.before_weights(download)) return;
       const std::string part = remaining < total ? fmt::format("the last {} of ", format_bytes(remaining)) : "";
       reporter_.note(
           fmt::format("downloading {}{} from {} into {}", part, format_bytes(total), id_, cache_root().string()));
-      require_disk_space(snapshot_.folder(), remaining, "the download");
     }
+    RateSample rate(request.on_rate);
     uint64_t done = 0;
     for (const RemoteFile& file : files) {
+      uint64_t last_size = file.size - snapshot_.bytes_to_download(file);
       fetch(file, [&](uint64_t size) {
+        rate.add(size - std::min(size, last_size));
+        last_size = size;
         if (done + size < total) reporter_.progress("downloading", done + size, total);
       });
       done += file.size;
@@ -217,30 +268,34 @@ class Download {
 
 bool is_hub_name(std::string_view text) { return hub::parse_model_name(text).has_value(); }
 
-Path fetch_model(const HubRequest& request, Reporter& reporter) {
-  const auto model = hub::parse_model_name(request.name);
-  if (!model) {
-    throw UsageError(fmt::format("\"{}\" is not the name of a Hugging Face model", request.name),
-                     "write it as OWNER/NAME, OWNER/NAME@REVISION or OWNER/NAME:TAG");
-  }
-  const auto cached = request.refresh ? std::nullopt : hub::Snapshot::find(hub::cache_root(), *model);
-  if (cached) {
-    if (auto file = hub::find_cached_gguf(*cached, *model, request.weights, reporter)) return *file;
-    if (model->tag.empty() && !hub::first_missing_file(*cached, request.weights)) return cached->folder();
-  }
-  if (hub::is_offline()) hub::throw_offline(request, *model, cached);
+std::string normal_hub_name(std::string_view text) {
+  const hub::ModelName model = hub::require_model_name(text);
+  return fmt::format("{}@{}:{}", model.id(), model.revision, model.tag);
+}
 
-  hub::Download download(*model, reporter);
+CachedModel find_cached_model(const HubRequest& request, Reporter& reporter) {
+  const hub::ModelName model = hub::require_model_name(request.name);
+  const auto snapshot = hub::Snapshot::find(hub::cache_root(), model);
+  if (!snapshot) return {};
+  if (auto gguf = hub::find_cached_gguf(*snapshot, model, request.weights, reporter)) return std::move(*gguf);
+  return hub::find_cached_folder(*snapshot, request.weights, reporter);
+}
+
+Path download_model(const HubRequest& request, Reporter& reporter) {
+  const hub::ModelName model = hub::require_model_name(request.name);
+  if (hub::is_offline()) hub::throw_offline(request, reporter);
+
+  hub::Download download(model, reporter);
   Path path = download.snapshot().folder();
-  if (hub::means_gguf(*model, download.listing())) {
-    path = download.fetch_gguf(*model, request.weights);
+  if (hub::means_gguf(model, download.listing())) {
+    path = download.fetch_gguf(model, request);
   } else {
     download.require_model_files(request.weights);
     download.fetch_small_files();
     if (request.weights) download.fetch_weights(request);
   }
   // Last, so that an interrupted refresh leaves the revision on the commit that works.
-  download.snapshot().record_as(model->revision);
+  download.snapshot().record_as(model.revision);
   return path;
 }
 

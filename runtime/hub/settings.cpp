@@ -7,7 +7,9 @@
 #include <charconv>
 
 #include "runtime/base/error.h"
+#include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
+#include "runtime/hub/path_expansion.h"
 
 namespace hotrow::hub {
 namespace {
@@ -25,21 +27,27 @@ bool is_true(const std::string& value) {
                      [&](const char* spelling) { return strcasecmp(value.c_str(), spelling) == 0; });
 }
 
-// A "~" that no shell has expanded means the home folder to huggingface_hub, so it must here too.
-Path expand_home(const std::string& path) {
-  return path.starts_with("~/") ? environment("HOME") + path.substr(1) : path;
+// The first of `variables` that is set, or else `usual()`, expanded as huggingface_hub expands it.
+template <class Usual>
+Path path_from(std::initializer_list<const char*> variables, Usual usual) {
+  const std::string chosen = first_set(variables);
+  return expand_variables(expand_home(chosen.empty() ? usual().native() : chosen));
 }
 
 Path hub_home() {
-  const std::string home = environment("HF_HOME");
-  return home.empty() ? user_cache_folder() / "huggingface" : expand_home(home);
+  return path_from({"HF_HOME"}, [] {
+    const std::string cache = environment("XDG_CACHE_HOME");
+    return Path(cache.empty() ? "~/.cache" : cache) / "huggingface";
+  });
 }
 
 std::string stored_token() {
-  const std::string chosen = environment("HF_TOKEN_PATH");
-  const Path path = chosen.empty() ? hub_home() / "token" : expand_home(chosen);
+  const Path path = path_from({"HF_TOKEN_PATH"}, [] { return hub_home() / "token"; });
   std::error_code code;
-  return std::filesystem::exists(path, code) ? read_file(path, 16 * KiB) : "";
+  if (!std::filesystem::exists(path, code)) return "";
+  const std::string saved = read_file(path, 16 * KiB);
+  require_utf8(saved, path.native());
+  return std::string(without_bom(saved));
 }
 
 std::string token() {
@@ -66,29 +74,40 @@ std::string endpoint() {
   return url;
 }
 
+// Removes "USER:PASSWORD@" from `url`, and returns it.
+std::string take_login(std::string& url) {
+  const size_t start = url.find("://") + 3, mark = url.rfind('@', url.find('/', start));
+  if (mark == url.npos) return "";
+  std::string login = url.substr(start, mark + 1 - start);
+  url.erase(start, login.size());
+  return login;
+}
+
 long stall_seconds(const char* variable) {
   constexpr long usual = 30, longest = 3600;
   const std::string text = environment(variable);
   if (text.empty()) return usual;
   long seconds = 0;
   const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, seconds).ptr != end || seconds < 1) {
-    throw Error(fmt::format("{} is \"{}\"", variable, text), "set it to a whole number of seconds, at least 1");
+  if (std::from_chars(text.data(), end, seconds).ptr != end || seconds < 0) {
+    throw Error(fmt::format("{} is \"{}\"", variable, text), "set it to a whole number of seconds");
   }
-  return std::min(seconds, longest);
+  return seconds == 0 ? usual : std::min(seconds, longest);
 }
 
 }  // namespace
 
 Path cache_root() {
-  const std::string root = first_set({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"});
-  return root.empty() ? hub_home() / "hub" : expand_home(root);
+  return expand_home(path_from({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, [] { return hub_home() / "hub"; }));
 }
 
 bool is_offline() { return is_true(first_set({"HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"})); }
 
 NetworkSettings network_settings() {
-  return {.endpoint = endpoint(),
+  std::string url = endpoint();
+  const std::string login = take_login(url);
+  return {.endpoint = url,
+          .login = login,
           .token = token(),
           .certificates = environment("SSL_CERT_FILE"),
           .api_stall_seconds = stall_seconds("HF_HUB_ETAG_TIMEOUT"),

@@ -11,7 +11,8 @@ Path cache_root();
 bool is_offline();
 
 struct NetworkSettings {
-  std::string endpoint;      // without a final slash
+  std::string endpoint;      // without a login or a final slash
+  std::string login;         // "USER:PASSWORD@" if HF_ENDPOINT has that; never goes into a message
   std::string token;         // may be empty; never goes into a message
   std::string certificates;  // a file of trusted authorities; empty for the system's
   long api_stall_seconds;

@@ -1,12 +1,14 @@
 #include "scheduler/packing/packer.h"
 
 #include <fmt/core.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <cmath>
 
 #include "cpu/products/dense.h"
 #include "predictor/read_counts.h"
+#include "runtime/base/disk_space.h"
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
 #include "runtime/files/gguf_model.h"
@@ -89,6 +91,7 @@ uint64_t prepare_work_folder(const Path& folder, uint64_t fingerprint, Activatio
                 "move it, or choose another output file");
   }
   make_directories(folder);
+  chmod(folder.c_str(), S_IRWXU);  // it holds a copy of weights that may be private
   if (!exists(label)) write_file_atomically(label, bytes_of(identity));
   uint64_t bytes = 0;
   for (const auto& entry : std::filesystem::directory_iterator(folder)) bytes += entry.file_size();
@@ -252,6 +255,7 @@ void pack_model(cpu::Team& team, const Model& source, uint64_t fingerprint, cons
   if (estimate.most_bytes > options.memory_bytes) {
     reporter.note(fmt::format("this machine has {} for it; --bits sets the size", format_bytes(options.memory_bytes)));
   }
+  if (options.before_work) options.before_work(estimate);
   const bool keep = !options.kept_work.empty();
   const Path folder = (keep ? options.kept_work / fmt::format("{:016x}", fingerprint) : target).string() + ".work";
   std::optional<FileLock> lock;  // other targets may share kept work
@@ -259,10 +263,10 @@ void pack_model(cpu::Team& team, const Model& source, uint64_t fingerprint, cons
     make_directories(options.kept_work);
     lock.emplace(folder.string() + ".lock", reporter);
   }
-  const uint64_t needed = estimate.most_bytes + estimate.work_bytes;
-  require_disk_space(
-      folder, needed - std::min(needed, prepare_work_folder(folder, fingerprint, source.config.neuron.activation)),
-      "packing");
+  const uint64_t done = prepare_work_folder(folder, fingerprint, source.config.neuron.activation);
+  require_disk_space({{absolute(target).parent_path(), estimate.most_bytes},
+                      {folder, estimate.work_bytes - std::min(estimate.work_bytes, done)}},
+                     "packing");
 
   Draft draft(team, source, calibration, reference, folder, reporter);
   const double rounding_kl = report_rounding(team, source, reference, options, reporter);

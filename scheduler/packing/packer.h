@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 
 #include "cpu/team.h"
@@ -9,6 +10,8 @@ namespace hotrow {
 
 constexpr double default_max_kl = 0.05;
 
+struct PackEstimate;
+
 struct PackOptions {
   // With neither, the budget is default_max_kl. With `bits` alone, it is aimed for but not enforced.
   std::optional<double> max_kl;
@@ -16,6 +19,7 @@ struct PackOptions {
   uint64_t memory_bytes = UINT64_MAX;  // what the file should fit in: RAM and VRAM together
   uint64_t vram_bytes = 0;
   Path kept_work;  // a folder that keeps the work for packs at other settings; or empty
+  std::function<void(const PackEstimate&)> before_work;  // may throw, to refuse it
 };
 
 struct PackEstimate {

@@ -250,12 +250,13 @@ class Researcher {
     }
   }
 
-  // Null for a .hotrow file that was given itself, and for a model that is its own source.
+  // Null for a .hotrow file that was given itself or whose source is gone, and for a model that is its own source.
   std::optional<Model> open_source() {
     const Model& model = study_.model;
     ModelRequest source = request_.engine.model;
     if (!model.packing || (exists(Path(source.model)) && equivalent(Path(source.model), model.path)))
       return std::nullopt;
+    if (!has_source(source, reporter_)) return std::nullopt;
     source.exact = true;
     source.refresh = false;
     return open_model(

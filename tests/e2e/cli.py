@@ -25,7 +25,7 @@ class Hotrow:
     def cache(self) -> Path:
         return self.home / "cache" / "hotrow"
 
-    def start(self, *arguments, env=None) -> subprocess.Popen[str]:
+    def start(self, *arguments, env=None, wrapper=(), **streams) -> subprocess.Popen[str]:
         isolation = {
             "HF_HOME": str(self.home / "huggingface"),
             "HF_HUB_CACHE": str(self.home / "huggingface" / "hub"),
@@ -33,21 +33,19 @@ class Hotrow:
             "CUDA_VISIBLE_DEVICES": "",
         }
         return subprocess.Popen(
-            [BINARY, *map(str, arguments)],
+            [*map(str, wrapper), BINARY, *map(str, arguments)],
             env=os.environ | isolation | (env or {}),
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
             encoding="utf-8",
+            **({"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | streams),
         )
 
-    def __call__(self, *arguments, status=0, env=None, file_size_limit=None) -> subprocess.CompletedProcess[str]:
+    def __call__(self, *arguments, status=0, file_size_limit=None, **options) -> subprocess.CompletedProcess[str]:
         """Checks the exit status, and that a failure comes with its cause and a fix."""
         limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         if file_size_limit is not None:  # inherited; a preexec_fn would not be safe beside torch's threads
             resource.setrlimit(resource.RLIMIT_FSIZE, (file_size_limit, limits[1]))
         try:
-            process = self.start(*arguments, env=env)
+            process = self.start(*arguments, **options)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         with process:
@@ -60,8 +58,8 @@ class Hotrow:
             assert "error: " in stderr and "\n  fix: " in stderr and "a fault in hotrow" not in stderr, stderr
         return subprocess.CompletedProcess(process.args, status, stdout, stderr)
 
-    def json(self, *arguments, env=None):
-        return json.loads(self(*arguments, "--json", env=env).stdout)
+    def json(self, *arguments, **options):
+        return json.loads(self(*arguments, "--json", **options).stdout)
 
     def error(self, *arguments, status=1, **options) -> str:
         result = self(*arguments, status=status, **options)

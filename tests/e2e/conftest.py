@@ -2,13 +2,16 @@ import functools
 import os
 import shutil
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
 from cli import STANDIN, Hotrow
+from hub_user import User
 from huggingface_hub import constants, try_to_load_from_cache
 from logits import MAX_KL, LlamaCpp, first_tokens, hotrow_logits, mean_kl, transformers_logits
+from mock_hub import MockHub
 from tiny_models import byte_tokenizer, save, save_model
 from variants import CONTEXT, VARIANTS
 
@@ -89,6 +92,21 @@ def packed_variant(shared_hotrow, tmp_path_factory):
 def own_llama(tiny_llama, tmp_path) -> Path:
     """A copy that the test may change."""
     return shutil.copytree(tiny_llama, tmp_path / "own llama")
+
+
+@pytest.fixture
+def hub(tiny_llama: Path) -> Iterator[MockHub]:
+    mock = MockHub()
+    mock.publish(tiny_llama)
+    yield mock
+    mock.close()
+
+
+@pytest.fixture
+def user(hotrow: Hotrow, hub: MockHub, tmp_path: Path) -> User:
+    home = tmp_path / "hugging face"
+    home.mkdir()
+    return User(hotrow, hub, home)
 
 
 @pytest.fixture(scope="session")

@@ -21,6 +21,7 @@ class Request:
     path: str
     authorization: str | None
     first_byte: int
+    last_byte: int | None
 
 
 @dataclass
@@ -65,6 +66,7 @@ class MockHub:
         self.commit = "a" * 40
         self.revision = "main"
         self.honours_range = True
+        self.longest_reply: int | None = None  # if set, storage refuses an open range, and cuts others to this size
         self.listing_overrides: dict[str, dict[str, Any]] = {}  # by file name
         # By file name, "revision" or "tree". Each fault spoils one reply, in order.
         self.faults: dict[str, list[Fault]] = {}
@@ -106,13 +108,17 @@ class MockHub:
         link = {"Link": f'<{next_page}>; rel="next"'} if end < len(names) else {}
         return Reply(200, json.dumps(page).encode(), link)
 
-    def _content(self, name: str, first_byte: int) -> Reply:
+    def _content(self, name: str, request: Request) -> Reply:
         content = self.files[name]
         headers = {"ETag": f'"{self.checksum(name)}"', "X-Repo-Commit": self.commit}
-        if first_byte == 0 or not self.honours_range:
+        first, last = request.first_byte, request.last_byte
+        if request.to_storage and self.longest_reply and last is None:
+            return Reply(400)
+        if (first == 0 and last is None) or not self.honours_range:
             return Reply(200, content, headers)
-        headers["Content-Range"] = f"bytes {first_byte}-{len(content) - 1}/{len(content)}"
-        return Reply(206, content[first_byte:], headers)
+        part = content[first : None if last is None else last + 1][: self.longest_reply]
+        headers["Content-Range"] = f"bytes {first}-{first + len(part) - 1}/{len(content)}"
+        return Reply(206, part, headers)
 
     def _answer(self, request: Request) -> Reply:
         url = urlsplit(request.path)
@@ -133,7 +139,7 @@ class MockHub:
         if last not in self.files:
             return Reply(404, headers={"X-Error-Code": "EntryNotFound", "X-Repo-Commit": self.commit})
         if request.to_storage or not in_lfs(last):
-            return self._with_fault(last, self._content(last, request.first_byte))
+            return self._with_fault(last, self._content(last, request))
         headers = {
             "Location": f"{self.storage_url}/{last}",
             "X-Repo-Commit": self.commit,
@@ -147,8 +153,9 @@ class MockHub:
 
         class Handler(BaseHTTPRequestHandler):
             def do_GET(self) -> None:
-                first_byte = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
-                request = Request(to_storage, self.path, self.headers.get("Authorization"), first_byte)
+                first, _, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+                authorization = self.headers.get("Authorization")
+                request = Request(to_storage, self.path, authorization, int(first), int(last) if last else None)
                 hub.requests.append(request)
                 reply = hub._answer(request)
                 with contextlib.suppress(ConnectionError):  # the client hangs up on replies that it rejects

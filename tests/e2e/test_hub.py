@@ -5,101 +5,19 @@ import json
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pytest
-from mock_hub import MODEL, Fault, MockHub, alter, cut, read_tree, refuse
+from cli import BINARY
+from hub_user import PART, WEIGHTS, User, wait_until, weight_offsets
+from mock_hub import MODEL, Fault, MockHub, alter, cut, refuse
 from tiny_models import byte_tokenizer
 
-WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-PART = 100_000  # bytes; less than the weights
 TOKEN = "hf_secret0123"
-PROMPT = ("--exact", "-p", "hi", "-n", "1")
 BUSY = refuse(503, {"Retry-After": "0"})
-
-
-@dataclass
-class User:
-    """Runs hotrow and huggingface_hub against the mock, with one cache for both."""
-
-    hotrow: Any
-    hub: MockHub
-    home: Path
-
-    @property
-    def env(self) -> dict[str, str]:
-        inherited = "HF_TOKEN HUGGING_FACE_HUB_TOKEN HF_HUB_OFFLINE TRANSFORMERS_OFFLINE".split()
-        return dict.fromkeys(inherited, "") | {
-            "HF_ENDPOINT": self.hub.url,
-            "HF_HOME": str(self.home),
-            "HF_HUB_CACHE": str(self.home / "hub"),
-            "HF_TOKEN_PATH": str(self.home / "token"),
-            "no_proxy": "127.0.0.1",
-        }
-
-    @property
-    def cache(self) -> Path:
-        return self.home / "hub" / "models--owner--name"
-
-    @property
-    def snapshot(self) -> Path:
-        return self.cache / "snapshots" / self.hub.commit
-
-    def cached_files(self) -> dict[str, bytes]:
-        return read_tree(self.snapshot)
-
-    def run(self, *options: str, name: str = MODEL, status: int = 0, **env: str) -> str:
-        """Returns all that was printed. Afterwards, `hub.requests` holds this run's requests."""
-        self.hub.requests.clear()
-        result = self.hotrow("run", "-m", name, *PROMPT, *options, env=self.env | env, status=status)
-        return str(result.stdout + result.stderr)
-
-    def start(self) -> Any:
-        return self.hotrow.start("run", "-m", MODEL, *PROMPT, env=self.env)
-
-    def snapshot_download(self, **env: str) -> Path:
-        code = f"import huggingface_hub; print(huggingface_hub.snapshot_download('{MODEL}'))"
-        output = subprocess.check_output([sys.executable, "-c", code], env=self.env | env, text=True, timeout=60)
-        return Path(output.strip())
-
-    def kill_during_weights(self) -> None:
-        self.hub.faults[WEIGHTS] = [cut(PART, stall=True)]
-        partial = self.cache / "blobs" / f"{self.hub.checksum(WEIGHTS)}.incomplete"
-        with self.start() as process:
-            try:
-                wait_until(lambda: partial.exists() and partial.stat().st_size == PART)
-            finally:
-                process.kill()
-
-
-def wait_until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + 30
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def weight_offsets(hub: MockHub) -> list[int]:
-    return [request.first_byte for request in hub.requests if request.to_storage]
-
-
-@pytest.fixture
-def hub(tiny_llama: Path) -> Iterator[MockHub]:
-    mock = MockHub()
-    mock.publish(tiny_llama)
-    yield mock
-    mock.close()
-
-
-@pytest.fixture
-def user(hotrow: Any, hub: MockHub, tmp_path: Path) -> User:
-    home = tmp_path / "hugging face"
-    home.mkdir()
-    return User(hotrow, hub, home)
 
 
 def test_only_needed_files_are_downloaded_and_a_warm_start_asks_nothing(user: User, hub: MockHub) -> None:
@@ -157,6 +75,55 @@ def test_broken_and_stalled_transfers_continue_where_they_stopped(user: User, hu
     hub.faults = {WEIGHTS: [cut(0, stall=True)]}
     assert "Timeout" in user.run(HF_HUB_DOWNLOAD_TIMEOUT="1")
     assert user.cached_files() == hub.files
+
+
+def test_a_file_is_asked_for_in_bounded_ranges(user: User, hub: MockHub) -> None:
+    hub.longest_reply = PART // 10
+    assert "interrupted" not in user.run()
+    assert weight_offsets(hub) == list(range(0, len(hub.files[WEIGHTS]), hub.longest_reply))
+    assert user.cached_files() == hub.files
+
+    hub.commit, hub.faults[WEIGHTS] = "b" * 40, [refuse(400)]
+    hub.listing_overrides[WEIGHTS] = {"lfs": {"oid": "c" * 64, "size": 2**30 + 1}}
+    user.run("--refresh", status=1)
+    assert hub.requests[-1].last_byte == 2**30 - 1
+
+
+def test_a_damaged_partial_download_starts_again(user: User, hub: MockHub) -> None:
+    user.kill_during_weights()
+    next(user.cache.glob("blobs/*.incomplete")).write_bytes(bytes(PART))
+    user.run()
+    assert weight_offsets(hub) == [PART, 0] and user.cached_files() == hub.files
+
+
+def test_a_login_in_the_endpoint_is_sent_to_the_hub_and_never_shown(user: User, hub: MockHub) -> None:
+    endpoint = hub.url.replace("//", "//me:secret@")
+    assert "secret" not in user.run(name=f"{MODEL}@v2", status=1, HF_ENDPOINT=endpoint)
+    user.run(HF_ENDPOINT=endpoint)
+    sent = {(request.to_storage, request.authorization) for request in hub.requests}
+    assert sent == {(False, "Basic bWU6c2VjcmV0"), (True, None)}
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        {"XDG_CACHE_HOME": "~/$PART"},
+        {"HF_HOME": "${HOME}/a${PART}b/$UNSET/${UNSET}/$/${PART"},
+        {"HF_HOME": "~", "HUGGINGFACE_HUB_CACHE": "$HOME/$PART.old", "HF_TOKEN_PATH": "~/$PART/key"},
+        {"HF_HUB_CACHE": "$TILDE", "HUGGINGFACE_HUB_CACHE": "~/unused", "HF_HUB_ETAG_TIMEOUT": "0"},
+    ],
+)
+def test_the_cache_and_the_token_are_where_huggingface_hub_has_them(hub: MockHub, tmp_path: Path, variables) -> None:
+    env = {"HOME": str(tmp_path), "PART": "part", "TILDE": "~/tilde", "HF_ENDPOINT": hub.url} | variables
+    code = "from huggingface_hub import constants as c; print(c.HF_HUB_CACHE); print(c.HF_TOKEN_PATH)"
+    output = subprocess.check_output([sys.executable, "-c", code], env=env, text=True, timeout=60)
+    cache, token = (Path(line.replace("~", str(tmp_path))) for line in output.splitlines())  # it expands ~ on use too
+    token.parent.mkdir(parents=True, exist_ok=True)
+    token.write_text(f"{TOKEN}\r\n", "utf-8-sig")
+    subprocess.run([BINARY, "tokenize", "-m", MODEL, "-p", "a"], env=env, cwd=tmp_path, check=True, timeout=60)
+    assert (cache / "models--owner--name/refs/main").exists()
+    assert {request.authorization for request in hub.requests} == {f"Bearer {TOKEN}"}
 
 
 def test_retries_are_bounded(user: User, hub: MockHub) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import pytest
 from gguf_conversion import convert
+from hub_user import User
 from mock_hub import MODEL, MockHub, read_tree, refuse
-from test_hub import User
 from tiny_models import make_model
 
 WHOLE = "m-Q4_K_M.gguf"
@@ -29,11 +29,6 @@ def hub(repository) -> Iterator[MockHub]:
     mock.files = dict(repository)
     yield mock
     mock.close()
-
-
-@pytest.fixture
-def user(hotrow, hub, tmp_path) -> User:
-    return User(hotrow, hub, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -82,6 +77,16 @@ def test_a_model_stays_usable_when_another_tag_moves_the_revision(user: User, hu
     hub.commit = "b" * 40
     user.run(name=f"{MODEL}:F16")
     user.run(name=f"{MODEL}:Q4_K_M", HF_HUB_OFFLINE="1")
+
+
+def test_a_damaged_model_is_downloaded_again(user: User, hub):
+    user.run(name=f"{MODEL}:F16")
+    part = user.snapshot / PARTS[1]
+    part.write_bytes(part.read_bytes()[:-8] + b"12345678")
+    assert f"has a damaged {PARTS[1]}" in user.run(name=f"{MODEL}:F16", status=1, HF_HUB_OFFLINE="1")
+    user.run(name=f"{MODEL}:F16")
+    assert [request.path for request in hub.requests if request.to_storage] == [f"/{PARTS[1]}"]
+    assert user.cached_files() == {name: hub.files[name] for name in PARTS}
 
 
 def test_a_file_that_huggingface_hub_downloaded_is_found(user: User, hub):

@@ -127,5 +127,13 @@ def test_too_little_disk_space_is_noticed_before_packing_starts(hotrow, own_llam
     assert list(hotrow.cache.rglob("layer-*")) == []
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o644])
+def test_a_pack_is_closed_to_those_who_cannot_read_its_source(hotrow, own_llama, mode):
+    for path in own_llama.iterdir():
+        path.chmod(mode if path.suffix == ".safetensors" else 0o644)
+    pack = hotrow.json("pack", "-m", own_llama, "-t", 1, wrapper=["sh", "-c", 'umask 022; exec "$@"', "sh"])
+    assert Path(pack["path"]).stat().st_mode & 0o777 == mode
+
+
 def test_the_source_is_never_overwritten(hotrow, own_llama):
     assert "model's own files" in hotrow.error("pack", "-m", own_llama, "-o", own_llama / "model.safetensors")

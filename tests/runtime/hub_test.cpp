@@ -69,6 +69,20 @@ TEST_CASE("a tag that selects no GGUF model, or several, is refused with the cho
   CHECK(contains(error({"../m-Q6_K.gguf"}, "Q6_K"), "not a plain path"));
 }
 
+TEST_CASE("a draft beside a model is selected only by its file name") {
+  for (const char* draft : {"eagle3-m-Q8_0.gguf", "mtp-m-Q8_0.gguf", "dflash-m-Q8_0.gguf", "DSpark-m-Q8_0.gguf",
+                            "m-mtp-Q8_0.gguf", "m-Q8_0-EAGLE3.gguf", "MTP/m-MTP-Q8_0.gguf"}) {
+    CAPTURE(draft);
+    CHECK(choose({"m-Q8_0.gguf", draft}, "Q8_0").parts == Names{"m-Q8_0.gguf"});
+    CHECK(choose({"m-MXFP4.gguf", draft}, "").parts == Names{"m-MXFP4.gguf"});
+    CHECK(error_of([&] { choose({"m-MXFP4.gguf", draft}, "Q8_0"); }).ends_with("one of MXFP4"));
+    CHECK(choose({"m-Q8_0.gguf", draft}, draft).parts == Names{draft});
+  }
+  CHECK(choose({"m-Q8_0.gguf", "m-MTP-Q4_K_M.gguf"}, "Q4_K_M").parts == Names{"m-MTP-Q4_K_M.gguf"});
+  CHECK(choose({"m-mtp-Q4_0.gguf", "mtp-m-Q4_0.gguf"}, "").parts == Names{"m-mtp-Q4_0.gguf"});
+  CHECK(contains(error_of([] { choose({"mtp-m-Q4_0.gguf"}, ""); }), "no GGUF models"));
+}
+
 TEST_CASE("only a PowerInfer model brings the activation counts beside it") {
   const Names files = {"activation/../x.pt", "activation/activation_0.pt",
                        "m.powerinfer.gguf",  "m.q4.powerinfer.gguf",
