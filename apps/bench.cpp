@@ -1,12 +1,22 @@
 #include <fmt/ranges.h>
 
 #include "apps/commands.h"
+#include "apps/standard_input.h"
 #include "runtime/base/json.h"
 #include "runtime/base/units.h"
 #include "runtime/text/builtin_text.h"
 #include "scheduler/measure/benchmark.h"
 
 namespace hotrow::app {
+namespace {
+
+std::string text_to_feed(const std::optional<std::string>& file, Reporter& reporter) {
+  if (file) return read_prompt(*file);
+  if (has_piped_text(true, reporter)) return read_piped_prompt();
+  return fmt::format("{}", fmt::join(scoring_passages(), "\n\n"));
+}
+
+}  // namespace
 
 void bench_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) {
   EngineRequest request;
@@ -17,12 +27,12 @@ void bench_command(Flags& flags, Arguments arguments, TerminalReporter& reporter
   flags.add_number("n-gen,n", options.decode_tokens, 0, 1 << 24, "tokens to decode (default 128)");
   flags.add_number("depth,d", options.depth, 0, 1 << 24, "tokens of context before both, not timed (default 0)");
   flags.add_number("repetitions,r", options.repetitions, 1, 10000, "default 3");
-  flags.add("file,f", "FILE", file, "the text to feed (default: built in)");
+  flags.add("file,f", "FILE", file, "the text to feed (default: what is piped in, or built-in text)");
   flags.add_engine(request);
   flags.add("json", json, "print the result as JSON");
   if (!flags.parse(arguments)) return;
   request.default_context = options.context();
-  const std::string text = file ? read_prompt(*file) : fmt::format("{}", fmt::join(scoring_passages(), "\n\n"));
+  const std::string text = text_to_feed(file, reporter);
 
   Engine engine(request, reporter);
   reporter.show(engine.report());

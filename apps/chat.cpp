@@ -168,12 +168,12 @@ void converse(Chat& chat, LineReader& reader, TerminalReporter& reporter) {
   }
 }
 
-// Refuses what is wrong before the model is loaded. Returns the one message of -f and -p, if there is one.
-std::optional<std::string> check_and_read(const ChatSettings& settings) {
+// Refuses what is wrong before the model is loaded. With -f or -p, returns the one message of those and the pipe.
+std::optional<std::string> check_and_read(const ChatSettings& settings, Reporter& reporter) {
   if (settings.schema) compile_json_schema(*settings.schema);
   if (settings.variables) parse_ordered_json(*settings.variables, "--chat-template-kwargs");
-  if (!settings.file) return settings.prompt;
-  return read_prompt(*settings.file) + (settings.prompt ? "\n\n" + *settings.prompt : "");
+  if (!settings.file && !settings.prompt) return std::nullopt;
+  return gather_prompt(settings.file, settings.prompt, settings.chat_template.value_or(""), reporter);
 }
 
 }  // namespace
@@ -181,7 +181,7 @@ std::optional<std::string> check_and_read(const ChatSettings& settings) {
 void chat_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) {
   EngineRequest request;
   ChatSettings settings;
-  flags.add_text("prompt,p", settings.prompt, "answer this one message, and exit");
+  flags.add_text("prompt,p", settings.prompt, "answer this one message, and exit; what is piped in comes before it");
   flags.add("file,f", "FILE", settings.file, "the same, from a file; with -p, that text follows the file's");
   flags.add_text("system", settings.system, "the system message");
   flags.add_number("n-predict,n", settings.max_tokens, -1, 1 << 30, "tokens in an answer (default -1: no limit)");
@@ -189,12 +189,14 @@ void chat_command(Flags& flags, Arguments arguments, TerminalReporter& reporter)
   flags.add("chat-template", "FILE", settings.chat_template, "a Jinja template in place of the model's own");
   flags.add("chat-template-kwargs", "JSON", settings.variables, R"(its variables, such as {"enable_thinking": false})");
   flags.add("history", "FILE", settings.history, "keep typed lines in this file (default: only until the end)");
+  flags.forbid_together("prompt", "history");
+  flags.forbid_together("file", "history");
   flags.add_engine(request);
   SamplingFlags sampling(flags);
   add_speculation_flag(flags, settings.no_speculation);
   flags.add("json", settings.json, "print each answer and its figures as a line of JSON");
   if (!flags.parse(arguments)) return;
-  const std::optional<std::string> only_message = check_and_read(settings);
+  const std::optional<std::string> only_message = check_and_read(settings, reporter);
 
   Engine engine(request, reporter);
   const SpeculationPlan plan = plan_speculation(engine, settings.no_speculation);

@@ -22,6 +22,11 @@ namespace po = boost::program_options;
 
 std::string long_name(std::string_view names) { return fmt::format("--{}", names.substr(0, names.find(','))); }
 
+bool names_a_path(const char* placeholder) {
+  const std::string_view kind = placeholder != nullptr ? placeholder : "";
+  return kind.starts_with("FILE") || kind == "DIR" || kind == "MODEL";
+}
+
 DeviceRequest::Kind parse_device(const std::string& text) {
   if (boost::iequals(text, "auto")) return DeviceRequest::Kind::automatic;
   if (boost::iequals(text, "cpu")) return DeviceRequest::Kind::cpu;
@@ -67,6 +72,13 @@ Flags::Flags(std::string command, std::string summary) : command_(std::move(comm
 
 void Flags::add(const char* names, const char* placeholder, std::function<void(const std::string&)> store,
                 std::string help) {
+  // An empty path is most likely an unset shell variable, and would mean the default.
+  if (names_a_path(placeholder)) {
+    store = [names, store_path = std::move(store)](const std::string& text) {
+      if (text.empty()) throw UsageError(long_name(names) + " names no file", "give a path, or leave it out");
+      store_path(text);
+    };
+  }
   flags_.push_back({names, placeholder, std::move(store), std::move(help)});
 }
 
@@ -110,12 +122,15 @@ void Flags::add_model(ModelRequest& request) {
       "a Hugging Face folder, a GGUF or .hotrow file, or a Hub name (OWNER/NAME, or OWNER/NAME:Q4_K_M)");
   flags_.back().required = true;
   add("refresh", request.refresh, "ask the Hub for a newer revision of a model that is already downloaded");
+  request.confirm = confirm_on_terminal;
+  add(
+      "yes,y", nullptr, [&request](const std::string&) { request.confirm = nullptr; },
+      "start a download or packing of over ten minutes without asking");
 }
 
-void Flags::add_engine(EngineRequest& request) {
+void Flags::add_packing(EngineRequest& request) {
   add_model(request.model);
   PackOptions& pack = request.model.pack;
-  add("exact", request.model.exact, "run the source weights, with nothing skipped");
   add(
       "max-kl", "X", [&pack](const std::string& text) { pack.max_kl = parse_number("max-kl", text, 1e-6, 10, false); },
       fmt::format("the quality budget to pack to (default {})", default_max_kl));
@@ -123,28 +138,44 @@ void Flags::add_engine(EngineRequest& request) {
       "bits", "X", [&pack](const std::string& text) { pack.bits = parse_number("bits", text, 1, 32, false); },
       "pack to a file of this many bits for each weight");
   add(
+      "activation", "NAME", [&request](const std::string& text) { request.model.activation = parse_activation(text); },
+      "relu, silu or gelu, for a GGUF file whose model does not use its architecture's usual one");
+  add_machine(request);
+}
+
+void Flags::add_planning(EngineRequest& request) {
+  add_packing(request);
+  add("exact", request.model.exact, "run the source weights, with nothing skipped");
+  forbid_together("exact", "max-kl");
+  forbid_together("exact", "bits");
+  const auto store_context = [&request](const std::string& text) {
+    const auto tokens = static_cast<size_t>(parse_number("ctx-size", text, 0, 1 << 24, true));
+    request.context = tokens == 0 ? model_context : tokens;
+  };
+  add("ctx-size,c", "N", store_context,
+      fmt::format("tokens of context; 0 is the model's limit (default {}, or that limit if lower)",
+                  request.default_context));
+  add(
+      "disable-gpu-index", nullptr, [&request](const std::string&) { request.devices.split_neurons = false; },
+      "keep all predicted neurons on the CPU");
+  add("reset-gpu-index", request.devices.recount_neurons, "count a PowerInfer model's neurons again");
+  add(
+      "profile", "FILE", [&request](const std::string& text) { request.profile = text; },
+      "decide what goes on the GPU by the counts that `hotrow profile -o` saved");
+}
+
+void Flags::add_engine(EngineRequest& request) {
+  add_planning(request);
+  add_number("n-gpu-layers", request.devices.gpu_layers, 0, 1 << 24, "or -ngl: the most layers that the GPU may hold");
+  add(
       "gemm", "NAME", [&request](const std::string& text) { request.devices.gemm.kind = parse_gemm(text); },
       "the GPU's numbers for long prompts: auto (default), int8, fp8, or fp16 (which may be bf16)");
   add(
       "algo-cache", "FILE", [&request](const std::string& text) { request.devices.gemm.algorithm_cache = text; },
       "where `hotrow tune` keeps its results (default: HOTROW_ALGO_CACHE, or the user's cache)");
-  add(
-      "activation", "NAME", [&request](const std::string& text) { request.model.activation = parse_activation(text); },
-      "relu, silu or gelu, for a GGUF file whose model does not use its architecture's usual one");
-  add(
-      "disable-gpu-index", nullptr, [&request](const std::string&) { request.devices.split_neurons = false; },
-      "keep all predicted neurons on the CPU");
-  add_number("n-gpu-layers", request.devices.gpu_layers, 0, 1 << 24, "or -ngl: the most layers that the GPU may hold");
-  add("reset-gpu-index", request.devices.recount_neurons, "count a PowerInfer model's neurons again");
-  if (command_ != "pack") {  // which places nothing
-    add(
-        "profile", "FILE", [&request](const std::string& text) { request.profile = text; },
-        "decide what goes on the GPU by the counts that `hotrow profile -o` saved");
-  }
-  add_number("ctx-size,c", request.context, 0, 1 << 24,
-             fmt::format("tokens of context (default {}, or the model's limit if lower)", request.default_context));
-  add_machine(request);
 }
+
+void Flags::forbid_together(const char* first, const char* second) { conflicts_.emplace_back(first, second); }
 
 void Flags::add_machine(EngineRequest& request) {
   add_number("threads,t", request.machine.threads, 1, 1024, "default: one for each performance core");
@@ -196,6 +227,10 @@ bool Flags::parse(Arguments arguments) const {
       help << "usage: hotrow " << command_ << " [flags]\n\n" << summary_ << "\n\n" << description;
       print(help.str());
       return false;
+    }
+    for (const auto& [first, second] : conflicts_) {
+      if (values.count(first) == 0 || values.count(second) == 0) continue;
+      throw UsageError(fmt::format("--{} has no effect with --{}", second, first), "leave out one of them");
     }
     po::notify(values);
   } catch (const po::error& error) {

@@ -36,9 +36,15 @@ class Flags {
         std::move(help));
   }
 
-  void add_model(ModelRequest& request);     // -m and --refresh
-  void add_machine(EngineRequest& request);  // threads, ISA and devices
-  void add_engine(EngineRequest& request);   // both, and the context and quality
+  // A command takes only the flags that it acts on.
+  void add_model(ModelRequest& request);      // -m, --refresh and --yes
+  void add_machine(EngineRequest& request);   // threads, ISA and devices
+  void add_packing(EngineRequest& request);   // both, and the quality
+  void add_planning(EngineRequest& request);  // those, and the context and placement
+  void add_engine(EngineRequest& request);    // those, and how the GPU runs it
+
+  // By their long names. The second would be ignored.
+  void forbid_together(const char* first, const char* second);
 
   // Returns false if it printed the help instead. Wrong usage is a UsageError.
   bool parse(Arguments arguments) const;
@@ -58,6 +64,7 @@ class Flags {
   std::string command_;
   std::string summary_;
   std::vector<Flag> flags_;
+  std::vector<std::pair<const char*, const char*>> conflicts_;
 };
 
 }  // namespace hotrow::app

@@ -2,11 +2,13 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <clocale>
 #include <sstream>
 
+#include "apps/standard_input.h"
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
 
@@ -33,7 +35,9 @@ const char* show_prompt(EditLine* editor) {
 File open_history(const Path& path) {
   const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
   if (descriptor < 0) throw_file_error("write", path, errno);
-  return {descriptor, path};
+  File file(descriptor, path);
+  if (is_regular_file(path) && fchmod(descriptor, 0600) != 0) throw_file_error("protect", path, errno);
+  return file;
 }
 
 }  // namespace
@@ -99,9 +103,9 @@ std::optional<std::string> LineReader::read_line() {
   std::string line;
   int byte = 0;
   while ((byte = std::getchar()) != EOF && byte != '\n') require_message_size((line += static_cast<char>(byte)).size());
-  if (std::ferror(stdin) != 0) throw_file_error("read", "the standard input", errno);
+  if (std::ferror(stdin) != 0) throw_file_error("read", standard_input_name, errno);
   if (byte == EOF && line.empty()) return std::nullopt;
-  require_utf8<UsageError>(line, "the standard input", place_);
+  require_utf8<UsageError>(line, standard_input_name, place_);
   place_.offset += line.size() + 1;
   if (place_.line == 1) line = std::string(without_bom(line));
   ++place_.line;

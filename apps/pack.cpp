@@ -40,12 +40,11 @@ void pack_command(Flags& flags, Arguments arguments, TerminalReporter& reporter)
   EngineRequest request;
   std::optional<std::string> output, work;
   bool json = false;
-  flags.add_engine(request);
+  flags.add_packing(request);
   flags.add("output,o", "FILE", output, "where to write (default: the cache)");
   flags.add("work", "DIR", work, "keep the work there, which speeds up packs at other settings");
   flags.add("json", json, "print the result as JSON");
   if (!flags.parse(arguments)) return;
-  if (request.model.exact) throw UsageError("--exact runs without packing", "leave it out of `hotrow pack`");
   request.model.must_pack = true;
   request.model.pack_target = output.value_or("");
   request.model.pack.kept_work = work.value_or("");

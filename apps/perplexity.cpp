@@ -32,7 +32,7 @@ void perplexity_command(Flags& flags, Arguments arguments, TerminalReporter& rep
   PerplexityOptions options;
   std::optional<std::string> file, reference_model, logits_path;
   bool prefill = false, json = false;
-  flags.add("file,f", "FILE", file, "the text to score, taken byte for byte");
+  flags.add("file,f", "FILE", file, "the text to score, taken byte for byte (default: what is piped in)");
   flags.add_number("chunks", options.chunks, 1, 1 << 30, "chunks of -c tokens to score (default: all)");
   flags.add("reference", "MODEL", reference_model, "also run this model exactly, and report KL from it");
   flags.add("prefill", prefill, "score prefill's arithmetic instead of decode's selection");
@@ -42,13 +42,13 @@ void perplexity_command(Flags& flags, Arguments arguments, TerminalReporter& rep
   flags.add_engine(request);
   flags.add("json", json, "print the result as JSON");
   if (!flags.parse(arguments)) return;
-  if (!file) throw UsageError("no text was given", "give -f FILE");
   if (prefill) options.reading = Reading::every_row;
-  const std::string text = read_text(*file);
+  const std::optional<std::string> text = read_exact_text(file, reporter);
+  if (!text) throw UsageError("no text was given", "give -f FILE, or pipe it in");
   std::optional<PendingFile> logits;
   if (logits_path) {
     refuse_to_overwrite("--save-logits", *logits_path,
-                        {*file, request.model.model, reference_model.value_or(""), request.profile});
+                        {file.value_or(""), request.model.model, reference_model.value_or(""), request.profile});
     logits.emplace(*logits_path);
     options.on_logits = [&](std::span<const float> values) { logits->append(std::as_bytes(values)); };
   }
@@ -57,14 +57,15 @@ void perplexity_command(Flags& flags, Arguments arguments, TerminalReporter& rep
   reporter.show(engine.report());
   std::optional<Engine> reference;
   if (reference_model) {
-    reference.emplace(EngineRequest{.model = {.model = *reference_model, .exact = true},
-                                    .machine = request.machine,
-                                    .devices = {DeviceRequest::Kind::cpu},
-                                    .context = engine.decoder().context()},
-                      reporter);
+    reference.emplace(
+        EngineRequest{.model = {.model = *reference_model, .exact = true, .confirm = request.model.confirm},
+                      .machine = request.machine,
+                      .devices = {DeviceRequest::Kind::cpu},
+                      .context = engine.decoder().context()},
+        reporter);
   }
   const PerplexityResult result =
-      measure_perplexity(engine, reference ? &*reference : nullptr, text, options, reporter);
+      measure_perplexity(engine, reference ? &*reference : nullptr, *text, options, reporter);
   if (logits) logits->publish();
   print_result(result, json);
 }

@@ -2,6 +2,7 @@
 
 #include "apps/commands.h"
 #include "apps/profile_page.h"
+#include "apps/standard_input.h"
 #include "runtime/base/json.h"
 #include "runtime/base/plain_text.h"
 #include "scheduler/study/document.h"
@@ -125,7 +126,8 @@ void profile_command(Flags& flags, Arguments arguments, TerminalReporter& report
   std::optional<std::string> file, chat_template, output, html;
   std::vector<std::string> merged;
   bool json = false, rows = false;
-  flags.add("file,f", "FILE", file, "the text or JSON Lines chat log to measure on (default: built-in text)");
+  flags.add("file,f", "FILE", file,
+            "the text or JSON Lines chat log to measure on (default: what is piped in, or built-in text)");
   flags.add_number("tokens,n", request.text.max_tokens, 1, max_profile_tokens,
                    "measure only the first N (default: all)");
   flags.add("chat-template", "FILE", chat_template, "a Jinja template for the chat log, in place of the model's");
@@ -142,10 +144,12 @@ void profile_command(Flags& flags, Arguments arguments, TerminalReporter& report
                    "predict speed with this many tokens in the context (default 64, the middle of `hotrow bench`)");
   flags.add_number("kl-tokens", request.quality_tokens, 0, most_quality_tokens,
                    "tokens on which to measure speed against KL (default 256; 0 skips it)");
-  flags.add_engine(request.engine);
+  flags.add_planning(request.engine);
   flags.add("html", "FILE", html, "write one self-contained page");
   flags.add("json", json, "print the result as JSON");
   flags.add("rows", rows, "with --json, add the count of every row and neuron");
+  flags.forbid_together("plan-only", "chat-template");
+  flags.forbid_together("plan-only", "tokens");
   if (!flags.parse(arguments)) return;
   if (request.plan_only &&
       (file || output || rows || !merged.empty() || !request.engine.profile.empty() || request.engine.model.exact)) {
@@ -153,8 +157,12 @@ void profile_command(Flags& flags, Arguments arguments, TerminalReporter& report
                      "leave out one or the other");
   }
   if (rows && !json) throw UsageError("--rows adds to the JSON", "give --json too");
-  if (file) request.text.file = *file;
   request.text.chat_template = chat_template.value_or("");
+  const bool needs_text = !request.plan_only && merged.empty() && request.engine.profile.empty();
+  if (!file && needs_text && !names_standard_input({request.text.chat_template}) && has_piped_text(true, reporter)) {
+    file = "/dev/stdin";
+  }
+  if (file) request.text.file = *file;
   request.output = output.value_or("");
   request.merged.assign(merged.begin(), merged.end());
   request.with_sweep = html.has_value();

@@ -29,7 +29,7 @@ void run_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) 
   std::optional<std::string> prompt, file, trace_file;
   int64_t max_tokens = -1;
   bool json = false, no_speculation = false;
-  flags.add_text("prompt,p", prompt, "the text to continue");
+  flags.add_text("prompt,p", prompt, "the text to continue; what is piped in comes before it");
   flags.add("file,f", "FILE", file, "a file that holds it");
   flags.add_number("n-predict,n", max_tokens, -1, 1 << 30, "tokens to generate (default -1: until the text ends)");
   flags.add_engine(request);
@@ -38,9 +38,10 @@ void run_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) 
   flags.add("trace", "FILE", trace_file, "write a Chrome trace of the CPU's and the GPU's steps, for Perfetto");
   flags.add("json", json, "print the answer and its figures as JSON, at the end");
   if (!flags.parse(arguments)) return;
-  if (prompt.has_value() == file.has_value())
-    throw UsageError("one prompt is needed", "give either -p TEXT or -f FILE");
-  const std::string text = file ? read_prompt(*file) : *prompt;
+  if (prompt && file) throw UsageError("only one prompt can be named", "give either -p TEXT or -f FILE");
+  const std::optional<std::string> given = gather_prompt(file, prompt, request.model.model, reporter);
+  if (!given) throw UsageError("one prompt is needed", "give -p TEXT or -f FILE, or pipe it in");
+  const std::string& text = *given;
   std::optional<Trace> trace;
   if (trace_file) {
     refuse_to_overwrite("--trace", *trace_file, {file.value_or(""), request.model.model, request.profile});

@@ -3,6 +3,9 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include <boost/algorithm/string/case_conv.hpp>
+#include <boost/algorithm/string/trim.hpp>
+#include <iostream>
 #include <utility>
 
 #include "runtime/base/json.h"
@@ -49,6 +52,19 @@ void TerminalReporter::progress(std::string_view task, uint64_t done, uint64_t t
 }
 
 void TerminalReporter::show(const std::vector<ReportLine>& lines) { note(format_report(lines)); }
+
+bool confirm_on_terminal() {
+  if (isatty(STDIN_FILENO) == 0 || isatty(STDERR_FILENO) == 0) return true;
+  if (const pid_t foreground = tcgetpgrp(STDIN_FILENO); foreground > 0 && foreground != getpgrp()) return true;
+  while (true) {
+    std::fputs("Go on? [Y/n] ", stderr);
+    std::string answer;
+    if (!std::getline(std::cin, answer)) return false;
+    answer = boost::to_lower_copy(boost::trim_copy(answer));
+    if (answer.empty() || answer == "y" || answer == "yes") return true;
+    if (answer == "n" || answer == "no") return false;
+  }
+}
 
 void print(std::string_view text) {
   if (text.empty()) return;

@@ -27,6 +27,9 @@ class TerminalReporter final : public Reporter {
   bool bar_visible_ = false;
 };
 
+// Asks whether to go on, if a user is there to answer. In a pipe or in the background, the answer is yes.
+bool confirm_on_terminal();
+
 // Writes and flushes. A failure, such as a full disk, is an Error.
 void print(std::string_view text);
 void print_json(const nlohmann::json& value);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "apps/standard_input.h"
 #include "runtime/base/error.h"
 #include "runtime/base/plain_text.h"
 #include "runtime/files/model_folder.h"
@@ -19,10 +20,27 @@ bool is_model_file_name(const std::string& name) {
          std::find(documents.begin(), documents.end(), name) != documents.end();
 }
 
+std::string as_exact_text(std::string bytes, std::string_view origin) {
+  require_utf8(bytes, origin, {.allow_zero_bytes = true});
+  return bytes;
+}
+
+std::string as_prompt(std::string_view bytes, std::string_view origin) {
+  require_utf8(bytes, origin);
+  const std::string_view text = without_bom(bytes);
+  std::string prompt;
+  prompt.reserve(text.size());
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '\r' && text.substr(i).starts_with("\r\n")) continue;
+    prompt += text[i] == '\r' ? '\n' : text[i];
+  }
+  if (prompt.ends_with('\n')) prompt.pop_back();
+  return prompt;
+}
+
 }  // namespace
 
 void refuse_to_overwrite(std::string_view flag, const Path& output, const std::vector<Path>& inputs) {
-  if (output.empty()) throw UsageError(fmt::format("{} names no file", flag), "give the name of a file");
   const auto same = [](const Path& a, const Path& b) {
     return weakly_canonical(absolute(a)) == weakly_canonical(absolute(b));
   };
@@ -35,22 +53,26 @@ void refuse_to_overwrite(std::string_view flag, const Path& output, const std::v
   }
 }
 
-std::string read_text(const std::string& path) {
-  std::string text = read_file(path, max_text_file_bytes);
-  require_utf8(text, path, {.allow_zero_bytes = true});
-  return text;
+std::optional<std::string> read_exact_text(const std::optional<std::string>& file, Reporter& reporter) {
+  if (file) return as_exact_text(read_file(*file, max_text_file_bytes), *file);
+  if (!has_piped_text(false, reporter)) return std::nullopt;
+  return as_exact_text(read_standard_input(max_text_file_bytes), standard_input_name);
 }
 
-std::string read_prompt(const std::string& path) {
-  const std::string saved = read_file(path, max_text_file_bytes);
-  require_utf8(saved, path);
-  const std::string_view text = without_bom(saved);
-  std::string prompt;
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text.compare(i, 2, "\r\n") != 0) prompt += text[i];
+std::string read_prompt(const std::string& path) { return as_prompt(read_file(path, max_text_file_bytes), path); }
+
+std::string read_piped_prompt() { return as_prompt(read_standard_input(max_text_file_bytes), standard_input_name); }
+
+std::optional<std::string> gather_prompt(const std::optional<std::string>& file, const std::optional<std::string>& text,
+                                         const std::string& other_input, Reporter& reporter) {
+  std::optional<std::string> whole;
+  const auto append = [&](std::string part) { whole = whole ? *whole + "\n\n" + part : std::move(part); };
+  if (!names_standard_input({file.value_or(""), other_input}) && has_piped_text(file || text, reporter)) {
+    if (std::string piped = read_piped_prompt(); !piped.empty()) append(std::move(piped));
   }
-  if (prompt.ends_with('\n')) prompt.pop_back();
-  return prompt;
+  if (file) append(read_prompt(*file));
+  if (text) append(*text);
+  return whole;
 }
 
 }  // namespace hotrow::app

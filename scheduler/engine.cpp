@@ -11,6 +11,7 @@
 namespace hotrow {
 
 size_t context_for(const EngineRequest& request, const ModelConfig& config) {
+  if (request.context == model_context) return config.max_context;
   if (request.context > config.max_context) {
     throw Error(fmt::format("a context of {} is over this model's limit of {}", request.context, config.max_context),
                 fmt::format("use -c {} or less", config.max_context));

@@ -8,6 +8,8 @@ namespace hotrow {
 
 class Trace;
 
+constexpr size_t model_context = SIZE_MAX;  // asks for as many tokens as the model allows
+
 struct EngineRequest {
   ModelRequest model;
   MachineRequest machine;

@@ -129,9 +129,11 @@ def test_lines_can_be_edited_and_recalled(talker, tmp_path):
         terminal.type("\x04")
         assert terminal.process.wait(60) == 0
     assert history.read_text().startswith("abé\n/clear\n") and history.stat().st_mode & 0o077 == 0
+    history.chmod(0o644)
     with Terminal(talker, *SHORT, "--history", history) as terminal:
         terminal.type("\x1b[A" * 3 + "\r")
         assert terminal.prompt_tokens() == len("u:one;a:")
+    assert history.stat().st_mode & 0o077 == 0
 
 
 def test_ctrl_c_stops_the_answer_and_not_the_program(talker):

@@ -45,12 +45,27 @@ def test_every_end_of_text_token_stops_the_answer(hotrow, own_llama, name, entry
     assert (answer["tokens"], answer["stop"]) == (tokens[: tokens.index(tokens[-1])], "end_of_text")
 
 
+def test_a_context_of_0_is_the_models_limit(hotrow, own_llama, texts):
+    edit_json(own_llama / "config.json", max_position_embeddings=5000)
+    model = ("-m", own_llama, "--exact", "-t", 1)
+    for command in (("run", "-p", "a", "-n", 1), ("bench", "-p", 2, "-n", 2, "-r", 1)):
+        assert "5000 tokens" in hotrow(*command, *model, "-c", 0).stderr
+        assert "5000 tokens" not in hotrow(*command, *model).stderr
+    edit_json(own_llama / "config.json", max_position_embeddings=600)
+    assert hotrow.json("perplexity", *model, "-f", texts["prose"], "--chunks", 1, "-c", 0)["tokens"] == 299
+
+
+@pytest.mark.parametrize("flag", ["--output", "--work"])
+def test_an_empty_path_is_not_the_default(hotrow, tiny_llama, flag):
+    assert f"{flag} names no file" in hotrow.error("pack", "-m", tiny_llama, flag, "", status=2)
+
+
 def test_a_full_context_ends_the_answer_and_says_so(hotrow, tiny_llama):
     assert hotrow.json("run", "-m", tiny_llama, *GREEDY, "-c", 9)["stop"] == "context_full"
     assert "context of 9 tokens is full" in hotrow("run", "-m", tiny_llama, *GREEDY, "-c", 9).stderr
 
 
-@pytest.mark.parametrize("content", ["one\ntwö", "one\ntwö\n", "\ufeffone\r\ntwö\r\n"])
+@pytest.mark.parametrize("content", ["one\ntwö", "one\ntwö\n", "\ufeffone\r\ntwö\r\n", "one\rtwö\r"])
 def test_a_prompt_file_reads_as_an_editor_shows_it(hotrow, tiny_llama, tmp_path, content):
     path = tmp_path / "my prompt é.txt"
     path.write_bytes(content.encode())
@@ -104,6 +119,14 @@ def test_each_command_has_help(hotrow, command):
         ("run -m MODEL -p a -t 0", "--threads"),
         ("run -m MODEL -p a --isa neon", "neon"),
         ("pack -m MODEL --exact", "--exact"),
+        ("pack -m MODEL -ngl 3", "n-gpu-layers"),
+        ("pack -m MODEL --gemm fp8", "--gemm"),
+        ("profile -m MODEL --algo-cache a", "--algo-cache"),
+        ("profile -m MODEL --exact --chat-template a", "is for a chat log"),
+        ("profile -m MODEL --plan-only -n 5", "--tokens has no effect"),
+        ("run -m MODEL -p a --exact --bits 5", "--bits has no effect with --exact"),
+        ("run -m MODEL -p a -p b", "more than once"),
+        ("chat -m MODEL -p a --history b", "--history has no effect"),
         ("perplexity -m MODEL", "-f FILE"),
     ],
 )
