@@ -132,7 +132,7 @@ void profile_command(Flags& flags, Arguments arguments, TerminalReporter& report
                    "measure only the first N (default: all)");
   flags.add("chat-template", "FILE", chat_template, "a Jinja template for the chat log, in place of the model's");
   flags.add("output,o", "FILE", output, "save the counts, for --profile and --merge");
-  flags.add_list("merge", "FILE...", merged, "add saved counts; without -f, nothing new is measured");
+  flags.add_list("merge", "FILE...", merged, "add saved counts; without a text, nothing new is measured");
   flags.add("plan-only", request.plan_only, "run no text: plan from a header or a config.json alone");
   flags.add(
       "gpu", "NAME", [&](const std::string& name) { request.card = &parse_card(name); },
@@ -158,8 +158,9 @@ void profile_command(Flags& flags, Arguments arguments, TerminalReporter& report
   }
   if (rows && !json) throw UsageError("--rows adds to the JSON", "give --json too");
   request.text.chat_template = chat_template.value_or("");
-  const bool needs_text = !request.plan_only && merged.empty() && request.engine.profile.empty();
-  if (!file && needs_text && !names_standard_input({request.text.chat_template}) && has_piped_text(true, reporter)) {
+  const bool input_is_taken =
+      names_standard_input({request.text.chat_template, request.engine.profile}) || names_standard_input(merged);
+  if (!file && !request.plan_only && !input_is_taken && has_piped_text(true, reporter)) {
     file = "/dev/stdin";
   }
   if (file) request.text.file = *file;

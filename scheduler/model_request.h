@@ -17,6 +17,8 @@ struct ModelRequest {
   PackOptions pack;
   Path pack_target;               // where to pack; empty for the cache
   std::function<bool()> confirm;  // asks whether to start the long work just announced; if empty, it starts
+
+  bool will_pack(bool gguf) const { return !exact && (!gguf || must_pack || pack.max_kl || pack.bits); }
 };
 
 }  // namespace hotrow

@@ -9,24 +9,12 @@
 #include "runtime/files/model_folder.h"
 #include "runtime/files/packed_file.h"
 #include "runtime/hub/damage.h"
-#include "runtime/hub/hub.h"
 #include "runtime/model/documents.h"
-#include "scheduler/long_work.h"
+#include "scheduler/model_locator.h"
 #include "scheduler/pack_by_name.h"
 
 namespace hotrow {
 namespace {
-
-// A path that exists wins over a Hub name. So does one that looks like a mistyped path.
-bool means_hub(const std::string& name) {
-  const Path path = name;
-  return !exists(path) && is_hub_name(name) && path.extension() != ".hotrow" &&
-         (path.extension() != ".gguf" || name.find(':') != std::string::npos);
-}
-
-Path source_path(const Path& given) {
-  return given.extension() == ".safetensors" ? absolute(given).parent_path() : given;
-}
 
 bool is_gguf_file(const Path& path) { return !is_directory(path) && is_gguf(MappedFile(path).bytes()); }
 
@@ -46,100 +34,6 @@ Model open_packed_file(const Path& path, const ModelRequest& request, size_t thr
   }
   return model;
 }
-
-bool will_pack(const ModelRequest& request, bool gguf) {
-  return !request.exact && (!gguf || request.must_pack || request.pack.max_kl || request.pack.bits);
-}
-
-// Takes what -m gave to a source on this machine, or to a ready pack if the source is gone.
-class Locator {
- public:
-  struct Found {
-    Path source;  // if there is no pack
-    std::optional<Container> pack;
-  };
-  // Sees a folder's documents before its weights are downloaded. Returns its pack's estimate, if it will be packed.
-  using Examine = std::function<std::optional<PackEstimate>(const Path& folder)>;
-
-  // Without `examine`, no weights are needed.
-  Locator(const ModelRequest& request, size_t threads, Reporter& reporter, Examine examine = {})
-      : request_(request),
-        threads_(threads),
-        reporter_(reporter),
-        examine_(std::move(examine)),
-        work_(request, reporter) {}
-
-  LongWork& work() { return work_; }
-
-  Found locate(bool takes_pack) {
-    const Path path = source_path(request_.model);
-    const bool on_hub = means_hub(request_.model);
-    if (on_hub && request_.refresh) return locate_on_hub(false);
-    if (takes_pack && has_lost_weights(path)) {
-      if (auto pack = find_pack_of_path(path, request_, threads_, reporter_)) return without_source(std::move(*pack));
-    }
-    if (on_hub) return locate_on_hub(takes_pack);
-    if (request_.refresh) reporter_.note("--refresh changes nothing, since the model is a path and no Hub name");
-    if (exists(Path(request_.model))) return {path};
-    if (takes_pack) mention_similar_packs(request_.model, reporter_);
-    throw Error(fmt::format("the model {} does not exist", request_.model),
-                "give a Hugging Face model folder, a GGUF or .hotrow file, or a Hub name such as OWNER/NAME");
-  }
-
- private:
-  Found without_source(Container pack) {
-    reporter_.note(fmt::format("{} is not whole on this machine; using its pack, {}", request_.model,
-                               pack.file()->path().string()));
-    return {.pack = std::move(pack)};
-  }
-
-  std::optional<Container> pack_of(std::optional<uint64_t> fingerprint) {
-    return find_pack(fingerprint, request_, threads_, reporter_);
-  }
-
-  // A snapshot's path holds its commit, so it identifies the source even where the name was never recorded.
-  std::optional<Container> pack_of_snapshot(const Path& folder) {
-    const std::optional<uint64_t> fingerprint = last_fingerprint(folder);
-    std::optional<Container> pack = pack_of(fingerprint);
-    if (pack) remember_hub_name(request_.model, *fingerprint);
-    return pack;
-  }
-
-  Found locate_on_hub(bool takes_pack) {
-    HubRequest hub{request_.model, examine_ != nullptr, request_.refresh};
-    const CachedModel cached = request_.refresh ? CachedModel{} : find_cached_model(hub, reporter_);
-    if (cached.state == CachedModel::State::sound) return {cached.path};
-    // The last fingerprint of a damaged snapshot may be that of its damage.
-    const bool trusts_snapshot = takes_pack && cached.state != CachedModel::State::damaged;
-    std::optional<Container> pack;
-    if (trusts_snapshot && !cached.path.empty()) pack = pack_of_snapshot(cached.path);
-    if (takes_pack && !pack) pack = pack_of(fingerprint_of_hub_name(request_.model));
-    if (pack) return without_source(std::move(*pack));
-    if (trusts_snapshot && examine_) mention_similar_packs(request_.model, reporter_);
-    hub.before_weights = [&](const HubDownload& download) {
-      if (trusts_snapshot && !download.is_gguf()) pack = pack_of_snapshot(download.folder);
-      if (pack) return false;
-      work_.before_download(download, estimate_pack_after(download));
-      return true;
-    };
-    hub.on_rate = [&](double bytes_per_second) { work_.on_download_rate(bytes_per_second); };
-    const Path path = download_model(hub, reporter_);
-    return pack ? without_source(std::move(*pack)) : Found{path};
-  }
-
-  std::optional<PackEstimate> estimate_pack_after(const HubDownload& download) const {
-    if (!examine_) return std::nullopt;
-    if (!download.is_gguf()) return examine_(download.folder);
-    if (!will_pack(request_, true)) return std::nullopt;
-    return estimate_gguf_pack(download, request_.pack);
-  }
-
-  const ModelRequest& request_;
-  size_t threads_;
-  Reporter& reporter_;
-  Examine examine_;
-  LongWork work_;
-};
 
 Model open_source_or_pack(const Path& path, const ModelRequest& request, size_t threads) {
   if (is_gguf_file(path)) return open_gguf_model(path, request.activation);
@@ -208,7 +102,7 @@ Model open_model(cpu::Team& team, const ModelRequest& request, FunctionRef<void(
         found.pack ? open_packed_model(*found.pack) : open_source_or_pack(found.source, request, team.threads());
     check(model.config);
     if (model.packing) return model;
-    const bool packs = will_pack(request, model.documents.contains(gguf_document));
+    const bool packs = request.will_pack(model.documents.contains(gguf_document));
     model.exact = request.exact || packs;
     if (packs) return open_packed_model(find_or_make_pack(team, model, request, locator.work(), reporter));
     refresh_fingerprint(team, model, reporter);
@@ -220,11 +114,6 @@ Model open_model(cpu::Team& team, const ModelRequest& request, FunctionRef<void(
     if (!means_hub(request.model)) throw;
     return open();  // the cache now knows of the damage, so that file is downloaded again
   }
-}
-
-bool has_source(const ModelRequest& request, Reporter& reporter) {
-  if (means_hub(request.model)) return find_cached_model({request.model}, reporter).state == CachedModel::State::sound;
-  return !has_lost_weights(source_path(request.model));
 }
 
 Path locate_without_weights(const ModelRequest& request, Reporter& reporter) {

@@ -11,9 +11,6 @@ namespace hotrow {
 Model open_model(cpu::Team& team, const ModelRequest& request, FunctionRef<void(const ModelConfig&)> check,
                  Reporter& reporter);
 
-// Whether the source weights are on this machine.
-bool has_source(const ModelRequest& request, Reporter& reporter);
-
 // Neither needs weights.
 Path locate_without_weights(const ModelRequest& request, Reporter& reporter);
 Tokenizer open_tokenizer(const ModelRequest& request, Reporter& reporter);

@@ -39,13 +39,14 @@ struct GgufModel {
   bool is_draft = false;                // for speculative decoding with another model
 };
 
-// A draft is named by its kind and then its model. Further on in a name, "MTP" is also how authors mark a whole model
-// that keeps those layers, so there it is left to a lower-case one, as in llama.cpp.
+// As in mtp-MODEL-Q8_0.gguf.
 bool has_draft_prefix(std::string_view path) {
   static const Pattern prefix = Pattern::regex("(?i)^(mtp|eagle3|dflash|dspark)[-_.]");
   return !last_match(prefix, file_name(path)).empty();
 }
 
+// A draft's kind later in the name, or as its folder. MODEL-MTP-Q4_K_M.gguf, in capitals, is a whole model that keeps
+// those layers, as it is to llama.cpp.
 bool has_draft_word(std::string_view path) {
   static const Pattern word = Pattern::regex("(?i:(^|/)mtp/)|[-_.](mtp|(?i:eagle3|dflash|dspark))(?=[-_.][^/]*$)");
   return !last_match(word, path).empty();

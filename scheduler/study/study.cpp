@@ -10,6 +10,7 @@
 #include "runtime/files/packed_file.h"
 #include "runtime/model/documents.h"
 #include "runtime/text/builtin_text.h"
+#include "scheduler/model_locator.h"
 #include "scheduler/neuron_counts.h"
 #include "scheduler/study/sketch.h"
 

@@ -27,7 +27,6 @@ constexpr size_t piece_bytes = 16 * KiB;
 constexpr size_t max_line_bytes = 16 * MiB;
 constexpr size_t max_loose_bytes = 256 * KiB;  // of a conversation that has a line for each message
 constexpr std::string_view blank = " \t\n";
-constexpr std::string_view chat_log = "a chat log";
 constexpr auto line_forms =
     R"(give each line as {"messages": [...]}, a list of messages, one {"role": ..., "content": ...}, or {"text": ...})";
 
@@ -205,7 +204,7 @@ class JsonLines {
       if (line.find_first_not_of(blank) != line.npos) add_record(parse(line, number), number);
     }
     end_loose_messages();
-    return template_ ? chat_log : "JSON Lines text";
+    return template_ ? "a chat log" : "JSON Lines text";
   }
 
  private:
@@ -289,10 +288,6 @@ std::string_view read_sequences(const TextRequest& request, const Model& model, 
     read_plain(file, cutter);
   }
   cutter.end_sequence();
-  if (!request.chat_template.empty() && kind != chat_log) {
-    throw UsageError(fmt::format("--chat-template is for a chat log, and this is {}", kind),
-                     "leave it out, or give -f a JSON Lines file of messages");
-  }
   if (cutter.tokens() > 0) return kind;
   throw Error(fmt::format("{} has no tokens", request.file ? request.file->string() : "the built-in text"),
               "give -f a file with some text in it");

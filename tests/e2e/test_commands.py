@@ -122,7 +122,6 @@ def test_each_command_has_help(hotrow, command):
         ("pack -m MODEL -ngl 3", "n-gpu-layers"),
         ("pack -m MODEL --gemm fp8", "--gemm"),
         ("profile -m MODEL --algo-cache a", "--algo-cache"),
-        ("profile -m MODEL --exact --chat-template a", "is for a chat log"),
         ("profile -m MODEL --plan-only -n 5", "--tokens has no effect"),
         ("run -m MODEL -p a --exact --bits 5", "--bits has no effect with --exact"),
         ("run -m MODEL -p a -p b", "more than once"),
