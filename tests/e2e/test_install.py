@@ -132,7 +132,8 @@ def test_the_library_tokenizes_streams_constrains_and_reports_errors(library, sm
     options.on_text, options.json_schema = OnText(), b'{"type": "boolean"}'
     assert library.hotrow_generate(model, text, byref(options), byref(answer)) == 0
     assert json.loads(answer.text) in (True, False) and (answer.stop, answer.cached) == (0, len(expected) - 1)
-    for prompt, cause in [(None, b"NULL"), (b"a " * 99, b"the context holds 64"), (b"a " * 9999, b"over 4224")]:
+    refused = {None: b"NULL", b"a\xe9": b"0xE9 at byte offset 1", b"a " * 99: b"the context holds 64"}
+    for prompt, cause in (refused | {b"a " * 9999: b"over 4224"}).items():
         assert library.hotrow_generate(model, prompt, None, None) == 2 and cause in library.hotrow_error_cause()
     library.hotrow_free(model)
 
