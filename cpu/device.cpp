@@ -120,9 +120,10 @@ void Device::normalize(size_t layer, Branch branch) {
 }
 
 uint64_t Device::compute(std::span<const Product> products) {
+  if (!model_.packing) {
+    return stored_.multiply(products, batch_.batch_invariant && batch_.tokens.size() >= least_gemm_uses);
+  }
   const bool every_row = batch_.reading == Reading::every_row;
-  // In a prompt, even a rarely used expert takes the GEMM, so that the result is the same wherever the prompt is cut.
-  if (!model_.packing) return stored_.multiply(products, every_row && batch_.tokens.size() >= least_gemm_uses);
   const float lambda = every_row ? 0 : model_.packing->lambda;
   if (batch_.tokens.size() == 1) return gathered_.multiply(products, lambda);
   if (!every_row && batch_.tokens.size() <= max_shared_uses) return gathered_.multiply_shared(products, lambda);

@@ -20,6 +20,8 @@ struct Batch {
   size_t sequence = 0;
   // If not empty, each token's own place instead, in any mix of sequences. The tokens of one sequence are in order.
   std::span<const Place> places;
+  // For prefill: a token's result must not depend on where its prompt was cut into batches. Slows stored experts.
+  bool batch_invariant = false;
 
   Place place(size_t token) const {
     if (!places.empty()) return places[token];

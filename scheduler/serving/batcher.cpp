@@ -253,7 +253,8 @@ void Batcher::compute(Reading reading, size_t logit_rows) {
   backend_.run({.tokens = tokens_,
                 .reading = reading,
                 .logits = logits_.span().first(logit_rows * lexicon_.size),
-                .places = places_});
+                .places = places_,
+                .batch_invariant = reading == Reading::every_row});
   const double seconds_per_token = (now_seconds() - start) / static_cast<double>(tokens_.size());
   queue_.count(owners_, [&](Statistics& statistics, size_t tokens) {
     const double seconds = seconds_per_token * static_cast<double>(tokens);

@@ -84,7 +84,7 @@ def test_an_answer_ends_where_the_context_does(server):
 
 @pytest.mark.parametrize("kind", [Type.Q8_0, Type.F16], ids=lambda kind: kind.name)
 def test_a_cached_prefix_does_not_change_what_stored_experts_compute(hotrow, tmp_path, kind):
-    model = make_model("mixtral", hidden_size=96, intermediate_size=64, num_local_experts=16, num_experts_per_tok=2)
+    model = make_model("mixtral", hidden_size=192, intermediate_size=128, num_local_experts=32, num_experts_per_tok=4)
     path = convert(model).with_types(kind).save(tmp_path / "experts.gguf")
     request = SHORT | {"prompt": "The river rises in the high hills, and runs to the sea past towns.", "logprobs": 5}
     with Server(hotrow, "-m", path) as server:
