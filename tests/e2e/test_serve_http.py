@@ -278,16 +278,22 @@ def test_connections_that_were_used_or_are_not_read_give_way(serve):
 
 def test_a_large_request_passes_larger_ones(serve, tmp_path):
     template = tmp_path / "slow.jinja"
-    template.write_text("{% if slow %}{% for i in range(100000) %}{% endfor %}{% endif %}{{ messages[0].content }}")
+    template.write_text(
+        "{% if slow %}{% for i in range(500) %}{% for j in range(1000) %}{% endfor %}{% endfor %}{% endif %}"
+        "{{ messages[0].content }}"
+    )
 
     def request(size, slow):
         body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 1, "user": "u" * size}
         return wire("/v1/chat/completions", body | {"chat_template_kwargs": {"slow": slow}})
 
     with serve("--chat-template", template) as server, ExitStack() as stack:
-        larger = [stack.enter_context(server.send(request(1_000_000, True))) for _ in range(30)]
+        data = request(1_000_000, True)
+        larger = [stack.enter_context(server.send(data[:-1])) for _ in range(30)]
+        for connection in larger:  # so that they arrive together
+            connection.sendall(data[-1:])
         assert server.exchange(request(200_000, False)).status == 200
-        assert len(select.select(larger, [], [], 0)[0]) < 25
+        assert len(select.select(larger, [], [], 0)[0]) < 20
 
 
 @pytest.mark.parametrize("stream", [False, True])
