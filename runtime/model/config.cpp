@@ -101,6 +101,16 @@ float attention_scale(const Settings& settings, const ModelConfig& config, size_
   return static_cast<float>((settings.value("scale_attn_weights", true) ? 1 / std::sqrt(size) : 1) / divisor);
 }
 
+bool has_rope(const Settings& settings, const ModelConfig& config, size_t layer) {
+  if (!config.architecture->reads("no_rope_layers")) return true;
+  if (!settings.has("no_rope_layers")) return (layer + 1) % settings.count("no_rope_layer_interval", 1024) != 0;
+  const auto flags = settings.value<std::vector<int>>("no_rope_layers", {});  // despite its name, 1 means RoPE
+  if (flags.size() < config.layers || flags.size() > 1024) {
+    settings.refuse(fmt::format("no_rope_layers has {} values for {} layers", flags.size(), config.layers));
+  }
+  return flags[layer] != 0;
+}
+
 LayerShape read_layer(const Settings& settings, const ModelConfig& config, size_t layer) {
   const Architecture& architecture = *config.architecture;
   LayerShape shape{config.width, config.heads * config.head_size, config.kv_heads * config.head_size};
@@ -120,6 +130,7 @@ LayerShape read_layer(const Settings& settings, const ModelConfig& config, size_
     shape.window = settings.count("sliding_window", 1 << 24);
     shape.rope = architecture.local_rope ? 1 : 0;
   }
+  if (!has_rope(settings, config, layer)) shape.rope = 1;
   shape.attention_scale = attention_scale(settings, config, layer);
   return shape;
 }
@@ -166,6 +177,8 @@ void read_arithmetic(const Settings& settings, ModelConfig& config) {
   }
   config.positions = settings.value("alibi", false) ? Positions::alibi : architecture.positions;
   if (config.positions == Positions::rope) config.ropes = read_ropes(settings, config);
+  // Layers without RoPE have one whose angles are all zero.
+  if (architecture.reads("no_rope_layers")) config.ropes.push_back({std::vector<float>(config.rope_pairs())});
   if (config.positions == Positions::alibi)
     config.alibi_slopes = alibi_slopes(config.heads, config.largest.attention_scale);
   config.rope_adjacent = settings.value("gguf_permuted", false);

@@ -18,7 +18,7 @@ ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "gpt_oss": "gpt-oss",
 }
-PERMUTED = ("llama", "granite", "granitemoe")
+PERMUTED = ("llama", "smollm3", "granite", "granitemoe")
 OPTIONAL_KEYS = {
     "attention.key_length": ("head_dim", int),
     "attention.value_length": ("head_dim", int),

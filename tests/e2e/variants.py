@@ -89,6 +89,7 @@ VARIANTS = {
         [{"layer_types": None}],
         in_gguf=False,
     ),
+    "smollm3": Variant("smollm3", {"num_hidden_layers": 5}, [{"no_rope_layer_interval": 9}]),
     "qwen2": Variant("qwen2", rope(YARN), [rope(YARN, truncate=False), rope(YARN, attention_factor=1.0)]),
     "qwen2, window": Variant(
         "qwen2",
