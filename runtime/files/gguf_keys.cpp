@@ -47,7 +47,7 @@ void amend_qwen3moe(GgufKeys& keys) { keys.assume("expert_weights_norm", 1); }
 
 void amend_granite(GgufKeys& keys) {
   keys.require("rope.scaling.finetuned", 1);  // for Granite, false means no RoPE
-  keys.require("expert_shared_feed_forward_length", 0);
+  if (keys.number("expert_count") > 0) keys.require("expert_shared_feed_forward_length", 0);
 }
 
 // Early conversions of Phi-3 mini and medium 4k leave the window out.
@@ -80,6 +80,9 @@ void amend_gemma3(GgufKeys& keys) {
 }
 
 void amend_gpt_oss(GgufKeys& keys) {
+  keys.assume("attention.sliding_window", 128);
+  constexpr auto original_context = "rope.scaling.original_context_length";  // Ollama's converter could write 0
+  if (keys.number(original_context) == 0) keys.replace(original_context, 4096);
   if (keys.has("rope.freq_base")) keys.require("rope.freq_base_swa", keys.number("rope.freq_base"));
 }
 

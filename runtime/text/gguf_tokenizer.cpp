@@ -29,19 +29,30 @@ constexpr std::pair<std::string_view, std::string_view> usual_split_rules[] = {
 constexpr std::pair<std::string_view, std::string_view> telling_tokens[] = {{"<|start_header_id|>", "llama-bpe"},
                                                                             {"[TOOL_CALLS]", "tekken"}};
 
-// What a file cannot say, or Ollama's do not, of the SentencePiece tokenizer that an architecture has.
-struct SentencePieceTraits {
+// What a file cannot say, or Ollama's do not, of an architecture's tokenizer.
+struct TokenizerTraits {
   std::string_view architecture;
-  bool space_prefix = true;          // unless the file says otherwise
-  bool markers_strip_right = false;  // chat markers swallow the line break after them
+  bool space_prefix = true;          // for SentencePiece, unless the file says otherwise
+  bool markers_strip_right = false;  // for SentencePiece: chat markers swallow the line break after them
+  bool lists_image_token = false;    // which the embedding may have no row for
 };
-constexpr SentencePieceTraits sentencepiece_traits[] = {{.architecture = "gemma3", .space_prefix = false},
-                                                        {.architecture = "phi3", .markers_strip_right = true}};
+constexpr TokenizerTraits tokenizer_traits[] = {
+    {.architecture = "gemma3", .space_prefix = false, .lists_image_token = true},
+    {.architecture = "phi3", .markers_strip_right = true}};
 
-SentencePieceTraits traits_of(const GgufHeader& header) {
-  const auto found = std::ranges::find(sentencepiece_traits, header.text("general.architecture").value_or(""),
-                                       &SentencePieceTraits::architecture);
-  return found != std::end(sentencepiece_traits) ? *found : SentencePieceTraits();
+TokenizerTraits traits_of(const GgufHeader& header) {
+  const std::string_view architecture = header.text("general.architecture").value_or("");
+  const auto found = std::ranges::find(tokenizer_traits, architecture, &TokenizerTraits::architecture);
+  return found != std::end(tokenizer_traits) ? *found : TokenizerTraits();
+}
+
+std::vector<std::string_view> read_spellings(const GgufHeader& header) {
+  std::vector<std::string_view> spellings = header.texts("tokenizer.ggml.tokens");
+  const auto embedding = std::ranges::find(header.tensors(), "token_embd.weight", &GgufHeader::Tensor::name);
+  if (traits_of(header).lists_image_token && embedding != header.tensors().end() && !embedding->shape.empty()) {
+    spellings.resize(std::min(spellings.size(), embedding->shape.front()));
+  }
+  return spellings;
 }
 
 // The vocabulary as the file lists it.
@@ -69,7 +80,7 @@ class TokenList {
   std::vector<Type> types_;
 };
 
-TokenList::TokenList(const GgufHeader& header) : header_(header), spellings_(header.texts("tokenizer.ggml.tokens")) {
+TokenList::TokenList(const GgufHeader& header) : header_(header), spellings_(read_spellings(header)) {
   const auto model = header.text("tokenizer.ggml.model");
   if (!model || spellings_.empty()) {
     header.refuse("it has no tokenizer", "give a whole model, or the first part of a split one");
@@ -78,11 +89,6 @@ TokenList::TokenList(const GgufHeader& header) : header_(header), spellings_(hea
   if (!is_sentencepiece_ && model != "gpt2") {
     header.refuse(fmt::format("the tokenizer \"{}\" is not supported", printable(*model)),
                   "use a model whose tokenizer.ggml.model is llama (SentencePiece) or gpt2 (byte-level BPE)");
-  }
-  // Ollama lists a token for images that Gemma's embedding may have no row for.
-  for (const GgufHeader::Tensor& tensor : header.tensors()) {
-    if (tensor.name != "token_embd.weight" || tensor.shape.size() != 2 || tensor.shape.front() == 0) continue;
-    spellings_.resize(std::min(spellings_.size(), tensor.shape.front()));
   }
   size_t bytes = 0;
   for (const std::string_view spelling : spellings_) bytes += spelling.size();

@@ -74,6 +74,11 @@ def test_the_real_gpt2_matches(hotrow, tmp_path, texts):
     path.unlink()
 
 
+def test_a_gguf_of_gemma_27b_gets_the_scale_that_it_cannot_record(assert_matches, tmp_path):
+    model = VARIANTS["gemma3_text"].model(num_hidden_layers=62, query_pre_attn_scalar=12)  # the width for each head
+    assert_matches(convert(model).save(tmp_path / "model.gguf"), model)
+
+
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "olmoe", "granitemoe"])
 def test_experts_match_when_saved_as_one_tensor(assert_matches, tmp_path, name):
     model = VARIANTS[name].model()

@@ -96,16 +96,22 @@ def test_yarn_s_keys_are_obeyed_as_in_transformers(assert_matches, tmp_path):
     for key, (settings, value) in YARN_KEYS.items():
         path = convert(plain).with_keys({key: value}).save(tmp_path / "model.gguf")
         assert_matches(path, make_model("qwen2", **rope(YARN, **settings)))
-    # As DeepSeek's Qwen3 has it, from an attn_factor that transformers does not read.
+    # What the converter makes of an attn_factor, which transformers does not read.
     cancelling = {"rope.scaling.yarn_attn_factor": 1 / (1 + 0.1 * float(np.log(YARN["factor"])))}
     assert_matches(convert(plain).with_keys(cancelling).save(tmp_path / "model.gguf"), plain)
 
 
 def test_a_key_that_cannot_be_obeyed_is_refused_by_name(hotrow, tmp_path):
-    content = convert(make_model())
+    content = convert(VARIANTS["mixtral"].model())
     for architecture, key, value in REFUSED:
         path = Gguf(architecture, content.keys, content.tensors).with_keys({key: value}).save(tmp_path / "model.gguf")
         assert f"{architecture}.{key} is " in hotrow.error("run", "-m", path, "-p", "a", "-t", 1)
+
+
+def test_a_dense_granite_ignores_the_size_of_a_shared_expert(assert_matches, tmp_path):
+    model = VARIANTS["granite"].model()
+    keys = {"expert_count": 0, "expert_shared_feed_forward_length": 150, "rope.scaling.finetuned": True}
+    assert_matches(convert(model).with_keys(keys).save(tmp_path / "model.gguf"), model)
 
 
 def test_mistral3_is_a_mistral(assert_matches, llama_cpp, tmp_path, ids):

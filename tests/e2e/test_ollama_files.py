@@ -8,7 +8,7 @@ from gguf_files import Gguf, Type
 from logits import hotrow_logits
 from test_gguf_tokenizer import tokenize, write_vocabulary
 from tiny_models import make_model
-from variants import CONTEXT, GEMMA, LINEAR_ROPE, PLAIN_ROPE, VARIANTS, YARN, gemma_rope
+from variants import CONTEXT, GEMMA, GPT_OSS, LINEAR_ROPE, PLAIN_ROPE, VARIANTS, YARN, gemma_rope
 
 VISION = {"v.blk.0.attn_q.weight": np.ones((4, 4)), "mm.mm_input_projection.weight": np.ones((4, 4))}
 USUAL_LOCAL, USUAL_GLOBAL = PLAIN_ROPE | {"rope_theta": 1e4}, PLAIN_ROPE | {"rope_theta": 1e6}
@@ -71,6 +71,12 @@ def test_gpt_oss_has_other_names(assert_matches, hotrow, texts, tmp_path, fused)
         return hotrow_logits(hotrow, path, texts["prose"], CONTEXT, "-t", 1)[0]
 
     assert quantised_logits(ollama).equal(quantised_logits(usual))
+
+
+def test_gpt_oss_may_lack_its_original_context(assert_matches, tmp_path):
+    model = make_model("gpt_oss", **GPT_OSS)
+    content = as_gptoss(convert(model), fused=False).with_keys({"rope.scaling.original_context_length": 0})
+    assert_matches(content.save(tmp_path / "model.gguf"), model)
 
 
 def test_qwen_s_experts_have_no_size_and_another_key_for_their_weights(assert_matches, tmp_path):

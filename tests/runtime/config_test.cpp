@@ -84,6 +84,7 @@ TEST_CASE("a published model gets the window that its GGUF files leave out") {
   CHECK(window_of("llama", mistral) == 0);
   CHECK(window_of("phi3", {{"block_count", 32}, {"context_length", 4096}}) == 2047);
   CHECK(window_of("phi3", {{"block_count", 32}, {"context_length", 4096}, {"attention.sliding_window", 0}}) == 0);
+  CHECK(window_of("gpt-oss", {}) == 128);
   CHECK(window_of("phi3", {{"block_count", 40}, {"context_length", 16384}}) == 0);  // Phi-4
 }
 
