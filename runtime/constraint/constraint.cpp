@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
 
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
@@ -13,7 +14,12 @@ namespace hotrow {
 namespace {
 
 constexpr size_t max_piece_bytes = 1024;
+constexpr size_t max_marked_bytes = max_piece_bytes + 2;  // with a control token's marks
 constexpr size_t max_kept_masks = 64;
+// Each token adds this to the matcher's allowance, so a schema can be costly in places but not all along.
+constexpr size_t work_for_a_token = 150'000;
+// The part of the allowance that is kept for finding any token at all.
+constexpr size_t reserved_work = Matcher::max_allowance / 2;
 
 // One bit for each token.
 class TokenSet {
@@ -21,6 +27,9 @@ class TokenSet {
   explicit TokenSet(size_t tokens) : words_(divide_up(tokens, bits)) {}
 
   void add(Token token) { words_[token / bits] |= uint64_t{1} << token % bits; }
+  bool empty() const {
+    return std::all_of(words_.begin(), words_.end(), [](uint64_t word) { return word == 0; });
+  }
 
   // Returns whether any logit is left.
   bool mask(std::span<float> logits) const {
@@ -45,6 +54,11 @@ class TokenSet {
 };
 
 }  // namespace
+
+bool can_go_on(const std::shared_ptr<const Grammar>& grammar) {
+  const Matcher::Position position = Matcher(grammar).start();
+  return position != Matcher::dead && position != Matcher::unknown;
+}
 
 TokenTrie::TokenTrie(const Tokenizer& tokenizer, std::vector<Token> end_tokens)
     : tokenizer_(&tokenizer), end_tokens_(std::move(end_tokens)) {
@@ -83,12 +97,14 @@ struct Constraint::State {
   State(const TokenTrie& vocabulary, std::shared_ptr<const Grammar> grammar)
       : trie(vocabulary), matcher(std::move(grammar)), position(matcher.start()) {}
 
-  TokenSet find_allowed() {
+  // Of the tokens of up to `max_bytes`. Nothing if the matcher's allowance runs out.
+  std::optional<TokenSet> find_allowed(size_t max_bytes) {
     TokenSet allowed(trie.tokenizer_->size());
-    std::array<Matcher::Position, max_piece_bytes + 3> path{position};  // [depth], with room for a control's marks
+    std::array<Matcher::Position, max_marked_bytes + 1> path{position};  // [depth]
     for (size_t i = 0; i < trie.nodes_.size();) {
       const TokenTrie::Node& node = trie.nodes_[i];
-      const Matcher::Position next = matcher.next(path[node.depth], node.byte);
+      const Matcher::Position next = node.depth < max_bytes ? matcher.next(path[node.depth], node.byte) : Matcher::dead;
+      if (next == Matcher::unknown) return std::nullopt;
       if (next == Matcher::dead) {
         i = node.after;
         continue;
@@ -101,6 +117,49 @@ struct Constraint::State {
       for (const Token token : trie.end_tokens_) allowed.add(token);
     }
     return allowed;
+  }
+
+  size_t spare_work() const { return matcher.allowance() - std::min(matcher.allowance(), reserved_work); }
+
+  // The same, with only `work` of the allowance.
+  std::optional<TokenSet> find_allowed(size_t max_bytes, size_t work) {
+    const size_t kept = matcher.allowance() - work;
+    matcher.set_allowance(work);
+    std::optional<TokenSet> allowed = find_allowed(max_bytes);
+    matcher.set_allowance(matcher.allowance() + kept);
+    return allowed;
+  }
+
+  // Tokens up to the length that the allowance covers. Short ones can spell whatever long ones can.
+  TokenSet find_short_allowed() {
+    constexpr size_t enough_bytes = 16;
+    TokenSet allowed(trie.tokenizer_->size());
+    for (size_t bytes = 1; bytes <= (allowed.empty() ? 2 * max_marked_bytes : enough_bytes); bytes *= 2) {
+      std::optional<TokenSet> longer = find_allowed(bytes, allowed.empty() ? matcher.allowance() : spare_work());
+      if (!longer && allowed.empty()) {
+        position = matcher.narrow(position);
+        masks.clear();
+        longer = find_allowed(bytes);
+        matcher.widen();
+      }
+      if (!longer) break;
+      allowed = std::move(*longer);
+    }
+    return allowed;
+  }
+
+  // Returns whether any logit is left.
+  bool mask(std::span<float> logits) {
+    matcher.set_allowance(std::min(matcher.allowance() + work_for_a_token, Matcher::max_allowance));
+    if (matcher.is_crowded()) {
+      position = matcher.forget_all_but(position);
+      masks.clear();
+    }
+    if (const auto known = masks.find(position); known != masks.end()) return known->second.mask(logits);
+    std::optional<TokenSet> allowed = find_allowed(max_marked_bytes, spare_work() / 2);
+    if (!allowed) return find_short_allowed().mask(logits);
+    if (masks.size() == max_kept_masks) masks.clear();
+    return masks.emplace(position, std::move(*allowed)).first->second.mask(logits);
   }
 
   const TokenTrie& trie;
@@ -116,18 +175,7 @@ Constraint& Constraint::operator=(Constraint&&) noexcept = default;
 Constraint::~Constraint() = default;
 
 void Constraint::mask(std::span<float> logits) {
-  State& state = *state_;
-  if (state.matcher.is_crowded()) {
-    state.position = state.matcher.forget_all_but(state.position);
-    state.masks.clear();
-  }
-  auto known = state.masks.find(state.position);
-  if (known == state.masks.end()) {
-    if (state.masks.size() == max_kept_masks) state.masks.clear();
-    state.matcher.renew_allowance();
-    known = state.masks.emplace(state.position, state.find_allowed()).first;
-  }
-  if (known->second.mask(logits)) return;
+  if (state_->mask(logits)) return;
   throw UsageError("this model has no token for what the schema needs next",
                    "remove unusual characters from the schema's names and values");
 }
@@ -136,10 +184,13 @@ void Constraint::accept(Token token) {
   State& state = *state_;
   const std::vector<Token>& ends = state.trie.end_tokens_;
   if (complete() && std::find(ends.begin(), ends.end(), token) != ends.end()) return;
-  state.matcher.renew_allowance();
   Matcher::Position position = state.position;
-  for (const char byte : marked_piece(*state.trie.tokenizer_, token)) position = state.matcher.next(position, byte);
-  if (position == Matcher::dead) throw std::logic_error(fmt::format("token {} was sampled against its mask", token));
+  for (const char byte : marked_piece(*state.trie.tokenizer_, token)) {
+    position = state.matcher.next(position, byte);
+    if (position == Matcher::dead || position == Matcher::unknown) {
+      throw std::logic_error(fmt::format("token {} was sampled against its mask", token));
+    }
+  }
   state.position = position;
 }
 

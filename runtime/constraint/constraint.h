@@ -16,6 +16,9 @@ struct Grammar;
 // satisfies and one past the size limits are UsageErrors.
 std::shared_ptr<const Grammar> compile_json_schema(std::string_view schema);
 
+// Whether the text that the grammar says is written starts a valid one. A Constraint needs that.
+bool can_go_on(const std::shared_ptr<const Grammar>& grammar);
+
 // A vocabulary, arranged so that tokens with the same start are tested together. Make one for each model. It is safe
 // to share between threads.
 class TokenTrie {
@@ -49,7 +52,8 @@ class Constraint {
   ~Constraint();
 
   // Sets to -infinity the logits[vocabulary] of the tokens that may not come next. End tokens may only once the text
-  // is complete. It is an Error if no token is left, or if the grammar is too ambiguous to follow.
+  // is complete. It is an Error if no token is left. The work for each token is bounded: where a grammar is too
+  // ambiguous for that, only short tokens are allowed, and at worst only some of its readings are followed.
   void mask(std::span<float> logits);
   // Moves past a token that mask() allowed.
   void accept(Token token);

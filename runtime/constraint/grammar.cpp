@@ -112,12 +112,13 @@ void GrammarBuilder::require_satisfiable(StateId rule, std::string_view what) co
                    "look for bounds or types that contradict each other, and for recursion that cannot end");
 }
 
-std::shared_ptr<const Grammar> GrammarBuilder::finish(StateId start) {
+std::shared_ptr<const Grammar> GrammarBuilder::finish(StateId start, std::string_view written) {
   const std::vector<bool> can_end = states_that_can_end();
   for (std::vector<Edge>& edges : grammar_.edges) {
     std::erase_if(edges, [&](const Edge& edge) { return !can_end[edge.to] || !can_end[edge.rule]; });
   }
   grammar_.start = start;
+  grammar_.written = written;
   return std::make_shared<Grammar>(std::move(grammar_));
 }
 

@@ -29,6 +29,7 @@ struct Grammar {
 
   std::vector<std::vector<Edge>> edges;  // [state]
   StateId start = end;
+  std::string written;  // the start of the text, which is in the prompt already
 };
 
 // Grammars see a control token as its piece between two bytes that UTF-8 never uses, so that no text can spell one.
@@ -51,14 +52,15 @@ class GrammarBuilder {
   // Counts the work of compiling, so that it has a limit too.
   void spend(size_t steps);
 
+  // [state]: whether any text leads from it to the end.
+  std::vector<bool> states_that_can_end() const;
   // A UsageError that names `what` if the finished `rule` matches nothing.
   void require_satisfiable(StateId rule, std::string_view what) const;
   // Removes every path that leads nowhere.
-  std::shared_ptr<const Grammar> finish(StateId start);
+  std::shared_ptr<const Grammar> finish(StateId start, std::string_view written = {});
 
  private:
   void add_edge(StateId from, Grammar::Edge edge);
-  std::vector<bool> states_that_can_end() const;
 
   Grammar grammar_{.edges = {{}}};
   size_t steps_ = 0;

@@ -120,7 +120,8 @@ const Schema* Schema::property(std::string_view name) const {
   return found != properties.end() ? found->second : additional_properties;
 }
 
-SchemaDocument::SchemaDocument(const OrderedJson& root, GrammarBuilder& budget) : root_(root), budget_(budget) {
+SchemaDocument::SchemaDocument(const OrderedJson& root, Strictness strictness, GrammarBuilder& budget)
+    : root_(root), strictness_(strictness), budget_(budget) {
   schema_at(root);
   while (!unread_.empty()) {
     const OrderedJson& json = *unread_.back();
@@ -171,19 +172,29 @@ void SchemaDocument::read(const OrderedJson& json) {
   Schema& schema = schemas_.at(&json);
   if (json.is_false()) schema.types = 0;
   for (size_t i = 0; i < json.keys.size(); ++i) {
-    const std::string& keyword = json.keys[i];
-    const OrderedJson& value = json.items[i];
-    const bool moves_references = keyword == "$id" && &json != &root_ && !value.text.starts_with('#');
-    if (moves_references ||
-        (std::count(std::begin(unenforced), std::end(unenforced), keyword) > 0 && !has_no_effect(keyword, value))) {
-      throw UsageError(fmt::format("the schema's \"{}\" cannot be enforced", keyword),
-                       "remove that keyword, and check for it after the answer");
+    try {
+      read_keyword(json, json.keys[i], json.items[i]);
+    } catch (const UsageError&) {
+      if (strictness_ == Strictness::strict) throw;
     }
-    schema.described |= read_number_keyword(schema.range, keyword, value) |
-                        read_string_keyword(schema, keyword, value) | read_array_keyword(schema, keyword, value) |
-                        read_object_keyword(schema, keyword, value);
-    read_general_keyword(schema, keyword, value);
   }
+  // "additionalProperties" does not apply to the names that the patterns match.
+  if (json.find("patternProperties") != nullptr) schema.additional_properties = nullptr;
+}
+
+void SchemaDocument::read_keyword(const OrderedJson& json, std::string_view keyword, const OrderedJson& value) {
+  const bool moves_references = keyword == "$id" && &json != &root_ && !value.text.starts_with('#');
+  if (moves_references ||
+      (std::count(std::begin(unenforced), std::end(unenforced), keyword) > 0 && !has_no_effect(keyword, value))) {
+    throw UsageError(fmt::format("the schema's \"{}\" cannot be enforced", keyword),
+                     "remove that keyword, and check for it after the answer");
+  }
+  const bool is_draft_7_tuple = keyword == "items" && value.is(Kind::array);
+  if (is_draft_7_tuple && strictness_ == Strictness::loose) keyword = "prefixItems";
+  Schema& schema = schemas_.at(&json);
+  schema.described |= read_number_keyword(schema.range, keyword, value) | read_string_keyword(schema, keyword, value) |
+                      read_array_keyword(schema, keyword, value) | read_object_keyword(schema, keyword, value);
+  read_general_keyword(schema, keyword, value);
 }
 
 unsigned SchemaDocument::read_array_keyword(Schema& schema, std::string_view keyword, const OrderedJson& value) {

@@ -44,11 +44,17 @@ struct Schema {
   const Schema* property(std::string_view name) const;
 };
 
-// Every schema that the root reaches. A keyword that is malformed or not enforced is a UsageError that names it.
+// What becomes of a keyword that is malformed or cannot be enforced.
+enum class Strictness {
+  strict,  // a UsageError that names it
+  loose,   // it is left out
+};
+
+// Every schema that the root reaches.
 class SchemaDocument {
  public:
   // `root` must outlive it. The work is charged to `budget`.
-  SchemaDocument(const OrderedJson& root, GrammarBuilder& budget);
+  SchemaDocument(const OrderedJson& root, Strictness strictness, GrammarBuilder& budget);
   SchemaDocument(const SchemaDocument&) = delete;
 
   const Schema& root() const { return schemas_.at(&root_); }
@@ -58,6 +64,7 @@ class SchemaDocument {
   Schema::List schemas_in(std::string_view keyword, const OrderedJson& list);
   const OrderedJson& resolve(const OrderedJson& reference);
   void read(const OrderedJson& json);
+  void read_keyword(const OrderedJson& json, std::string_view keyword, const OrderedJson& value);
   // Each returns the types that the keyword is about, or 0 if it is not one of its keywords.
   unsigned read_array_keyword(Schema& schema, std::string_view keyword, const OrderedJson& value);
   unsigned read_object_keyword(Schema& schema, std::string_view keyword, const OrderedJson& value);
@@ -65,6 +72,7 @@ class SchemaDocument {
   size_t height(const Schema& schema, size_t depth);
 
   const OrderedJson& root_;
+  Strictness strictness_;
   GrammarBuilder& budget_;
   std::map<const OrderedJson*, Schema> schemas_;
   std::vector<const OrderedJson*> unread_;

@@ -40,7 +40,8 @@ void add_once(std::vector<T>& list, T item) {
 
 class Compiler {
  public:
-  explicit Compiler(JsonSyntax& syntax) : syntax_(syntax), builder_(syntax.builder()) {}
+  Compiler(JsonSyntax& syntax, Strictness strictness)
+      : syntax_(syntax), builder_(syntax.builder()), is_strict_(strictness == Strictness::strict) {}
 
   StateId compile(const Schema::List& schemas) {
     Demands demands;
@@ -62,7 +63,7 @@ class Compiler {
     for (const Schema::List* choice : {&schema->any_of, &schema->one_of}) {
       if (!choice->empty()) add_once(demands.choices, choice);
     }
-    if (!schema->one_of.empty()) exclusive_.insert(&schema->one_of);
+    if (!schema->one_of.empty() && is_strict_) exclusive_.insert(&schema->one_of);
     for (const Schema* part : schema->all_of) add(demands, part);
   }
 
@@ -184,9 +185,18 @@ class Compiler {
     return values;
   }
 
+  // Values that start alike share states, so that a long list is not as many readings.
   void add_values(const Demands& demands, const Values& values, StateId rule) {
+    std::map<std::pair<StateId, char>, StateId> trie;
     for (const OrderedJson* value : values) {
-      if (satisfies(*value, demands)) builder_.skip(builder_.after_text(rule, value->dump()), Grammar::end);
+      if (!satisfies(*value, demands)) continue;
+      StateId state = rule;
+      for (const char byte : value->dump()) {
+        const auto [child, is_new] = trie.try_emplace({state, byte});
+        if (is_new) child->second = builder_.after_text(state, {&byte, 1});
+        state = child->second;
+      }
+      builder_.skip(state, Grammar::end);
     }
   }
 
@@ -198,6 +208,7 @@ class Compiler {
     if (std::none_of(demands.parts.begin(), demands.parts.end(), describes)) return true;
     if (value.is_number()) return number_range(demands).contains(value.number);
     if (type != Types::string) {
+      if (!is_strict_) return true;
       throw UsageError(
           "the schema's \"enum\" or \"const\" of arrays or objects cannot be enforced together with "
           "keywords for their items or properties",
@@ -232,9 +243,16 @@ class Compiler {
     for (const Schema* part : demands.parts) min_length = std::max(min_length, part->min_length);
     std::optional<Language> language;
     const auto narrow = [&](Language by) { language = language ? language->intersect(by, builder_) : std::move(by); };
+    const auto narrow_by = [&](std::optional<std::string_view> keyword, auto language_of) {
+      try {
+        if (keyword) narrow(language_of(*keyword, builder_));
+      } catch (const UsageError&) {
+        if (is_strict_) throw;
+      }
+    };
     for (const Schema* part : demands.parts) {
-      if (part->pattern) narrow(language_of_pattern(*part->pattern, builder_));
-      if (part->format) narrow(language_of_format(*part->format, builder_));
+      narrow_by(part->pattern, language_of_pattern);
+      narrow_by(part->format, language_of_format);
     }
     if (!language || language->distances()[Language::start] < min_length) {
       narrow(Language::at_least(min_length, builder_));
@@ -332,6 +350,7 @@ class Compiler {
 
   JsonSyntax& syntax_;
   GrammarBuilder& builder_;
+  bool is_strict_;
   std::map<Demands, StateId> rules_;
   std::vector<const std::pair<const Demands, StateId>*> unbuilt_;
   std::set<const Schema::List*> exclusive_;  // the choices that are a "oneOf"
@@ -340,10 +359,10 @@ class Compiler {
 
 }  // namespace
 
-StateId add_schema_rule(JsonSyntax& syntax, const OrderedJson& schema, unsigned types) {
-  const SchemaDocument document(schema, syntax.builder());
+StateId add_schema_rule(JsonSyntax& syntax, const OrderedJson& schema, unsigned types, Strictness strictness) {
+  const SchemaDocument document(schema, strictness, syntax.builder());
   const Schema limit{.types = types};
-  return Compiler(syntax).compile({&document.root(), &limit});
+  return Compiler(syntax, strictness).compile({&document.root(), &limit});
 }
 
 std::shared_ptr<const Grammar> compile_json_schema(std::string_view schema) {

@@ -7,6 +7,7 @@ namespace hotrow {
 
 // A rule for JSON values of the given types that satisfy `schema`. It need not allow every such value: properties come
 // in the schema's order, and others than those listed only if "additionalProperties" asks for them.
-StateId add_schema_rule(JsonSyntax& syntax, const OrderedJson& schema, unsigned types = Types::all);
+StateId add_schema_rule(JsonSyntax& syntax, const OrderedJson& schema, unsigned types = Types::all,
+                        Strictness strictness = Strictness::strict);
 
 }  // namespace hotrow

@@ -2,11 +2,13 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cctype>
 #include <charconv>
 #include <map>
 
 #include "runtime/base/error.h"
+#include "runtime/constraint/determinize.h"
 #include "runtime/text/utf8.h"
 
 namespace hotrow {
@@ -17,6 +19,9 @@ using Ranges = std::vector<CharacterSet::Range>;
 constexpr size_t max_depth = 64;
 constexpr size_t max_pattern_bytes = 65'536;
 constexpr size_t unbounded = SIZE_MAX;
+// A pattern of up to this many characters, with its repeats written out, may be followed with all its readings at once.
+constexpr size_t max_ambiguous_characters = 128;
+constexpr size_t max_steps_if_short = 100'000, max_steps_if_long = 4'000'000;  // to determinize a pattern
 
 // The characters that every dialect puts in a class, and those that any does.
 struct Class {
@@ -54,6 +59,12 @@ struct Node {
 };
 
 Node any_text() { return {.kind = Node::Kind::repeat, .parts = {{Node::Kind::character, CharacterSet::all()}}}; }
+
+bool can_be_empty(const Node& node) {
+  if (node.kind == Node::Kind::sequence) return std::all_of(node.parts.begin(), node.parts.end(), can_be_empty);
+  if (node.kind == Node::Kind::choice) return std::any_of(node.parts.begin(), node.parts.end(), can_be_empty);
+  return node.kind == Node::Kind::repeat && node.least == 0;
+}
 
 class Parser {
  public:
@@ -134,6 +145,7 @@ class Parser {
       return part;
     }
     take("?");  // a lazy repeat matches the same strings
+    if (can_be_empty(part)) node.least = 0;
     node.parts.push_back(std::move(part));
     return node;
   }
@@ -186,36 +198,74 @@ class Parser {
   std::string_view pattern_, rest_;
 };
 
-// Returns a new state, to which nothing but `node` leads.
-StateId add_node(Language& language, StateId from, const Node& node, GrammarBuilder& budget) {
-  const auto skip = [&](StateId a, StateId b) { language.edges[a].push_back({std::nullopt, b}); };
-  const StateId to = language.add_state(budget);
-  switch (node.kind) {
-    case Node::Kind::character:
-      budget.spend(node.set.ranges().size());
-      language.edges[from].push_back({node.set, to});
-      return to;
-    case Node::Kind::choice:
-      for (const Node& part : node.parts) skip(add_node(language, from, part, budget), to);
-      return to;
-    case Node::Kind::sequence:
-      for (const Node& part : node.parts) from = add_node(language, from, part, budget);
-      break;
-    case Node::Kind::repeat:
-      for (size_t i = 0; i < (node.most == unbounded ? node.least : node.most); ++i) {
-        if (i >= node.least) skip(from, to);
-        from = add_node(language, from, node.parts[0], budget);
-      }
-      if (node.most == unbounded) {
-        const StateId loop = language.add_state(budget);
-        skip(from, loop);
-        skip(add_node(language, loop, node.parts[0], budget), loop);
-        from = loop;
-      }
+// A pattern's automaton, which may have many readings of one text.
+class PatternAutomaton {
+ public:
+  PatternAutomaton(std::string_view pattern, GrammarBuilder& budget) : budget_(budget) {
+    budget.spend(pattern.size());
+    skip(add_node(Language::start, Parser(pattern).parse()), Language::end);
   }
-  skip(from, to);
-  return to;
-}
+
+  Language language;
+  std::vector<StateCopy> copies = {{Language::start}, {Language::end}};  // [state]
+  size_t characters = 0;
+
+ private:
+  void skip(StateId from, StateId to) { language.edges[from].push_back({std::nullopt, to}); }
+
+  StateId add_state() {
+    const StateId state = language.add_state(budget_);
+    copies.push_back({state});
+    return state;
+  }
+
+  // Returns a new state, to which nothing but `node` leads.
+  StateId add_node(StateId from, const Node& node) {
+    const StateId to = add_state();
+    switch (node.kind) {
+      case Node::Kind::character:
+        budget_.spend(node.set.ranges().size());
+        language.edges[from].push_back({node.set, to});
+        ++characters;
+        return to;
+      case Node::Kind::choice:
+        for (const Node& part : node.parts) skip(add_node(from, part), to);
+        return to;
+      case Node::Kind::sequence:
+        for (const Node& part : node.parts) from = add_node(from, part);
+        break;
+      case Node::Kind::repeat:
+        from = add_repeat(from, to, node);
+    }
+    skip(from, to);
+    return to;
+  }
+
+  // Once the least count is met, an earlier copy can go on for longer. With no most, a later copy can end sooner.
+  StateId add_repeat(StateId from, StateId to, const Node& node) {
+    const bool is_open = node.most == unbounded;
+    const size_t count = is_open ? node.least : node.most;
+    const size_t first_ranked = is_open || node.least == 0 ? 0 : node.least - 1;
+    for (size_t i = 0; i < count; ++i) {
+      if (i >= node.least) skip(from, to);
+      const size_t first_state = copies.size();
+      from = add_node(from, node.parts[0]);
+      if (i < first_ranked || count == first_ranked + 1) continue;
+      const size_t states = copies.size() - first_state, rank = i - first_ranked;
+      for (StateCopy& copy : std::span(copies).subspan(first_state)) {
+        copy.original -= static_cast<StateId>(rank * states);
+        copy.ranks.push_back(static_cast<int32_t>(rank) * (is_open ? -1 : 1));
+      }
+    }
+    if (!is_open) return from;
+    const StateId loop = add_state();
+    skip(from, loop);
+    skip(add_node(loop, node.parts[0]), loop);
+    return loop;
+  }
+
+  GrammarBuilder& budget_;
+};
 
 // Each matches only valid strings, and the usual ones among them.
 std::map<std::string_view, std::string> format_patterns() {
@@ -256,17 +306,20 @@ std::map<std::string_view, std::string> format_patterns() {
 }  // namespace
 
 Language language_of_pattern(std::string_view pattern, GrammarBuilder& budget) {
-  budget.spend(pattern.size());
-  Language language;
-  const StateId last = add_node(language, Language::start, Parser(pattern).parse(), budget);
-  language.edges[last].push_back({std::nullopt, Language::end});
-  return language;
+  PatternAutomaton automaton(pattern, budget);
+  const bool is_short = automaton.characters <= max_ambiguous_characters;
+  std::optional<Language> plain =
+      determinize(automaton.language, automaton.copies, is_short ? max_steps_if_short : max_steps_if_long, budget);
+  if (plain) return std::move(*plain);
+  if (is_short) return std::move(automaton.language);
+  throw UsageError(fmt::format("the schema's \"pattern\" {:.80} can match one text in too many ways", pattern),
+                   "anchor it with ^ and $, lower its counts, or make each repeated part end unlike its start");
 }
 
 Language language_of_format(std::string_view format, GrammarBuilder& budget) {
   static const std::map<std::string_view, std::string> patterns = format_patterns();
   if (const auto found = patterns.find(format); found != patterns.end()) {
-    return language_of_pattern("^(" + found->second + ")$", budget);
+    return PatternAutomaton("^(" + found->second + ")$", budget).language;
   }
   std::string known;
   for (const auto& [name, pattern] : patterns) known += fmt::format("{}{}", known.empty() ? "" : ", ", name);

@@ -5,6 +5,7 @@ import enum
 import ipaddress
 import json
 import random
+import re
 import uuid
 from typing import Annotated, Literal
 
@@ -80,6 +81,7 @@ SCHEMAS = [
     ({"pattern": r"^(ab)+$", "minLength": 3, "maxLength": 7}, ["abab", "ababab"]),
     ({"pattern": r"^[A-Zà-ÿ]{2,3}-\d+?(?:\.[^\s\d\"]|\\)?$|^\u4e2d.$"}, ["Aé-12.x", "AB-1\\", "中🙂"]),
     ({"pattern": r"\W\S[\w-]", "maxLength": 4}, ["a+é-"]),
+    ({"pattern": r"^([ab]+ ?){2,3}$", "maxLength": 9}, ["ab", "a b ab "]),
     ({"format": "date", "pattern": "-02-"}, ["2024-02-29"]),
     ({"format": "email"}, ["a.b@example.org"]),
 ]
@@ -97,6 +99,7 @@ REFUSED = [
     ({"$ref": "other.json"}, "$ref"),
     ({"anyOf": [{"$ref": "#"}]}, "circle"),
     *[({"pattern": pattern}, "pattern") for pattern in ["(?=a)", r"(a)\1", r"\b", "(^a)", "a{2,1}", "(", "(" * 999]],
+    ({"pattern": "e.{400}"}, "too many ways"),
     ({"minimum": 2, "maximum": 1}, "no JSON value"),
     ({"properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "no JSON value"),
     ({"minItems": 10**9}, "too large"),
@@ -206,6 +209,41 @@ def test_what_is_unfinished_or_could_go_on_for_ever_is_not(folder):
 
 def test_nested_alternatives_do_not_multiply(folder):
     assert allowed(folder, NESTED, ["[" * 200 + "null" + ",1],2]" * 100]) == [True]
+
+
+def random_pattern(rng: random.Random, depth: int = 0) -> str:
+    def part() -> str:
+        inner = f"({random_pattern(rng, depth + 1)})" if depth < 1 and rng.random() < 0.6 else rng.choice("ab.")
+        return inner + rng.choice(["", "?", "*", "+", "{2}", "{2,}", "{0,2}", "{1,3}", "{2,4}"])
+
+    return "|".join("".join(part() for _ in range(rng.randint(1, 2))) for _ in range(rng.randint(1, 2)))
+
+
+def test_ambiguous_patterns_allow_just_what_python_matches(folder):
+    rng = random.Random(0)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    cases, expected = [], []
+    for _ in range(60):
+        pattern = f"^({random_pattern(rng)})$"
+        for text in ("".join(rng.choices("ab", k=size)) for size in range(8)):
+            reply = tokenizer.encode(f'"{text}"', add_special_tokens=False).ids
+            cases.append({"schema": {"pattern": pattern}, "reply": reply})
+            expected.append(re.search(pattern, text) is not None)
+    assert [result["allowed"] for result in probe(folder, cases)] == expected
+    assert 100 < sum(expected) < 400
+
+
+@pytest.mark.parametrize("pattern", [r"^(\S+\s*){1,500}$", r"^(\S*\s*){500}$", r"^((\S+\s*){1,20}){1,25}$"])
+def test_a_count_of_words_is_followed_to_its_end_with_whole_tokens(folder, pattern):
+    texts = [json.dumps(" ".join(["description"] * words)) for words in (500, 501)]
+    assert allowed(folder, {"pattern": pattern}, texts) == [True, False]
+
+
+def test_a_schema_with_too_many_readings_to_follow_still_gets_valid_answers(folder):
+    strings = {"anyOf": [{"maxLength": 10 + n} for n in range(10_000)]}
+    schema = {"items": strings, "minItems": 30, "maxItems": 30}
+    [result] = probe(folder, [{"schema": schema, "walks": 1}])
+    assert [type(item) for item in json.loads(result["walks"][0])] == [str] * 30
 
 
 def test_what_is_not_enforced_is_refused_by_name(folder):
