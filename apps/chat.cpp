@@ -186,7 +186,8 @@ void chat_command(Flags& flags, Arguments arguments, TerminalReporter& reporter)
   flags.add_text("system", settings.system, "the system message");
   flags.add_number("n-predict,n", settings.max_tokens, -1, 1 << 30, "tokens in an answer (default -1: no limit)");
   flags.add("json-schema", "JSON", settings.schema, "make each answer JSON that satisfies this schema");
-  flags.add("chat-template", "FILE", settings.chat_template, "a Jinja template in place of the model's own");
+  flags.add("chat-template", "FILE", settings.chat_template,
+            "a Jinja template in place of the model's own, or the name of another that it has");
   flags.add("chat-template-kwargs", "JSON", settings.variables, R"(its variables, such as {"enable_thinking": false})");
   flags.add("history", "FILE", settings.history, "keep typed lines in this file (default: only until the end)");
   flags.forbid_together("prompt", "history");

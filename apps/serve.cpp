@@ -33,7 +33,8 @@ void add_flags(Flags& flags, Settings& settings, EngineRequest& request) {
   flags.add_number("parallel", request.sequences, 1, 64, "answers at once, each with a context of -c (default 4)");
   flags.add_number("queue", settings.queue, 0, 1 << 16, "requests that may wait; further ones get 429 (default 64)");
   flags.add("alias,a", "NAMES", settings.aliases, "what clients call the model, separated by commas");
-  flags.add("chat-template", "FILE", settings.chat_template, "a Jinja template in place of the model's own");
+  flags.add("chat-template", "FILE", settings.chat_template,
+            "a Jinja template in place of the model's own, or the name of another that it has");
   flags.add("api-key", "KEYS", settings.key,
             "require one of these keys, separated by commas (default: $HOTROW_API_KEY, if set)");
   flags.add("api-key-file", "FILE", settings.key_file,

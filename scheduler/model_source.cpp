@@ -104,7 +104,11 @@ Model open_model(cpu::Team& team, const ModelRequest& request, FunctionRef<void(
     if (model.packing) return model;
     const bool packs = request.will_pack(model.documents.contains(gguf_document));
     model.exact = request.exact || packs;
-    if (packs) return open_packed_model(find_or_make_pack(team, model, request, locator.work(), reporter));
+    if (packs) {
+      Model packed = open_packed_model(find_or_make_pack(team, model, request, locator.work(), reporter));
+      copy_extra_templates(model, packed);
+      return packed;
+    }
     refresh_fingerprint(team, model, reporter);
     return model;
   };

@@ -176,7 +176,7 @@ struct hotrow_model {
  private:
   template <class Parser>
   hotrow_answer answer(const ChatPrompt& prompt, const hotrow_options& options, Parser parser) {
-    Reply reply;
+    Reply reply{prompt.prefill.content, prompt.prefill.reasoning};
     bool stopped = false;
     const auto take = [&](const Reply& piece) {
       if (stopped) return;

@@ -111,7 +111,8 @@ typedef struct {
 hotrow_status hotrow_generate(hotrow_model* model, const char* prompt, const hotrow_options* options,
                               hotrow_answer* answer);
 
-/* Answers a conversation through the chat template. Text in a message never becomes a control token. */
+/* Answers a conversation through the chat template. Text in a message never becomes a control token. If the last
+   message is the assistant's, it is continued: the answer's text starts with it, and on_text gets only what is new. */
 hotrow_status hotrow_chat(hotrow_model* model, const hotrow_message* messages, size_t count,
                           const hotrow_options* options, hotrow_answer* answer);
 

@@ -203,22 +203,6 @@ class CallReader {
     if (request.tool_name.empty()) choice.refuse("function.name", "is required");
   }
 
-  // A template either reads the variable reasoning_effort or does not, and only rendering it tells which.
-  void read_reasoning_effort(const std::string& effort, ChatRequest& request) {
-    Json variables = request.variables.empty() ? Json::object() : Json::parse(request.variables);
-    const auto render = [&](const std::string& level) {
-      variables["reasoning_effort"] = level;
-      variables["enable_thinking"] = level != "none";
-      request.variables = variables.dump();
-      return offer_.chat->prepare(request).text;
-    };
-    request.now = std::time(nullptr);
-    if (effort != "none" && render("low") == render("high")) {
-      fields_.refuse("reasoning_effort", "has no levels in this model's chat template; give none, or leave it out");
-    }
-    render(effort);
-  }
-
   void read_chat() {
     if (!offer_.chat) throw http::Refusal(400, offer_.why_no_chat);
     read_limit("max_tokens");
@@ -237,9 +221,8 @@ class CallReader {
     request.context = offer_.context;
     if (request.messages.empty()) fields_.refuse("messages", "is required");
     read_tools(request);
-    const std::string effort = fields_.string("reasoning_effort");
+    request.reasoning_effort = fields_.string("reasoning_effort");
     fields_.refuse_unread();
-    if (!effort.empty()) read_reasoning_effort(effort, request);
     ChatPrompt prompt = offer_.chat->prepare(request);
     prompt.text = std::string();
     add_prompt("messages", std::move(prompt));

@@ -93,7 +93,13 @@ Responder::Responder(const Offer& offer, const serving::Job& job, Style style)
       style_(std::move(style)),
       id_(random_id(style_.dialect == Dialect::chat ? "chatcmpl" : "cmpl")),
       created_(std::time(nullptr)),
-      answers_(job.answers()) {}
+      answers_(job.answers()) {
+  // As from llama-server, a whole message starts with its prefill, and a stream has only what is new.
+  for (size_t index = 0; index < answers_.size() && !style_.stream; ++index) {
+    const Prefill& prefill = job.prompt_of(index).prefill;
+    answers_[index].whole.reply = {prefill.content, prefill.reasoning};
+  }
+}
 
 Usage Responder::usage() const {
   Usage usage;

@@ -2,12 +2,15 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
 #include "runtime/base/error.h"
 #include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
+#include "runtime/chat/fitting.h"
 #include "runtime/chat/jinja/template.h"
 #include "runtime/chat/prompt_encoder.h"
-#include "runtime/chat/reply_format.h"
+#include "runtime/chat/reply_grammar.h"
 #include "runtime/chat/template_source.h"
 #include "runtime/model/model.h"
 
@@ -15,7 +18,7 @@ namespace hotrow {
 namespace {
 
 // Conversations that show what a template does with each part.
-constexpr auto system_probe = R"([{"role": "system", "content": "probe_system"}, {"role": "user", "content": "Hi"}])";
+constexpr auto system_probe = R"([{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}])";
 constexpr auto plain_probe = R"([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"},
     {"role": "user", "content": "Bye"}])";
 constexpr auto call_probe = R"([{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "", "tool_calls": [
@@ -25,6 +28,9 @@ constexpr auto probe_tools = R"([{"type": "function", "function": {"name": "prob
     "parameters": {"type": "object", "properties": {"text": {"type": "string", "description": "Any text"}},
     "required": ["text"]}}}])";
 
+// From the least to the most.
+constexpr std::string_view effort_levels[] = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
+
 bool has(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
 
 // One template, and what trying it has shown.
@@ -32,46 +38,78 @@ class Dialect {
  public:
   Dialect(std::string_view source, const std::string& origin, const TemplateSource& documents)
       : source_(without_bom(source)), template_(source_, origin), special_tokens_(documents.special_tokens) {
-    const std::string with_system = probe(system_probe, ""), plain = probe(plain_probe, "");
-    const std::string with_tools = probe(plain_probe, probe_tools), with_call = probe(call_probe, probe_tools);
-    traits_.shows_system = has(with_system, "probe_system");
+    const std::string with_system = probe({system_probe}), plain = probe({plain_probe});
+    const std::string with_tools = probe({plain_probe, probe_tools}), with_call = probe({call_probe, probe_tools});
     traits_.shows_calls = has(with_call, "probe_call");
     traits_.knows_developer = has(source_, "'developer'") || has(source_, "\"developer\"");
     traits_.knows_tools = has(with_tools, "probe_tool") && recognize_calls(with_tools + with_call);
+    traits_.writes_empty_thought = writes_empty_thought();
     known_text_ = source_ + with_system + plain + with_tools + with_call;
     if (!traits_.knows_tools) known_text_ += tool_instructions;
+    for (size_t level = 0; level < std::size(effort_levels) && has(source_, "reasoning_effort"); ++level) {
+      const std::string variables = fmt::format(R"({{"reasoning_effort": "{}"}})", effort_levels[level]);
+      if (!probe({.messages = plain_probe, .variables = variables}).empty()) accepted_efforts_.push_back(level);
+    }
   }
 
   const std::string& source() const { return source_; }
-  const TemplateTraits& traits() const { return traits_; }
   const std::string& known_text() const { return known_text_; }
 
-  // Templates disagree on whether a message that only calls a tool has content.
-  jinja::Text render(const Conversation& conversation, std::time_t now) const {
-    try {
-      return template_.render(variables(conversation, traits_, false), now);
-    } catch (const UsageError&) {
-      if (!conversation.has_message_without_content()) throw;
+  Rendering render(const Conversation& conversation, const ChatRequest& request) const {
+    jinja::Dict variables;
+    if (!request.reasoning_effort.empty()) {
+      variables.set("reasoning_effort", jinja::Text(nearest_effort(request.reasoning_effort), jinja::Origin::request));
+      variables.set("enable_thinking", jinja::Value::boolean(request.reasoning_effort != "none"));
     }
-    return template_.render(variables(conversation, traits_, true), now);
+    for (const auto& [name, value] : conversation.variables()) variables.set(name, value);
+    const std::time_t now = request.now.value_or(std::time(nullptr));
+    return render_fitted(conversation.transcript(), traits_,
+                         [&](const Transcript& transcript) { return render(transcript, variables, now); });
   }
 
  private:
-  jinja::Dict variables(const Conversation& conversation, const TemplateTraits& traits, bool fill_content) const {
-    jinja::Dict all = conversation.variables(traits, fill_content);
-    for (const auto& [name, token] : special_tokens_) {
-      if (all.find(name) == nullptr) all.set(name, jinja::Text(token));
-    }
-    return all;
+  jinja::Text render(const Transcript& transcript, const jinja::Dict& variables, std::time_t now) const {
+    jinja::Dict all;
+    for (const auto& [name, token] : special_tokens_) all.set(name, jinja::Text(token));
+    all.set("documents", jinja::None());
+    all.set("add_generation_prompt", jinja::Value::boolean(true));
+    for (const auto& [name, value] : variables) all.set(name, value);
+    jinja::List messages;
+    for (const jinja::Dict& message : transcript.messages) messages.add(message);
+    all.set("messages", std::move(messages));
+    all.set("tools", transcript.tools);
+    return template_.render(all, now);
   }
 
   // Empty if the template refuses.
-  std::string probe(const char* messages, const char* tools) const {
+  std::string probe(const Transcript& transcript, const jinja::Dict& variables) const {
     try {
-      return std::string(template_.render(variables(Conversation({messages, tools}), {}, false), 0).bytes());
+      return std::string(render(transcript, variables, 0).bytes());
     } catch (const UsageError&) {
       return {};
     }
+  }
+
+  std::string probe(const ChatRequest& request) const {
+    const Conversation conversation(request);
+    return probe(conversation.transcript(), conversation.variables());
+  }
+
+  bool writes_empty_thought() const {
+    jinja::Dict variables;
+    variables.set("add_generation_prompt", jinja::Value::boolean(false));
+    const std::string text = probe(
+        {{make_message("user", jinja::Text("Hi")), make_message("assistant", jinja::Text("probe_answer"))}}, variables);
+    const std::string_view before = std::string_view(text).substr(0, text.find("probe_answer"));
+    return jinja::strip(before, jinja::Ends::right).ends_with("</think>");
+  }
+
+  std::string_view nearest_effort(std::string_view effort) const {
+    const auto* known = std::find(std::begin(effort_levels), std::end(effort_levels), effort);
+    if (known == std::end(effort_levels) || accepted_efforts_.empty()) return effort;
+    const auto distance = [&](size_t level) { return std::abs(&effort_levels[level] - known); };
+    return effort_levels[*std::min_element(accepted_efforts_.rbegin(), accepted_efforts_.rend(),
+                                           [&](size_t a, size_t b) { return distance(a) < distance(b); })];
   }
 
   // Whether `shown` has calls in a style that ReplyParser reads.
@@ -94,26 +132,34 @@ class Dialect {
   std::map<std::string, std::string> special_tokens_;
   TemplateTraits traits_;
   std::string known_text_;
+  std::vector<size_t> accepted_efforts_;  // indices of effort_levels
 };
 
 // The usual one, and then any that is for tools.
 std::vector<Dialect> read_dialects(const Model& model, const Path& file) {
-  TemplateSource source = find_template(model.documents, model.path);
-  std::string origin = fmt::format("the chat template of {}", model.name);
-  if (!file.empty()) {
-    source.usual = read_file(file, 1 * MiB);
-    source.with_tools.clear();
-    origin = file.filename().string();
-  }
-  if (source.usual.empty()) {
-    throw Error(fmt::format("{} has no chat template", (file.empty() ? model.path : file).string()),
-                "use an instruction-tuned model, or give a Jinja template with --chat-template FILE");
-  }
+  const TemplateSource source = find_templates(model.documents, model.path);
+  const auto named = [&](const std::string& name) {
+    const auto found = source.templates.find(name);
+    return found != source.templates.end() ? found->second : "";
+  };
+  const bool is_file = !file.empty() && (exists(file) || !source.templates.contains(file));
+  const std::string origin = is_file ? file.filename().string() : fmt::format("the chat template of {}", model.name);
+  const std::vector<std::string> texts = is_file        ? std::vector{read_file(file, 1 * MiB)}
+                                         : file.empty() ? std::vector{named("default"), named("tool_use")}
+                                                        : std::vector{named(file)};
   std::vector<Dialect> dialects;
-  for (const std::string* text : {&source.usual, &source.with_tools}) {
-    if (!text->empty()) dialects.emplace_back(*text, origin, source);
+  for (const std::string& text : texts) {
+    if (!text.empty()) dialects.emplace_back(text, origin, source);
   }
-  return dialects;
+  if (!dialects.empty()) return dialects;
+  const Path& owner = is_file ? file : model.path;
+  if (!is_file && !source.templates.empty()) {
+    throw Error(
+        fmt::format("{} has no default chat template", owner.string()),
+        fmt::format("name one of its others, as in --chat-template {}", printable(source.templates.begin()->first)));
+  }
+  throw Error(fmt::format("{} has no chat template", owner.string()),
+              "use an instruction-tuned model, or give a Jinja template with --chat-template FILE");
 }
 
 }  // namespace
@@ -133,14 +179,17 @@ ChatTemplate::ChatTemplate(const Model& model, const Tokenizer& tokenizer, const
     : state_(std::make_shared<State>(read_dialects(model, file), tokenizer)) {}
 
 ChatPrompt ChatTemplate::prepare(const ChatRequest& request) const {
-  const Conversation conversation(request);
   if (request.context) state_->tokenizer.require_room(request.messages.size(), *request.context);
+  const Conversation conversation(request);
   const Dialect& dialect = conversation.tools().empty() ? state_->dialects.front() : state_->dialects.back();
-  const jinja::Text text = dialect.render(conversation, request.now.value_or(std::time(nullptr)));
-  const auto format = std::make_shared<ReplyFormat>(
-      reply_format(dialect.traits(), dialect.source(), conversation, text.bytes(), state_->tokenizer));
-  return {std::string(text.bytes()), state_->encoder.encode(text, request.context),
-          reply_grammar(*format, conversation, request), format};
+  auto [text, traits] = dialect.render(conversation, request);
+  ReplyFormat format = reply_format(traits, dialect.source(), conversation, text.bytes(), state_->tokenizer);
+  const Prefill prefill = write_prefill(conversation.prefill(), traits, format, text);
+  return {.text = std::string(text.bytes()),
+          .tokens = state_->encoder.encode(text, request.context),
+          .grammar = reply_grammar(format, conversation, request),
+          .format = std::make_shared<ReplyFormat>(std::move(format)),
+          .prefill = prefill};
 }
 
 }  // namespace hotrow

@@ -28,7 +28,15 @@ struct ChatRequest {
   std::string response_schema;     // a JSON Schema for the content, such as {"type": "object"}; empty for free text
   std::string variables;           // an object of further template variables, such as enable_thinking, or empty
   std::optional<std::time_t> now;  // what the template's strftime_now sees, in place of the clock
+  std::string reasoning_effort;    // OpenAI's level, or empty. The template gets the nearest one that it accepts
   std::optional<size_t> context;   // as in EncodeOptions: a far longer conversation throws PromptTooLong
+  bool allows_prefill = true;      // if not, a last message of the assistant's is a finished turn
+};
+
+// The start of the answer: a last message that is the assistant's and calls no tool.
+struct Prefill {
+  std::string content;
+  std::string reasoning;
 };
 
 struct ChatPrompt {
@@ -36,18 +44,20 @@ struct ChatPrompt {
   std::vector<Token> tokens;                  // complete: add no BOS
   std::shared_ptr<const Grammar> grammar;     // if not null, the answer must be sampled under a Constraint
   std::shared_ptr<const ReplyFormat> format;  // for ReplyParser
+  Prefill prefill;                            // in the prompt, so ReplyParser gives only what follows it
 };
 
 // A model's Jinja chat template. Cheap to copy, and safe to share between threads.
 class ChatTemplate {
  public:
-  // The template in `file`, or if that is empty the model's own; a model without one is an Error.
+  // The template in `file`, or else the model's template of that name. If `file` is empty, the model's usual one; a
+  // model without one is an Error.
   // `tokenizer` must outlive it.
   ChatTemplate(const Model& model, const Tokenizer& tokenizer, const Path& file = {});
 
   // The prompt for the assistant's next turn, with the ids that transformers gives, except that text from the request
-  // never becomes a control token. A template that knows no tools is told of them in the system message.
-  // A malformed request, one that the template rejects, and a schema that cannot be enforced are UsageErrors.
+  // never becomes a control token, and that a conversation is adapted if the template would refuse or drop some of it.
+  // A malformed request, one that the template rejects even so, and a schema that cannot be enforced are UsageErrors.
   ChatPrompt prepare(const ChatRequest& request) const;
 
  private:

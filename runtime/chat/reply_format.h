@@ -11,11 +11,13 @@ namespace hotrow {
 // How one answer marks its parts. A marker that is a control token is spelled as marked_piece() gives it.
 struct ReplyFormat {
   CallStyle style = CallStyle::tagged;
-  std::set<std::string, std::less<>> tools;  // if there are none, no calls are looked for
-  std::string call_start, call_end;
-  std::string id_start, arguments_start;  // CallStyle::named
-  std::string think_start, think_end;     // empty if this answer has no reasoning
-  bool starts_thinking = false;           // the prompt has opened it
+  std::set<std::string, std::less<>> tools;         // if there are none, no calls are looked for
+  std::vector<std::string> call_starts, call_ends;  // the ways to write each, the usual one first
+  std::string id_start, arguments_start;            // CallStyle::named
+  std::string think_start, think_end;               // empty if this answer has no reasoning
+  bool starts_thinking = false;                     // the prompt has opened it
+  bool continues =
+      false;  // the prompt ends in a prefill: of the reasoning if it starts thinking, or else of the content
   struct {
     std::string start, channel, constrain, message, end;
   } harmony;
@@ -25,8 +27,8 @@ struct ReplyFormat {
 ReplyFormat reply_format(const TemplateTraits& traits, std::string_view source, const Conversation& conversation,
                          std::string_view prompt, const Tokenizer& tokenizer);
 
-// Null if the answer is free.
-std::shared_ptr<const Grammar> reply_grammar(const ReplyFormat& format, const Conversation& conversation,
-                                             const ChatRequest& request);
+// Appends to `prompt` what the model would have written up to the end of `prefill`, and makes `format` start there.
+// Returns what it wrote, which has no reasoning if this answer can have none.
+Prefill write_prefill(Prefill prefill, const TemplateTraits& traits, ReplyFormat& format, jinja::Text& prompt);
 
 }  // namespace hotrow

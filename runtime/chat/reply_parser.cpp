@@ -1,5 +1,6 @@
 #include "runtime/chat/reply_parser.h"
 
+#include <algorithm>
 #include <random>
 
 #include "runtime/base/error.h"
@@ -46,6 +47,14 @@ size_t unfinished_marker(std::string_view text, std::string_view marker) {
   return size;
 }
 
+// `text` without the one of `markers` that it starts with, if any.
+std::string_view after_marker(std::string_view text, const std::vector<std::string>& markers) {
+  for (const std::string& marker : markers) {
+    if (text.starts_with(marker)) return text.substr(marker.size());
+  }
+  return text;
+}
+
 // Finds where a JSON object or array ends, in text that grows.
 class JsonExtent {
  public:
@@ -74,9 +83,10 @@ class JsonExtent {
 class ReplyParser::State {
  public:
   State(const ChatPrompt& prompt, const Tokenizer& tokenizer)
-      : format_(prompt.format), tokenizer_(tokenizer), stream_(tokenizer, true) {
-    if (is_harmony()) mode_ = Mode::header;
-    if (format_->starts_thinking) begin(Mode::reasoning);
+      : format_(prompt.format), tokenizer_(tokenizer), stream_(tokenizer, !format_->continues) {
+    if (is_harmony()) mode_ = format_->continues ? Mode::content : Mode::header;
+    if (format_->starts_thinking) mode_ = Mode::reasoning;
+    skips_space_ = format_->starts_thinking && !format_->continues;
   }
 
   Reply push(Token token) {
@@ -99,6 +109,9 @@ class ReplyParser::State {
   bool expects(CallStyle style) const { return format_->style == style && !format_->tools.empty(); }
   bool may_become(std::string_view text, std::string_view marker) const {
     return !finished_ && text.size() < marker.size() && marker.starts_with(text);
+  }
+  bool may_become(std::string_view text, const std::vector<std::string>& markers) const {
+    return std::any_of(markers.begin(), markers.end(), [&](std::string_view one) { return may_become(text, one); });
   }
 
   Reply drain() {
@@ -152,11 +165,16 @@ class ReplyParser::State {
     held_space_.append(plain, solid);
   }
 
-  // Returns whether the text now starts with the marker, which is never so for an empty one.
-  bool emit_until(std::string_view marker) {
-    const size_t found = marker.empty() ? npos : text_.find(marker);
-    emit(found != npos ? found : text_.size() - (finished_ ? 0 : unfinished_marker(text_, marker)));
-    return found != npos;
+  // Returns the size of the marker that the text now starts with, or 0.
+  size_t emit_until(std::span<const std::string> markers) {
+    size_t first = npos, first_size = 0, held = 0;
+    for (const std::string& marker : markers) {
+      const size_t found = text_.find(marker);
+      if (found < first) std::tie(first, first_size) = std::pair(found, marker.size());
+      if (!finished_) held = std::max(held, unfinished_marker(text_, marker));
+    }
+    emit(first != npos ? first : text_.size() - held);
+    return first_size;
   }
 
   bool read_opening() {
@@ -167,8 +185,8 @@ class ReplyParser::State {
       return begin(Mode::reasoning);
     }
     if (expects(CallStyle::bare)) {
-      if (may_become(rest, format_->call_start)) return false;
-      if (rest.starts_with(format_->call_start)) rest = without_leading_space(rest.substr(format_->call_start.size()));
+      if (may_become(rest, format_->call_starts)) return false;
+      rest = without_leading_space(after_marker(rest, format_->call_starts));
       if (may_become(rest, "{")) return false;
       if (rest.starts_with('{')) return begin_call(text_.size() - rest.size());
     }
@@ -198,20 +216,21 @@ class ReplyParser::State {
 
   bool read_reasoning() {
     const std::string& end = is_harmony() ? format_->harmony.end : format_->think_end;
-    if (!emit_until(end)) return false;
+    if (emit_until({&end, 1}) == 0) return false;
     text_.erase(0, end.size());
     return begin(is_harmony() ? Mode::header : expects(CallStyle::bare) ? Mode::opening : Mode::content);
   }
 
   bool read_content() {
     if (is_harmony()) {
-      if (!emit_until(format_->harmony.end)) return false;
+      if (emit_until({&format_->harmony.end, 1}) == 0) return false;
       text_.erase(0, format_->harmony.end.size());
       return begin(Mode::header);
     }
     const bool has_marker = !format_->tools.empty() && format_->style != CallStyle::bare;
-    return emit_until(has_marker ? std::string_view(format_->call_start) : "") &&
-           begin_call(format_->call_start.size());
+    const size_t marker_size =
+        emit_until(std::span(format_->call_starts).first(has_marker ? format_->call_starts.size() : 0));
+    return marker_size > 0 && begin_call(marker_size);
   }
 
   bool read_call() {
@@ -267,13 +286,13 @@ class ReplyParser::State {
   }
 
   bool read_call_end() {
-    const bool is_bare = format_->style == CallStyle::bare;
-    const std::string_view end = is_bare ? ";" : std::string_view(format_->call_end);
+    const std::vector<std::string>& ends = format_->call_ends;
     const std::string_view rest = without_leading_space(text_);
-    if (may_become(rest, end)) return false;
-    text_ = std::string(
-        rest.substr(rest.starts_with(end) || end.starts_with(rest) ? std::min(end.size(), rest.size()) : 0));
-    mode_ = is_bare ? Mode::opening : Mode::content;
+    if (may_become(rest, ends)) return false;
+    const bool is_cut_end =
+        std::any_of(ends.begin(), ends.end(), [&](std::string_view end) { return end.starts_with(rest); });
+    text_ = is_cut_end ? "" : std::string(after_marker(rest, ends));
+    mode_ = format_->style == CallStyle::bare ? Mode::opening : Mode::content;
     skips_space_ = true;
     return true;
   }

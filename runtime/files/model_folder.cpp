@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "runtime/base/error.h"
+#include "runtime/base/json.h"
 #include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
 #include "runtime/files/tensor_names.h"
@@ -13,6 +14,8 @@
 
 namespace hotrow {
 namespace {
+
+constexpr auto named_templates_folder = "additional_chat_templates";
 
 Bytes map_into(Model& model, const Path& path) {
   return model.files.emplace_back(std::make_shared<MappedFile>(path))->bytes();
@@ -83,7 +86,40 @@ std::string folder_name(const Path& folder) {
   return snapshot ? repository.substr(repository.rfind("--") + 2) : path.filename().string();
 }
 
+void read_extra_templates(Model& model) {
+  const auto read = [](const Path& path) {
+    std::string text = read_file(path, max_document_bytes);
+    refuse_lfs_pointer(bytes_of(text), path);
+    require_utf8(text, path.native());
+    return text;
+  };
+  if (const Path path = model.path / processor_template_document; exists(path)) {
+    model.documents[processor_template_document] = model.own(read(path));
+  }
+  if (!is_directory(model.path / named_templates_folder)) return;
+  Json templates = Json::object();
+  for (const Path& path : std::filesystem::directory_iterator(model.path / named_templates_folder)) {
+    if (is_extra_template_file((named_templates_folder / path.filename()).native()))
+      templates[path.stem()] = read(path);
+  }
+  model.documents[named_templates_document] = model.own(dump_json(templates));
+}
+
 }  // namespace
+
+bool is_extra_template_file(std::string_view name) {
+  const Path path = name;
+  const bool is_hidden = path.filename().native().starts_with('.');  // such as the ._NAME files of macOS
+  return name == processor_template_document ||
+         (path.parent_path() == named_templates_folder && path.extension() == ".jinja" && !is_hidden);
+}
+
+void copy_extra_templates(const Model& source, Model& packed) {
+  for (const char* name : {named_templates_document, processor_template_document}) {
+    packed.documents.erase(name);
+    if (source.documents.contains(name)) packed.documents[name] = packed.own(std::string(source.documents.at(name)));
+  }
+}
 
 std::vector<const char*> folder_document_names(bool has_tokenizer_json) {
   std::vector<const char*> names = {"config.json",           "generation_config.json",  "tokenizer.json",
@@ -105,6 +141,7 @@ Model open_folder_documents(const Path& folder) {
     }
     model.documents[name] = text_of(content);
   }
+  read_extra_templates(model);
   return model;
 }
 

@@ -5,6 +5,9 @@
 
 // The document that holds a GGUF file's header, and so its tokenizer.
 constexpr auto gguf_document = "header.gguf";
+// A folder's additional_chat_templates/NAME.jinja, as a JSON object by name: a pack's section names are short.
+constexpr auto named_templates_document = "additional_chat_templates.json";
+constexpr auto processor_template_document = "chat_template.json";
 
 // What a model's documents describe. A missing document is an Error.
 namespace hotrow {

@@ -254,7 +254,10 @@ class JsonLines {
     std::vector<Token> tokens;
     try {
       // Some templates write the date, which would make the counts differ from day to day.
-      tokens = template_->prepare({.messages = std::move(messages), .tools = std::move(tools), .now = 0}).tokens;
+      tokens =
+          template_
+              ->prepare({.messages = std::move(messages), .tools = std::move(tools), .now = 0, .allows_prefill = false})
+              .tokens;
     } catch (const UsageError& error) {
       refuse(line, error.what(), error.fix());
     }

@@ -68,6 +68,11 @@ STYLES = {
         f"<|tool_call|>[{CALL}, {TIME_CALL}]",
         BOTH,
     ),
+    "granite in plain text": (
+        template_with("", "Use <|tool_call|> followed by a JSON list"),
+        f"<tool_call>[{CALL}, {TIME_CALL}]",
+        BOTH,
+    ),
     "mistral": (template_with("[TOOL_CALLS] [{{ f | tojson }}]"), f"[TOOL_CALLS] [{CALL}, {TIME_CALL}]", BOTH),
     "mistral 3": (
         template_with("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}", "{# [THINK] #}"),
@@ -140,10 +145,24 @@ def test_the_template_is_found_where_transformers_looks(folder):
     named = [{"name": "tool_use", "template": HERMES + "tools"}, {"name": "default", "template": "listed"}]
     edit_json(folder / "tokenizer_config.json", chat_template=named)
     assert rendered()["text"] == "listed" and rendered(tools=TOOLS)["text"].endswith("tools")
+    edit_json(folder / "tokenizer_config.json", chat_template={"default": "keyed", "tool_use": HERMES + "keyed tools"})
+    assert rendered()["text"] == "keyed" and rendered(tools=TOOLS)["text"].endswith("keyed tools")
+    (folder / "chat_template.json").write_text('{"chat_template": "processor"}')
     edit_json(folder / "tokenizer_config.json", chat_template="string")
     assert rendered()["text"] == "string"
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    assert rendered()["text"] == "processor"
     (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbffile\r\n")
     assert rendered()["text"] == "file"
+
+
+def test_named_templates_are_read_as_transformers_saves_them(folder):
+    library = PreTrainedTokenizerFast.from_pretrained(folder)
+    library.chat_template = {"default": PLAIN, "tool_use": HERMES, "rag": "{{ documents }}"}
+    library.save_pretrained(folder)
+    assert (folder / "additional_chat_templates" / "tool_use.jinja").exists()
+    assert_as_transformers(folder, HELLO)
+    assert_as_transformers(folder, HELLO, TOOLS)
 
 
 def test_a_template_without_tools_is_told_of_them(folder):
@@ -211,7 +230,7 @@ def test_a_control_token_that_a_normalizer_would_make_is_refused(folder):
         "no known role": {"messages": [{"role": "end", "content": ""}]},
         "has no content": {"messages": [{"role": "user"}]},
         "not text": {"messages": [user([{"type": "image_url", "image_url": {}}])]},
-        "invalid JSON": {"messages": [calling("{")]},
+        "without a function's name": {"messages": [{"role": "assistant", "tool_calls": [{}]}]},
         "that of another tool": {"tools": [CLOCK, CLOCK]},
         "not in tools": {"tools": TOOLS, "tool_name": "x"},
         "no tools": {"tool_choice": "required"},
@@ -249,6 +268,45 @@ def test_every_constrained_answer_is_a_valid_call_or_valid_content(folder, style
             jsonschema.validate(arguments, schemas[name])
     for walk in ask(folder, STYLES[style][0], tools=TOOLS, schema={"enum": [[1], "a"]}, walks=20)["walks"]:
         assert walk["calls"] or json.loads(walk["content"]) in [[1], "a"]
+
+
+@pytest.mark.parametrize("style", ["granite", "mistral"])
+def test_a_marker_may_be_spelled_out_in_place_of_its_control_token(folder, style):
+    template, reply, calls = STYLES[style]
+    tokenizer = tokenizer_in(folder)
+    spelled = [token for letter in reply for token in tokenizer.encode(letter, add_special_tokens=False).ids]
+    case = {"template": template, "messages": HELLO, "tools": TOOLS, "tool_choice": "required", "reply": spelled}
+    [result] = probe(folder, [case])
+    assert result["reply"] == {"content": "", "reasoning": "", "calls": calls} and result["allowed"]
+
+
+def test_a_required_call_cannot_be_put_off_with_white_space(folder):
+    template, reply, _ = STYLES["granite in plain text"]
+    for padded in ["\n   " + reply, reply.replace("[", "\n   ["), reply.replace("[", "[\n   ")]:
+        assert not ask(folder, template, reply=padded, tools=TOOLS, tool_choice="required")["allowed"]
+
+
+def test_a_tool_that_is_not_strict_is_held_to_what_can_be_enforced_and_never_refused(folder):
+    def walks(parameters: dict, **strictness) -> dict:
+        tools = [{"function": {"name": "f", "parameters": parameters} | strictness}]
+        return ask(folder, STYLES["hermes"][0], tools=tools, tool_name="f", walks=5)
+
+    # A schema, and the part of it that is enforced.
+    for whole, kept in [
+        ({"type": "string", "format": "email", "pattern": "^(?!x)"}, {"type": "string", "pattern": "@"}),
+        ({"type": "string", "format": "emoji", "maxLength": 2}, {"type": "string", "maxLength": 2}),
+        ({"items": {"const": 1}, "uniqueItems": True}, {"type": "array", "items": {"const": 1}}),
+        ({"items": [{"const": 1}], "minItems": 1, "maxItems": 1}, {"const": [1]}),
+        ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, {"type": "number"}),
+        ({"type": "boolean", "required": True, "not": {}, "$ref": "other.json"}, {"type": "boolean"}),
+    ]:
+        parameters = {"properties": {"x": whole}, "required": ["x"]}
+        assert "the tool f" in walks(parameters, strict=True)["error"]
+        for walk in walks(parameters)["walks"]:
+            jsonschema.validate(walk["calls"][0][1]["x"], kept)
+    too_large = {"properties": {"x": {"minItems": 10**9}}}
+    for parameters in [{"anyOf": [{"$ref": "#"}]}, {"type": "string"}, too_large]:
+        assert all(walk["calls"][0][0] == "f" for walk in walks(parameters)["walks"])
 
 
 def test_reasoning_and_content_are_kept_apart_from_calls(folder):

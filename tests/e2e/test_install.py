@@ -155,6 +155,20 @@ def test_the_library_samples_as_the_model_says_unless_told_otherwise(library, ow
     library.hotrow_free(model)
 
 
+def test_the_library_continues_the_assistants_last_message(library, own_llama):
+    (own_llama / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}.{% endfor %}A: ")
+    model, answer, options, pieces = c_void_p(), Answer(), library.hotrow_default_options(), []
+    assert library.hotrow_load(bytes(own_llama), byref(LoadOptions(threads=1, device=1, exact=True)), byref(model)) == 0
+    options.temperature, options.max_tokens = 0, 8
+    assert library.hotrow_generate(model, b"Why?.A: Since", byref(options), byref(answer)) == 0
+    rest = answer.text
+    options.on_text = OnText(lambda piece, size, _: pieces.append(piece[:size]) is None)
+    messages = (c_char_p * 4)(b"user", b"Why?", b"assistant", b"Since")
+    assert library.hotrow_chat(model, messages, c_size_t(2), byref(options), byref(answer)) == 0
+    assert rest and (answer.text, b"".join(pieces).split(b"\0")[0]) == (b"Since" + rest, rest)
+    library.hotrow_free(model)
+
+
 def test_the_library_guesses_ahead_unless_told_not_to(library, smollm_pack, hotrow):
     can_guess = hotrow.json("doctor")["cpu"]["isa"] != "scalar"
     sentence = b" The old fox jumps over a dog."  # eight tokens

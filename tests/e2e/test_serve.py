@@ -301,7 +301,7 @@ def test_powerinfer_completion(server, tokenizer):
         {"logit_bias": {"cat": 1}},
         {"modalities": ["text", "audio"]},
         {"web_search_options": {}},
-        {"reasoning_effort": "high"},
+        {"reasoning_effort": 3},
         {"verbosity": "low"},
         {"store": True},
         {"functions": [TOOLS[0]["function"]]},
@@ -328,7 +328,7 @@ def test_other_refusals_say_why(server):
     with pytest.raises(openai.BadRequestError, match="dependentSchemas"):
         schema = {"type": "object", "dependentSchemas": {"a": WEATHER}}
         ask(server, CAPITAL, response_format={"type": "json_schema", "json_schema": {"name": "it", "schema": schema}})
-    harmless = {"user": "me", "store": False, "stop": None, "metadata": {"a": "b"}, "reasoning_effort": "none"}
+    harmless = {"user": "me", "store": False, "stop": None, "metadata": {"a": "b"}, "reasoning_effort": "high"}
     assert "Paris" in say(server, CAPITAL, **harmless)
 
 

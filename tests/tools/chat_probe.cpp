@@ -51,7 +51,8 @@ class Probe {
                              choice == "none"       ? ToolChoice::none
                              : choice == "required" ? ToolChoice::required
                                                     : ToolChoice::automatic,
-                             text("tool_name"), text("parallel") != "false", json("schema"), json("variables"), now});
+                             text("tool_name"), text("parallel") != "false", json("schema"), json("variables"), now,
+                             text("effort")});
     } else {
       prompt.grammar = compile_json_schema(json("schema"));
     }

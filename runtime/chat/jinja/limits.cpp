@@ -23,12 +23,12 @@ Limits::Limits() {
 Limits::~Limits() { steps_left = bytes_left = unlimited; }
 
 void spend(size_t steps) {
-  if (steps > static_cast<size_t>(steps_left)) throw Fault(fmt::format("it takes more than {} steps", max_steps));
+  if (steps > static_cast<size_t>(steps_left)) throw Exhaustion(fmt::format("it takes more than {} steps", max_steps));
   steps_left -= static_cast<int64_t>(steps);
 }
 
 void Reservation::grow(size_t bytes) {
-  if (bytes > static_cast<size_t>(bytes_left)) throw Fault("it needs more than " + format_bytes(max_bytes));
+  if (bytes > static_cast<size_t>(bytes_left)) throw Exhaustion("it needs more than " + format_bytes(max_bytes));
   spend_on_bytes(bytes);
   bytes_left -= static_cast<int64_t>(bytes);
   bytes_ += bytes;

@@ -15,6 +15,12 @@ class Fault : public std::runtime_error {
   int line = 0;
 };
 
+// The steps or the memory ran out.
+class Exhaustion : public Fault {
+ public:
+  using Fault::Fault;
+};
+
 // Limits the steps and memory of this thread's values for as long as it lives.
 class Limits {
  public:

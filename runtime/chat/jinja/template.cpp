@@ -322,12 +322,16 @@ Template::Template(std::string_view source, std::string origin) : origin_(std::m
 Text Template::render(const Dict& variables, std::time_t now) const {
   const Limits limits;
   Evaluator evaluator(variables, now);
+  constexpr auto fix = "check that the messages have what the template needs, or give another with --chat-template";
+  const auto describe = [&](const Fault& fault) {
+    return fmt::format("{} fails on this conversation, at line {}: {}", origin_, evaluator.line(), fault.what());
+  };
   try {
     return evaluator.capture(*root_);
+  } catch (const Exhaustion& fault) {
+    throw LimitError(describe(fault), fix);
   } catch (const Fault& fault) {
-    throw UsageError(
-        fmt::format("{} fails on this conversation, at line {}: {}", origin_, evaluator.line(), fault.what()),
-        "check that the messages have what the template needs, or give another with --chat-template");
+    throw UsageError(describe(fault), fix);
   }
 }
 

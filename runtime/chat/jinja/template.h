@@ -2,9 +2,16 @@
 
 #include <ctime>
 
+#include "runtime/base/error.h"
 #include "runtime/chat/jinja/value.h"
 
 namespace hotrow::jinja {
+
+// A rendering took too many steps or too much memory.
+class LimitError : public UsageError {
+ public:
+  using UsageError::UsageError;
+};
 
 // The part of Jinja that chat templates use, set up as transformers sets it up. Safe to share between threads.
 class Template {
