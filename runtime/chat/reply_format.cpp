@@ -38,9 +38,9 @@ ReplyFormat reply_format(const TemplateTraits& traits, std::string_view source, 
   for (const Tool& tool : conversation.tools()) format.tools.insert(tool.name);
   if (traits.style == CallStyle::tagged) format.call_ends = spellings("</tool_call>");
   if (traits.style == CallStyle::bare) format.call_ends = {";"};
-  if (traits.call_start == "<|tool_call|>") {  // Granite 3.1 is told of that token, but was trained on these tags
-    format.call_starts.emplace_back("<tool_call>");
-    format.call_ends = {"</tool_call>"};
+  if (traits.call_start == "<|tool_call|>") {  // Granite 3.1 is told of that token, but writes these tags
+    format.call_starts.insert(format.call_starts.end(), {"<tool_call>", "<function_call>"});
+    format.call_ends = {"</tool_call>", "</function_call>"};
   }
   if (traits.style == CallStyle::named) {
     format.id_start = uses("[CALL_ID]") ? spell("[CALL_ID]") : "";

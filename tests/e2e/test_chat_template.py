@@ -317,6 +317,12 @@ def test_reasoning_and_content_are_kept_apart_from_calls(folder):
     assert parsed(f"<think>\nHm <é>.\n</think>\n\nLet me see.\n{call}\n") == ["Let me see.", "Hm <é>.", [OSLO]]
     assert parsed("Hm.</think> Yes ", HERMES + "<think>\n\n") == ["Yes ", "Hm.", []]
     assert parsed("<think>Cut </thi") == ["", "Cut </thi", []]
+    for text in [
+        f"<function_call> {CALL}",
+        f"<function_call>[{CALL}]</function_call>",
+        f"<tool_call>[{CALL}]</tool_call>",
+    ]:
+        assert parsed(text, STYLES["granite"][0]) == ["", "", [OSLO]]
     harmony = STYLES["harmony"][0]
     assert parsed(f"{ANALYSIS}<|channel|>final<|message|>Yes", harmony) == ["Yes", "Hm.", []]
     assert parsed(f"{ANALYSIS} to=functions.get_time<|channel|>commentary<|message|>{{}}", harmony)[2] == BOTH[1:]
