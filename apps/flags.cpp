@@ -49,6 +49,22 @@ gpu::GemmRequest::Kind parse_gemm(const std::string& text) {
   throw UsageError(fmt::format("--gemm {} is unknown", text), "use auto, int8, fp8 or fp16");
 }
 
+CacheType parse_cache_type(std::string_view flag, const std::string& text) {
+  for (const CacheType type : {CacheType::f16, CacheType::q8_0, CacheType::q4_0}) {
+    if (boost::iequals(text, name_of(type))) return type;
+  }
+  throw UsageError(fmt::format("--{} {} is unknown", flag, text), "use f16, q8_0 or q4_0");
+}
+
+// llama.cpp's spellings, which are no short options.
+std::pair<std::string, std::string> parse_abbreviation(const std::string& word) {
+  for (const auto& [brief, name] :
+       {std::pair("-ngl", "n-gpu-layers"), {"-ctk", "cache-type-k"}, {"-ctv", "cache-type-v"}}) {
+    if (word == brief) return {name, ""};
+  }
+  return {};
+}
+
 // A negative one asks for the default, as it does of PowerInfer.
 std::optional<uint64_t> parse_budget(const std::string& text) {
   constexpr std::pair<std::string_view, double> units[] = {{"", GiB},    {"G", GiB}, {"GiB", GiB}, {"M", MiB},
@@ -152,9 +168,19 @@ void Flags::add_planning(EngineRequest& request) {
     const auto tokens = static_cast<size_t>(parse_number("ctx-size", text, 0, 1 << 24, true));
     request.context = tokens == 0 ? model_context : tokens;
   };
-  add("ctx-size,c", "N", store_context,
-      fmt::format("tokens of context; 0 is the model's limit (default {}, or that limit if lower)",
-                  request.default_context));
+  const std::string usual = request.default_context > 0
+                                ? fmt::format("{}, or that limit if lower", request.default_context)
+                                : "as much of that as fits";
+  add("ctx-size,c", "N", store_context, fmt::format("tokens of context; 0 is the model's limit (default: {})", usual));
+  CacheTypes& cache = request.cache_types;
+  add(
+      "cache-type-k", "TYPE",
+      [&cache](const std::string& text) { cache.keys = parse_cache_type("cache-type-k", text); },
+      "or -ctk: the KV cache's keys, as f16 (default), q8_0 or q4_0");
+  add(
+      "cache-type-v", "TYPE",
+      [&cache](const std::string& text) { cache.values = parse_cache_type("cache-type-v", text); },
+      "or -ctv: the same for its values");
   add(
       "disable-gpu-index", nullptr, [&request](const std::string&) { request.devices.split_neurons = false; },
       "keep all predicted neurons on the CPU");
@@ -217,9 +243,7 @@ bool Flags::parse(Arguments arguments) const {
                   .options(description)
                   .positional({})
                   .style(style)
-                  .extra_parser([](const std::string& word) {  // llama.cpp's spelling, which is no short option
-                    return std::pair<std::string, std::string>(word == "-ngl" ? "n-gpu-layers" : "", "");
-                  })
+                  .extra_parser(parse_abbreviation)
                   .run(),
               values);
     if (values.count("help") > 0) {

@@ -123,6 +123,7 @@ std::string summary(const Json& study) {
 
 void profile_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) {
   StudyRequest request;
+  request.engine.default_context = 4096;
   std::optional<std::string> file, chat_template, output, html;
   std::vector<std::string> merged;
   bool json = false, rows = false;

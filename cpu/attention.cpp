@@ -2,72 +2,73 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "runtime/base/units.h"
 
 namespace hotrow::cpu {
 namespace {
 
-constexpr size_t run_tokens = 32;  // at most
+constexpr size_t tile_rows = 128;  // at most, unless one token has more. They reuse a span while it is in the cache
+constexpr size_t tasks_per_thread = 3;
+constexpr size_t least_split_pages = 2;
+constexpr size_t most_split_tokens = 16;
 
-size_t value_stride(const ModelConfig& config) { return round_up(config.head_size, 16); }
-size_t element_bytes(const Model& model) { return model.exact ? sizeof(float) : sizeof(Half); }
+size_t wanted_tasks(size_t threads) { return threads == 1 ? 1 : tasks_per_thread * threads; }
 
-void store(const Kernels& kernels, const float* values, size_t count, Half* out) {
-  kernels.to_halves(values, count, out);
+size_t most_partials(const ModelConfig& config, size_t threads, size_t max_batch) {
+  return std::min(max_batch, most_split_tokens) * config.heads * divide_up(wanted_tasks(threads), config.kv_heads);
 }
-void store(const Kernels& /*kernels*/, const float* values, size_t count, float* out) {
-  std::copy_n(values, count, out);
-}
 
-void launch(const Kernels& kernels, const Attention<Half>& task) { kernels.attend(task); }
-void launch(const Kernels& kernels, const Attention<float>& task) { kernels.attend_exact(task); }
+void copy_padded(const float* from, size_t count, size_t padded, float* to) {
+  std::fill(std::copy_n(from, count, to), to + padded, 0.F);
+}
 
 }  // namespace
 
-CachedAttention::CachedAttention(Team& team, const Model& model, Capacity capacity, size_t max_batch)
+CachedAttention::CachedAttention(Team& team, const Model& model, const KvCache& cache, size_t max_batch)
     : team_(team),
       model_(model),
       config_(model.config),
-      context_(capacity.context),
-      positions_(round_up(context_, key_block)),
+      cache_(cache),
+      pages_(cache.layout()),
       angles_(max_batch, config_.angle_count()),
-      scores_(team.threads(), max_queries * positions_) {
-  for (size_t layer = 0; layer < config_.layers; ++layer) caches_.emplace_back(layer_cache_bytes(model, capacity));
+      partial_mixes_(most_partials(config_, team.threads(), max_batch), config_.head_size),
+      partials_(most_partials(config_, team.threads(), max_batch)) {
+  const size_t rows = std::max(tile_rows, sharing());
+  for (size_t thread = 0; thread < team.threads(); ++thread) {
+    scratch_.push_back({.queries = Rows(rows, config_.head_size),
+                        .mixes = Rows(rows, config_.head_size),
+                        .softmaxes = std::vector<RunningSoftmax>(rows)});
+  }
   runs_.reserve(max_batch);
 }
 
-uint64_t CachedAttention::layer_cache_bytes(const Model& model, Capacity capacity) {
-  const ModelConfig& config = model.config;
-  return capacity.sequences * config.kv_heads * round_up(capacity.context, key_block) *
-         (config.head_size + value_stride(config)) * element_bytes(model);
-}
-
-CachedAttention::Head CachedAttention::head_of(size_t layer, size_t sequence, size_t kv_head) const {
-  const size_t column_bytes = positions_ * element_bytes(model_);
-  std::byte* keys = caches_[layer].data() + (sequence * config_.kv_heads + kv_head) * column_bytes *
-                                                (config_.head_size + value_stride(config_));
-  return {layer, kv_head, keys, keys + column_bytes * config_.head_size};
-}
-
-void CachedAttention::copy_prefix(size_t layer, size_t from, size_t to, size_t tokens) {
-  for (size_t kv_head = 0; kv_head < config_.kv_heads; ++kv_head) {
-    const Head source = head_of(layer, from, kv_head), target = head_of(layer, to, kv_head);
-    std::copy_n(source.keys, round_up(tokens, key_block) * config_.head_size * element_bytes(model_), target.keys);
-    std::copy_n(source.values, tokens * value_stride(config_) * element_bytes(model_), target.values);
-  }
-}
-
 void CachedAttention::start_batch(const Batch& batch) {
+  tokens_ = batch.tokens.size();
+  // A split changes the rounding, and a prefilled token must come out the same in any batch.
+  may_split_ = tokens_ == 1 || (batch.reading == Reading::selected && tokens_ <= most_split_tokens);
+  const size_t wanted_runs = may_split_ ? 1 : divide_up(wanted_tasks(team_.threads()), config_.kv_heads);
+  const size_t run_tokens = std::clamp<size_t>(tile_rows / sharing(), 1, divide_up(tokens_, wanted_runs));
   runs_.clear();
-  for (size_t token = 0; token < batch.tokens.size(); ++token) {
+  for (size_t token = 0; token < tokens_; ++token) {
     const Place place = batch.place(token);
-    config_.rope_angles(place.position, context_, angles_[token]);
+    config_.rope_angles(place.position, cache_.sequence(place.sequence).has_long_rope(), angles_[token]);
     if (runs_.empty() || runs_.back().tokens == run_tokens || runs_.back().place.sequence != place.sequence) {
-      runs_.push_back({token, 0, place});
+      runs_.push_back({.first_token = token, .tokens = 0, .place = place});
     }
     ++runs_.back().tokens;
   }
+}
+
+size_t CachedAttention::splits_for(size_t layer) const {
+  if (!may_split_) return 1;
+  size_t longest = 0;
+  for (const Run& run : runs_) {
+    longest = std::max(longest, run.place.position - cache_.layout().layers[layer].first_seen(run.place.position));
+  }
+  const size_t wanted = divide_up(wanted_tasks(team_.threads()), config_.kv_heads);
+  return std::clamp<size_t>(longest / (least_split_pages * page_tokens), 1, wanted);
 }
 
 void CachedAttention::normalize(size_t layer, float* qkv) const {
@@ -86,92 +87,188 @@ void CachedAttention::normalize(size_t layer, float* qkv) const {
   }
 }
 
-void CachedAttention::rotate(size_t layer, size_t token, float* head) const {
+void CachedAttention::apply_rope(size_t layer, size_t token, float* head) const {
   const size_t pairs = config_.rope_pairs();
   if (config_.rope_adjacent) {  // queries and keys are reordered alike, which leaves their products as they were
     std::array<float, max_head_size> given;
     std::copy_n(head, 2 * pairs, given.begin());
-    for (size_t i = 0; i < pairs; ++i) head[i] = given[2 * i], head[pairs + i] = given[2 * i + 1];
+    for (size_t i = 0; i < pairs; ++i) {
+      head[i] = given[2 * i];
+      head[pairs + i] = given[2 * i + 1];
+    }
   }
   const float* angles = angles_[token] + config_.shapes[layer].rope * 2 * pairs;
   team_.kernels().rope(head, angles, angles + pairs, pairs);
 }
 
-template <class Element>
-void CachedAttention::append(const Head& head, const Run& run, RowsView qkv) const {
-  const Kernels& kernels = team_.kernels();
+void CachedAttention::apply_rope_to_queries(size_t layer, const Run& run, size_t kv_head, RowsView qkv) const {
+  for (size_t token = run.first_token; token < run.first_token + run.tokens; ++token) {
+    for (size_t head = kv_head * sharing(); head < (kv_head + 1) * sharing(); ++head) {
+      apply_rope(layer, token, qkv[token] + head * config_.head_size);
+    }
+  }
+}
+
+void CachedAttention::append(size_t layer, const Run& run, size_t kv_head, RowsView qkv) const {
+  const CacheLayout::Layer& shape = cache_.layout().layers[layer];
+  const std::span<const Page> table = cache_.sequence(run.place.sequence).pages(shape.group);
   const size_t size = config_.head_size;
-  std::array<Element, max_head_size> stored;
+  std::array<float, max_head_size> padded;
   for (size_t i = 0; i < run.tokens; ++i) {
     const size_t token = run.first_token + i, position = run.place.position + i;
-    float* key = qkv[token] + (config_.heads + head.index) * size;
-    rotate(head.layer, token, key);
-    store(kernels, key, size, stored.data());
-    Element* column =
-        reinterpret_cast<Element*>(head.keys) + position / key_block * key_block * size + position % key_block;
-    for (size_t d = 0; d < size; ++d) column[d * key_block] = stored[d];
-    store(kernels, key + config_.kv_heads * size, size,
-          reinterpret_cast<Element*>(head.values) + position * value_stride(config_));
+    uint8_t* start = pages_.head(layer, table[position / page_tokens], kv_head);
+    float* key = qkv[token] + (config_.heads + kv_head) * size;
+    apply_rope(layer, token, key);
+    copy_padded(key, size, shape.head.keys.size, padded.data());
+    store_vector(team_.kernels(), shape.head.keys, padded.data(), position, start);
+    copy_padded(key + config_.kv_heads * size, size, shape.head.values.size, padded.data());
+    store_vector(team_.kernels(), shape.head.values, padded.data(), position, start + shape.head.keys.bytes());
   }
 }
 
-template <class Element>
-void CachedAttention::attend_run(const Head& head, const Run& run, RowsView qkv, RowsView out, size_t thread) {
-  const LayerShape& shape = config_.shapes[head.layer];
-  const std::vector<float>& sinks = model_.layers[head.layer].vectors[Vector::sink_logits];
-  const size_t size = config_.head_size, sharing = config_.heads / config_.kv_heads, queries = run.tokens * sharing;
-  const size_t skipped = shape.first_seen(run.place.position) / key_block * key_block;  // before every window
-  Attention<Element> task{.keys = reinterpret_cast<const Element*>(head.keys) + skipped * size,
-                          .values = reinterpret_cast<const Element*>(head.values) + skipped * value_stride(config_),
-                          .head_size = size,
-                          .value_stride = value_stride(config_),
-                          .scale = shape.attention_scale,
-                          .scores = scores_[thread]};
-  for (size_t q = 0; q < queries; ++q) {
-    const size_t token = run.first_token + q / sharing, position = run.place.position + q / sharing;
-    const size_t query_head = head.index * sharing + q % sharing, slot = task.count++;
-    rotate(head.layer, token, qkv[token] + query_head * size);
-    task.queries[slot] = qkv[token] + query_head * size;
-    task.outputs[slot] = out[token] + query_head * size;
-    task.starts[slot] = shape.first_seen(position) - skipped;
-    task.lengths[slot] = position + 1 - skipped;
-    task.slopes[slot] = config_.alibi_slopes.empty() ? 0 : config_.alibi_slopes[query_head];
-    task.sinks[slot] = sinks.empty() ? nullptr : &sinks[query_head];
-    if (task.count < max_queries && q + 1 < queries) continue;
-    launch(team_.kernels(), task);
-    task.count = 0;
+void CachedAttention::load_queries(const Tile& tile, RowsView qkv, Scratch& scratch) const {
+  const HeadFormat& format = cache_.layout().layers[tile.layer].head;
+  for (size_t row = 0; row < tile.run.tokens * sharing(); ++row) {
+    const size_t head = tile.kv_head * sharing() + row % sharing();
+    float* query = scratch.queries[row];
+    std::fill_n(query, format.keys.size, 0.F);
+    team_.kernels().add_scaled(query, qkv[tile.run.first_token + row / sharing()] + head * config_.head_size,
+                               config_.shapes[tile.layer].attention_scale, config_.head_size);
+    if (format.keys.quantized()) team_.kernels().rotate_head(format.keys, query);
+    std::fill_n(scratch.mixes[row], format.values.size, 0.F);
+    scratch.softmaxes[row] = {.mix = scratch.mixes[row]};
   }
 }
 
-template <class Element>
-void CachedAttention::attend_as(size_t layer, RowsView qkv, RowsView out) {
-  const size_t runs = runs_.size();
-  // With one task for each head, that task can do the appending too, which saves a hand-over.
-  if (runs > 1) {
-    team_.run(config_.kv_heads, [&](size_t kv_head, size_t /*thread*/) {
-      for (const Run& run : runs_) append<Element>(head_of(layer, run.place.sequence, kv_head), run, qkv);
-    });
+void CachedAttention::attend_span(const Tile& tile, size_t first_page, size_t end_page, Scratch& scratch) const {
+  const CacheLayout::Layer& shape = cache_.layout().layers[tile.layer];
+  const std::span<const Page> table = cache_.sequence(tile.run.place.sequence).pages(shape.group);
+  Attention task{.format = shape.head};
+  for (size_t page = first_page; page <= end_page; ++page) {
+    task.pages[page - first_page] = pages_.head(tile.layer, table[std::min(page, table.size() - 1)], tile.kv_head);
   }
-  team_.run(config_.kv_heads * runs, [&](size_t task, size_t thread) {
-    const Run& run = runs_[runs - 1 - task % runs];  // the longest first
-    const Head head = head_of(layer, run.place.sequence, task / runs);
-    if (runs == 1) append<Element>(head, run, qkv);
-    attend_run<Element>(head, run, qkv, out, thread);
-  });
+  const size_t first = first_page * page_tokens, heads = sharing();
+  for (size_t token = 0; token < tile.run.tokens; ++token) {
+    const size_t position = tile.run.place.position + token;
+    const size_t start = std::max(first, shape.first_seen(position)),
+                 end = std::min(end_page * page_tokens, position + 1);
+    for (size_t head = 0; start < end && head < heads; ++head) {
+      const size_t q = task.count++, row = token * heads + head;
+      task.queries[q] = scratch.queries[row];
+      task.softmaxes[q] = &scratch.softmaxes[row];
+      task.starts[q] = start - first;
+      task.ends[q] = end - first;
+      task.positions[q] = position - first;
+      task.slopes[q] = config_.alibi_slopes.empty() ? 0 : config_.alibi_slopes[tile.kv_head * heads + head];
+      if (task.count < max_queries) continue;
+      team_.kernels().attend(task);
+      task.count = 0;
+    }
+  }
+  if (task.count > 0) team_.kernels().attend(task);
+}
+
+void CachedAttention::attend_tile(const Tile& tile, RowsView qkv, Scratch& scratch) const {
+  load_queries(tile, qkv, scratch);
+  const size_t position = tile.run.place.position;
+  const size_t first = cache_.layout().layers[tile.layer].first_seen(position) / page_tokens;
+  const size_t pages = divide_up(position + tile.run.tokens, page_tokens) - first;
+  const size_t end = first + pages * (tile.split + 1) / tile.splits;
+  // Spans end at fixed positions, so that a query's sums do not depend on the other queries in its tile.
+  for (size_t page = first + pages * tile.split / tile.splits; page < end;) {
+    const size_t span_end = std::min(end, round_up(page + 1, span_pages));
+    attend_span(tile, page, span_end, scratch);
+    page = span_end;
+  }
+}
+
+RunningSoftmax& CachedAttention::partial(const Tile& tile, size_t row, size_t split) {
+  const size_t token = tile.run.first_token + row / sharing(), head = tile.kv_head * sharing() + row % sharing();
+  const size_t index = (token * config_.heads + head) * tile.splits + split;
+  partials_[index].mix = partial_mixes_[index];
+  return partials_[index];
+}
+
+void CachedAttention::save_partials(const Tile& tile, const Scratch& scratch) {
+  for (size_t row = 0; row < tile.run.tokens * sharing(); ++row) {
+    const RunningSoftmax& softmax = scratch.softmaxes[row];
+    RunningSoftmax& saved = partial(tile, row, tile.split);
+    saved.peak = softmax.peak;
+    saved.total = softmax.total;
+    std::copy_n(softmax.mix, cache_.layout().layers[tile.layer].head.values.size, saved.mix);
+  }
+}
+
+void CachedAttention::merge_partials(const Tile& tile, RowsView out) {
+  const size_t size = cache_.layout().layers[tile.layer].head.values.size;
+  for (size_t row = 0; row < tile.run.tokens * sharing(); ++row) {
+    std::array<float, max_head_size> mix{};
+    RunningSoftmax merged{.mix = mix.data()};
+    for (size_t split = 0; split < tile.splits; ++split) {
+      merged.peak = std::max(merged.peak, partial(tile, row, split).peak);
+    }
+    for (size_t split = 0; split < tile.splits; ++split) {
+      const RunningSoftmax& part = partial(tile, row, split);
+      const float weight = std::exp(part.peak - merged.peak);
+      merged.total += weight * part.total;
+      team_.kernels().add_scaled(merged.mix, part.mix, weight, size);
+    }
+    write_output(tile, row, merged, out);
+  }
+}
+
+void CachedAttention::write_output(const Tile& tile, size_t row, RunningSoftmax& softmax, RowsView out) const {
+  const size_t head = tile.kv_head * sharing() + row % sharing(), size = config_.head_size;
+  const VectorFormat& format = cache_.layout().layers[tile.layer].head.values;
+  const std::vector<float>& sink_logits = model_.layers[tile.layer].vectors[Vector::sink_logits];
+  if (!sink_logits.empty()) softmax.total += std::exp(sink_logits[head] - softmax.peak);
+  if (format.quantized()) team_.kernels().rotate_head(format, softmax.mix);
+  float* output = out[tile.run.first_token + row / sharing()] + head * size;
+  std::fill_n(output, size, 0.F);
+  team_.kernels().add_scaled(output, softmax.mix, 1 / softmax.total, size);
 }
 
 uint64_t CachedAttention::attend(size_t layer, RowsView qkv, RowsView out) {
+  const size_t runs = runs_.size(), kv_heads = config_.kv_heads, splits = splits_for(layer);
+  pages_.copy(layer, cache_.copies());
   if (config_.architecture->qk_norm != QkNorm::none) {
-    team_.run(runs_.size(), [&](size_t run, size_t /*thread*/) {
+    team_.run(runs, [&](size_t run, size_t /*thread*/) {
       for (size_t i = 0; i < runs_[run].tokens; ++i) normalize(layer, qkv[runs_[run].first_token + i]);
     });
   }
-  model_.exact ? attend_as<float>(layer, qkv, out) : attend_as<Half>(layer, qkv, out);
+  // A single token is appended by the task that reads it, which saves a job and the fetch of its page.
+  if (tokens_ == 1) {
+    for (size_t kv_head = 0; kv_head < kv_heads; ++kv_head) apply_rope_to_queries(layer, runs_[0], kv_head, qkv);
+  } else {
+    team_.run(kv_heads, [&](size_t kv_head, size_t /*thread*/) {
+      for (const Run& run : runs_) {
+        apply_rope_to_queries(layer, run, kv_head, qkv);
+        append(layer, run, kv_head, qkv);
+      }
+    });
+  }
+
+  const auto tile_of = [&](size_t index, size_t split) {
+    const Run& run = runs_[runs - 1 - index % runs];  // the longest first
+    return Tile{.layer = layer, .run = run, .kv_head = index / runs, .split = split, .splits = splits};
+  };
+  team_.run(kv_heads * runs * splits, [&](size_t task, size_t thread) {
+    const Tile tile = tile_of(task / splits, task % splits);
+    Scratch& scratch = scratch_[thread];
+    if (tokens_ == 1 && tile.split + 1 == splits) append(layer, tile.run, tile.kv_head, qkv);
+    attend_tile(tile, qkv, scratch);
+    if (splits > 1) return save_partials(tile, scratch);
+    for (size_t row = 0; row < tile.run.tokens * sharing(); ++row) write_output(tile, row, scratch.softmaxes[row], out);
+  });
+  if (splits > 1) {
+    team_.run(kv_heads * runs, [&](size_t index, size_t /*thread*/) { merge_partials(tile_of(index, 0), out); });
+  }
+
   uint64_t bytes = 0;
   for (const Run& run : runs_) {
-    for (size_t i = 0; i < run.tokens; ++i) bytes += config_.shapes[layer].kv_bytes_seen(run.place.position + i);
+    for (size_t i = 0; i < run.tokens; ++i) bytes += cache_.layout().layers[layer].bytes_seen(run.place.position + i);
   }
-  return bytes * element_bytes(model_) / sizeof(Half);
+  return bytes;
 }
 
 }  // namespace hotrow::cpu

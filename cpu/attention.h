@@ -2,29 +2,24 @@
 
 #include <vector>
 
+#include "cpu/cache_pages.h"
 #include "cpu/team.h"
-#include "runtime/base/buffer.h"
-#include "runtime/decoder/backend.h"
 #include "runtime/model/model.h"
 
 namespace hotrow::cpu {
 
-// QK norms, RoPE, the KV cache and causal attention. The cache is f16, but f32 in an exact run: that is the reference,
-// and f16 rounding is enough to tip a router's near ties.
+// QK norms, RoPE and causal attention over the KV cache.
 class CachedAttention {
  public:
-  CachedAttention(Team& team, const Model& model, Capacity capacity, size_t max_batch);
+  // All three must outlive it.
+  CachedAttention(Team& team, const Model& model, const KvCache& cache, size_t max_batch);
 
-  static uint64_t layer_cache_bytes(const Model& model, Capacity capacity);
-
-  // The batch that the following calls are about.
+  // The batch that the following calls are about. The cache has begun it.
   void start_batch(const Batch& batch);
 
-  // Appends the keys and values in `qkv` to the layer's cache, and attends with its queries. Changes `qkv` in place.
-  // Returns the bytes of cache that the tokens see.
+  // Appends the keys and values in `qkv` to the layer's cache, and attends with its queries. It leaves the queries and
+  // keys in `qkv` as they are after their norms and RoPE. Returns the bytes of cache that the tokens see.
   uint64_t attend(size_t layer, RowsView qkv, RowsView out);
-
-  void copy_prefix(size_t layer, size_t from, size_t to, size_t tokens);
 
  private:
   // Consecutive tokens of one sequence.
@@ -33,33 +28,47 @@ class CachedAttention {
     size_t tokens;
     Place place;
   };
-  // One head of one sequence in one layer.
-  struct Head {
+  // One task: a run's queries of one KV head, over one of `splits` parts of the positions that they see. Its rows are
+  // [tokens, the heads that share the KV head].
+  struct Tile {
     size_t layer;
-    size_t index;
-    std::byte* keys;
-    std::byte* values;
+    const Run& run;
+    size_t kv_head;
+    size_t split;
+    size_t splits;
+  };
+  struct Scratch {
+    Rows queries;  // [rows]
+    Rows mixes;    // [rows]
+    std::vector<RunningSoftmax> softmaxes;
   };
 
-  Head head_of(size_t layer, size_t sequence, size_t kv_head) const;
+  size_t sharing() const { return config_.heads / config_.kv_heads; }
+  size_t splits_for(size_t layer) const;
   void normalize(size_t layer, float* qkv) const;
-  void rotate(size_t layer, size_t token, float* head) const;
-  template <class Element>
-  void attend_as(size_t layer, RowsView qkv, RowsView out);
-  template <class Element>
-  void append(const Head& head, const Run& run, RowsView qkv) const;
-  template <class Element>
-  void attend_run(const Head& head, const Run& run, RowsView qkv, RowsView out, size_t thread);
+  void apply_rope(size_t layer, size_t token, float* head) const;
+  void apply_rope_to_queries(size_t layer, const Run& run, size_t kv_head, RowsView qkv) const;
+  void append(size_t layer, const Run& run, size_t kv_head, RowsView qkv) const;
+  void load_queries(const Tile& tile, RowsView qkv, Scratch& scratch) const;
+  void attend_span(const Tile& tile, size_t first_page, size_t end_page, Scratch& scratch) const;
+  void attend_tile(const Tile& tile, RowsView qkv, Scratch& scratch) const;
+  RunningSoftmax& partial(const Tile& tile, size_t row, size_t split);
+  void save_partials(const Tile& tile, const Scratch& scratch);
+  void merge_partials(const Tile& tile, RowsView out);
+  void write_output(const Tile& tile, size_t row, RunningSoftmax& softmax, RowsView out) const;
 
   Team& team_;
   const Model& model_;
   const ModelConfig& config_;
-  size_t context_;
-  size_t positions_;                       // the context, in whole key blocks
-  std::vector<Buffer<std::byte>> caches_;  // [layers] of [sequences, kv_heads, keys then values]
-  Rows angles_;                            // [tokens, angle_count]
-  Rows scores_;                            // [threads, max_queries * positions]
+  const KvCache& cache_;
+  CachePages pages_;
+  Rows angles_;                   // [tokens, angle_count]
+  std::vector<Scratch> scratch_;  // [threads]
+  Rows partial_mixes_;            // [tokens, heads, splits]
+  Buffer<RunningSoftmax> partials_;
   std::vector<Run> runs_;
+  size_t tokens_ = 0;
+  bool may_split_ = false;
 };
 
 }  // namespace hotrow::cpu

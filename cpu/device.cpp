@@ -22,11 +22,11 @@ ProductLimits product_limits(const LayerShape& shape, size_t rank, size_t tokens
 
 }  // namespace
 
-Device::Device(Team& team, const Model& model, size_t context, size_t max_batch, size_t sequences)
+Device::Device(Team& team, const Model& model, const Capacity& capacity, size_t max_batch)
     : team_(team),
       model_(model),
       config_(model.config),
-      capacity_{context, sequences},
+      cache_(CacheLayout(model, capacity, max_batch)),
       limits_(product_limits(config_.largest, model.largest_rank(), max_batch)),
       residual_(max_batch, config_.width),
       normed_(max_batch, config_.width),
@@ -43,7 +43,7 @@ Device::Device(Team& team, const Model& model, size_t context, size_t max_batch,
       stored_(team, limits_, model.exact),
       neurons_(team, model),
       vocabulary_(team, model),
-      attention_(team, model, capacity_, max_batch) {}
+      attention_(team, model, cache_, max_batch) {}
 
 uint64_t Device::activation_bytes(const ModelConfig& config, size_t tokens) {
   const LayerShape& shape = config.largest;
@@ -60,15 +60,11 @@ void Device::run(const Batch& batch) {
   if (!batch.logits.empty()) predict();
 }
 
-void Device::copy_prefix(size_t from, size_t to, size_t tokens) {
-  if (from == to) return;
-  team_.run(config_.layers, [&](size_t layer, size_t /*thread*/) { attention_.copy_prefix(layer, from, to, tokens); });
-}
-
 void Device::begin(const Batch& batch) {
   model_.require_unchanged();
   batch_ = batch;
   traffic_.tokens += batch.tokens.size();
+  cache_.begin(batch);
   attention_.start_batch(batch);
 }
 

@@ -8,23 +8,24 @@
 #include "cpu/products/stored.h"
 #include "cpu/products/vocabulary.h"
 #include "predictor/replay.h"
+#include "runtime/decoder/backend.h"
 
 namespace hotrow::cpu {
 
 // Runs a model, packed or as its source stores it, on the CPU. All memory is reserved here, none while decoding.
 class Device final : public Backend, public LayerSteps {
  public:
-  Device(Team& team, const Model& model, size_t context, size_t max_batch, size_t sequences = 1);
+  Device(Team& team, const Model& model, const Capacity& capacity, size_t max_batch);
+  Device(Team& team, const Model& model, size_t context, size_t max_batch)
+      : Device(team, model, Capacity{.context = context}, max_batch) {}
 
   static uint64_t activation_bytes(const ModelConfig& config, size_t tokens);
 
-  size_t context() const override { return capacity_.context; }
-  size_t sequences() const override { return capacity_.sequences; }
+  KvCache& cache() const override { return cache_; }
   size_t max_batch() const override { return limits_.tokens; }
   Traffic traffic() const override { return traffic_; }
 
   void run(const Batch& batch) override;
-  void copy_prefix(size_t from, size_t to, size_t tokens) override;
 
   void normalize(size_t layer, Branch branch) override;
   void multiply(size_t layer, Role role) override;
@@ -51,7 +52,6 @@ class Device final : public Backend, public LayerSteps {
   Norm norm_of(size_t layer, Branch branch) const;
   Team& team() const { return team_; }
   const Model& model() const { return model_; }
-  CachedAttention& attention() { return attention_; }
 
   void set_observer(ProductObserver* observer) { observer_ = observer; }
   // Decoded tokens take these choices in place of their own. Null ends that.
@@ -66,7 +66,7 @@ class Device final : public Backend, public LayerSteps {
   Team& team_;
   const Model& model_;
   const ModelConfig& config_;
-  Capacity capacity_;
+  mutable KvCache cache_;
   ProductLimits limits_;
 
   Rows residual_;  // [tokens, width]

@@ -10,6 +10,8 @@ _hotrow() {
     words="auto scalar avx2 avx512"
   elif [[ $previous == --gemm ]]; then
     words="auto int8 fp8 fp16"
+  elif [[ $previous =~ ^(-ct|--cache-type-)[kv]$ ]]; then
+    words="f16 q8_0 q4_0"
   elif [[ $previous == --remove ]]; then
     # File names are data, so they do not go through compgen, which would expand them.
     local name

@@ -4,6 +4,7 @@
 
 #include "predictor/router.h"
 #include "runtime/base/buffer.h"
+#include "runtime/decoder/cache_layout.h"
 #include "runtime/model/model.h"
 
 // Where each row lives, and what the two devices hand each other.
@@ -56,12 +57,11 @@ struct LayerPlacement {
 // The CPU embeds the tokens and runs the first layers alone. From `first_gpu_layer` on, the residual stays on the GPU,
 // which leads: the CPU is handed the input of each product that it has rows of.
 struct Placement {
-  size_t context = 0;
+  Capacity capacity;
   size_t max_batch = 0;
   size_t first_gpu_layer = 0;
   bool head_on_gpu = false;
   std::vector<LayerPlacement> layers;  // all of the model's
-  size_t sequences = 1;                // each with a KV cache of `context`
 };
 
 // The CPU's share of one product, in memory that both devices reach.

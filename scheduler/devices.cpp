@@ -69,7 +69,7 @@ void Devices::open_gpu() {
                                                    : fmt::format("{} free, less a margin", format_bytes(free));
 }
 
-void Devices::load_split(const Model& model, Capacity capacity, const Machine& machine, cpu::Team& team,
+void Devices::load_split(const Model& model, const CapacityRequest& request, const Machine& machine, cpu::Team& team,
                          Reporter& reporter) {
   if (const std::optional<std::string> missing = gpu::missing_kernel(model))
     return do_without_gpu(*missing, "use --device cpu");
@@ -78,14 +78,17 @@ void Devices::load_split(const Model& model, Capacity capacity, const Machine& m
   } catch (const gpu::DriverError& error) {
     return do_without_gpu(error.what(), error.fix());
   }
-  plan_ = plan_with_prefill(model, {capacity, budget_, request_.split_neurons, request_.gpu_layers}, prefill_,
-                            StreamingCosts::for_threads(team.threads()));
+  PlanRequest split{.budget = budget_, .split_neurons = request_.split_neurons, .gpu_layers = request_.gpu_layers};
+  capacity_ = choose_capacity(model, request, machine.limits.memory(), &split);
+  split.capacity = capacity_.capacity;
+  plan_ = plan_with_prefill(model, split, prefill_, StreamingCosts::for_threads(team.threads()));
   if (!plan_) {
     return do_without_gpu(fmt::format("a VRAM budget of {} ({}) is too small: this model needs at least {}",
                                       format_bytes(budget_), budget_reason_, format_bytes(least_budget(model))),
                           "raise --vram-budget, close other GPU programs, or use --device cpu");
   }
-  const uint64_t cpu_only_bytes = model.file_bytes() + host_memory(model, capacity, plan_->placement.max_batch).total();
+  const uint64_t cpu_only_bytes =
+      model.file_bytes() + host_memory(model, split.capacity, plan_->placement.max_batch).total();
   if (!request_.demands_gpu() && plan_->cpu_bytes_per_token > 0 && plan_->seconds > plan_->cpu_only_seconds &&
       cpu_only_bytes <= machine.limits.memory()) {
     return do_without_gpu(
@@ -101,17 +104,19 @@ void Devices::load_split(const Model& model, Capacity capacity, const Machine& m
   }
 }
 
-Backend& Devices::load(const Model& model, Capacity capacity, const Machine& machine, cpu::Team& team,
+Backend& Devices::load(const Model& model, const CapacityRequest& request, const Machine& machine, cpu::Team& team,
                        Reporter& reporter) {
-  if (context_) load_split(model, capacity, machine, team, reporter);
-  if (!guarded_)
-    cpu_ = std::make_unique<cpu::Device>(team, model, capacity.context, cpu_batch_for(model, capacity.context),
-                                         capacity.sequences);
+  const Capacity& capacity = capacity_.capacity;
+  if (context_) load_split(model, request, machine, team, reporter);
+  if (!guarded_) {
+    capacity_ = choose_capacity(model, request, machine.limits.memory(), nullptr);
+    cpu_ = std::make_unique<cpu::Device>(team, model, capacity, cpu_batch_for(model, capacity.context));
+  }
   const uint64_t needed = host_memory(model, capacity, backend().max_batch(), plan_ ? &*plan_ : nullptr).total();
   if (needed > machine.limits.memory()) {
     throw Error(fmt::format("the KV cache and the activations need {} of host memory, and this process may use {}",
                             format_bytes(needed), format_bytes(machine.limits.memory())),
-                capacity.sequences > 1 ? "lower -c or --parallel" : "lower -c");
+                "lower -c, or halve the cache with -ctk q8_0 -ctv q8_0");
   }
   return guarded_ ? static_cast<Backend&>(*guarded_) : *cpu_;
 }
@@ -127,8 +132,9 @@ std::vector<ReportLine> Devices::report(const Model& model, const Machine& machi
   } else {
     lines.push_back({"gpu", "not used: " + (guarded_ ? "it failed in mid-run" : why_no_gpu_)});
   }
-  for (const auto& part :
-       {describe_operations(model, plan, split()), describe_memory(model, backend(), plan, machine.limits.memory())}) {
+  lines.push_back(describe_context(backend().cache().layout(), capacity_.reason));
+  for (const auto& part : {describe_operations(model, backend(), plan, split()),
+                           describe_memory(model, backend(), plan, machine.limits.memory())}) {
     lines.insert(lines.end(), part.begin(), part.end());
   }
   return lines;

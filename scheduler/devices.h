@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "gpu/probe/probe.h"
+#include "scheduler/capacity.h"
 #include "scheduler/machine.h"
 #include "scheduler/report.h"
 #include "scheduler/split/guarded_backend.h"
@@ -36,7 +37,8 @@ class Devices {
   uint64_t vram_budget() const { return budget_; }
 
   // Binds every operation to a device and a kernel. Everything given must outlive this object. Call it once.
-  Backend& load(const Model& model, Capacity capacity, const Machine& machine, cpu::Team& team, Reporter& reporter);
+  Backend& load(const Model& model, const CapacityRequest& request, const Machine& machine, cpu::Team& team,
+                Reporter& reporter);
 
   std::vector<ReportLine> report(const Model& model, const Machine& machine) const;
   // Null unless the GPU is in use.
@@ -46,7 +48,8 @@ class Devices {
  private:
   void do_without_gpu(const std::string& problem, const std::string& fix);
   void open_gpu();
-  void load_split(const Model& model, Capacity capacity, const Machine& machine, cpu::Team& team, Reporter& reporter);
+  void load_split(const Model& model, const CapacityRequest& request, const Machine& machine, cpu::Team& team,
+                  Reporter& reporter);
   const Backend& backend() const { return guarded_ ? static_cast<Backend&>(*guarded_) : *cpu_; }
 
   DeviceRequest request_;
@@ -56,6 +59,7 @@ class Devices {
   gpu::DeviceFacts facts_;
   uint64_t budget_ = 0;
   std::string budget_reason_;
+  CapacityChoice capacity_;
   std::optional<Plan> plan_;
   std::unique_ptr<GuardedBackend> guarded_;
   std::unique_ptr<cpu::Device> cpu_;

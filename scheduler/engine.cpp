@@ -40,7 +40,8 @@ Engine::Engine(const EngineRequest& request, Reporter& reporter)
   if (devices_.vram_budget() > 0 && request.devices.split_neurons) {
     find_neuron_frequencies(team_, model_, *tokenizer_, request.devices.recount_neurons, reporter);
   }
-  const Capacity capacity{context_for(request, model_.config), request.sequences};
+  const CapacityRequest capacity{
+      .context = context_for(request, model_.config), .sequences = request.sequences, .types = request.cache_types};
   backend_ = &devices_.load(model_, capacity, machine_, team_, reporter);
   if (request.trace != nullptr) trace_into(*request.trace);
   decoder_.emplace(model_.config, *backend_);

@@ -14,14 +14,15 @@ struct EngineRequest {
   ModelRequest model;
   MachineRequest machine;
   DeviceRequest devices;
-  size_t context = 0;  // 0: `default_context`, or the model's limit if that is lower
-  size_t default_context = 4096;
-  size_t sequences = 1;    // each with a KV cache of its own
+  size_t context = 0;          // 0: `default_context`, or the model's limit if that is lower
+  size_t default_context = 0;  // 0: as much as fits
+  size_t sequences = 1;
+  CacheTypes cache_types;
   Path profile;            // whose counts decide the placement; empty for the model's own
   Trace* trace = nullptr;  // it must outlive the engine
 };
 
-// The context that the request comes to. One over the model's limit is an Error.
+// The context that the request comes to, or 0 for as much as fits. One over the model's limit is an Error.
 size_t context_for(const EngineRequest& request, const ModelConfig& config);
 
 // Downloads and packs the model as needed, for a machine with these devices, without loading it onto them.

@@ -68,6 +68,12 @@ std::string describe_packing(const Model& model) {
   return text;
 }
 
+std::string describe_cache(const HeadFormat& format) {
+  const std::string_view keys = name_of(format.keys.type), values = name_of(format.values.type);
+  if (keys != values) return fmt::format("{} keys and {} values", keys, values);
+  return fmt::format("{} {} cache", format.keys.quantized() ? "a" : "an", keys);
+}
+
 // `integers` names the device's int8 arithmetic.
 std::string describe_products(const Model& model, std::string_view integers, const char* batches) {
   std::string text = fmt::format("sparse {0} gather to decode, {0} GEMM {1}", integers, batches);
@@ -89,13 +95,15 @@ std::string format_report(const std::vector<ReportLine>& lines) {
 }
 
 HostMemory host_memory(const Model& model, Capacity capacity, size_t batch, const Plan* plan) {
-  const ModelConfig& config = model.config;
-  const size_t layers = config.layers - (plan != nullptr ? gpu_attention_layers(plan->placement) : 0);
+  const CacheLayout layout(model, capacity);
+  uint64_t cache = 0;
+  for (size_t layer = 0; layer < layout.layers.size(); ++layer) {
+    if (plan == nullptr || !plan->placement.layers[layer].attention_on_gpu) cache += layout.bytes(layer);
+  }
   const uint64_t pinned =
       plan != nullptr ? gpu::mailbox_bytes(model, batch, true) + gpu::Uploader::staging_bytes + plan->pinned_tile_bytes
                       : 0;
-  return {layers * cpu::CachedAttention::layer_cache_bytes(model, capacity),
-          cpu::Device::activation_bytes(config, batch) + pinned};
+  return {cache, cpu::Device::activation_bytes(model.config, batch) + pinned};
 }
 
 std::vector<ReportLine> describe_model(const Model& model) {
@@ -141,12 +149,21 @@ ReportLine describe_prefill(const Model& model, const gpu::Device& device, const
   return {"prefill", text};
 }
 
-std::vector<ReportLine> describe_operations(const Model& model, const Plan* plan, const SplitBackend* split) {
+ReportLine describe_context(const CacheLayout& layout, const std::string& reason) {
+  const Capacity& capacity = layout.capacity;
+  const std::string pool = capacity.sequences == 1 ? ""
+                                                   : fmt::format(" for each of {} sequences, from a pool of {}",
+                                                                 capacity.sequences, capacity.pool_tokens);
+  return {"context", fmt::format("{} tokens{} ({})", capacity.context, pool, reason)};
+}
+
+std::vector<ReportLine> describe_operations(const Model& model, const Backend& backend, const Plan* plan,
+                                            const SplitBackend* split) {
   const auto kernels = [&](const char* device, const char* integers, bool attention, bool router, bool head) {
     const bool library = device == std::string_view("gpu") && split->gpu().prefill_path().library;
     std::string text =
         fmt::format("{}: {}", device, describe_products(model, integers, library ? "for short batches" : "to prefill"));
-    if (attention) text += fmt::format(", attention over an {} cache", model.exact ? "f32" : "f16");
+    if (attention) text += ", attention over " + describe_cache(backend.cache().layout().layers.front().head);
     if (router && model.config.has_router()) text += ", f32 router";
     if (head) text += model.packing ? fmt::format(", two-pass {} head", integers) : ", dense head";
     return ReportLine{"kernels", text};
@@ -163,19 +180,12 @@ std::vector<ReportLine> describe_operations(const Model& model, const Plan* plan
 }
 
 std::vector<ReportLine> describe_memory(const Model& model, const Backend& backend, const Plan* plan, uint64_t limit) {
-  const HostMemory memory = host_memory(model, {backend.context(), backend.sequences()}, backend.max_batch(), plan);
+  const HostMemory memory = host_memory(model, backend.cache().layout().capacity, backend.max_batch(), plan);
   const uint64_t weights =
       model.file_bytes() - std::min(model.file_bytes(), plan != nullptr ? plan->gpu_weight_bytes : 0);
   std::vector<ReportLine> lines = {
-      {"memory", fmt::format("host: {} of mapped weights, {} of KV cache for {} tokens, {} of activations",
-                             format_bytes(weights), format_bytes(memory.cache), backend.sequences() * backend.context(),
-                             format_bytes(memory.activations))}};
-  if (const std::vector<Rope>& ropes = model.config.ropes;
-      !ropes.empty() && backend.context() > ropes.front().short_context) {
-    lines.push_back(
-        {"notice", fmt::format("a context over {} takes this model's long RoPE factors, from the first token on",
-                               ropes.front().short_context)});
-  }
+      {"memory", fmt::format("host: {} of mapped weights, up to {} of KV cache, {} of activations",
+                             format_bytes(weights), format_bytes(memory.cache), format_bytes(memory.activations))}};
   if (weights + memory.total() > limit) {
     lines.push_back(
         {"notice", fmt::format("that is over the {} that this process may use, so weights will be read from disk "

@@ -29,7 +29,9 @@ std::vector<ReportLine> describe_model(const Model& model);
 ReportLine describe_cpu(const Machine& machine);
 std::string describe_gpu(const gpu::DeviceFacts& facts);
 ReportLine describe_prefill(const Model& model, const gpu::Device& device, const gpu::DeviceFacts& facts);
-std::vector<ReportLine> describe_operations(const Model& model, const Plan* plan, const SplitBackend* split);
+ReportLine describe_context(const CacheLayout& layout, const std::string& reason);
+std::vector<ReportLine> describe_operations(const Model& model, const Backend& backend, const Plan* plan,
+                                            const SplitBackend* split);
 std::vector<ReportLine> describe_memory(const Model& model, const Backend& backend, const Plan* plan, uint64_t limit);
 
 }  // namespace hotrow

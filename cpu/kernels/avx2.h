@@ -44,6 +44,13 @@ struct Avx2 {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_128(from)), 16));
   }
   static I widen(const uint16_t* from) { return _mm256_cvtepu16_epi32(load_128(from)); }
+  static I widen_signed(const uint8_t* from) {
+    return _mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
+  }
+  // Of what widen_signed() gives.
+  static I signed_nibbles(I bytes, bool high) {
+    return high ? _mm256_srai_epi32(bytes, 4) : _mm256_srai_epi32(_mm256_slli_epi32(bytes, 28), 28);
+  }
   static void store_halves(Half* to, F values) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }
@@ -147,9 +154,7 @@ struct Avx2 {
   static I end_run(I run) {
     return Bits == 8 ? run : _mm256_madd_epi16(run, _mm256_set1_epi16(1));
   }
-  static F widen_levels(const uint8_t* from) {
-    return to_floats(_mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
-  }
+  static F widen_levels(const uint8_t* from) { return to_floats(widen_signed(from)); }
 
   // A vector of weights is one piece of 32 here, so `first` and `last` are the same.
   static I load_pieces(const void* first, const void* /*last*/) { return load_ints(first, lanes); }

@@ -30,6 +30,10 @@ struct Avx512 {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_256(from)), 16));
   }
   static I widen(const uint16_t* from) { return _mm512_cvtepu16_epi32(load_256(from)); }
+  static I widen_signed(const uint8_t* from) { return _mm512_cvtepi8_epi32(load_128(from)); }
+  static I signed_nibbles(I bytes, bool high) {
+    return high ? _mm512_srai_epi32(bytes, 4) : _mm512_srai_epi32(_mm512_slli_epi32(bytes, 28), 28);
+  }
   static void store_halves(Half* to, F values) {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }

@@ -5,6 +5,7 @@
 
 #include "cpu/kernels/stored.h"
 #include "predictor/selection.h"
+#include "runtime/decoder/page_format.h"
 #include "runtime/model/activation.h"
 #include "runtime/weights/codes.h"
 
@@ -105,26 +106,29 @@ struct FloatProduct {
   size_t m, n, k;
 };
 
-// Keys are stored in blocks of this many positions, transposed, so that one vector scores many positions.
-constexpr size_t key_block = 16;
+// The pages that one call of `attend` takes, at most.
+constexpr size_t span_pages = 4;
+constexpr size_t span_tokens = span_pages * page_tokens;
 constexpr size_t max_queries = 4;
 
-// Queries that share one head of the KV cache, whose elements are Half or float.
-template <class Element>
+// A query's attention over the positions so far. Each has the weight exp(score - peak).
+struct RunningSoftmax {
+  float peak = -1e30F;
+  float total = 0;       // of the weights
+  float* mix = nullptr;  // [values.size] the sum of the values times their weights
+};
+
+// Queries that share one head of the KV cache. Positions count from the start of the first page.
 struct Attention {
-  const float* queries[max_queries];  // [head_size] each
-  float* outputs[max_queries];        // [head_size] each
-  size_t starts[max_queries];         // the first position that each sees
-  size_t lengths[max_queries];        // the position after its last; ascending
-  float slopes[max_queries];          // what a score loses for each position of distance
-  const float* sinks[max_queries];    // one more score, which has no value; or null
+  HeadFormat format;
+  const uint8_t* pages[span_pages + 1];  // the head's part of each. The one after the last is only prefetched
   size_t count;
-  const Element* keys;    // [blocks, head_size, key_block]
-  const Element* values;  // [positions, value_stride]
-  size_t head_size;
-  size_t value_stride;  // head_size, padded to 16
-  float scale;
-  float* scores;  // scratch: [max_queries, the greatest length padded to key_block]
+  const float* queries[max_queries];  // [keys.size] each, scaled, and rotated as the keys are
+  RunningSoftmax* softmaxes[max_queries];
+  size_t starts[max_queries];     // the first position that each sees
+  size_t ends[max_queries];       // after its last, and after its start; ascending
+  size_t positions[max_queries];  // its own
+  float slopes[max_queries];      // what a score loses for each position of distance from that
 };
 
 // RMSNorm; or, with a bias, LayerNorm.
@@ -172,8 +176,10 @@ struct Kernels {
   void (*multiply_dense)(const DenseMatrix& weights, const MatrixUse* uses, size_t count, size_t first_output);
   void (*add_product)(const FloatProduct& product);
 
-  void (*attend)(const Attention<Half>& attention);
-  void (*attend_exact)(const Attention<float>& attention);
+  // Adds a span of the cache to each query's running softmax.
+  void (*attend)(const Attention& attention);
+  // The Hadamard transform of a quantised format, which is its own inverse.
+  void (*rotate_head)(const VectorFormat& format, float* head);
   // Turns head[i] and head[i + pairs] by the i-th angle.
   void (*rope)(float* head, const float* cos, const float* sin, size_t pairs);
   // Pads `out` with zeros, at most to a multiple of 16.

@@ -1,5 +1,7 @@
 // The reference kernels: plain loops that say what the vector kernels must compute.
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
 #include <numeric>
 
@@ -9,8 +11,6 @@
 namespace hotrow::cpu {
 namespace {
 
-using hotrow::to_float;
-float to_float(float value) { return value; }
 
 // Returns the scale.
 float quantize(const float* values, size_t count, int8_t* out) {
@@ -189,25 +189,43 @@ float divergence(const float* p, float p_total, const float* q, float q_total, s
   return static_cast<float>(total);
 }
 
-template <class Element>
-void attend(const Attention<Element>& task) {
+float read_cached(const VectorFormat& format, const uint8_t* start, uint32_t position, uint32_t element) {
+  const uint8_t* code = start + format.code_at(position, element);
+  if (format.type == CacheType::f32) return *reinterpret_cast<const float*>(code);
+  if (format.type == CacheType::f16) return to_float(*reinterpret_cast<const Half*>(code));
+  const Half scale = *reinterpret_cast<const Half*>(start + format.scale_at(position, element / cache_group));
+  return static_cast<float>(format.level_of(*code, element)) * to_float(scale);
+}
+
+void attend(const Attention& task) {
+  const VectorFormat &keys = task.format.keys, &values = task.format.values;
   for (size_t q = 0; q < task.count; ++q) {
-    const size_t start = task.starts[q], length = task.lengths[q];
-    for (size_t p = start; p < length; ++p) {
-      const Element* key = task.keys + p / key_block * key_block * task.head_size + p % key_block;
+    RunningSoftmax& softmax = *task.softmaxes[q];
+    for (size_t p = task.starts[q]; p < task.ends[q]; ++p) {
+      const uint8_t* page = task.pages[p / page_tokens];
       float score = 0;
-      for (size_t d = 0; d < task.head_size; ++d) score += task.queries[q][d] * to_float(key[d * key_block]);
-      task.scores[p] = score * task.scale - task.slopes[q] * static_cast<float>(length - 1 - p);
-    }
-    const float totals[2] = {log_total(task.scores + start, length - start),
-                             task.sinks[q] != nullptr ? *task.sinks[q] : -INFINITY};
-    const float total = log_total(totals, 2);
-    std::fill_n(task.outputs[q], task.head_size, 0.F);
-    for (size_t p = start; p < length; ++p) {
-      const float share = std::exp(task.scores[p] - total);
-      for (size_t d = 0; d < task.head_size; ++d) {
-        task.outputs[q][d] += share * to_float(task.values[p * task.value_stride + d]);
+      for (size_t d = 0; d < keys.size; ++d) score += task.queries[q][d] * read_cached(keys, page, p % page_tokens, d);
+      score -= task.slopes[q] * static_cast<float>(task.positions[q] - p);
+      const float peak = std::max(softmax.peak, score);
+      const float kept = std::exp(softmax.peak - peak), weight = std::exp(score - peak);
+      softmax.peak = peak;
+      softmax.total = softmax.total * kept + weight;
+      for (size_t d = 0; d < values.size; ++d) {
+        softmax.mix[d] = softmax.mix[d] * kept + weight * read_cached(values, page + keys.bytes(), p % page_tokens, d);
       }
+    }
+  }
+}
+
+void rotate_head(const VectorFormat& format, float* head) {
+  const size_t block = format.hadamard_block();
+  std::array<float, 64> given{};
+  for (float* first = head; first < head + format.size; first += block) {
+    std::copy_n(first, block, given.begin());
+    for (size_t i = 0; i < block; ++i) {
+      first[i] = 0;
+      for (size_t j = 0; j < block; ++j) first[i] += std::popcount(i & j) % 2 == 0 ? given[j] : -given[j];
+      first[i] *= format.hadamard_scale();
     }
   }
 }
@@ -271,8 +289,8 @@ const Kernels scalar_kernels = {
     dot_rows,
     multiply_dense,
     add_product,
-    attend<Half>,
-    attend<float>,
+    attend,
+    rotate_head,
     rope,
     to_halves,
     normalize,

@@ -1,65 +1,272 @@
-// QK norms, RoPE, the 16-bit KV cache, and attention with a running softmax.
+// QK norms, RoPE, and attention over the paged KV cache, in tiles with a running softmax.
 #include "gpu/kernels/attention.h"
-#include "gpu/kernels/common.h"
+#include "gpu/kernels/attention_tile.h"
 
 namespace hotrow::gpu {
 namespace attention {
 
-constexpr uint32_t in_flight = 4;  // positions that a thread loads at once
 constexpr float lowest = -1e30F;
 
-__device__ __forceinline__ float rotated(const AttentionArgs& args, uint32_t token, uint32_t head, uint32_t d) {
-  const float* x = args.qkv + size_t{token} * args.qkv_stride + head * args.head_size;
-  if (d >= 2 * args.pairs) return x[d];
+__device__ __forceinline__ const float* head_of(const AttentionArgs& args, uint32_t token, uint32_t head) {
+  return args.qkv + size_t{token} * args.qkv_stride + head * args.head_size;
+}
+
+// Element d of a query or a key after RoPE, with the first of every pair first; zero past the head's end.
+__device__ __forceinline__ float after_rope(const AttentionArgs& args, uint32_t token, uint32_t head, uint32_t d) {
+  const float* x = head_of(args, token, head);
+  if (d >= 2 * args.pairs) return d < args.head_size ? x[d] : 0;
   const float* angles = args.angles + token * args.angle_stride;
-  const uint32_t pair = d < args.pairs ? d : d - args.pairs;  // the cache has the first of every pair first
-  const float first = x[args.adjacent != 0 ? 2 * pair : pair],
-              second = x[args.adjacent != 0 ? 2 * pair + 1 : args.pairs + pair];
+  const uint32_t pair = d < args.pairs ? d : d - args.pairs;
+  const float first = x[args.adjacent != 0 ? 2 * pair : pair];
+  const float second = x[args.adjacent != 0 ? 2 * pair + 1 : args.pairs + pair];
   const float cosine = angles[pair], sine = angles[args.pairs + pair];
   return d < args.pairs ? first * cosine - second * sine : second * cosine + first * sine;
 }
 
-__device__ __forceinline__ size_t head_start(const AttentionArgs& args, Place place, uint32_t kv_head) {
-  return (size_t{place.sequence} * args.kv_heads + kv_head) * args.context * args.cache_stride;
-}
-
-__device__ __forceinline__ void append(const AttentionArgs& args, uint32_t token, uint32_t kv_head) {
-  const Place place = args.places[token];
-  const size_t at = head_start(args, place, kv_head) + size_t{place.position} * args.cache_stride;
-  const float* value =
-      args.qkv + size_t{token} * args.qkv_stride + (args.heads + args.kv_heads + kv_head) * args.head_size;
-  for (uint32_t d = threadIdx.x; d < args.cache_stride; d += blockDim.x) {
-    const float key = d < args.head_size ? rotated(args, token, args.heads + kv_head, d) : 0;
-    const float element = d < args.head_size ? value[d] : 0;
-    args.keys[at + d] = float_to_half(key);
-    args.values[at + d] = float_to_half(element);
+// The format's Hadamard transform of 64 elements, if it has one. Each lane of the warp holds two neighbours.
+__device__ __forceinline__ float2 rotate_head(const VectorFormat& format, float2 x) {
+  if (!format.quantized()) return x;
+  x = make_float2((x.x + x.y) * format.hadamard_scale(), (x.x - x.y) * format.hadamard_scale());
+  for (uint32_t distance = 1; 2 * distance < format.hadamard_block(); distance *= 2) {
+    const float sign = (threadIdx.x & distance) != 0 ? -1 : 1;
+    x.x = __shfl_xor_sync(all_lanes, x.x, distance) + sign * x.x;
+    x.y = __shfl_xor_sync(all_lanes, x.y, distance) + sign * x.y;
   }
+  return x;
 }
 
-__device__ __forceinline__ void unpack(uint4 halves, float (&out)[8]) {
-  const uint32_t words[4] = {halves.x, halves.y, halves.z, halves.w};
-#pragma unroll
-  for (int i = 0; i < 8; ++i) out[i] = half_to_float(static_cast<uint16_t>(words[i / 2] >> (i % 2 * 16)));
+__device__ __forceinline__ uint8_t* page_of(const AttentionArgs& args, uint32_t sequence, uint32_t page,
+                                            uint32_t kv_head) {
+  const size_t number = args.page_tables[sequence * args.table_size + page];
+  return args.cache + (number * args.kv_heads + kv_head) * args.format.bytes();
 }
 
-// One element of a softmax-weighted sum over some of the positions.
-struct Partial {
-  float peak = lowest;
-  float total = 0;
-  float value = 0;
+// The block's first warp writes the key, and its second the value.
+__device__ __forceinline__ void append(const AttentionArgs& args, uint32_t token, uint32_t kv_head) {
+  __shared__ float vectors[2][max_head_size];
+  const uint32_t warp = threadIdx.x / warp_lanes, lane = threadIdx.x % warp_lanes;
+  if (warp >= 2) return;
+  const bool is_key = warp == 0;
+  const VectorFormat format = is_key ? args.format.keys : args.format.values;
+  const Place place = args.places[token];
+  const uint32_t position = place.position % page_tokens;
+  uint8_t* start = page_of(args, place.sequence, place.position / page_tokens, kv_head);
+  start += is_key ? 0 : args.format.keys.bytes();
+  const auto element = [&](uint32_t d) {
+    if (is_key) return after_rope(args, token, args.heads + kv_head, d);
+    return d < args.head_size ? head_of(args, token, args.heads + args.kv_heads + kv_head)[d] : 0.F;
+  };
+  const auto store_half = [&](uint32_t byte, float value) {
+    *reinterpret_cast<uint16_t*>(start + byte) = float_to_half(value);
+  };
+  if (!format.quantized()) {
+    for (uint32_t d = lane; d < format.size; d += warp_lanes) store_half(format.code_at(position, d), element(d));
+    return;
+  }
+  for (uint32_t first = 0; first < format.size; first += tile_size) {
+    const uint32_t d = first + 2 * lane;
+    const float2 pair = rotate_head(format, make_float2(element(d), element(d + 1)));
+    vectors[warp][d] = pair.x;
+    vectors[warp][d + 1] = pair.y;
+  }
+  __syncwarp();
+  if (lane >= format.size / cache_group) return;
+  store_half(format.scale_at(position, lane), format.quantize(vectors[warp], lane, position, start));
+}
+
+// A block's queries: tile_rows of the [tokens, heads that share it] of one KV head.
+struct Block {
+  __device__ __forceinline__ explicit Block(const AttentionArgs& args)
+      : sharing(args.heads / args.kv_heads),
+        kv_head(blockIdx.y),
+        first_row(blockIdx.x * tile_rows),
+        rows(min(tile_rows, args.tokens * sharing - first_row)),
+        chunks((args.head_size + tile_size - 1) / tile_size) {}
+
+  __device__ __forceinline__ uint32_t token(uint32_t row) const { return (first_row + row) / sharing; }
+  __device__ __forceinline__ uint32_t head(uint32_t row) const {
+    return kv_head * sharing + (first_row + row) % sharing;
+  }
+
+  uint32_t sharing;
+  uint32_t kv_head;
+  uint32_t first_row;
+  uint32_t rows;
+  uint32_t chunks;  // of tile_size elements in a head
 };
 
-template <class Part>
-__device__ __forceinline__ Partial merge(uint32_t count, Part part) {
-  Partial merged;
-  for (uint32_t i = 0; i < count; ++i) merged.peak = fmaxf(merged.peak, part(i).peak);
-  for (uint32_t i = 0; i < count; ++i) {
-    const Partial one = part(i);
-    const float share = __expf(one.peak - merged.peak);
-    merged.total += one.total * share;
-    merged.value += one.value * share;
+// A thread's part of the running softmaxes of its warp's rows.
+struct Running {
+  float peaks[warp_rows];
+  float totals[warp_rows];  // of this lane's positions, until they are summed at the end
+  Cells mixes[max_chunks];
+};
+
+__device__ __forceinline__ uint32_t first_seen(const AttentionArgs& args, uint32_t position) {
+  return args.window > 0 && position >= args.window ? position + 1 - args.window : 0;
+}
+
+__device__ __forceinline__ void load_queries(const AttentionArgs& args, const Block& block, Tiles& tiles) {
+  for (uint32_t row = row_of(0); row < block.rows; row += tile_warps) {
+    const uint32_t token = block.token(row), head = block.head(row);
+    for (uint32_t chunk = 0; chunk < block.chunks; ++chunk) {
+      const uint32_t d = chunk * tile_size + first_column();
+      const float2 pair = rotate_head(args.format.keys, make_float2(after_rope(args, token, head, d) * args.scale,
+                                                                    after_rope(args, token, head, d + 1) * args.scale));
+      *reinterpret_cast<uint32_t*>(&tiles.queries[row][d]) = to_half_pair(pair.x, pair.y);
+    }
   }
-  return merged;
+}
+
+// Turns a page's scores into tiles.weights. A row of another sequence sees none of it.
+__device__ __forceinline__ void update_softmax(const AttentionArgs& args, const Block& block, Place first,
+                                               const Cells& scores, Running& running, Tiles& tiles) {
+#pragma unroll
+  for (uint32_t r = 0; r < warp_rows; ++r) {
+    const uint32_t row = row_of(r);
+    if (row >= block.rows) break;
+    const Place place = args.places[block.token(row)];
+    const float slope = args.slopes != nullptr ? args.slopes[block.head(row)] : 0;
+    float pair[2];
+    bool seen[2];
+#pragma unroll
+    for (uint32_t c = 0; c < 2; ++c) {
+      const uint32_t position = first.position + first_column() + c;
+      seen[c] = place.sequence == first.sequence && position >= first_seen(args, place.position) &&
+                position <= place.position;
+      pair[c] = seen[c] ? scores[r][c] - slope * static_cast<float>(place.position - position) : lowest;
+    }
+    float peak = fmaxf(running.peaks[r], fmaxf(pair[0], pair[1]));
+    for (int distance = warp_lanes / 2; distance > 0; distance /= 2) {
+      peak = fmaxf(peak, __shfl_xor_sync(all_lanes, peak, distance));
+    }
+    const float kept = __expf(running.peaks[r] - peak);
+    const uint32_t weights = to_half_pair(seen[0] ? __expf(pair[0] - peak) : 0, seen[1] ? __expf(pair[1] - peak) : 0);
+    *reinterpret_cast<uint32_t*>(&tiles.weights[row][first_column()]) = weights;
+    running.peaks[r] = peak;
+    running.totals[r] = running.totals[r] * kept + (low_half(weights) + high_half(weights));
+#pragma unroll
+    for (Cells& mix : running.mixes) {
+      mix[r][0] *= kept;
+      mix[r][1] *= kept;
+    }
+  }
+}
+
+// Pages [page, end_page) of a sequence of `length` tokens. Each tile is fetched while the one before is multiplied.
+__device__ __forceinline__ void attend_pages(const AttentionArgs& args, const Block& block, uint32_t sequence,
+                                             uint32_t length, uint32_t page, uint32_t end_page, Running& running,
+                                             Tiles& tiles) {
+  if (page >= end_page) return;
+  const VectorFormat keys = args.format.keys, values = args.format.values;
+  const uint8_t* start = page_of(args, sequence, page, block.kv_head);
+  Fetched next = fetch(keys, start, 0, page_tokens);
+  for (; page < end_page; ++page) {
+    const uint8_t* later = page_of(args, sequence, min(page + 1, end_page - 1), block.kv_head);
+    const uint32_t written = length - page * page_tokens;
+    Cells scores = {};
+    for (uint32_t chunk = 0; chunk < block.chunks; ++chunk) {
+      stage(keys, next, tiles);
+      const bool last = chunk + 1 == block.chunks;
+      next = last ? fetch(values, start + keys.bytes(), 0, written) : fetch(keys, start, chunk + 1, page_tokens);
+      multiply(&tiles.queries[0][chunk * tile_size], query_stride, block.rows, tiles, scores);
+    }
+    update_softmax(args, block, {sequence, page * page_tokens}, scores, running, tiles);
+#pragma unroll
+    for (uint32_t chunk = 0; chunk < max_chunks; ++chunk) {
+      if (chunk >= block.chunks) break;
+      stage(values, next, tiles);
+      if (chunk + 1 < block.chunks) {
+        next = fetch(values, start + keys.bytes(), chunk + 1, written);
+      } else if (page + 1 < end_page) {
+        next = fetch(keys, later, 0, page_tokens);
+      }
+      multiply(&tiles.weights[0][0], half_stride, block.rows, tiles, running.mixes[chunk]);
+    }
+    start = later;
+  }
+}
+
+// As many as the grid has, but no more than any of the block's tokens sees pages.
+__device__ __forceinline__ uint32_t splits_of(const AttentionArgs& args, const Block& block) {
+  uint32_t splits = 1;
+  for (uint32_t token = block.token(0); splits < gridDim.z && token <= block.token(block.rows - 1); ++token) {
+    const uint32_t position = args.places[token].position;
+    splits = max(splits, position / page_tokens + 1 - first_seen(args, position) / page_tokens);
+  }
+  return min(splits, gridDim.z);
+}
+
+// A row's first partial. Each has the peak, the total, and then the mix.
+__device__ __forceinline__ float* partials_of(const AttentionArgs& args, const Block& block, uint32_t row) {
+  return args.partials + (block.token(row) * args.heads + block.head(row)) * gridDim.z * partial_size(args.head_size);
+}
+
+__device__ __forceinline__ void save_partials(const AttentionArgs& args, const Block& block, const Running& running) {
+#pragma unroll
+  for (uint32_t r = 0; r < warp_rows; ++r) {
+    if (row_of(r) >= block.rows) break;
+    auto* saved =
+        reinterpret_cast<float2*>(partials_of(args, block, row_of(r)) + blockIdx.z * partial_size(args.head_size));
+    if (first_column() == 0) saved[0] = make_float2(running.peaks[r], running.totals[r]);
+#pragma unroll
+    for (uint32_t chunk = 0; chunk < max_chunks; ++chunk) {
+      const uint32_t d = chunk * tile_size + first_column();
+      if (d < args.format.values.size)
+        saved[1 + d / 2] = make_float2(running.mixes[chunk][r][0], running.mixes[chunk][r][1]);
+    }
+  }
+}
+
+// In a fixed order, whichever block does it.
+__device__ __forceinline__ void merge_partials(const AttentionArgs& args, const Block& block, uint32_t splits,
+                                               Running& running) {
+  running = {};
+#pragma unroll
+  for (uint32_t r = 0; r < warp_rows; ++r) {
+    if (row_of(r) >= block.rows) break;
+    const auto* saved = reinterpret_cast<const float2*>(partials_of(args, block, row_of(r)));
+    const uint32_t stride = partial_size(args.head_size) / 2;
+    running.peaks[r] = lowest;
+#pragma unroll 4
+    for (uint32_t split = 0; split < splits; ++split) {
+      running.peaks[r] = fmaxf(running.peaks[r], __ldcg(saved + split * stride).x);
+    }
+#pragma unroll 4
+    for (uint32_t split = 0; split < splits; ++split) {
+      const float2 part = __ldcg(saved + split * stride);
+      const float weight = __expf(part.x - running.peaks[r]);
+      running.totals[r] += weight * part.y;
+#pragma unroll
+      for (uint32_t chunk = 0; chunk < max_chunks; ++chunk) {
+        const uint32_t d = chunk * tile_size + first_column();
+        if (d >= args.format.values.size) break;
+        const float2 mix = __ldcg(saved + split * stride + 1 + d / 2);
+        running.mixes[chunk][r][0] += weight * mix.x;
+        running.mixes[chunk][r][1] += weight * mix.y;
+      }
+    }
+  }
+}
+
+__device__ __forceinline__ void write_outputs(const AttentionArgs& args, const Block& block, const Running& running) {
+#pragma unroll
+  for (uint32_t r = 0; r < warp_rows; ++r) {
+    if (row_of(r) >= block.rows) break;
+    const uint32_t head = block.head(row_of(r));
+    const float sink = args.sink_logits != nullptr ? __expf(args.sink_logits[head] - running.peaks[r]) : 0;
+    const float scale = 1 / (running.totals[r] + sink);
+    float* out = args.out + (size_t{block.token(row_of(r))} * args.heads + head) * args.head_size;
+#pragma unroll
+    for (uint32_t chunk = 0; chunk < max_chunks; ++chunk) {
+      if (chunk >= block.chunks) break;
+      const float2 mix =
+          rotate_head(args.format.values, make_float2(running.mixes[chunk][r][0], running.mixes[chunk][r][1]));
+      const uint32_t d = chunk * tile_size + first_column();
+      if (d < args.head_size) out[d] = mix.x * scale;
+      if (d + 1 < args.head_size) out[d + 1] = mix.y * scale;
+    }
+  }
 }
 
 }  // namespace attention
@@ -81,90 +288,53 @@ extern "C" __global__ void normalize_qk(QkNormArgs args) {
   }
 }
 
-extern "C" __global__ void append_kv(AttentionArgs args) { attention::append(args, blockIdx.y, blockIdx.x); }
+extern "C" __global__ void append_kv(AttentionArgs args) { attention::append(args, blockIdx.x, blockIdx.y); }
 
-extern "C" __global__ void __launch_bounds__(block_threads) attend(AttentionArgs args) {
+extern "C" __global__ void __launch_bounds__(block_threads, 2) attend(AttentionArgs args) {
   using namespace attention;
-  __shared__ float peaks[block_threads], totals[block_threads], mixes[block_threads * 8];
+  __shared__ Tiles tiles;
   __shared__ bool last_to_arrive;
   launch_dependents();
   wait_for_previous_kernel();
 
-  const uint32_t head = blockIdx.x, token = blockIdx.y, kv_head = head / (args.heads / args.kv_heads);
-  const Place place = args.places[token];
-  const uint32_t length = place.position + 1, seen = args.window > 0 ? min(args.window, length) : length;
-  const uint32_t span = max(min_split_positions, (seen + gridDim.z - 1) / gridDim.z), splits = (seen + span - 1) / span;
-  if (blockIdx.z >= splits) return;
-  const uint32_t start = length - seen + blockIdx.z * span, end = min(length, start + span);
-  const float slope = args.slopes != nullptr ? __ldg(args.slopes + head) : 0;
-  const uint32_t lane = threadIdx.x % args.lanes, group = threadIdx.x / args.lanes, groups = block_threads / args.lanes;
-  float query[8];
-#pragma unroll
-  for (uint32_t i = 0; i < 8; ++i) {
-    query[i] = 8 * lane + i < args.head_size ? rotated(args, token, head, 8 * lane + i) * args.scale : 0;
-  }
-  if (gridDim.y == 1 && end == length) append(args, 0, kv_head);  // heads that share the cache write the same bytes
+  const Block block(args);
+  const uint32_t split = blockIdx.z, splits = splits_of(args, block);
+  if (split >= splits) return;
+  if (args.tokens == 1 && split + 1 == splits) append(args, 0, block.kv_head);  // others may write the same bytes
+  load_queries(args, block, tiles);
   __syncthreads();
 
-  const size_t first = head_start(args, place, kv_head) + 8 * lane;
-  float peak = lowest, total = 0, mix[8] = {};
-  for (uint32_t base = start; base < end; base += in_flight * groups) {
-    uint4 keys[in_flight] = {}, values[in_flight] = {};
+  Running running = {};
 #pragma unroll
-    for (uint32_t i = 0; i < in_flight; ++i) {
-      const size_t position = base + i * groups + group;
-      if (position >= end || 8 * lane >= args.cache_stride) continue;
-      keys[i] = __ldcg(reinterpret_cast<const uint4*>(args.keys + first + position * args.cache_stride));
-      values[i] = __ldcg(reinterpret_cast<const uint4*>(args.values + first + position * args.cache_stride));
-    }
-#pragma unroll
-    for (uint32_t i = 0; i < in_flight; ++i) {
-      if (base + i * groups >= end) break;
-      float elements[8], score = 0;
-      unpack(keys[i], elements);
-#pragma unroll
-      for (int d = 0; d < 8; ++d) score += query[d] * elements[d];
-      for (uint32_t distance = args.lanes / 2; distance > 0; distance /= 2)
-        score += __shfl_xor_sync(all_lanes, score, distance);
-      if (base + i * groups + group >= end) continue;
-      score -= slope * static_cast<float>(place.position - (base + i * groups + group));
-      const float new_peak = fmaxf(peak, score), kept = __expf(peak - new_peak), share = __expf(score - new_peak);
-      peak = new_peak;
-      total = total * kept + share;
-      unpack(values[i], elements);
-#pragma unroll
-      for (int d = 0; d < 8; ++d) mix[d] = mix[d] * kept + share * elements[d];
-    }
+  for (float& peak : running.peaks) peak = lowest;
+  const uint32_t end_token = block.token(block.rows - 1) + 1;
+  for (uint32_t token = block.token(0); token < end_token;) {  // a run of one sequence at a time
+    const Place place = args.places[token];
+    uint32_t length = place.position;
+    for (; token < end_token && args.places[token].sequence == place.sequence; ++token) ++length;
+    const uint32_t first = first_seen(args, place.position) / page_tokens;
+    const uint32_t pages = (length + page_tokens - 1) / page_tokens - first;
+    attend_pages(args, block, place.sequence, length, first + pages * split / splits,
+                 first + pages * (split + 1) / splits, running, tiles);
   }
-  if (lane == 0) peaks[group] = peak, totals[group] = total;
 #pragma unroll
-  for (int d = 0; d < 8; ++d) mixes[8 * threadIdx.x + d] = mix[d];
-  __syncthreads();
+  for (uint32_t r = 0; r < warp_rows; ++r) {
+    if (row_of(r) < block.rows) running.totals[r] = warp_sum(running.totals[r]);
+  }
 
-  const uint32_t d = threadIdx.x;
-  Partial result;
-  if (d < args.head_size) {
-    result = merge(groups, [&](uint32_t g) { return Partial{peaks[g], totals[g], mixes[8 * g * args.lanes + d]}; });
-  }
-  if (splits > 1) {  // the last block to arrive merges them all, in a fixed order
-    const uint32_t size = args.head_size + 2;
-    float* partials = args.partials + head * gridDim.z * size;
-    if (d < args.head_size) partials[blockIdx.z * size + 2 + d] = result.value;
-    if (d == 0) partials[blockIdx.z * size] = result.peak, partials[blockIdx.z * size + 1] = result.total;
+  if (splits > 1) {  // the last block to arrive merges them all
+    save_partials(args, block, running);
     __threadfence();
     __syncthreads();
-    if (d == 0) last_to_arrive = atomicInc(args.arrivals + head, splits - 1) == splits - 1;
+    if (threadIdx.x == 0) {
+      last_to_arrive = atomicInc(args.arrivals + blockIdx.x * gridDim.y + blockIdx.y, splits - 1) == splits - 1;
+    }
     __syncthreads();
-    if (!last_to_arrive || d >= args.head_size) return;
+    if (!last_to_arrive) return;
     __threadfence();
-    result = merge(splits, [&](uint32_t s) {
-      const float* part = partials + s * size;
-      return Partial{__ldcg(part), __ldcg(part + 1), __ldcg(part + 2 + d)};
-    });
+    merge_partials(args, block, splits, running);
   }
-  if (args.sinks != nullptr) result.total += __expf(__ldg(args.sinks + head) - result.peak);
-  if (d < args.head_size)
-    args.out[(size_t{token} * args.heads + head) * args.head_size + d] = result.value / result.total;
+  write_outputs(args, block, running);
 }
 
 }  // namespace hotrow::gpu

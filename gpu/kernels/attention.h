@@ -1,35 +1,43 @@
 #pragma once
 
 #include "gpu/kernels/operands.h"
+#include "runtime/decoder/page_format.h"
 
 namespace hotrow::gpu {
 
-// append_kv has the grid [kv_heads, tokens]. attend has [heads, tokens, splits of the positions].
-constexpr uint32_t min_split_positions = 128;
+// A block's queries, of [tokens, the heads that share a KV head]. They share each key and value that is loaded.
+constexpr uint32_t tile_rows = 32;
+// A batch of a few tokens also splits the positions, into at most this many parts for each head in all.
+constexpr uint32_t most_split_tokens = 16, most_partials = 64;
+HOTROW_SHARED uint32_t partial_size(uint32_t head_size) {
+  return 2 + (head_size + cache_group - 1) / cache_group * cache_group;
+}
+
+// append_kv has the grid [tokens, kv_heads] of two warps. attend has [tiles of rows, kv_heads, splits].
 struct AttentionArgs {
   const float* qkv;  // [tokens, qkv_stride]
   uint32_t qkv_stride;
+  uint32_t tokens;      // with one, attend also appends
   const float* angles;  // [tokens, angle_stride]: `pairs` cosines, then the sines
   uint32_t angle_stride;
   uint32_t pairs;
-  uint32_t adjacent;    // RoPE turns neighbours
-  const Place* places;  // [tokens]
-  uint16_t* keys;       // [sequences, kv_heads, context, cache_stride] halves
-  uint16_t* values;
+  uint32_t adjacent;            // RoPE pairs neighbours
+  const Place* places;          // [tokens]
+  uint8_t* cache;               // [pages, kv_heads] of `format`, which is not f32
+  const uint32_t* page_tables;  // [sequences, table_size]
+  uint32_t table_size;
+  HeadFormat format;
   uint32_t heads;
   uint32_t kv_heads;
   uint32_t head_size;
-  uint32_t cache_stride;  // head_size, padded to 8
-  uint32_t context;
-  uint32_t lanes;  // threads along a head: a power of two, each with 8 elements
   float scale;
-  uint32_t window;      // 0 for none
-  const float* slopes;  // [heads] for ALiBi; or null
-  const float* sinks;   // [heads] one more score, which has no value; or null
-  float* out;           // [tokens, heads * head_size]
-  // With one token, attend also appends, and splits meet here.
-  float* partials;     // [heads, splits, head_size + 2]
-  uint32_t* arrivals;  // [heads], zero between launches
+  uint32_t window;           // 0 for none
+  const float* slopes;       // [heads] for ALiBi; or null
+  const float* sink_logits;  // [heads] one more score, which has no value; or null
+  float* out;                // [tokens, heads * head_size]
+  // Where splits meet.
+  float* partials;     // [tokens, heads, splits, partial_size]
+  uint32_t* arrivals;  // [tiles, kv_heads], zero between launches
 };
 
 // Normalises runs of the queries and keys, and clamps them and the values. A block for each run, with the values as

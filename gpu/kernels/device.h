@@ -6,12 +6,21 @@
 
 #include "runtime/weights/fp8.h"
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 700
+#include <mma.h>
+#define HOTROW_WMMA
+#endif
+
 namespace hotrow::gpu {
 
 constexpr int warp_lanes = 32;
 constexpr unsigned all_lanes = 0xffffffff;
 
 #ifdef __CUDACC__
+
+#ifdef HOTROW_WMMA
+__device__ __forceinline__ bool has_tensor_cores() { return true; }
+#endif
 
 __device__ __forceinline__ float half_to_float(uint16_t bits) {
   float value;

@@ -7,19 +7,19 @@
 
 #include "gpu/driver/error.h"
 #include "gpu/kernels/transfer.h"
-#include "gpu/model/footprint.h"
 #include "runtime/weights/row_codec.h"
 
 namespace hotrow::gpu {
 
-Device::Device(Context& context, const Model& model, const Placement& placement, bool handovers, PrefillPath prefill,
-               Streamer::Parallel parallel)
+Device::Device(Context& context, const Model& model, const Placement& placement, const KvCache& cache, bool handovers,
+               PrefillPath prefill, Streamer::Parallel parallel)
     : context_(context),
       model_(model),
       config_(model.config),
       placement_(placement),
+      cache_(cache),
       prefill_(std::move(prefill)),
-      weights_(context, model, placement, prefill_.streams() ? 0 : placement.first_gpu_layer),
+      weights_(context, model, placement, cache, prefill_.streams() ? 0 : placement.first_gpu_layer),
       work_memory_(context, workspace_bytes(model, placement.max_batch), "the activations"),
       mailbox_memory_(context, mailbox_bytes(model, placement.max_batch, handovers || prefill_.streams()),
                       "hand-overs between the devices"),
@@ -29,7 +29,7 @@ Device::Device(Context& context, const Model& model, const Placement& placement,
           laid_over<Mailbox>(mailbox_memory_.device(), model, placement.max_batch, handovers || prefill_.streams())),
       stream_(context),
       published_(context),
-      launcher_(context, stream_, model, weights_, work_, mapped_, placement.context) {
+      launcher_(context, stream_, model, weights_, work_, mapped_) {
   std::memset(mailbox_memory_.host(), 0, mailbox_memory_.size());
   stream_.memset(work_memory_.device(), 0, work_memory_.size());
   update_views();
@@ -72,9 +72,12 @@ RowsView Device::begin(const Batch& batch) {
   if (timer_) timer_->start_batch();
   launcher_.set_batch(tokens_, batch.reading, streams(batch));
   for (size_t token = 0; token < tokens_; ++token) {
-    host_.places[token] = batch.place(token);
-    config_.rope_angles(batch.place(token).position, placement_.context, host_.angles + token * config_.angle_count());
+    const Place place = batch.place(token);
+    host_.places[token] = place;
+    config_.rope_angles(place.position, cache_.sequence(place.sequence).has_long_rope(),
+                        host_.angles + token * config_.angle_count());
   }
+  weights_.cache().begin(batch, stream_);
   if (choices_ != nullptr) {
     const Bytes experts = std::as_bytes(choices_->experts());
     std::memcpy(choices_memory_.host(), experts.data(), experts.size());
@@ -154,16 +157,6 @@ void Device::finish_host_attention() {
         [&] { stream_.copy_to_device(work_.attended, host_.sums, tokens_ * config_.largest.queries * sizeof(float)); });
 }
 
-void Device::copy_prefix(size_t layer, size_t from, size_t to, size_t tokens) {
-  const size_t stride = footprint::cache_stride(config_), head = placement_.context * stride;
-  for (uint16_t* cache : {weights_.layer(layer).keys, weights_.layer(layer).values}) {
-    for (size_t kv_head = 0; kv_head < config_.kv_heads; ++kv_head) {
-      stream_.copy_on_device(cache + (to * config_.kv_heads + kv_head) * head,
-                             cache + (from * config_.kv_heads + kv_head) * head, tokens * stride * sizeof(uint16_t));
-    }
-  }
-}
-
 void Device::end(size_t predictions) {
   timed(placement_.head_on_gpu ? "head" : "send the residual", no_layer, [&] { queue_end(predictions); });
 }
@@ -195,8 +188,8 @@ void Device::await_batch(std::span<float> logits) {
 }
 
 void Device::record_token(FunctionRef<void()> steps) {
-  const Token any = 0;
-  begin({{&any, 1}});
+  tokens_ = 1;
+  launcher_.set_batch(tokens_, Reading::selected, false);
   graph_.emplace(stream_, steps);
 }
 

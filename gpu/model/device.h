@@ -13,8 +13,8 @@ namespace hotrow::gpu {
 class Device {
  public:
   // With `handovers`, the CPU has a share of some product or attention in the layers that the GPU leads.
-  Device(Context& context, const Model& model, const Placement& placement, bool handovers, PrefillPath prefill,
-         Streamer::Parallel parallel);
+  Device(Context& context, const Model& model, const Placement& placement, const KvCache& cache, bool handovers,
+         PrefillPath prefill, Streamer::Parallel parallel);
   Device(const Device&) = delete;
 
   const PrefillPath& prefill_path() const { return prefill_; }
@@ -35,7 +35,7 @@ class Device {
   // The bytes that kernels have read, as of the last await_batch(). The KV cache and routers are not counted.
   ByteCounters bytes_read() const { return *host_.counters; }
 
-  // A batch starts here. The caller then fills in the residuals, and calls load_batch().
+  // A batch starts here, once the cache has begun it. The caller then fills in the residuals, and calls load_batch().
   RowsView begin(const Batch& batch);
   void load_batch() {
     timed("load the batch", no_layer, [&] { launcher_.load_batch(); });
@@ -83,8 +83,6 @@ class Device {
   // Tokens take these choices in place of their own, as they stand at each begin(). Call record_token() again.
   void follow_choices(const TokenChoices* choices);
 
-  void copy_prefix(size_t layer, size_t from, size_t to, size_t tokens);
-
   // Bytes a second for a plain read of the card's memory.
   double measure_bandwidth();
 
@@ -108,6 +106,7 @@ class Device {
   const Model& model_;
   const ModelConfig& config_;
   const Placement& placement_;
+  const KvCache& cache_;
   PrefillPath prefill_;
   Weights weights_;
   DeviceBuffer work_memory_;

@@ -70,10 +70,6 @@ uint64_t layer(const Model& model, size_t index) {
          without_rows(ffn.gate_up) + floats(ffn.down.bias) + 2 * Arena::alignment;
 }
 
-uint64_t cache(const ModelConfig& config, Capacity capacity) {
-  return 2 * padded(capacity.sequences * config.kv_heads * capacity.context * cache_stride(config) * sizeof(uint16_t));
-}
-
 uint64_t head(const Model& model) {
   const auto* packed = std::get_if<PackedVocabulary>(&model.head);
   if (packed == nullptr) return padded(bytes_in(std::get<DenseMatrix>(model.head))) + sizeof(StoredView);

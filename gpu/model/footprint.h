@@ -8,15 +8,12 @@
 namespace hotrow::gpu::footprint {
 
 uint64_t base(const Model& model);
-uint64_t layer(const Model& model, size_t layer);              // with no rows and no cache
-uint64_t cache(const ModelConfig& config, Capacity capacity);  // of one layer
+uint64_t layer(const Model& model, size_t layer);  // with no rows and no cache
 uint64_t head(const Model& model);
 uint64_t neuron(const NeuronFfn& ffn);
 // Room for any of a layer's experts: in one product, and in both.
 uint64_t slot(const Layer& layer, Role role);
 uint64_t slot(const Layer& layer);
-
-inline uint32_t cache_stride(const ModelConfig& config) { return round_up(config.head_size, 8); }
 
 // The bytes that are copied. Arrays that lie one after another in a section go in one piece.
 Bytes constants_of(const PackedMatrix& matrix);

@@ -1,19 +1,17 @@
 #include "gpu/model/launcher.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "gpu/kernels/attention.h"
 #include "gpu/kernels/device.h"
 #include "gpu/kernels/router.h"
 #include "gpu/kernels/transfer.h"
-#include "gpu/model/footprint.h"
 #include "runtime/weights/row_codec.h"
 
 namespace hotrow::gpu {
 
 Launcher::Launcher(const Context& context, Stream& stream, const Model& model, const Weights& weights,
-                   const Workspace& work, const Mailbox& mailbox, size_t context_size)
+                   const Workspace& work, const Mailbox& mailbox)
     : kernels_(context.kernels()),
       multiprocessors_(context.facts().sm_count),
       stream_(stream),
@@ -21,8 +19,7 @@ Launcher::Launcher(const Context& context, Stream& stream, const Model& model, c
       config_(model.config),
       weights_(weights),
       work_(work),
-      mailbox_(mailbox),
-      context_size_(context_size) {}
+      mailbox_(mailbox) {}
 
 void Launcher::set_batch(size_t tokens, Reading reading, bool streams) {
   streams_ = streams;
@@ -165,40 +162,42 @@ void Launcher::normalize_qk(size_t layer) {
                   config_.qkv_limit});
 }
 
+// A split changes the rounding, and a prefilled token must come out the same in any batch.
+size_t Launcher::attention_splits(size_t blocks) const {
+  if (tokens_ > 1 && (reading_ == Reading::every_row || tokens_ > most_split_tokens)) return 1;
+  return std::min<size_t>(divide_up(2 * multiprocessors_, blocks), most_partials / std::max(tokens_, 2U));
+}
+
 void Launcher::attend(size_t layer) {
   if (config_.architecture->qk_norm != QkNorm::none) normalize_qk(layer);
   const LayerShape& shape = config_.shapes[layer];
-  const uint32_t stride = footprint::cache_stride(config_);
+  const CacheMemory& cache = weights_.cache();
   const AttentionArgs args{.qkv = work_.qkv,
                            .qkv_stride = output_stride(shape, Role::qkv),
+                           .tokens = tokens_,
                            .angles = work_.angles + shape.rope * 2 * config_.rope_pairs(),
                            .angle_stride = narrow(config_.angle_count()),
                            .pairs = narrow(config_.rope_pairs()),
                            .adjacent = static_cast<uint32_t>(config_.rope_adjacent),
                            .places = work_.places,
-                           .keys = weights_.layer(layer).keys,
-                           .values = weights_.layer(layer).values,
+                           .cache = cache.pages(layer),
+                           .page_tables = cache.tables(layer),
+                           .table_size = narrow(cache.layout().table_size()),
+                           .format = cache.layout().layers[layer].head,
                            .heads = narrow(config_.heads),
                            .kv_heads = narrow(config_.kv_heads),
                            .head_size = narrow(config_.head_size),
-                           .cache_stride = stride,
-                           .context = narrow(context_size_),
-                           .lanes = std::bit_ceil(stride / 8),
                            .scale = shape.attention_scale,
                            .window = narrow(shape.window),
                            .slopes = weights_.alibi_slopes(),
-                           .sinks = weights_.layer(layer).vectors[Vector::sink_logits],
+                           .sink_logits = weights_.layer(layer).vectors[Vector::sink_logits],
                            .out = work_.attended,
                            .partials = work_.attention_partials,
                            .arrivals = work_.attention_arrivals};
-  size_t splits = 1;
-  if (tokens_ == 1) {
-    splits = std::min({divide_up(2 * multiprocessors_, config_.heads), divide_up(context_size_, min_split_positions),
-                       max_attention_splits});
-  } else {
-    stream_.launch(kernels_.append_kv, {{config_.kv_heads, tokens_}, round_up(stride, warp_lanes)}, args);
-  }
-  stream_.launch(kernels_.attend, {{config_.heads, tokens_, splits}, block_threads, 0, tokens_ == 1}, args);
+  if (tokens_ > 1) stream_.launch(kernels_.append_kv, {{tokens_, args.kv_heads}, 2 * warp_lanes}, args);
+  const size_t tiles = divide_up(tokens_ * args.heads / args.kv_heads, tile_rows);
+  const Extent grid(tiles, args.kv_heads, attention_splits(tiles * args.kv_heads));
+  stream_.launch(kernels_.attend, {grid, block_threads, 0, tokens_ == 1}, args);
 }
 
 void Launcher::route(size_t layer) {

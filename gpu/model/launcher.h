@@ -24,7 +24,7 @@ class Launcher {
  public:
   // `mailbox` holds device addresses.
   Launcher(const Context& context, Stream& stream, const Model& model, const Weights& weights, const Workspace& work,
-           const Mailbox& mailbox, size_t context_size);
+           const Mailbox& mailbox);
 
   // Long batches then go through `tiles`, unless that is null. `expert_counts` is pinned, and has room for a layer's.
   void set_tiles(TiledProducts* tiles, uint32_t* expert_counts) { tiles_ = tiles, expert_counts_ = expert_counts; }
@@ -61,6 +61,7 @@ class Launcher {
   BranchArgs branch_of(size_t layer, Role role) const;
   void add_branch(const BranchArgs& args);
   void normalize_qk(size_t layer);
+  size_t attention_splits(size_t blocks) const;
 
   uint32_t chunk_of(size_t layer, Role role) const;
   void gather(size_t layer, Role role);
@@ -92,7 +93,6 @@ class Launcher {
   const Weights& weights_;
   const Workspace& work_;
   const Mailbox& mailbox_;
-  size_t context_size_;
   uint32_t tokens_ = 1;
   Reading reading_ = Reading::selected;
   const TokenChoices* replay_ = nullptr;

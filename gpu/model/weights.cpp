@@ -72,11 +72,13 @@ class Weights::Loader {
   const Model* model_ = nullptr;
 };
 
-Weights::Weights(Context& context, const Model& model, const Placement& placement, size_t first_layer)
+Weights::Weights(Context& context, const Model& model, const Placement& placement, const KvCache& cache,
+                 size_t first_layer)
     : model_(model),
       placement_(placement),
       first_layer_(first_layer),
       layers_(model.layers.size()),
+      cache_(context, cache, placement),
       uploader_(context) {
   Loader measure;
   lay_out(measure);
@@ -98,6 +100,7 @@ void Weights::lay_out(Loader& loader) {
   final_norm_ = {loader.copy(model_.final_norm), loader.copy(model_.final_norm_bias), model_.config.norm_epsilon};
   alibi_slopes_ = loader.copy(model_.config.alibi_slopes);
   for (size_t layer = first_layer_; layer < layers_.size(); ++layer) lay_out_layer(loader, layer);
+  cache_.lay_out(loader.arena);
   if (placement_.head_on_gpu) lay_out_head(loader);
   loader.arena.take(device_packed_views_, packed_views_.size());
   loader.arena.take(device_stored_views_, stored_views_.size());
@@ -125,11 +128,6 @@ void Weights::lay_out_layer(Loader& loader, size_t index) {
   if (layer.neurons) lay_out_neurons(loader, *layer.neurons, placed.neurons, memory);
   loader.arena.take(memory.slots,
                     placed.slots.size() * (memory.slot_bytes[Role::gate_up] + memory.slot_bytes[Role::down]));
-  if (!placed.attention_on_gpu) return;
-  for (uint16_t** cache : {&memory.keys, &memory.values}) {
-    loader.arena.take(*cache,
-                      placement_.sequences * config.kv_heads * placement_.context * footprint::cache_stride(config));
-  }
 }
 
 void Weights::lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSplit split, bool in_slot) {

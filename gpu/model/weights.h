@@ -5,11 +5,12 @@
 #include "gpu/driver/uploader.h"
 #include "gpu/kernels/head.h"
 #include "gpu/kernels/stored.h"
+#include "gpu/model/cache_memory.h"
 #include "predictor/placement.h"
 
 namespace hotrow::gpu {
 
-// The card's copy of the weights that a placement gives it, and the KV caches beside them. footprint.h has the sizes.
+// The card's copy of the weights that a placement gives it, and the KV cache beside them. footprint.h has the sizes.
 class Weights {
  public:
   // What a layer lacks is null.
@@ -22,15 +23,15 @@ class Weights {
     size_t predictor_view = 0;  // reduce, then expand
     uint8_t* slots = nullptr;
     PerRole<uint64_t> slot_bytes{};
-    uint16_t* keys = nullptr;
-    uint16_t* values = nullptr;
   };
 
   // Copies everything, and releases the host's pages of the rows that it will no longer read. The layers from
   // `first_layer` on get their small arrays, even where the placement gives the card no rows.
-  Weights(Context& context, const Model& model, const Placement& placement, size_t first_layer);
+  Weights(Context& context, const Model& model, const Placement& placement, const KvCache& cache, size_t first_layer);
 
   const LayerMemory& layer(size_t index) const { return layers_[index]; }
+  CacheMemory& cache() { return cache_; }
+  const CacheMemory& cache() const { return cache_; }
   const MatrixView* packed_view(size_t index) const { return device_packed_views_ + index; }
   const StoredView* stored_view(size_t index) const { return device_stored_views_ + index; }
   const MatrixView& host_packed_view(size_t index) const { return packed_views_[index]; }
@@ -62,6 +63,7 @@ class Weights {
   const Placement& placement_;
   size_t first_layer_;
   std::vector<LayerMemory> layers_;
+  CacheMemory cache_;
   std::vector<MatrixView> packed_views_;
   std::vector<StoredView> stored_views_;
   MatrixView* device_packed_views_ = nullptr;

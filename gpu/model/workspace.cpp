@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "gpu/kernels/attention.h"
 #include "runtime/weights/row_codec.h"
 
 namespace hotrow::gpu {
@@ -72,7 +73,7 @@ Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
     if (has_float_rows(model)) arena.take(input_floats, groups * group_inputs);
     arena.take(neuron_values, rank > 0 ? tokens * std::max(rank, shape.neurons) : 0);
   }
-  arena.take(attention_partials, config.heads * max_attention_splits * (config.head_size + 2));
+  arena.take(attention_partials, config.heads * most_partials * partial_size(config.head_size));
   arena.take(attention_arrivals, config.heads);
   arena.take(router_logits, tokens * shape.experts);
   arena.take(choices, uses);

@@ -10,7 +10,6 @@
 namespace hotrow::gpu {
 
 constexpr size_t head_queries = 8;  // tokens whose logits are computed at once
-constexpr size_t max_attention_splits = 32;
 
 // Bytes read so far by the card's kernels.
 struct ByteCounters {

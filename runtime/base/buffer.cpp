@@ -26,7 +26,7 @@ void PageReleaser::operator()(void* pages) const { munmap(pages, bytes); }
 
 Pages allocate_pages(size_t bytes) {
   if (bytes == 0) return {};
-  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (pages == MAP_FAILED) {
     throw Error(fmt::format("cannot reserve {} of memory: {}", format_bytes(bytes), std::strerror(errno)),
                 "lower -c, or free some memory");

@@ -6,7 +6,7 @@ namespace hotrow {
 
 using Token = int32_t;
 
-// Where a token stands. Each sequence has a KV cache of its own.
+// Where a token stands: in which of a KvCache's sequences, and where in that.
 struct Place {
   uint32_t sequence = 0;
   uint32_t position = 0;

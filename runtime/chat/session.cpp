@@ -24,15 +24,15 @@ Session::Session(const Model& model, const Tokenizer& tokenizer, Decoder& decode
 
 // The last token is always run, for its logits. They are empty if it was interrupted.
 std::span<const float> Session::prefill(std::span<const Token> prompt, Turn& turn, FunctionRef<bool()> interrupted) {
-  cached_.erase(std::mismatch(cached_.begin(), cached_.end(), prompt.begin(), prompt.end() - 1).first, cached_.end());
-  decoder_.rewind(cached_.size());
-  turn.cached_tokens = cached_.size();
+  SequenceState& state = decoder_.state();
+  state.expect(prompt.size());
+  turn.cached_tokens = state.truncate(state.reusable(prompt.first(prompt.size() - 1)));
+  state.checkpoint_messages(prompt, end_tokens_);
   std::span<const float> logits;
-  while (cached_.size() < prompt.size()) {
+  while (decoder_.position() < prompt.size()) {
     if (interrupted()) return {};
-    const auto step = prompt.subspan(cached_.size(), std::min(prefill_step, prompt.size() - cached_.size()));
-    logits = decoder_.prefill(step);
-    cached_.insert(cached_.end(), step.begin(), step.end());
+    const auto rest = prompt.subspan(decoder_.position());
+    logits = decoder_.prefill(rest.first(std::min(prefill_step, rest.size())));
   }
   return logits;
 }
@@ -54,7 +54,7 @@ Turn Session::answer(const ChatPrompt& prompt, size_t max_tokens, const SamplerO
   Turn turn{.prompt_tokens = prompt.tokens.size()};
   const double start = now_seconds();
   std::span<const float> logits = prefill(prompt.tokens, turn, interrupted);
-  Speculator speculator(decoder_, model_.config.vocabulary, cached_, speculation);
+  Speculator speculator(decoder_, model_.config.vocabulary, decoder_.state().tokens(), speculation);
   turn.prefill_seconds = now_seconds() - start;
   const auto run = [&] {
     if (logits.empty()) return Turn::End::interrupted;
@@ -70,9 +70,8 @@ Turn Session::answer(const ChatPrompt& prompt, size_t max_tokens, const SamplerO
       emit(token);
       if (++turn.answer_tokens == max_tokens) break;
       if (interrupted()) return Turn::End::interrupted;
-      if (cached_.size() == decoder_.context()) return Turn::End::context_full;
+      if (speculator.position() == decoder_.context()) return Turn::End::context_full;
       logits = speculator.decode(token);
-      cached_.push_back(token);
     }
     return Turn::End::token_limit;
   };

@@ -41,7 +41,6 @@ class Session {
   const Tokenizer& tokenizer_;
   Decoder& decoder_;
   std::vector<Token> end_tokens_, banned_;
-  std::vector<Token> cached_;
   std::optional<TokenTrie> trie_;  // made for the first prompt that has a grammar
 };
 

@@ -1,33 +1,9 @@
 #pragma once
 
-#include <span>
-
-#include "runtime/base/token.h"
+#include "runtime/decoder/kv_cache.h"
 #include "runtime/model/roles.h"
 
 namespace hotrow {
-
-enum class Reading {
-  selected,   // each token reads the rows that its predictor picks: decoding, and scoring decode in batches
-  every_row,  // prefill: rows are shared by so many tokens that choosing among them gains nothing
-};
-
-struct Batch {
-  std::span<const Token> tokens;
-  size_t position = 0;  // of the first token; the others follow it
-  Reading reading = Reading::selected;
-  std::span<float> logits;  // [n, vocabulary], for the last n tokens; may be empty
-  size_t sequence = 0;
-  // If not empty, each token's own place instead, in any mix of sequences. The tokens of one sequence are in order.
-  std::span<const Place> places;
-  // For prefill: a token's result must not depend on where its prompt was cut into batches. Slows stored experts.
-  bool batch_invariant = false;
-
-  Place place(size_t token) const {
-    if (!places.empty()) return places[token];
-    return {static_cast<uint32_t>(sequence), static_cast<uint32_t>(position + token)};
-  }
-};
 
 enum class Branch { attention, ffn };
 
@@ -65,26 +41,20 @@ class LayerSteps {
   ~LayerSteps() = default;
 };
 
-// What a backend has room for.
-struct Capacity {
-  size_t context = 0;
-  size_t sequences = 1;
-};
-
 // A model on one device or two, used from one thread at a time.
 class Backend {
  public:
   virtual ~Backend() = default;
 
-  virtual size_t context() const = 0;  // of each sequence
-  virtual size_t sequences() const = 0;
+  // Keep no reference to it across run(): recovery from a GPU's fault replaces it.
+  virtual KvCache& cache() const = 0;
   virtual size_t max_batch() const = 0;
   virtual Traffic traffic() const = 0;
+  size_t context() const { return cache().layout().capacity.context; }
+  size_t sequences() const { return cache().layout().capacity.sequences; }
 
-  // Embeds the tokens, takes them through run_layers(), and computes the logits.
+  // Adds the tokens to their sequences, takes them through run_layers(), and computes the logits.
   virtual void run(const Batch& batch) = 0;
-  // Makes sequence `to` start with the first `tokens` of `from`.
-  virtual void copy_prefix(size_t from, size_t to, size_t tokens) = 0;
 };
 
 }  // namespace hotrow

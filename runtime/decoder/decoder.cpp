@@ -45,7 +45,13 @@ void require_in_vocabulary(const ModelConfig& config, std::span<const Token> tok
 }
 
 Decoder::Decoder(const ModelConfig& config, Backend& backend, size_t sequence)
-    : config_(config), backend_(backend), sequence_(sequence), logits_(config.vocabulary) {}
+    : config_(config), backend_(backend), sequence_(sequence), logits_(config.vocabulary) {
+  state().release();
+}
+
+size_t Decoder::seamless_length() const {
+  return state().has_long_rope() ? context() : std::min(context(), backend_.cache().layout().short_rope_limit);
+}
 
 std::span<const float> Decoder::prefill(std::span<const Token> tokens) {
   feed(tokens, Reading::every_row, logits_.span());
@@ -58,19 +64,35 @@ std::span<const float> Decoder::decode(Token token) {
 }
 
 void Decoder::feed(std::span<const Token> tokens, Reading reading, std::span<float> logits, size_t batch_size) {
-  const size_t vocabulary = config_.vocabulary;
-  if (logits.size() > tokens.size() * vocabulary) throw std::invalid_argument("more logits than tokens");
-  if (position_ + tokens.size() > context()) {
-    throw Error(fmt::format("{} tokens do not fit the context of {}", position_ + tokens.size(), context()),
-                "raise -c, or use less text");
+  if (logits.size() > tokens.size() * config_.vocabulary) throw std::invalid_argument("more logits than tokens");
+  const size_t length = position() + tokens.size();
+  if (length > context()) {
+    throw Error(fmt::format("{} tokens do not fit the context of {}", length, context()), "raise -c, or use less text");
   }
   require_in_vocabulary(config_, tokens);
+  if (length > seamless_length()) {
+    const std::vector<Token> earlier(state().tokens().begin(), state().tokens().end());
+    state().expect(length);
+    run(earlier, Reading::every_row, {}, SIZE_MAX);
+  }
+  run(tokens, reading, logits, batch_size);
+}
+
+void Decoder::run(std::span<const Token> tokens, Reading reading, std::span<float> logits, size_t batch_size) {
   while (!tokens.empty()) {
     // Equal batches: a short last one would read all the weights for a few tokens.
     const size_t count = divide_up(tokens.size(), divide_up(tokens.size(), std::min(batch_size, backend_.max_batch())));
-    const size_t later = std::min(logits.size(), (tokens.size() - count) * vocabulary);
-    backend_.run({tokens.first(count), position_, reading, logits.first(logits.size() - later), sequence_});
-    position_ += count;
+    const size_t later = std::min(logits.size(), (tokens.size() - count) * config_.vocabulary), start = position();
+    try {
+      backend_.run({.tokens = tokens.first(count),
+                    .position = start,
+                    .reading = reading,
+                    .logits = logits.first(logits.size() - later),
+                    .sequence = sequence_});
+    } catch (...) {
+      state().truncate(start);  // their pages may be unwritten
+      throw;
+    }
     tokens = tokens.subspan(count);
     logits = logits.last(later);
   }

@@ -13,17 +13,18 @@ void run_layers(const Model& model, LayerSteps& steps, size_t first, size_t end)
 
 void require_in_vocabulary(const ModelConfig& config, std::span<const Token> tokens);
 
-// One sequence of tokens on a backend.
+// Runs one of a backend's sequences, which it starts afresh.
 class Decoder {
  public:
   Decoder(const ModelConfig& config, Backend& backend, size_t sequence = 0);
 
-  size_t position() const { return position_; }
+  SequenceState& state() const { return backend_.cache().sequence(sequence_); }
+  size_t position() const { return state().size(); }
   size_t context() const { return backend_.context(); }
+  // The length to which it can grow without being computed again: the context, or the limit of LongRoPE's short
+  // factors.
+  size_t seamless_length() const;
   Traffic traffic() const { return backend_.traffic(); }
-  void restart() { position_ = 0; }
-  // Forgets the tokens from `position` on.
-  void rewind(size_t position) { position_ = std::min(position_, position); }
 
   // Appends tokens, and returns the logits after the last one. They are valid until the next call.
   std::span<const float> prefill(std::span<const Token> tokens);
@@ -33,11 +34,12 @@ class Decoder {
   void feed(std::span<const Token> tokens, Reading reading, std::span<float> logits, size_t batch_size = SIZE_MAX);
 
  private:
+  void run(std::span<const Token> tokens, Reading reading, std::span<float> logits, size_t batch_size);
+
   const ModelConfig& config_;
   Backend& backend_;
   size_t sequence_;
   Buffer<float> logits_;  // [vocabulary]
-  size_t position_ = 0;
 };
 
 }  // namespace hotrow

@@ -27,7 +27,7 @@ std::span<const float> Speculator::decode(Token token) {
   if (used_ < batch_.size() && batch_[used_] == token) {
     ++guesses_.accepted;
   } else {
-    decoder_.rewind(position_);
+    decoder_.state().truncate(position_);
     batch_.clear();
     used_ = 0;
     const size_t count = guesses_worth_making();
@@ -49,7 +49,7 @@ size_t Speculator::guesses_worth_making() const {
   size_t best = 0, count = 0;
   float best_speedup = least_speedup, all_right = 1, expected_tokens = 1;
   for (size_t pass = 0; pass < guessing_passes.size(); ++pass) {
-    if (position_ + guessing_passes[pass] > decoder_.context()) break;
+    if (position_ + guessing_passes[pass] > decoder_.seamless_length()) break;
     while (1 + count < guessing_passes[pass]) {
       all_right *= lookup_->chance(count++);
       expected_tokens += all_right;

@@ -32,7 +32,7 @@ class Speculator {
   Speculator(Decoder& decoder, size_t vocabulary, std::span<const Token> prompt, const Speculation& speculation);
   Speculator(const Speculator&) = delete;
   // Leaves the decoder with the tokens that decode() was given, and no guess.
-  ~Speculator() { decoder_.rewind(position_); }
+  ~Speculator() { decoder_.state().truncate(position_); }
 
   size_t position() const { return position_; }
   const Guesses& guesses() const { return guesses_; }

@@ -238,8 +238,8 @@ size_t ModelConfig::active_layer_weights() const {
 
 size_t ModelConfig::parameters() const { return layer_weights() + (tied_head ? 1 : 2) * vocabulary * vocabulary_width; }
 
-void ModelConfig::rope_angles(size_t position, size_t context, float* out) const {
-  for (size_t i = 0; i < ropes.size(); ++i) ropes[i].angles(position, context, out + i * 2 * rope_pairs());
+void ModelConfig::rope_angles(size_t position, bool long_rope, float* out) const {
+  for (size_t i = 0; i < ropes.size(); ++i) ropes[i].angles(position, long_rope, out + i * 2 * rope_pairs());
 }
 
 ModelConfig parse_config(std::string_view json, std::string_view origin, KeyScope scope) {

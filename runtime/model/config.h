@@ -45,8 +45,6 @@ struct LayerShape {
   size_t matrices(Role role) const { return role >= Role::gate_up ? experts : 1; }
   size_t uses_per_token(Role role) const { return role >= Role::gate_up ? experts_used : 1; }
   size_t first_seen(size_t position) const { return window > 0 && position >= window ? position + 1 - window : 0; }
-  // The 16-bit keys and values that a token attends to.
-  uint64_t kv_bytes_seen(size_t position) const { return (position + 1 - first_seen(position)) * 2 * keys * 2; }
 };
 
 struct ModelConfig {
@@ -95,7 +93,7 @@ struct ModelConfig {
   size_t rope_pairs() const { return ropes.empty() ? 0 : ropes.front().frequencies.size(); }
   size_t angle_count() const { return ropes.size() * 2 * rope_pairs(); }
   // Writes angle_count() values: each RoPE's in turn.
-  void rope_angles(size_t position, size_t context, float* out) const;
+  void rope_angles(size_t position, bool long_rope, float* out) const;
 };
 
 // Which keys of a config.json count.

@@ -87,8 +87,8 @@ Rope read_rope(const Settings& settings, const Settings& scaling, double default
 
 }  // namespace
 
-void Rope::angles(size_t position, size_t context, float* out) const {
-  const std::vector<float>& used = context > short_context ? long_frequencies : frequencies;
+void Rope::angles(size_t position, bool long_rope, float* out) const {
+  const std::vector<float>& used = long_rope && !long_frequencies.empty() ? long_frequencies : frequencies;
   for (size_t i = 0; i < used.size(); ++i) {
     const float angle = static_cast<float>(position) * used[i];
     out[i] = std::cos(angle) * gain;

@@ -11,8 +11,7 @@ struct ModelConfig;
 
 struct Rope {
   std::vector<float> frequencies;  // [pairs] radians for each position
-  // LongRoPE has others for a context of more than `short_context`. A cache cannot mix the two, so the size of the
-  // context decides, not how full it is.
+  // LongRoPE has others for all the tokens of a sequence that is longer than `short_context`.
   std::vector<float> long_frequencies;
   size_t short_context = SIZE_MAX;
   float gain = 1;  // on the cosines and sines
@@ -20,7 +19,7 @@ struct Rope {
   bool operator==(const Rope&) const = default;
 
   // Writes the cosines, then the sines.
-  void angles(size_t position, size_t context, float* out) const;
+  void angles(size_t position, bool long_rope, float* out) const;
 };
 
 // The model's RoPE, then that of its windowed layers if they have their own. `config` has its sizes already.

@@ -36,16 +36,18 @@ BenchmarkResult run_benchmark(Engine& engine, std::string_view text, const Bench
     tokens.push_back(tokens[i]);
   }
   Decoder& decoder = engine.decoder();
-  decoder.restart();
+  decoder.state().release();
+  decoder.state().expect(needed);
+  decoder.state().checkpoint(depth);
   if (depth > 0) decoder.prefill(std::span(tokens).first(depth));
   const auto prefill_rate = [&](size_t count) {
-    decoder.rewind(depth);
+    decoder.state().truncate(depth);
     const double start = now_seconds();
     decoder.prefill(std::span(tokens).subspan(depth, count));
     return static_cast<double>(count) / (now_seconds() - start);
   };
   const auto decode_rate = [&](size_t count) {
-    decoder.rewind(depth);
+    decoder.state().truncate(depth);
     const double start = now_seconds();
     for (size_t i = 0; i < count; ++i) decoder.decode(tokens[depth + i]);
     return static_cast<double>(count) / (now_seconds() - start);

@@ -70,8 +70,11 @@ PerplexityResult measure_perplexity(Engine& engine, Engine* reference, std::stri
       engine.decoder().feed(part, options.reading, actual.span().first(logits), options.batch_size);
       if (reference != nullptr) reference->decoder().feed(part, options.reading, expected.span().first(logits));
     };
-    engine.decoder().restart();
-    if (reference != nullptr) reference->decoder().restart();
+    for (Engine* scorer : {&engine, reference}) {
+      if (scorer == nullptr) continue;
+      scorer->decoder().state().release();
+      scorer->decoder().state().expect(size);
+    }
     feed(chunk.first(size / 2), 0);
     for (size_t first = size / 2; first + 1 < size; first += slice_tokens) {
       const size_t count = std::min(slice_tokens, size - 1 - first), logits = count * config.vocabulary;

@@ -114,7 +114,7 @@ void back_through_attention(cpu::Team& team, const Model& model, const Attention
 
   const Rows angles(team.threads(), config.angle_count());
   team.run(tokens, [&](size_t t, size_t thread) {
-    config.rope_angles(t, record.context, angles[thread]);
+    config.rope_angles(t, record.long_rope, angles[thread]);
     back_through_rope(team.kernels(), config, record.layer, angles[thread], qkv[t]);
     const auto back_through = [&](Vector vector, size_t first, size_t end) {
       const std::vector<float>& weight = model.layers[record.layer].vectors[vector];

@@ -13,7 +13,7 @@ void back_through_norm(const cpu::Norm& norm, const float* x, float* gradient);
 struct AttentionRecord {
   size_t layer;
   size_t tokens;
-  size_t context;      // of the device that ran it
+  bool long_rope;
   RowsView projected;  // the output of qkv
   RowsView turned;     // the same after its norms and RoPE
 };

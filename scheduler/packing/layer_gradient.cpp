@@ -167,9 +167,10 @@ void LayerGradient::take_back(RowsView gradient, Visit visit) {
     const bool opens_branch = role == Role::qkv || role == Role::gate_up;
     if (role == Role::qkv) {
       clear(at_outputs_, uses(role), shape_.outputs(role));
-      back_through_attention(device_.team(), model_,
-                             {layer_, uses(role), device_.context(), records_[role].outputs, turned_},
-                             at_inputs_[Role::attention_out], at_outputs_);
+      back_through_attention(
+          device_.team(), model_,
+          {layer_, uses(role), device_.cache().sequence(0).has_long_rope(), records_[role].outputs, turned_},
+          at_inputs_[Role::attention_out], at_outputs_);
     }
     if (role == Role::gate_up) back_through_activation();
     if (!opens_branch) back_through_sum(role, gradient);

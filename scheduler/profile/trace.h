@@ -45,12 +45,10 @@ class TracedBackend final : public Backend {
  public:
   TracedBackend(Backend& inner, Trace& trace) : inner_(inner), trace_(trace) {}
 
-  size_t context() const override { return inner_.context(); }
-  size_t sequences() const override { return inner_.sequences(); }
+  KvCache& cache() const override { return inner_.cache(); }
   size_t max_batch() const override { return inner_.max_batch(); }
   Traffic traffic() const override { return inner_.traffic(); }
   void run(const Batch& batch) override;
-  void copy_prefix(size_t from, size_t to, size_t tokens) override { inner_.copy_prefix(from, to, tokens); }
 
  private:
   Backend& inner_;

@@ -18,7 +18,7 @@ constexpr auto idle_after = 250ms;
 // Decoded tokens that are recomputed in one batch. More would take the kernels of prefill.
 constexpr size_t replay_tokens = min_prefill - 1;
 
-// A prompt waits for an older one to be prefilled if it can then copy this many more tokens.
+// A prompt waits for an older one to be prefilled if it can then share this many more tokens.
 constexpr size_t worth_waiting = 4;
 
 // At most `most` of `left` tokens. If `most` allows it, what remains is nothing or enough for another batch.
@@ -58,6 +58,9 @@ bool Batcher::step() {
   retire();
   schedule();
   if (running_.empty()) return false;
+  change_to_long_rope();
+  share_prefixes();
+  make_room();
   prefill();
   replay();
   decode();
@@ -68,7 +71,7 @@ void Batcher::retire() {
   waiting_.remove_if([&](const Sequence& waiting) { return !queue_.wanted(waiting.task); });
   running_.remove_if([&](const Sequence& running) {
     if (!running.ended && queue_.wanted(running.task)) return false;
-    const std::span<const Token> held = slots_.tokens(running.slot);
+    const std::span<const Token> held = slots_.state(running.slot).tokens();
     if (running.job().reuse == Reuse::prefilled) unsettled_[running.slot].assign(held.begin(), held.end());
     slots_.release(running.slot);
     return true;
@@ -79,15 +82,69 @@ void Batcher::schedule() {
   for (Queue::Task& task : queue_.take()) waiting_.emplace_back(std::move(task));
   while (!waiting_.empty()) {
     const std::vector<Contender> running = contenders(running_), waiting = contenders(waiting_);
-    if (running_.size() < slots_.size()) {
-      resume(std::next(waiting_.begin(), next_to_run(running, waiting)));
+    const bool has_slot = running_.size() < slots_.size();
+    const auto next = std::next(waiting_.begin(), next_to_run(running, waiting));
+    if (has_slot && pool_holds(*next, nullptr)) {
+      resume(next);
       continue;
     }
     const std::optional<Preemption> preemption = next_preemption(running, waiting);
     if (!preemption) break;
     const auto started = std::next(waiting_.begin(), preemption->started);
-    suspend(std::next(running_.begin(), preemption->suspended));
+    const auto suspended = std::next(running_.begin(), preemption->suspended);
+    if (!has_slot || !pool_holds(*started, nullptr)) {
+      if (!pool_holds(*started, &*suspended)) break;
+      suspend(suspended);
+    }
     resume(started);
+  }
+}
+
+// An estimate, in which an answer shares the whole pages that it has in common with an earlier one's prompt.
+bool Batcher::pool_holds(const Sequence& joining, const Sequence* leaving) const {
+  if (backend_.cache().free_pages() == SIZE_MAX) return true;
+  std::vector<const Sequence*> all;
+  for (const Sequence& running : running_) {
+    if (&running != leaving) all.push_back(&running);
+  }
+  all.push_back(&joining);
+  size_t pages = 0;
+  for (size_t i = 0; i < all.size(); ++i) {
+    size_t shared = 0;
+    for (const Sequence* earlier : std::span(all).first(i)) {
+      if (earlier->job().owner != all[i]->job().owner || all[i]->job().reuse == Reuse::none) continue;
+      shared = std::max(shared, reusable_length(earlier->to_prefill(), all[i]->to_prefill()));
+    }
+    const size_t growth = std::min<size_t>(page_tokens, all[i]->job().max_tokens - all[i]->sampled());
+    pages += divide_up(all[i]->tokens.size() + growth, page_tokens) - shared / page_tokens;
+  }
+  return all.size() == 1 || pages <= divide_up(backend_.cache().layout().capacity.pool_tokens, page_tokens);
+}
+
+void Batcher::make_room() {
+  const auto pages_wanted = [&] {
+    size_t pages = 0;
+    for (const Sequence& running : running_) {
+      if (prefilling(running) && awaits_shared_prefix(running)) continue;
+      // A prompt's first token is decoded in the step that ends its prefill.
+      const size_t left = running.tokens.size() - computed(running) + (prefilling(running) ? 1 : 0);
+      pages += backend_.cache().pages_to_append(running.slot, std::min(left, prefill_alone + replay_tokens + 1));
+    }
+    return pages;
+  };
+  while (pages_wanted() > backend_.cache().free_pages()) {
+    if (slots_.evict_page()) continue;
+    if (running_.size() == 1) return;  // the pool holds a whole context
+    suspend(std::prev(running_.end()));
+  }
+}
+
+// An answer that has outgrown LongRoPE's short factors is prefilled again.
+void Batcher::change_to_long_rope() {
+  for (Sequence& running : running_) {
+    if (slots_.state(running.slot).suits(running.tokens.size())) continue;
+    slots_.state(running.slot).expect(running.tokens.size());
+    running.prefill_size = running.tokens.size() - 1;
   }
 }
 
@@ -123,7 +180,8 @@ void Batcher::resume(Sequences::iterator sequence) {
     sequence->started = now_seconds();
     if (task.answer + 1 < job.answers()) waiting_.emplace_back(Queue::Task{task.order, task.answer + 1});
   }
-  sequence->slot = slots_.claim(sequence->to_prefill(), job);
+  sequence->slot = slots_.claim(sequence->to_prefill(), sequence->tokens.size(), job);
+  slots_.state(sequence->slot).checkpoint_messages(job.prompt_of(sequence->task.answer).tokens, lexicon_.ends);
   unsettled_[sequence->slot].clear();
   if (sequence->sampled() == 0) sequence->cached_tokens = computed(*sequence);
   queue_.set_running(sequence->task, true);
@@ -152,15 +210,20 @@ bool Batcher::awaits_shared_prefix(const Sequence& running) const {
   return false;
 }
 
+void Batcher::share_prefixes() {
+  for (Sequence& running : running_) {
+    if (!prefilling(running) || awaits_shared_prefix(running)) continue;
+    const size_t borrowed = slots_.borrow(running.slot, running.to_prefill(), running.job());
+    if (running.sampled() == 0) running.cached_tokens += borrowed;
+  }
+}
+
 void Batcher::prefill() {
   std::vector<Sequence*> ready, finishing;
   bool others_decode = false;
   for (Sequence& running : running_) {
     others_decode |= !prefilling(running);
-    if (!prefilling(running) || awaits_shared_prefix(running)) continue;
-    const size_t borrowed = slots_.borrow(running.slot, running.to_prefill(), running.job());
-    if (running.sampled() == 0) running.cached_tokens += borrowed;
-    ready.push_back(&running);
+    if (prefilling(running) && !awaits_shared_prefix(running)) ready.push_back(&running);
   }
   if (ready.empty()) return;
 
@@ -225,10 +288,11 @@ void Batcher::decode() {
 bool Batcher::settle() {
   for (size_t slot = 0; slot < slots_.size(); ++slot) {
     const std::span<const Token> whole = unsettled_[slot];
-    const size_t first = slots_.prefilled(slot);
+    const size_t first = slots_.state(slot).reachable(slots_.prefilled(slot));
     if (whole.size() < first + min_prefill) continue;
-    slots_.truncate(slot, first);
     const size_t count = cut(whole.size() - first, std::min(prefill_when_idle, backend_.max_batch()));
+    if (backend_.cache().free_pages() < divide_up(count, page_tokens) + 1) continue;
+    slots_.state(slot).truncate(first);
     for (const Token token : whole.subspan(first, count)) add(slot, token);
     compute(Reading::every_row, 0);
     return true;
@@ -238,7 +302,7 @@ bool Batcher::settle() {
 
 void Batcher::add(size_t slot, Token token) {
   tokens_.push_back(token);
-  places_.push_back({static_cast<uint32_t>(slot), static_cast<uint32_t>(slots_.tokens(slot).size() + added_[slot]++)});
+  places_.push_back({static_cast<uint32_t>(slot), static_cast<uint32_t>(slots_.state(slot).size() + added_[slot]++)});
 }
 
 void Batcher::add_next(const Sequence& running, size_t count) {
@@ -268,7 +332,7 @@ void Batcher::compute(Reading reading, size_t logit_rows) {
     }
   });
   const bool by_prefill = reading == Reading::every_row && tokens_.size() >= min_prefill;
-  for (size_t i = 0; i < tokens_.size(); ++i) slots_.append(places_[i].sequence, tokens_[i], by_prefill);
+  for (const Place place : places_) slots_.note_computed(place, by_prefill);
   tokens_.clear();
   places_.clear();
   owners_.clear();

@@ -52,17 +52,23 @@ class Batcher {
   void retire();
   void schedule();
   std::vector<Contender> contenders(const Sequences& sequences) const;
+  // Whether the KV pool would hold `joining` beside the running answers, without `leaving`.
+  bool pool_holds(const Sequence& joining, const Sequence* leaving) const;
+  // Frees the pages that this step will take: from idle slots, and then by suspending the youngest answers.
+  void make_room();
   // Moves a waiting answer into a free slot, for the first time or again.
   void resume(Sequences::iterator sequence);
   // Frees a running answer's slot. It waits at the front, and its KV cache is recomputed when it resumes.
   void suspend(Sequences::iterator sequence);
 
-  size_t computed(const Sequence& running) const { return slots_.tokens(running.slot).size(); }
+  size_t computed(const Sequence& running) const { return slots_.state(running.slot).size(); }
   bool prefilling(const Sequence& running) const { return computed(running) < running.prefill_size; }
   bool decoding(const Sequence& running) const {
     return !running.ended && !prefilling(running) && computed(running) + 1 == running.tokens.size();
   }
+  void change_to_long_rope();
   bool awaits_shared_prefix(const Sequence& running) const;
+  void share_prefixes();
   void prefill();
   void replay();
   void decode();

@@ -16,36 +16,37 @@ constexpr size_t min_prefill = std::max(cpu::least_gemm_uses, gpu::most_dot_toke
 // How many of the prompt's first tokens `cached` could stand in for.
 size_t reusable_length(std::span<const Token> cached, std::span<const Token> prompt);
 
-// What each of a backend's sequences holds, and which of them a new prompt should take. A job reuses only what its
-// own owner left.
+// Which of a backend's sequences a new prompt should take, and whose tokens each holds. A job reuses only what its own
+// owner left.
 class Slots {
  public:
   explicit Slots(Backend& backend) : backend_(backend), slots_(backend.sequences()) {}
 
   size_t size() const { return slots_.size(); }
-  std::span<const Token> tokens(size_t slot) const { return slots_[slot].tokens; }
+  SequenceState& state(size_t slot) const { return backend_.cache().sequence(slot); }
   // How many of its first tokens owe nothing to decoding.
-  size_t prefilled(size_t slot) const { return slots_[slot].prefilled; }
+  size_t prefilled(size_t slot) const { return std::min(slots_[slot].prefilled, state(slot).size()); }
 
-  // Takes a free slot, of which there must be one, and cuts it back to what `prompt` can reuse.
-  size_t claim(std::span<const Token> prompt, const Job& job);
-  // Copies a longer start of `prompt` from another slot, if that saves time. Returns the tokens gained.
+  // Takes a free slot, of which there must be one, and cuts it back to what `prompt` can reuse. Its first logits are
+  // wanted at `length`.
+  size_t claim(std::span<const Token> prompt, size_t length, const Job& job);
+  // Shares a longer start of `prompt` with another slot, if one has it. Returns the tokens gained.
   size_t borrow(size_t slot, std::span<const Token> prompt, const Job& job);
-  void append(size_t slot, Token token, bool by_prefill);
-  void truncate(size_t slot, size_t length);
+  void note_computed(Place place, bool by_prefill);
   void release(size_t slot);
+  // Takes a page's worth of tokens from the end of the slot that has been free longest. False if none has any.
+  bool evict_page();
 
  private:
   struct Slot {
-    std::vector<Token> tokens;
     Owner owner = 0;
     size_t prefilled = 0;
     size_t prompt_size = 0;
     uint64_t released = 0;  // when, by the count of releases
     bool busy = false;
-
-    size_t offers(std::span<const Token> prompt, const Job& job) const;
   };
+
+  size_t offers(size_t slot, std::span<const Token> prompt, bool long_rope, const Job& job) const;
 
   Backend& backend_;
   std::vector<Slot> slots_;

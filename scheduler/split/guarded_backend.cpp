@@ -13,39 +13,45 @@ GuardedBackend::GuardedBackend(std::unique_ptr<gpu::Context> context, cpu::Team&
       recovery_(recovery),
       reporter_(reporter),
       context_(std::move(context)),
-      split_(std::make_unique<SplitBackend>(*context_, team, model, std::move(placement), std::move(prefill))),
-      histories_(split_->sequences()) {
-  for (std::vector<Token>& history : histories_) history.reserve(split_->context());
-}
+      split_(std::make_unique<SplitBackend>(*context_, team, model, std::move(placement), std::move(prefill))) {}
 
 Traffic GuardedBackend::traffic() const { return split_ ? split_->traffic() : cpu_->traffic() - traffic_offset_; }
 
 void GuardedBackend::run(const Batch& batch) {
-  for (size_t token = batch.tokens.size(); token-- > 0;)
-    histories_[batch.place(token).sequence].resize(batch.place(token).position);
   try {
     current().run(batch);
   } catch (const gpu::DriverError& error) {
-    recover(error, batch.place(0).sequence);
+    recover(error, batch);
     current().run(batch);
   }
-  for (size_t token = 0; token < batch.tokens.size(); ++token)
-    histories_[batch.place(token).sequence].push_back(batch.tokens[token]);
 }
 
-void GuardedBackend::copy_prefix(size_t from, size_t to, size_t tokens) {
-  if (from == to) return;
-  histories_[to] = histories_[from];
-  histories_[to].resize(tokens);
-  try {
-    current().copy_prefix(from, to, tokens);
-  } catch (const gpu::DriverError& error) {
-    recover(error, from);
+// Each sequence is computed again by itself, so the new pool has room for them without shared pages.
+void GuardedBackend::rebuild_on_cpu(const Batch& batch) {
+  const KvCache& lost = split_->cache();
+  Capacity capacity = lost.layout().capacity;
+  std::vector<size_t> lengths;  // before the batch
+  size_t held = 0;
+  for (size_t index = 0; index < capacity.sequences; ++index) {
+    lengths.push_back(lost.sequence(index).size());
+    held += round_up(lengths.back(), page_tokens);
+  }
+  for (size_t token = batch.tokens.size(); token-- > 0;) {
+    lengths[batch.place(token).sequence] = batch.place(token).position;
+  }
+  capacity.pool_tokens += held;
+  cpu_ = std::make_unique<cpu::Device>(team_, model_, capacity, max_batch());
+  for (size_t index = 0; index < capacity.sequences; ++index) {
+    const SequenceState& state = lost.sequence(index);
+    Decoder decoder(model_.config, *cpu_, index);
+    if (state.has_long_rope()) decoder.state().expect(SIZE_MAX);
+    for (const size_t length : state.checkpoints()) decoder.state().checkpoint(length);
+    decoder.feed(state.tokens().first(lengths[index]), Reading::every_row, {});
   }
 }
 
-void GuardedBackend::recover(const gpu::DriverError& error, size_t sequence) {
-  const std::string problem = fmt::format("the GPU failed at token {}: {}", histories_[sequence].size(), error.what());
+void GuardedBackend::recover(const gpu::DriverError& error, const Batch& batch) {
+  const std::string problem = fmt::format("the GPU failed at token {}: {}", batch.place(0).position, error.what());
   if (!recovery_.allowed) {
     throw Error(problem, error.fix() + "; with --device auto and no --vram-budget, the CPU would finish the answer");
   }
@@ -56,12 +62,9 @@ void GuardedBackend::recover(const gpu::DriverError& error, size_t sequence) {
   }
   reporter_.note(fmt::format("notice: {}; going on with the CPU alone\n  fix: {}", problem, error.fix()));
   const Traffic so_far = split_->traffic();
-  cpu_ = std::make_unique<cpu::Device>(team_, model_, context(), max_batch(), sequences());
+  rebuild_on_cpu(batch);
   split_.reset();
   context_.reset();
-  for (size_t index = 0; index < histories_.size(); ++index) {
-    Decoder(model_.config, *cpu_, index).feed(histories_[index], Reading::every_row, {});
-  }
   traffic_offset_ = cpu_->traffic() - so_far;
 }
 

@@ -19,19 +19,18 @@ class GuardedBackend final : public Backend {
   GuardedBackend(std::unique_ptr<gpu::Context> context, cpu::Team& team, const Model& model, Placement placement,
                  gpu::PrefillPath prefill, Recovery recovery, Reporter& reporter);
 
-  size_t context() const override { return current().context(); }
-  size_t sequences() const override { return current().sequences(); }
+  KvCache& cache() const override { return current().cache(); }
   size_t max_batch() const override { return current().max_batch(); }
   Traffic traffic() const override;
   void run(const Batch& batch) override;
-  void copy_prefix(size_t from, size_t to, size_t tokens) override;
 
   // Null after a fault.
   SplitBackend* split() const { return split_.get(); }
 
  private:
   Backend& current() const { return split_ ? static_cast<Backend&>(*split_) : *cpu_; }
-  void recover(const gpu::DriverError& error, size_t sequence);
+  void recover(const gpu::DriverError& error, const Batch& batch);
+  void rebuild_on_cpu(const Batch& batch);
 
   cpu::Team& team_;
   const Model& model_;
@@ -40,8 +39,7 @@ class GuardedBackend final : public Backend {
   std::unique_ptr<gpu::Context> context_;
   std::unique_ptr<SplitBackend> split_;
   std::unique_ptr<cpu::Device> cpu_;
-  std::vector<std::vector<Token>> histories_;  // [sequences] what each KV cache holds
-  Traffic traffic_offset_;                     // makes the counts of the CPU go on from those of the split, modulo 2^64
+  Traffic traffic_offset_;  // makes the counts of the CPU go on from those of the split, modulo 2^64
 };
 
 }  // namespace hotrow

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "gpu/model/cache_memory.h"
 #include "gpu/model/footprint.h"
 #include "gpu/model/workspace.h"
 #include "runtime/weights/codes.h"
@@ -10,7 +11,7 @@
 namespace hotrow {
 namespace {
 
-constexpr size_t least_batch = 8, greatest_batch = 512;
+constexpr size_t least_batch = 8, greatest_batch = CacheLayout::usual_max_batch;
 
 // The parts of a layer that each wait for the slower device.
 enum Step : uint8_t { qkv_step, attention_step, attention_out_step, ffn_step, step_count };
@@ -93,10 +94,6 @@ float frequency_of(const NeuronFfn& ffn, size_t neuron) {
   return ffn.frequency.empty() ? usual_neuron_share : ffn.frequency[neuron];
 }
 
-double cache_reads(const Model& model, size_t layer, size_t position) {
-  return static_cast<double>(model.config.shapes[layer].kv_bytes_seen(position)) * (model.exact ? 2 : 1);
-}
-
 void add_neurons(Items& items, const NeuronFfn& ffn, uint32_t layer) {
   const auto frequency = [&](uint32_t neuron) { return frequency_of(ffn, neuron); };
   std::vector<uint32_t>& order = items.hot_neurons[layer];
@@ -111,7 +108,7 @@ void add_neurons(Items& items, const NeuronFfn& ffn, uint32_t layer) {
   });
 }
 
-void add_layer(Items& all, const Model& model, uint32_t index, Capacity capacity, const CostModel& costs) {
+void add_layer(Items& all, const Model& model, uint32_t index, const CacheLayout& layout, const CostModel& costs) {
   std::vector<Item>& items = all.list;
   const LayerShape& shape = model.config.shapes[index];
   const Layer& layer = model.layers[index];
@@ -139,12 +136,16 @@ void add_layer(Items& all, const Model& model, uint32_t index, Capacity capacity
     item.value *= 1 - 1e-6 * expert;
     items.push_back(item);
   }
-  const auto cache = static_cast<double>(gpu::footprint::cache(model.config, capacity));
-  const auto reads = cache_reads(model, index, capacity.context / 2);
-  items.push_back(
-      {Item::cache, index, attention_step, static_cast<uint64_t>(cache), reads,
-       (reads * static_cast<double>(capacity.sequences) + costs.handover_seconds * costs.cpu_bytes_per_second) /
-           cache});
+  const Capacity& capacity = layout.capacity;
+  Item cache{.kind = Item::cache,
+             .layer = index,
+             .step = attention_step,
+             .bytes = gpu::CacheMemory::footprint(layout, index),
+             .reads = static_cast<double>(layout.layers[index].bytes_seen(planned_position(capacity.context)))};
+  const double sequences = static_cast<double>(capacity.pool_tokens) / static_cast<double>(capacity.context);
+  const double handover = costs.handover_seconds * costs.cpu_bytes_per_second;
+  cache.value = (cache.reads * sequences + handover) / static_cast<double>(cache.bytes);
+  items.push_back(cache);
 }
 
 // The GPU saves a step's hand-overs only by taking all of it. So the coldest items of the step share that gain, and
@@ -167,9 +168,10 @@ void reward_whole_step(std::span<Item> items, Step step, const CostModel& costs)
 
 Items list_items(const Model& model, Capacity capacity, const CostModel& costs) {
   Items items{.hot_neurons = std::vector<std::vector<uint32_t>>(model.config.layers)};
+  const CacheLayout layout(model, capacity);
   for (uint32_t layer = 0; layer < model.config.layers; ++layer) {
     const size_t first = items.list.size();
-    add_layer(items, model, layer, capacity, costs);
+    add_layer(items, model, layer, layout, costs);
     for (const Step step : {qkv_step, attention_out_step, ffn_step}) {
       if (costs.handover_seconds > 0) reward_whole_step(std::span(items.list).subspan(first), step, costs);
     }
@@ -261,7 +263,7 @@ Forecast price(const Model& model, size_t first_gpu_layer, std::span<const StepL
   return result;
 }
 
-// `loads` is [steps].
+// `loads` is [steps], of which it leaves out attention.
 void load_layer(const Model& model, size_t index, const LayerPlacement& placed, const Workload& workload,
                 StepLoad* loads) {
   const Layer& layer = model.layers[index];
@@ -278,8 +280,6 @@ void load_layer(const Model& model, size_t index, const LayerPlacement& placed, 
       }
     }
   }
-  const double cache = cache_reads(model, index, workload.position);
-  loads[attention_step] = placed.attention_on_gpu ? StepLoad{0, cache} : StepLoad{cache, 0, true};
   if (!layer.neurons) return;
   const double bytes = static_cast<double>(layer.neurons->neuron_bytes()) * workload.neuron_rows_in(index);
   std::vector<bool> on_gpu(model.config.shapes[index].neurons);
@@ -299,6 +299,8 @@ size_t batch_for(const Model& model, size_t context, uint64_t budget) {
 
 }  // namespace
 
+size_t planned_position(size_t context) { return std::min<size_t>(context, 32768) / 2; }
+
 uint64_t least_budget(const Model& model) {
   return gpu::workspace_bytes(model, least_batch) + gpu::footprint::base(model) +
          gpu::footprint::layer(model, model.config.layers - 1) + MiB / 16;
@@ -317,8 +319,9 @@ Planner::Planner(const Model& model, Capacity capacity, bool split_neurons, cons
 
 Plan Planner::empty_plan(uint64_t budget) const {
   Plan plan;
-  plan.placement = {capacity_.context,  batch_for(model_, capacity_.context, budget), model_.config.layers, false, {},
-                    capacity_.sequences};
+  plan.placement = {.capacity = capacity_,
+                    .max_batch = batch_for(model_, capacity_.context, budget),
+                    .first_gpu_layer = model_.config.layers};
   for (const Layer& layer : model_.layers) plan.placement.layers.push_back(LayerPlacement::on_cpu(layer));
   plan.gpu_bytes = gpu::workspace_bytes(model_, plan.placement.max_batch) + gpu::footprint::base(model_);
   return plan;
@@ -383,8 +386,13 @@ std::optional<Plan> Planner::whole_layers(uint64_t budget) const {
 
 Forecast forecast(const Model& model, const Placement& placement, const Workload& workload, const CostModel& costs) {
   std::vector<StepLoad> loads = no_loads(model);
+  const CacheLayout layout(model, placement.capacity);
   for (size_t layer = 0; layer < model.config.layers; ++layer) {
     load_layer(model, layer, placement.layers[layer], workload, &loads[layer * step_count]);
+    StepLoad& attention = loads[layer * step_count + attention_step];
+    attention.cpu_has_share = !placement.layers[layer].attention_on_gpu;
+    (attention.cpu_has_share ? attention.cpu_reads : attention.gpu_reads) =
+        static_cast<double>(layout.layers[layer].bytes_seen(workload.position));
   }
   StepLoad& head = loads[model.config.layers * step_count + ffn_step];
   (placement.head_on_gpu ? head.gpu_reads : head.cpu_reads) = head_reads(model, workload.head_refined_share);

@@ -44,7 +44,10 @@ struct Forecast {
   std::vector<Reads> layers;  // and then the head
 };
 
-// Its forecast is for a context that is half full.
+// The position that a plan suits best: the middle of the context, unless that is longer than most uses of it.
+size_t planned_position(size_t context);
+
+// Its forecast is for that position.
 struct Plan : Forecast {
   Placement placement;
   uint64_t gpu_bytes = 0;          // all that will be allocated on the card, at most

@@ -27,8 +27,8 @@ SplitBackend::SplitBackend(gpu::Context& context, cpu::Team& team, const Model& 
       config_(model.config),
       placement_(std::move(placement)),
       handovers_(has_handovers(model, placement_)),
-      cpu_(team, model, placement_.context, placement_.max_batch, placement_.sequences),
-      gpu_(context, model, placement_, handovers_, std::move(prefill),
+      cpu_(team, model, placement_.capacity, placement_.max_batch),
+      gpu_(context, model, placement_, cpu_.cache(), handovers_, std::move(prefill),
            [&team](size_t count, FunctionRef<void(size_t)> task) {
              team.run(count, [&](size_t index, size_t /*thread*/) { task(index); });
            }) {
@@ -82,13 +82,6 @@ void SplitBackend::add_neurons(size_t layer) {
   traced(waiting, layer, [&] { handover = gpu_.await_shared_neurons(layer); });
   traced("neurons", layer, [&] { cpu_.multiply_neurons(layer, handover, placed.neurons); });
   gpu_.finish_shared_neurons(layer);
-}
-
-void SplitBackend::copy_prefix(size_t from, size_t to, size_t tokens) {
-  for (size_t layer = 0; layer < config_.layers && from != to; ++layer) {
-    placement_.layers[layer].attention_on_gpu ? gpu_.copy_prefix(layer, from, to, tokens)
-                                              : cpu_.attention().copy_prefix(layer, from, to, tokens);
-  }
 }
 
 void SplitBackend::attend(size_t layer) {
@@ -148,7 +141,7 @@ void SplitBackend::run(const Batch& batch) {
   for (size_t layer = first_gpu_layer(); layer < config_.layers; ++layer) {
     uncounted_gpu_bytes_ += batch.tokens.size() * bytes_in(model_.layers[layer].router);
     for (size_t token = 0; placement_.layers[layer].attention_on_gpu && token < batch.tokens.size(); ++token) {
-      uncounted_gpu_bytes_ += config_.shapes[layer].kv_bytes_seen(batch.place(token).position);
+      uncounted_gpu_bytes_ += cache().layout().layers[layer].bytes_seen(batch.place(token).position);
     }
   }
   if (mover_) traced("move experts", no_layer, [&] { mover_->after_batch(batch.tokens.size()); });

@@ -16,12 +16,10 @@ class SplitBackend final : public Backend, private LayerSteps {
   SplitBackend(gpu::Context& context, cpu::Team& team, const Model& model, Placement placement,
                gpu::PrefillPath prefill = {});
 
-  size_t context() const override { return placement_.context; }
-  size_t sequences() const override { return placement_.sequences; }
+  KvCache& cache() const override { return cpu_.cache(); }
   size_t max_batch() const override { return placement_.max_batch; }
   Traffic traffic() const override;
   void run(const Batch& batch) override;
-  void copy_prefix(size_t from, size_t to, size_t tokens) override;
 
   const Placement& placement() const { return placement_; }
   gpu::Device& gpu() { return gpu_; }

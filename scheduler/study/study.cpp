@@ -88,8 +88,9 @@ class Researcher {
 
  private:
   void settle_context() {
-    study_.context = context_for(request_.engine, study_.model.config);
-    study_.workload.position = std::min(request_.position, study_.context - 1);
+    study_.capacity = {.context = context_for(request_.engine, study_.model.config),
+                       .types = request_.engine.cache_types};
+    study_.workload.position = std::min(request_.position, study_.capacity.context - 1);
     no_gpu_kernel_ = gpu::missing_kernel(study_.model);
     if (!no_gpu_kernel_) return;
     if (request_.card != nullptr || request_.engine.devices.demands_gpu()) {
@@ -134,17 +135,19 @@ class Researcher {
     // A first reading finds a bad line before any time is spent, and the length. A pipe can be read only once.
     uint64_t total = 0;
     if (!text.file || is_regular_file(*text.file)) {
-      read_sequences(text, study_.model, tokenizer, study_.context, [&](auto tokens) { total += tokens.size(); });
+      read_sequences(text, study_.model, tokenizer, study_.capacity.context,
+                     [&](auto tokens) { total += tokens.size(); });
     } else if (request_.text.max_tokens != SIZE_MAX) {
       total = text.max_tokens;
     }
     if (total == 0 && exists(*text.file)) reporter_.note("profiling a pipe to its end; -n would give the time left");
     reporter_.progress(task, 0, total);
-    Profiler profiler(team_, study_.model, identity, study_.context);
-    study_.text = read_sequences(text, study_.model, tokenizer, study_.context, [&](std::span<const Token> tokens) {
-      keep_for_quality(tokens);
-      profiler.run(tokens, [&](uint64_t done) { reporter_.progress(task, done, total); });
-    });
+    Profiler profiler(team_, study_.model, identity, study_.capacity.context);
+    study_.text =
+        read_sequences(text, study_.model, tokenizer, study_.capacity.context, [&](std::span<const Token> tokens) {
+          keep_for_quality(tokens);
+          profiler.run(tokens, [&](uint64_t done) { reporter_.progress(task, done, total); });
+        });
     reporter_.progress(task, total, total);
     return std::move(profiler).finish();
   }
@@ -173,7 +176,7 @@ class Researcher {
       if (!saved.empty()) study_.text += " and saved counts";
     } else {
       study_.text = "saved counts";
-      read_sequences({}, model, tokenizer, study_.context, [&](auto tokens) { keep_for_quality(tokens); });
+      read_sequences({}, model, tokenizer, study_.capacity.context, [&](auto tokens) { keep_for_quality(tokens); });
     }
     if (output) write_profile(*output, *study_.profile, model);
 
@@ -194,14 +197,14 @@ class Researcher {
 
   Outcome outcome(const std::optional<Plan>& plan, const CostModel& costs) const {
     const Model& model = study_.model;
-    Outcome result{plan ? plan->placement : Placement{study_.context, 1, model.config.layers}};
+    Outcome result{plan ? plan->placement : Placement{study_.capacity, 1, model.config.layers}};
     for (size_t layer = result.placement.layers.size(); layer < model.layers.size(); ++layer) {
       result.placement.layers.push_back(LayerPlacement::on_cpu(model.layers[layer]));
     }
     result.vram_bytes = plan ? plan->gpu_bytes : 0;
     result.host_bytes =
         study_.model_bytes - std::min(study_.model_bytes, plan ? plan->gpu_weight_bytes : 0) +
-        host_memory(model, {study_.context}, result.placement.max_batch, plan ? &*plan : nullptr).total();
+        host_memory(model, study_.capacity, result.placement.max_batch, plan ? &*plan : nullptr).total();
     result.forecast = forecast(model, result.placement, study_.workload, costs);
     return result;
   }
@@ -209,7 +212,7 @@ class Researcher {
   // As in a run, the plans do not depend on the speed of either device.
   void plan() {
     const bool split_neurons = request_.engine.devices.split_neurons;
-    const Planner planner(placing_, {study_.context}, split_neurons);
+    const Planner planner(placing_, study_.capacity, split_neurons);
     const auto at_budget = [&](uint64_t budget, const CostModel& costs) {
       return BudgetOutcomes{budget, outcome(planner.split(budget), costs),
                             outcome(planner.whole_layers(budget), costs)};
@@ -223,7 +226,7 @@ class Researcher {
     if (budget) study_.chosen = at_budget(*budget, study_.costs);
     if (as_shipped_) {
       study_.without_profile =
-          outcome(plan_split(*as_shipped_, {{study_.context}, *budget, split_neurons}), study_.costs);
+          outcome(plan_split(*as_shipped_, {study_.capacity, *budget, split_neurons}), study_.costs);
     }
 
     std::vector<uint64_t> budgets;
@@ -292,7 +295,7 @@ class Researcher {
   void state_assumptions() {
     std::vector<std::string>& list = study_.assumptions;
     list.push_back(fmt::format("Speeds are predictions, for token {} of a context of {}. The CPU's kernels {}.",
-                               study_.workload.position, study_.context,
+                               study_.workload.position, study_.capacity.context,
                                study_.cpu_measured ? "were timed on this machine" : "read at the rate that was given"));
     if (no_gpu_kernel_) {
       list.push_back(fmt::format("No split is planned: {}.", *no_gpu_kernel_));
@@ -305,7 +308,7 @@ class Researcher {
       list.push_back(
           fmt::format("The split is made as in a run, to suit token {} best (-c changes that), but keeps no VRAM back "
                       "for prefill's tiles.",
-                      study_.context / 2));
+                      planned_position(study_.capacity.context)));
       if (study_.profile && (request_.engine.profile.empty() || (!request_.text.file && request_.merged.empty()))) {
         list.emplace_back("The split is judged on the text that it was made for. Other text will gain less.");
       }

@@ -55,7 +55,7 @@ struct Study {
   uint64_t model_bytes = 0;
   std::optional<Profile> profile;  // none with plan_only
   std::string text;                // what was measured
-  size_t context = 0;
+  Capacity capacity;
   Workload workload;
   CostModel costs;
   bool cpu_measured = false;

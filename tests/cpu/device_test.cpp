@@ -184,7 +184,7 @@ TEST_CASE("a restarted decoder forgets its history") {
   cpu::Device device(team, model, text_length, 16);
   Decoder decoder(model.config, device);
   const auto logits_after = [&](size_t count, unsigned seed) {
-    decoder.restart();
+    decoder.state().release();
     decoder.prefill(random_tokens(count, 256, seed));
     const std::span<const float> logits = decoder.decode(1);
     return std::vector(logits.begin(), logits.end());

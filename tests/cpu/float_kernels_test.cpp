@@ -29,47 +29,6 @@ std::vector<std::byte> misaligned(const Floats& values, WeightType type) {
   return bytes;
 }
 
-// `count` queries at consecutive positions; the last sees `length` of them.
-struct AttentionCase {
-  size_t head_size, length, count;
-  float scale;
-  size_t window = SIZE_MAX;
-  float slope = 0;
-  std::optional<float> sink;
-  size_t stride = round_up(head_size, 16), padded = round_up(length, key_block);
-  Floats queries = random_floats(count * head_size, 1);
-  std::vector<Half> keys = rounded(random_floats(padded * head_size, 2), to_half);
-  std::vector<Half> values = rounded(random_floats(length * stride, 3), to_half);
-
-  Floats operator()(const Kernels& kernels) const { return run(kernels.attend, keys, values); }
-  Floats over_floats(const Kernels& kernels) const { return run(kernels.attend_exact, widened(keys), widened(values)); }
-
-  static Floats widened(const std::vector<Half>& halves) {
-    Floats floats(halves.size());
-    std::ranges::transform(halves, floats.begin(), [](Half half) { return to_float(half); });
-    return floats;
-  }
-
-  template <class Element>
-  Floats run(void (*attend)(const Attention<Element>&), const std::vector<Element>& cached_keys,
-             const std::vector<Element>& cached_values) const {
-    Floats outputs(count * head_size, NAN), scores(max_queries * padded, NAN);
-    Attention<Element> task{
-        {},        {},     {},    {},           {}, {}, count, cached_keys.data(), cached_values.data(),
-        head_size, stride, scale, scores.data()};
-    for (size_t q = 0; q < count; ++q) {
-      task.queries[q] = &queries[q * head_size];
-      task.outputs[q] = &outputs[q * head_size];
-      task.lengths[q] = length - std::min(length - 1, count - 1 - q);
-      task.starts[q] = task.lengths[q] - std::min(task.lengths[q], window);
-      task.slopes[q] = slope;
-      task.sinks[q] = sink ? &*sink : nullptr;
-    }
-    attend(task);
-    return outputs;
-  }
-};
-
 TEST_CASE("the rotation keeps dot products, is its own inverse, and spreads a spike") {
   for (const size_t length : row_lengths) {
     CAPTURE(length);
@@ -154,33 +113,6 @@ TEST_CASE("multiply_dense matches the reference for every type, on unaligned wei
       }
     }
   }
-}
-
-TEST_CASE("attend matches the reference, with scores that would overflow a plain exp too") {
-  for (const size_t head_size : {2, 20, 64, 80, 256}) {
-    for (const size_t length : {1, 16, 17, 65, 131}) {
-      for (size_t count = 1; count <= max_queries; ++count) {
-        INFO(count, " queries of ", head_size, " over ", length, " positions");
-        const AttentionCase mild{head_size, length, count, 0.2F};
-        check_against_scalar(mild, 1e-5);
-        check_against_scalar([&](const Kernels& kernels) { return mild.over_floats(kernels); }, 1e-5);
-        CHECK(mild.over_floats(scalar_kernels) == mild(scalar_kernels));
-        check_against_scalar(AttentionCase{head_size, length, count, 30}, 1e-3);
-        for (const float sink : {-1.F, 3.F})
-          check_against_scalar(AttentionCase{head_size, length, count, 0.2F, 21, 0.1F, sink}, 1e-5);
-      }
-    }
-  }
-}
-
-TEST_CASE("attention with equal scores gives the mean of the values that it may see") {
-  const AttentionCase task{20, 19, 2, 0};
-  Floats expected(2 * task.head_size);
-  for (size_t i = 0; i < expected.size(); ++i) {
-    const size_t seen = 18 + i / task.head_size;
-    for (size_t p = 0; p < seen; ++p) expected[i] += to_float(task.values[p * task.stride + i % task.head_size]) / seen;
-  }
-  CHECK(relative_error(task(scalar_kernels), expected) < 1e-5);
 }
 
 TEST_CASE("rope, add_scaled, normalize and activate match the reference") {

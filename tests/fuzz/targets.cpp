@@ -169,7 +169,7 @@ void use_model(const Model& model) {
   }
   require(2 * config.rope_pairs() <= config.head_size, "RoPE is longer than a head");
   std::vector<float> angles(config.angle_count());
-  config.rope_angles(config.max_context - 1, config.max_context, angles.data());
+  config.rope_angles(config.max_context - 1, true, angles.data());
   static const Tokenizer tokenizer =
       Tokenizer::from_vocabulary_files(R"({"a": 0, "<|endoftext|>": 1})", "", "", "model");
   end_tokens(model, tokenizer);

@@ -9,6 +9,7 @@
 #include "runtime/base/error.h"
 #include "runtime/model/model.h"
 #include "scheduler/serving/batcher.h"
+#include "tests/support/hashed_cache.h"
 #include "tests/support/helpers.h"
 #include "tests/support/tiny_model.h"
 
@@ -25,17 +26,11 @@ constexpr Token poison = '#';
 // depends on all of that, so any wrong, stale or differently computed position changes the answer.
 class HashingBackend final : public Backend {
  public:
-  explicit HashingBackend(size_t sequences) : caches_(sequences) {}
+  explicit HashingBackend(CacheLayout layout) : pages_(std::move(layout)) {}
 
-  size_t context() const override { return 2000; }
-  size_t sequences() const override { return caches_.size(); }
+  KvCache& cache() const override { return pages_.cache; }
   size_t max_batch() const override { return 100; }
   Traffic traffic() const override { return {}; }
-
-  void copy_prefix(size_t from, size_t to, size_t tokens) override {
-    REQUIRE((from != to && tokens <= caches_[from].size()));
-    caches_[to].assign(caches_[from].begin(), caches_[from].begin() + tokens);
-  }
 
   void run(const Batch& batch) override {
     if (broken) throw Error("the device fell off", "put it back");
@@ -44,13 +39,9 @@ class HashingBackend final : public Backend {
     const uint64_t kernel = batch.reading == Reading::selected ? 1 : count < min_prefill ? 2 : 3;
     (batch.reading == Reading::selected ? decodes : prefills).push_back(count);
     std::fill(batch.logits.begin(), batch.logits.end(), 0.F);
-    for (size_t i = 0; i < count; ++i) {
-      std::vector<uint64_t>& cache = caches_[batch.places[i].sequence];
-      REQUIRE(batch.places[i].position <= cache.size());
-      cache.resize(batch.places[i].position);
-      cache.push_back(((cache.empty() ? 0 : cache.back()) + 4 * batch.tokens[i] + kernel) * 0x9E3779B97F4A7C15);
-      if (i < first_logits) continue;
-      batch.logits[(i - first_logits) * vocabulary + 'a' + (cache.back() >> 32) % 26] =
+    const std::vector<uint64_t> hashes = pages_.run(batch, kernel);
+    for (size_t i = first_logits; i < count; ++i) {
+      batch.logits[(i - first_logits) * vocabulary + 'a' + (hashes[i] >> 32) % 26] =
           batch.tokens[i] == poison ? NAN : 1;
     }
   }
@@ -59,7 +50,7 @@ class HashingBackend final : public Backend {
   bool broken = false;
 
  private:
-  std::vector<std::vector<uint64_t>> caches_;
+  mutable HashedCache pages_;
 };
 
 const Lexicon& byte_lexicon() {
@@ -78,7 +69,8 @@ struct Outcome {
 };
 
 struct Rig {
-  explicit Rig(size_t slots) : backend(slots), queue(8), batcher(backend, byte_lexicon(), queue) {}
+  explicit Rig(CacheLayout layout) : backend(std::move(layout)), queue(8), batcher(backend, byte_lexicon(), queue) {}
+  explicit Rig(size_t slots) : Rig(bare_layout({.context = 2000, .sequences = slots})) {}
 
   std::unique_ptr<Queue::Ticket> submit(const std::string& prompt, size_t tokens, Reuse reuse = Reuse::prefilled) {
     return submit_as(0, prompt, tokens, 1, reuse);
@@ -121,6 +113,63 @@ struct Rig {
 };
 
 std::string alone(const std::string& prompt, size_t tokens) { return Rig(1).answer(prompt, tokens).text; }
+
+std::string random_text(size_t size, unsigned seed) {
+  std::string text;
+  for (const Token token : random_tokens(size, 26, seed)) text += static_cast<char>('A' + token);
+  return text;
+}
+
+TEST_CASE("when the KV pool is full, answers wait or are computed again, and none is cut short or changed") {
+  for (const size_t window : {0, 100}) {
+    Rig rig(bare_layout({.context = 1000, .sequences = 4, .pool_tokens = 1000}, {0, window}));
+    std::mt19937 random(2);
+    const std::string system = random_text(300, 0);
+    for (unsigned round = 0; round < 8; ++round) {
+      std::vector<std::tuple<std::unique_ptr<Queue::Ticket>, std::string, size_t>> open;
+      for (unsigned i = 0; i < 6; ++i) {
+        const std::string prompt = system.substr(0, random() % 300) + random_text(20 + random() % 300, 9 * round + i);
+        const size_t tokens = 1 + random() % 350;
+        open.emplace_back(rig.submit(prompt, tokens), prompt, tokens);
+        rig.steps(random() % 30);
+      }
+      for (auto& [ticket, prompt, tokens] : open) CHECK(rig.finish(*ticket).text == alone(prompt, tokens));
+      while (rig.batcher.settle()) {
+      }
+    }
+    CHECK(rig.queue.statistics().suspensions > 0);
+  }
+}
+
+TEST_CASE("answers to one long prompt run together in a pool that holds it only once") {
+  Rig rig(bare_layout({.context = 1400, .sequences = 4, .pool_tokens = 1400}));
+  rig.finish(*rig.submit_as(0, random_text(900, 1), 10, 4));
+  CHECK(std::ranges::max(rig.backend.decodes) == 4);
+  CHECK(rig.queue.statistics().prefilled_tokens < 1000);
+}
+
+TEST_CASE("a second turn on a windowed model prefills only the last answer and the new text") {
+  Rig rig(bare_layout({.context = 4000, .sequences = 2}, {64}));
+  const std::string first = random_text(900, 1);
+  rig.answer(first + "<think>", 600, Reuse::all);
+  const std::string second = first + random_text(700, 2);  // the template has dropped the reasoning
+  const Outcome outcome = rig.answer(second, 10);
+  CHECK(outcome.cached == first.size());
+  CHECK(outcome.text == alone(second, 10));
+}
+
+TEST_CASE("an answer that outgrows LongRoPE's short factors is prefilled again, and shares no pages with short ones") {
+  const auto layout = [] { return bare_layout({.context = 2000, .sequences = 2}, {0}, 200); };
+  const std::string prompt = random_text(190, 1);
+  Rig rig(layout());
+  const std::string text = rig.answer(prompt, 30).text;
+  CHECK(text.substr(0, 11) == alone(prompt, 11));
+  CHECK(text.substr(11) != alone(prompt, 30).substr(11));
+  CHECK(rig.backend.cache().sequence(0).has_long_rope());
+  CHECK(rig.answer(prompt, 5).cached == 0);
+  const std::string longer = prompt + random_text(50, 2);
+  CHECK(rig.answer(longer, 5).text == Rig(layout()).answer(longer, 5).text);
+}
 
 TEST_CASE("any mix of requests, shared prefixes and departures gives each answer what it would get alone") {
   std::mt19937 random(1);

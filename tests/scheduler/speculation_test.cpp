@@ -8,6 +8,7 @@
 #include "runtime/chat/session.h"
 #include "runtime/decoder/generation.h"
 #include "tests/support/allocations.h"
+#include "tests/support/hashed_cache.h"
 #include "tests/support/helpers.h"
 #include "tests/support/tiny_model.h"
 
@@ -23,16 +24,15 @@ constexpr PassCosts usual_costs{2.1F, 3.6F};
 // favours any. Every logit depends on a hash of the whole sequence, so a stale guess in the cache changes the answer.
 class Copier final : public Backend {
  public:
-  explicit Copier(size_t context = 400, size_t slip_period = 30)
-      : slip_period_(slip_period), tokens_(context), hashes_(context + 1) {}
+  Copier(size_t context, size_t slip_period)
+      : slip_period_(slip_period), cache_(bare_layout({.context = context})), tokens_(context), hashes_(context + 1) {}
 
-  size_t context() const override { return tokens_.size(); }
-  size_t sequences() const override { return 1; }
+  KvCache& cache() const override { return cache_; }
   size_t max_batch() const override { return 64; }
   Traffic traffic() const override { return traffic_; }
-  void copy_prefix(size_t /*from*/, size_t /*to*/, size_t /*tokens*/) override {}
 
   void run(const Batch& batch) override {
+    cache_.begin(batch);
     const size_t count = batch.tokens.size(), first_logits = count - batch.logits.size() / copier_vocabulary;
     passes += static_cast<size_t>(batch.reading == Reading::selected);
     traffic_.layer_bytes += count;
@@ -54,6 +54,7 @@ class Copier final : public Backend {
 
  private:
   size_t slip_period_;
+  mutable KvCache cache_;
   Tokens tokens_;
   std::vector<uint64_t> hashes_;
   Traffic traffic_;
@@ -66,7 +67,7 @@ Tokens random_letters(size_t count, unsigned seed) {
 }
 
 struct CopyRig {
-  explicit CopyRig(Copier copier = Copier()) : backend(std::move(copier)) {}
+  explicit CopyRig(size_t context = 400, size_t slip_period = 30) : backend(context, slip_period) {}
 
   Generation run(const Speculation& speculation, size_t max_tokens,
                  const SamplerOptions& sampling = {.temperature = 0}) {
@@ -113,7 +114,7 @@ TEST_CASE("guessing changes no token, greedy or sampled, and saves passes") {
 }
 
 TEST_CASE("text that does not repeat, or a dear batch, gets no guesses") {
-  CHECK(CopyRig(Copier(2000, 1)).run(usual_costs, 1900).guesses.made == 0);
+  CHECK(CopyRig(2000, 1).run(usual_costs, 1900).guesses.made == 0);
   CHECK(CopyRig().run(PassCosts{3.9F, 7.9F}, 300).guesses.made == 0);
 }
 
@@ -129,19 +130,19 @@ TEST_CASE("the chance of a guess follows how its like have fared") {
 }
 
 TEST_CASE("an answer ends at the same token, wherever in a batch its end falls") {
-  const Tokens whole = CopyRig(Copier(400, 1000)).run({}, 100).tokens;
+  const Tokens whole = CopyRig(400, 1000).run({}, 100).tokens;
   for (size_t length = 56; length < 66; ++length) {
     const Tokens expected(whole.begin(), whole.begin() + length);
-    CopyRig limited(Copier(400, 1000));
+    CopyRig limited(400, 1000);
     const Generation by_limit = limited.run(usual_costs, length);
     CHECK((by_limit.tokens == expected && by_limit.reason == StopReason::token_limit && by_limit.guesses.accepted > 0));
     CHECK(limited.decoder.position() == copy_distance + length - 1);
 
-    const Generation by_context = CopyRig(Copier(copy_distance + length - 1, 1000)).run(usual_costs, SIZE_MAX);
+    const Generation by_context = CopyRig(copy_distance + length - 1, 1000).run(usual_costs, SIZE_MAX);
     CHECK((by_context.tokens == expected && by_context.reason == StopReason::context_full));
   }
   for (size_t length = 25; length < 35; ++length) {
-    CopyRig rig(Copier(400, SIZE_MAX));
+    CopyRig rig(400, SIZE_MAX);
     rig.prompt[length] = '.';
     rig.model.documents["config.json"] = R"({"eos_token_id": 46})";
     const Generation ended = rig.run(usual_costs, 100);
@@ -179,7 +180,7 @@ TEST_CASE("guessing on a packed model gives a single token's logits but for roun
   const Model model = pack_tiny_model(folder.path() / "source", folder.path() / "packed");
   const size_t at_start = allocation_count();
   cpu::Team team(cpu::choose_kernels("auto"), 1);
-  cpu::Device device(team, model, 128, 16, 2);
+  cpu::Device device(team, model, {.context = 128, .sequences = 2}, 16);
   Decoder plain(model.config, device, 0), guessing(model.config, device, 1);
   const Tokens prompt = random_letters(50, 2);
   Tokens answer = prompt;

@@ -23,7 +23,7 @@ constexpr double q4_k_m_bits = 4.8;
 // llama.cpp's split by whole layers, each with its KV cache, granted a workspace of no size.
 double q4_k_m_cpu_bytes(const ModelConfig& config, size_t context, uint64_t budget) {
   const auto layers = static_cast<double>(config.layers),
-             cache = static_cast<double>(gpu::footprint::cache(config, {context}));
+             cache = static_cast<double>(context * 2 * config.kv_heads * config.head_size * sizeof(Half));
   const double layer = q4_k_m_bits / 8 * static_cast<double>(config.layer_weights()) / layers;
   const double head = 6.5625 / 8 * static_cast<double>(config.vocabulary * config.width);  // Q6_K, and offloaded first
   const double on_gpu = std::min(layers, std::floor((static_cast<double>(budget) - head) / (layer + cache)));

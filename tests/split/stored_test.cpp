@@ -69,7 +69,7 @@ TEST_CASE("the most often picked neurons go to the GPU, unless the split of neur
   CHECK(plan_split(model, {{16}, GiB, false}).value().placement.layers.back().neurons.empty());
 }
 
-TEST_CASE("sequences in one batch do not see each other, and a copied prefix continues as its source does") {
+TEST_CASE("sequences in one batch do not see each other, and a shared prefix continues as its source does") {
   for (const Model* model : {&stored_models()[1], &ragged_dense().model}) {
     constexpr size_t context = 24, prompt = 19;
     const size_t size = model->config.vocabulary;
@@ -80,20 +80,20 @@ TEST_CASE("sequences in one batch do not see each other, and a copied prefix con
         Decoder(model->config, backend, sequence)
             .feed(tokens, Reading::every_row, std::span(alone).subspan(row * size, size));
       };
-      run_alone(random_tokens(context, size, 3), 1, 2);  // what the copy must replace
+      run_alone(random_tokens(context, size, 3), 1, 2);  // what the fork must replace
       run_alone(std::span(a).first(prompt - 1), 2, 2);
       run_alone(a, 2, 0);
       run_alone(b, 0, 1);
-      backend.copy_prefix(2, 1, prompt - 2);
+      REQUIRE(backend.cache().sequence(1).fork(backend.cache().sequence(2), prompt - 2) == prompt - 2);
       const Token tokens[] = {a.back(), b.back(), a[prompt - 2]};
       const Place places[] = {{2, prompt}, {0, 7}, {1, prompt - 2}};
       backend.run({.tokens = tokens, .reading = Reading::every_row, .logits = together, .places = places});
       CHECK(compare_logits(test_team(), alone, together, size).kl < 1e-4);
     };
-    cpu::Device cpu(test_team(), *model, context, context, 3);
+    cpu::Device cpu(test_team(), *model, {.context = context, .sequences = 3}, context);
     check(cpu);
     for (Placement placement : {place_share(*model, context, 1), random_placement(*model, context, 1)}) {
-      placement.sequences = 3;
+      placement.capacity.sequences = 3;
       const auto gpu = open_gpu(small_card);
       SplitBackend split(*gpu, test_team(), *model, placement);
       check(split);

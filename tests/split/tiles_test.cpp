@@ -112,7 +112,8 @@ class Bench {
         shape_(subject.model.config.shapes[0]),
         streams_(streams),
         placement_(placement_for(subject.model, streams)),
-        weights_(context, subject.model, placement_, 0),
+        kv_cache_(CacheLayout(subject.model, placement_.capacity)),
+        weights_(context, subject.model, placement_, kv_cache_, 0),
         path_(path_through(context, subject.model, kernel, cache, silent_)),
         stream_(context),
         memory_(context, 3 * slot_floats * sizeof(float), "the test's activations"),
@@ -181,7 +182,7 @@ class Bench {
 
   // When it streams, the card has half of the coarse rows and a third of the fine ones.
   static Placement placement_for(const Model& model, bool streams) {
-    Placement placement{.context = 1, .max_batch = 1, .layers = {LayerPlacement::on_cpu(model.layers[0])}};
+    Placement placement{.capacity = {1}, .max_batch = 1, .layers = {LayerPlacement::on_cpu(model.layers[0])}};
     for (const Role role : roles) {
       const RowSplit all = RowSplit::all_of(model.layers[0].matrices[role][0]);
       placement.layers[0].rows[role][0] = streams ? RowSplit{all.coarse / 2, all.fine / 3} : all;
@@ -218,6 +219,7 @@ class Bench {
   bool streams_;
   Reporter silent_;
   Placement placement_;
+  KvCache kv_cache_;
   Weights weights_;
   PrefillPath path_;
   Stream stream_;

@@ -23,6 +23,7 @@ namespace hotrow::standin {
 Outcome outcome;
 std::byte* dynamic_shared_memory;
 unsigned current_lane;
+int current_sm;
 
 namespace {
 
@@ -205,6 +206,7 @@ class FaultTrap {
 }  // namespace
 
 Outcome run_kernel(const Launch& launch, std::mt19937_64& random) {
+  current_sm = launch.sm;
   static std::byte* const dynamic_shared_end = map_guarded(dynamic_shared_limit) + dynamic_shared_limit;
   running = &launch;
   outcome = {};

@@ -27,6 +27,7 @@ struct Launch {
   uint3 grid, block;
   size_t shared_bytes;
   std::vector<std::byte> arguments;
+  int sm = 0;  // the card's generation
 };
 
 struct Outcome {
@@ -41,6 +42,7 @@ Outcome run_kernel(const Launch& launch, std::mt19937_64& random);
 extern Outcome outcome;
 extern std::byte* dynamic_shared_memory;
 extern unsigned current_lane;
+extern int current_sm;
 
 // Reports where the kernel was, and abandons it.
 [[noreturn]] void fault(int code, const char* what, const void* address = nullptr);

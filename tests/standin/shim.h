@@ -10,7 +10,9 @@
 #include "tests/standin/executor.h"
 #include "tests/standin/memory.h"
 #include "tests/standin/shim_math.h"
+#include "tests/standin/shim_wmma.h"
 
+#define HOTROW_WMMA
 #define __global__
 #define __device__
 #define __host__
@@ -150,6 +152,7 @@ T* dynamic_shared() {
   return reinterpret_cast<T*>(standin::dynamic_shared_memory);
 }
 inline void prefetch_to_l2(const void* /*address*/, uint32_t /*bytes*/) {}
+inline bool has_tensor_cores() { return standin::current_sm >= 70; }
 inline void launch_dependents() {}
 inline void wait_for_previous_kernel() {}
 

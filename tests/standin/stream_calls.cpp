@@ -170,6 +170,7 @@ int cuLaunchKernelEx(const LaunchConfig* config, Handle handle, void** parameter
                   .block = {config->block[0], config->block[1], config->block[2]},
                   .shared_bytes = config->shared_bytes,
                   .arguments = {arguments, arguments + function->kernel->argument_bytes}};
+    launch.sm = state.settings.sm;
     return submit(state, stream, {.launch = std::make_shared<Launch>(std::move(launch))});
   });
 }

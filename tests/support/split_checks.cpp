@@ -43,7 +43,7 @@ Placement random_placement(const Model& model, size_t context, unsigned seed) {
     return static_cast<uint32_t>(
         std::array<size_t, 4>{0, rows, random() % (rows + 1), random() % (rows + 1)}[random() % 4]);
   };
-  Placement placement{context, context, random() % model.config.layers, random() % 2 == 0};
+  Placement placement{{context}, context, random() % model.config.layers, random() % 2 == 0};
   for (const Layer& layer : model.layers) placement.layers.push_back(LayerPlacement::on_cpu(layer));
   for (size_t index = placement.first_gpu_layer; index < model.config.layers; ++index) {
     const Layer& layer = model.layers[index];

@@ -1,0 +1,69 @@
+#include "gpu/model/cache_memory.h"
+
+#include <algorithm>
+
+namespace hotrow::gpu {
+namespace {
+
+size_t table_entries(const CacheLayout& layout) { return layout.capacity.sequences * layout.table_size(); }
+
+}  // namespace
+
+CacheMemory::CacheMemory(Context& context, const KvCache& cache, const Placement& placement)
+    : cache_(cache),
+      placement_(placement),
+      pages_(layout().layers.size()),
+      tables_(layout().groups.size()),
+      sent_(context, tables_.size() * table_entries(layout()) * sizeof(Page), "the page tables") {
+  std::fill_n(sent_.host<Page>(), tables_.size() * table_entries(layout()), no_page);
+}
+
+uint64_t CacheMemory::footprint(const CacheLayout& layout, size_t layer) {
+  return round_up(layout.bytes(layer), Arena::alignment) +
+         round_up(table_entries(layout) * sizeof(Page), Arena::alignment);
+}
+
+void CacheMemory::lay_out(Arena& arena) {
+  std::vector<bool> has_table(tables_.size());
+  for (size_t layer = 0; layer < pages_.size(); ++layer) {
+    if (!placement_.layers[layer].attention_on_gpu) continue;
+    arena.take(pages_[layer], layout().bytes(layer));
+    const size_t group = layout().layers[layer].group;
+    if (!has_table[group]) arena.take(tables_[group], table_entries(layout()));
+    has_table[group] = true;
+  }
+}
+
+void CacheMemory::send_table(size_t group, size_t sequence, Stream& stream) {
+  const std::span<const Page> table = cache_.sequence(sequence).pages(group);
+  const size_t start = sequence * layout().table_size();
+  Page* sent = sent_.host<Page>() + group * table_entries(layout()) + start;
+  size_t first = table.size(), end = 0;
+  for (size_t page = 0; page < table.size(); ++page) {
+    if (table[page] == no_page || table[page] == sent[page]) continue;
+    sent[page] = table[page];
+    first = std::min(first, page);
+    end = page + 1;
+  }
+  if (first < end) stream.copy_to_device(tables_[group] + start + first, sent + first, (end - first) * sizeof(Page));
+}
+
+void CacheMemory::begin(const Batch& batch, Stream& stream) {
+  for (const PageCopy& copy : cache_.copies()) {
+    for (size_t layer = 0; layer < pages_.size(); ++layer) {
+      const CacheLayout::Layer& shape = layout().layers[layer];
+      if (pages_[layer] == nullptr || shape.group != copy.group) continue;
+      const uint64_t bytes = shape.page_bytes();
+      stream.copy_on_device(pages_[layer] + copy.to * bytes, pages_[layer] + copy.from * bytes, bytes);
+    }
+  }
+  for (size_t token = 0; token < batch.tokens.size(); ++token) {
+    const size_t sequence = batch.place(token).sequence;
+    if (token > 0 && sequence == batch.place(token - 1).sequence) continue;
+    for (size_t group = 0; group < tables_.size(); ++group) {
+      if (tables_[group] != nullptr) send_table(group, sequence, stream);
+    }
+  }
+}
+
+}  // namespace hotrow::gpu

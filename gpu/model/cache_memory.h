@@ -1,0 +1,39 @@
+#pragma once
+
+#include "gpu/driver/arena.h"
+#include "gpu/driver/memory.h"
+#include "gpu/driver/stream.h"
+#include "predictor/placement.h"
+#include "runtime/decoder/kv_cache.h"
+
+namespace hotrow::gpu {
+
+// The card's bytes of a KV cache, for the layers in which it attends, and its copy of the page tables.
+class CacheMemory {
+ public:
+  // `cache` must outlive it.
+  CacheMemory(Context& context, const KvCache& cache, const Placement& placement);
+
+  // What one layer takes of the arena, at most.
+  static uint64_t footprint(const CacheLayout& layout, size_t layer);
+  void lay_out(Arena& arena);
+
+  const CacheLayout& layout() const { return cache_.layout(); }
+  uint8_t* pages(size_t layer) const { return pages_[layer]; }                              // [pages, kv_heads]
+  const Page* tables(size_t layer) const { return tables_[layout().layers[layer].group]; }  // [sequences, table_size]
+
+  // Queues the copies of pages that the batch calls for, and sends what has changed in its sequences' tables. The last
+  // batch must have ended.
+  void begin(const Batch& batch, Stream& stream);
+
+ private:
+  void send_table(size_t group, size_t sequence, Stream& stream);
+
+  const KvCache& cache_;
+  const Placement& placement_;
+  std::vector<uint8_t*> pages_;  // [layers]
+  std::vector<Page*> tables_;    // [groups]; null for one that the card has no layer of
+  PinnedBuffer sent_;            // [groups, sequences, table_size] as the card has them
+};
+
+}  // namespace hotrow::gpu

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "runtime/decoder/page_format.h"
+#include "runtime/model/model.h"
+
+namespace hotrow {
+
+// By default f16, but f32 in an exact run: that is the reference, and f16's rounding can tip a router's near ties.
+struct CacheTypes {
+  std::optional<CacheType> keys;
+  std::optional<CacheType> values;
+};
+std::string_view name_of(CacheType type);
+
+// What a backend has room for.
+struct Capacity {
+  size_t context = 0;  // tokens in each sequence, at most
+  size_t sequences = 1;
+  size_t pool_tokens = SIZE_MAX;  // in all the sequences together; it is raised to `context`
+  CacheTypes types;
+};
+
+// A windowed layer keeps this many positions more than it reads, so that a sequence can always take back a few tokens.
+constexpr size_t rewind_tokens = 64;
+// The older windows that a sequence may keep as checkpoints: this many or this size, but at least one.
+constexpr size_t most_checkpoint_windows = 4;
+constexpr uint64_t most_checkpoint_bytes = uint64_t{256} << 20;
+
+// The shape of a model's KV cache. Layers with the same window form a group, and share its page numbers.
+struct CacheLayout {
+  static constexpr size_t usual_max_batch = 512;
+
+  struct Group {
+    size_t window = 0;            // 0 if it keeps every position
+    size_t pages = 0;             // in its pool. A windowed group has enough for every sequence at once
+    size_t checkpoint_pages = 0;  // that one sequence may keep behind its window
+  };
+  struct Layer {
+    size_t group = 0;
+    size_t window = 0;  // the positions that a token sees, its own included; 0 for all
+    size_t kv_heads = 0;
+    HeadFormat head;
+
+    uint64_t page_bytes() const { return kv_heads * head.bytes(); }
+    size_t first_seen(size_t position) const { return window > 0 && position >= window ? position + 1 - window : 0; }
+    uint64_t bytes_seen(size_t position) const {
+      return (position + 1 - first_seen(position)) * page_bytes() / page_tokens;
+    }
+  };
+
+  CacheLayout(const Model& model, Capacity its_capacity, size_t max_batch = usual_max_batch);
+
+  size_t table_size() const;  // pages in a whole context
+  uint64_t bytes(size_t layer) const { return groups[layers[layer].group].pages * layers[layer].page_bytes(); }
+  uint64_t bytes() const;
+
+  Capacity capacity;  // with the pool and the types settled
+  std::vector<Group> groups;
+  std::vector<Layer> layers;
+  size_t short_rope_limit = SIZE_MAX;  // LongRoPE: a longer sequence takes the long factors, for all its tokens
+};
+
+}  // namespace hotrow
