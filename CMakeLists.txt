@@ -67,6 +67,13 @@ set_source_files_properties(cpu/kernels/avx2.cpp cpu/kernels/avx2_stored.cpp PRO
 set_source_files_properties(cpu/kernels/avx512.cpp cpu/kernels/avx512_stored.cpp
   PROPERTIES COMPILE_OPTIONS "${avx512_options}")
 
+# The thread team and its tasks under ThreadSanitizer, for the tests.
+get_target_property(cpu_sources hotrow_cpu SOURCES)
+add_library(hotrow_cpu_tsan OBJECT EXCLUDE_FROM_ALL ${cpu_sources})
+target_link_libraries(hotrow_cpu_tsan PUBLIC hotrow_predictor PkgConfig::Hwloc)
+target_compile_options(hotrow_cpu_tsan PUBLIC -fsanitize=thread -g1)
+target_link_options(hotrow_cpu_tsan PUBLIC -fsanitize=thread)
+
 # The program and the shared library are linked from the same objects. With their symbols hidden, the compiler calls and
 # inlines them as it would in a program.
 set_target_properties(hotrow_runtime hotrow_predictor hotrow_cpu hotrow_gpu hotrow_scheduler PROPERTIES

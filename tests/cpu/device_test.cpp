@@ -86,7 +86,7 @@ TEST_CASE("source weights give the same logits for any batch size, thread count 
     const Outcome expected = run(specimen.source, {.kernels = &cpu::scalar_kernels});
     CHECK(expected.bits_read == 16);
     for (const cpu::Kernels* kernels : cpu::supported_kernels()) {
-      for (const auto& [batch, threads] : {std::pair<size_t, size_t>(1, 3), {7, 2}, {text_length, 5}}) {
+      for (const auto& [batch, threads] : {std::pair<size_t, size_t>(1, 3), {1, 16}, {7, 2}, {text_length, 8}}) {
         const Setting setting{batch, Reading::selected, threads, kernels};
         INFO(specimen.name, ", ", std::string(kernels->name), ", batches of ", setting.batch);
         CHECK(error_between(run(specimen.source, setting), expected) < 1e-3);
@@ -99,7 +99,7 @@ TEST_CASE("reading every row, the gathered, batched and prefill paths are all cl
   for (const Specimen& specimen : specimens()) {
     const Outcome expected = run(specimen.source, {});
     Model model = specimen.packed_at(0);
-    for (const size_t threads : {1, 2, 3, 5}) {
+    for (const size_t threads : {1, 3, 8, 16}) {
       INFO(specimen.name, " on ", threads, " threads");
       const Outcome gathered = run(model, {.batch = 1, .threads = threads});
       const Outcome batched = run(model, {.batch = 21, .threads = threads});
@@ -120,7 +120,7 @@ TEST_CASE("with rows skipped, a batch selects what single tokens do") {
     const Outcome batched = run(model, {});
     CHECK(batched.bits_read < 0.7 * run(specimen.packed_at(0), {}).bits_read);
     CHECK(error_between(batched, run(specimen.source, {})) < 0.15);
-    for (const size_t threads : {1, 2, 3, 5}) {
+    for (const size_t threads : {1, 3, 8, 16}) {
       INFO(specimen.name, " on ", threads, " threads");
       for (const size_t batch : {size_t{1}, size_t{2}, size_t{5}, cpu::max_shared_uses}) {
         CAPTURE(batch);
