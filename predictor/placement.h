@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "predictor/router.h"
@@ -62,6 +63,8 @@ struct Placement {
   size_t first_gpu_layer = 0;
   bool head_on_gpu = false;
   std::vector<LayerPlacement> layers;  // all of the model's
+
+  size_t gpu_attention_layers() const { return std::ranges::count(layers, true, &LayerPlacement::attention_on_gpu); }
 };
 
 // The CPU's share of one product, in memory that both devices reach.

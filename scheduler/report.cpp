@@ -10,11 +10,6 @@
 namespace hotrow {
 namespace {
 
-size_t gpu_attention_layers(const Placement& placement) {
-  return static_cast<size_t>(std::count_if(placement.layers.begin(), placement.layers.end(),
-                                           [](const LayerPlacement& layer) { return layer.attention_on_gpu; }));
-}
-
 std::string describe_split(const Model& model, const Plan& plan, const SplitBackend& split) {
   const ModelConfig& config = model.config;
   const Placement& placement = plan.placement;
@@ -22,7 +17,7 @@ std::string describe_split(const Model& model, const Plan& plan, const SplitBack
       "the gpu leads {} of {} layers ({}), attends in {}, and is predicted to read {:.0f}% of a token's bytes; head on "
       "the {}",
       config.layers - placement.first_gpu_layer, config.layers,
-      split.replays_graph() ? "as one CUDA graph" : "sharing them with the cpu", gpu_attention_layers(placement),
+      split.replays_graph() ? "as one CUDA graph" : "sharing them with the cpu", placement.gpu_attention_layers(),
       100 * plan.gpu_bytes_per_token / (plan.gpu_bytes_per_token + plan.cpu_bytes_per_token),
       placement.head_on_gpu ? "gpu" : "cpu");
   if (split.moves_experts()) {
@@ -170,7 +165,7 @@ std::vector<ReportLine> describe_operations(const Model& model, const Backend& b
   };
   if (plan == nullptr) return {kernels("cpu", "int8", true, true, true)};
   const Placement& placement = plan->placement;
-  const size_t gpu_attention = gpu_attention_layers(placement);
+  const size_t gpu_attention = placement.gpu_attention_layers();
   const bool cpu_layers = placement.first_gpu_layer > 0;
   const bool cpu_idle = !cpu_layers && split->replays_graph() && placement.head_on_gpu;
   return {{"split", describe_split(model, *plan, *split)},

@@ -33,7 +33,7 @@ typedef enum { HOTROW_DEVICE_AUTO = 0, HOTROW_DEVICE_CPU = 1, HOTROW_DEVICE_CUDA
 
 /* Zero is each field's default, which is that of the command line. */
 typedef struct {
-  size_t context;
+  size_t context; /* 0: the model's limit, or as much of it as fits */
   size_t threads;
   hotrow_device device;
   uint64_t vram_budget;      /* in bytes */
