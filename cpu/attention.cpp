@@ -16,8 +16,20 @@ constexpr size_t most_split_tokens = 16;
 
 size_t wanted_tasks(size_t threads) { return threads == 1 ? 1 : tasks_per_thread * threads; }
 
+// That the work on one KV head is cut into.
+size_t tasks_per_head(const AttentionSpec& spec, size_t threads) {
+  return divide_up(wanted_tasks(threads), spec.kv_heads);
+}
+
 size_t most_partials(const ModelConfig& config, size_t threads, size_t max_batch) {
-  return std::min(max_batch, most_split_tokens) * config.heads * divide_up(wanted_tasks(threads), config.kv_heads);
+  const auto for_token = [&](const LayerSpec& layer) {
+    return layer.attention().heads * tasks_per_head(layer.attention(), threads);
+  };
+  return std::min(max_batch, most_split_tokens) * config.max_over_layers(for_token);
+}
+
+size_t largest_head(const ModelConfig& config) {
+  return config.max_over_layers([](const LayerSpec& layer) { return layer.attention().head_size; });
 }
 
 void copy_padded(const float* from, size_t count, size_t padded, float* to) {
@@ -31,14 +43,18 @@ CachedAttention::CachedAttention(Team& team, const Model& model, const KvCache& 
       model_(model),
       config_(model.config),
       cache_(cache),
+      most_sharing_(
+          config_.max_over_layers([](const LayerSpec& layer) { return layer.attention().heads_per_kv_head(); })),
+      most_tasks_per_head_(config_.max_over_layers(
+          [&](const LayerSpec& layer) { return tasks_per_head(layer.attention(), team.threads()); })),
       pages_(cache.layout()),
       angles_(max_batch, config_.angle_count()),
-      partial_mixes_(most_partials(config_, team.threads(), max_batch), config_.head_size),
+      partial_mixes_(most_partials(config_, team.threads(), max_batch), largest_head(config_)),
       partials_(most_partials(config_, team.threads(), max_batch)) {
-  const size_t rows = std::max(tile_rows, sharing());
+  const size_t rows = std::max(tile_rows, most_sharing_);
   for (size_t thread = 0; thread < team.threads(); ++thread) {
-    scratch_.push_back({.queries = Rows(rows, config_.head_size),
-                        .mixes = Rows(rows, config_.head_size),
+    scratch_.push_back({.queries = Rows(rows, largest_head(config_)),
+                        .mixes = Rows(rows, largest_head(config_)),
                         .softmaxes = std::vector<RunningSoftmax>(rows)});
   }
   runs_.reserve(max_batch);
@@ -48,8 +64,8 @@ void CachedAttention::start_batch(const Batch& batch) {
   tokens_ = batch.tokens.size();
   // A split changes the rounding, and a prefilled token must come out the same in any batch.
   may_split_ = tokens_ == 1 || (batch.reading == Reading::selected && tokens_ <= most_split_tokens);
-  const size_t wanted_runs = may_split_ ? 1 : divide_up(wanted_tasks(team_.threads()), config_.kv_heads);
-  const size_t run_tokens = std::clamp<size_t>(tile_rows / sharing(), 1, divide_up(tokens_, wanted_runs));
+  const size_t wanted_runs = may_split_ ? 1 : most_tasks_per_head_;
+  const size_t run_tokens = std::clamp<size_t>(tile_rows / most_sharing_, 1, divide_up(tokens_, wanted_runs));
   runs_.clear();
   for (size_t token = 0; token < tokens_; ++token) {
     const Place place = batch.place(token);
@@ -67,12 +83,11 @@ size_t CachedAttention::splits_for(size_t layer) const {
   for (const Run& run : runs_) {
     longest = std::max(longest, run.place.position - cache_.layout().layers[layer].first_seen(run.place.position));
   }
-  const size_t wanted = divide_up(wanted_tasks(team_.threads()), config_.kv_heads);
+  const size_t wanted = tasks_per_head(*spec_, team_.threads());
   return std::clamp<size_t>(longest / (least_split_pages * page_tokens), 1, wanted);
 }
 
 void CachedAttention::normalize(size_t layer, float* qkv) const {
-  const LayerShape& shape = config_.shapes[layer];
   const auto apply = [&](Vector vector, float* values, size_t count) {
     const std::vector<float>& weight = model_.layers[layer].vectors[vector];
     for (size_t first = 0; first < count; first += weight.size()) {
@@ -80,15 +95,15 @@ void CachedAttention::normalize(size_t layer, float* qkv) const {
                                 values + first);
     }
   };
-  apply(Vector::query_norm, qkv, shape.queries);
-  apply(Vector::key_norm, qkv + shape.queries, shape.keys);
-  if (const float limit = config_.qkv_limit; limit > 0) {
-    for (float& value : std::span(qkv, shape.outputs(Role::qkv))) value = std::clamp(value, -limit, limit);
+  apply(Vector::query_norm, qkv, spec_->queries());
+  apply(Vector::key_norm, qkv + spec_->queries(), spec_->keys());
+  if (const float limit = spec_->qkv_limit; limit > 0) {
+    for (float& value : std::span(qkv, spec_->queries() + 2 * spec_->keys())) value = std::clamp(value, -limit, limit);
   }
 }
 
-void CachedAttention::apply_rope(size_t layer, size_t token, float* head) const {
-  const size_t pairs = config_.rope_pairs();
+void CachedAttention::apply_rope(size_t token, float* head) const {
+  const size_t pairs = spec_->rope_pairs;
   if (config_.rope_adjacent) {  // queries and keys are reordered alike, which leaves their products as they were
     std::array<float, max_head_size> given;
     std::copy_n(head, 2 * pairs, given.begin());
@@ -97,14 +112,14 @@ void CachedAttention::apply_rope(size_t layer, size_t token, float* head) const 
       head[pairs + i] = given[2 * i + 1];
     }
   }
-  const float* angles = angles_[token] + config_.shapes[layer].rope * 2 * pairs;
+  const float* angles = angles_[token] + spec_->first_angle;
   team_.kernels().rope(head, angles, angles + pairs, pairs);
 }
 
-void CachedAttention::apply_rope_to_queries(size_t layer, const Run& run, size_t kv_head, RowsView qkv) const {
+void CachedAttention::apply_rope_to_queries(const Run& run, size_t kv_head, RowsView qkv) const {
   for (size_t token = run.first_token; token < run.first_token + run.tokens; ++token) {
     for (size_t head = kv_head * sharing(); head < (kv_head + 1) * sharing(); ++head) {
-      apply_rope(layer, token, qkv[token] + head * config_.head_size);
+      apply_rope(token, qkv[token] + head * spec_->head_size);
     }
   }
 }
@@ -112,16 +127,16 @@ void CachedAttention::apply_rope_to_queries(size_t layer, const Run& run, size_t
 void CachedAttention::append(size_t layer, const Run& run, size_t kv_head, RowsView qkv) const {
   const CacheLayout::Layer& shape = cache_.layout().layers[layer];
   const std::span<const Page> table = cache_.sequence(run.place.sequence).pages(shape.group);
-  const size_t size = config_.head_size;
+  const size_t size = spec_->head_size;
   std::array<float, max_head_size> padded;
   for (size_t i = 0; i < run.tokens; ++i) {
     const size_t token = run.first_token + i, position = run.place.position + i;
     uint8_t* start = pages_.head(layer, table[position / page_tokens], kv_head);
-    float* key = qkv[token] + (config_.heads + kv_head) * size;
-    apply_rope(layer, token, key);
+    float* key = qkv[token] + (spec_->heads + kv_head) * size;
+    apply_rope(token, key);
     copy_padded(key, size, shape.head.keys.size, padded.data());
     store_vector(team_.kernels(), shape.head.keys, padded.data(), position, start);
-    copy_padded(key + config_.kv_heads * size, size, shape.head.values.size, padded.data());
+    copy_padded(key + spec_->kv_heads * size, size, shape.head.values.size, padded.data());
     store_vector(team_.kernels(), shape.head.values, padded.data(), position, start + shape.head.keys.bytes());
   }
 }
@@ -130,10 +145,12 @@ void CachedAttention::load_queries(const Tile& tile, RowsView qkv, Scratch& scra
   const HeadFormat& format = cache_.layout().layers[tile.layer].head;
   for (size_t row = 0; row < tile.run.tokens * sharing(); ++row) {
     const size_t head = tile.kv_head * sharing() + row % sharing();
+    const auto position = static_cast<uint32_t>(tile.run.place.position + row / sharing());
+    const float scale = spec_->scale * spec_->temperature.at(position);
     float* query = scratch.queries[row];
     std::fill_n(query, format.keys.size, 0.F);
-    team_.kernels().add_scaled(query, qkv[tile.run.first_token + row / sharing()] + head * config_.head_size,
-                               config_.shapes[tile.layer].attention_scale, config_.head_size);
+    team_.kernels().add_scaled(query, qkv[tile.run.first_token + row / sharing()] + head * spec_->head_size, scale,
+                               spec_->head_size);
     if (format.keys.quantized()) team_.kernels().rotate_head(format.keys, query);
     std::fill_n(scratch.mixes[row], format.values.size, 0.F);
     scratch.softmaxes[row] = {.mix = scratch.mixes[row]};
@@ -184,7 +201,7 @@ void CachedAttention::attend_tile(const Tile& tile, RowsView qkv, Scratch& scrat
 
 RunningSoftmax& CachedAttention::partial(const Tile& tile, size_t row, size_t split) {
   const size_t token = tile.run.first_token + row / sharing(), head = tile.kv_head * sharing() + row % sharing();
-  const size_t index = (token * config_.heads + head) * tile.splits + split;
+  const size_t index = (token * spec_->heads + head) * tile.splits + split;
   partials_[index].mix = partial_mixes_[index];
   return partials_[index];
 }
@@ -218,10 +235,10 @@ void CachedAttention::merge_partials(const Tile& tile, RowsView out) {
 }
 
 void CachedAttention::write_output(const Tile& tile, size_t row, RunningSoftmax& softmax, RowsView out) const {
-  const size_t head = tile.kv_head * sharing() + row % sharing(), size = config_.head_size;
+  const size_t head = tile.kv_head * sharing() + row % sharing(), size = spec_->head_size;
   const VectorFormat& format = cache_.layout().layers[tile.layer].head.values;
-  const std::vector<float>& sink_logits = model_.layers[tile.layer].vectors[Vector::sink_logits];
-  if (!sink_logits.empty()) softmax.total += std::exp(sink_logits[head] - softmax.peak);
+  const std::vector<float>& null_logits = model_.layers[tile.layer].vectors[Vector::null_logits];
+  if (!null_logits.empty()) softmax.total += std::exp(null_logits[head] - softmax.peak);
   if (format.quantized()) team_.kernels().rotate_head(format, softmax.mix);
   float* output = out[tile.run.first_token + row / sharing()] + head * size;
   std::fill_n(output, size, 0.F);
@@ -229,20 +246,21 @@ void CachedAttention::write_output(const Tile& tile, size_t row, RunningSoftmax&
 }
 
 uint64_t CachedAttention::attend(size_t layer, RowsView qkv, RowsView out) {
-  const size_t runs = runs_.size(), kv_heads = config_.kv_heads, splits = splits_for(layer);
+  spec_ = &config_.specs[layer].attention();
+  const size_t runs = runs_.size(), kv_heads = spec_->kv_heads, splits = splits_for(layer);
   pages_.copy(layer, cache_.copies());
-  if (config_.architecture->qk_norm != QkNorm::none) {
+  if (spec_->qk_norm != QkNorm::none) {
     team_.run(runs, [&](size_t run, size_t /*thread*/) {
       for (size_t i = 0; i < runs_[run].tokens; ++i) normalize(layer, qkv[runs_[run].first_token + i]);
     });
   }
   // A single token is appended by the task that reads it, which saves a job and the fetch of its page.
   if (tokens_ == 1) {
-    for (size_t kv_head = 0; kv_head < kv_heads; ++kv_head) apply_rope_to_queries(layer, runs_[0], kv_head, qkv);
+    for (size_t kv_head = 0; kv_head < kv_heads; ++kv_head) apply_rope_to_queries(runs_[0], kv_head, qkv);
   } else {
     team_.run(kv_heads, [&](size_t kv_head, size_t /*thread*/) {
       for (const Run& run : runs_) {
-        apply_rope_to_queries(layer, run, kv_head, qkv);
+        apply_rope_to_queries(run, kv_head, qkv);
         append(layer, run, kv_head, qkv);
       }
     });

@@ -43,11 +43,11 @@ class CachedAttention {
     std::vector<RunningSoftmax> softmaxes;
   };
 
-  size_t sharing() const { return config_.heads / config_.kv_heads; }
+  size_t sharing() const { return spec_->heads_per_kv_head(); }
   size_t splits_for(size_t layer) const;
   void normalize(size_t layer, float* qkv) const;
-  void apply_rope(size_t layer, size_t token, float* head) const;
-  void apply_rope_to_queries(size_t layer, const Run& run, size_t kv_head, RowsView qkv) const;
+  void apply_rope(size_t token, float* head) const;
+  void apply_rope_to_queries(const Run& run, size_t kv_head, RowsView qkv) const;
   void append(size_t layer, const Run& run, size_t kv_head, RowsView qkv) const;
   void load_queries(const Tile& tile, RowsView qkv, Scratch& scratch) const;
   void attend_span(const Tile& tile, size_t first_page, size_t end_page, Scratch& scratch) const;
@@ -61,6 +61,9 @@ class CachedAttention {
   const Model& model_;
   const ModelConfig& config_;
   const KvCache& cache_;
+  const AttentionSpec* spec_ = nullptr;  // of the layer in attend()
+  size_t most_sharing_;                  // in any layer
+  size_t most_tasks_per_head_;           // likewise
   CachePages pages_;
   Rows angles_;                   // [tokens, angle_count]
   std::vector<Scratch> scratch_;  // [threads]

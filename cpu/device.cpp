@@ -10,14 +10,23 @@
 namespace hotrow::cpu {
 namespace {
 
-ProductLimits product_limits(const LayerShape& shape, size_t rank, size_t tokens) {
-  ProductLimits limits{
-      .inputs = rank, .products = shape.experts, .tokens = tokens, .uses_per_token = shape.experts_used};
-  for (const Role role : roles) {
-    limits.inputs = std::max(limits.inputs, shape.inputs(role));
-    limits.length = std::max(limits.length, padded_length(shape.outputs(role)));
-  }
-  return limits;
+ProductLimits product_limits(const ModelConfig& config, size_t rank, size_t tokens) {
+  return {.inputs = std::max(rank, config.max_over_products(&ProductSpec::inputs)),
+          .length = config.max_over_products([](const ProductSpec& product) { return padded_length(product.outputs); }),
+          .products = config.most_experts(),
+          .tokens = tokens,
+          .uses_per_token = config.most_experts_used()};
+}
+
+size_t mixer_input_floats(const LayerSpec& layer) { return layer.mixer_input().outputs; }
+size_t mixer_output_floats(const LayerSpec& layer) { return layer.mixer_output().inputs; }
+
+// For each token, in the FFN with that index.
+size_t neuron_floats(const ModelConfig& config, size_t ffn) {
+  return config.max_over_products([&](const ProductSpec& product) {
+    const bool writes = product.to == Port::neurons && product.ffn == ffn;
+    return writes ? product.uses_per_token * Rows::stride_for(product.outputs) : 0;
+  });
 }
 
 }  // namespace
@@ -27,12 +36,12 @@ Device::Device(Team& team, const Model& model, const Capacity& capacity, size_t 
       model_(model),
       config_(model.config),
       cache_(CacheLayout(model, capacity, max_batch)),
-      limits_(product_limits(config_.largest, model.largest_rank(), max_batch)),
+      limits_(product_limits(config_, model.largest_rank(), max_batch)),
       residual_(max_batch, config_.width),
       normed_(max_batch, config_.width),
-      qkv_(max_batch, config_.largest.outputs(Role::qkv)),
-      attended_(max_batch, config_.largest.queries),
-      gate_up_(max_batch * limits_.uses_per_token, config_.largest.outputs(Role::gate_up)),
+      qkv_(max_batch, config_.max_over_layers(mixer_input_floats)),
+      attended_(max_batch, config_.max_over_layers(mixer_output_floats)),
+
       branch_(max_batch * limits_.uses_per_token, std::max({config_.width, limits_.products, model.largest_rank()})),
       sinks_(max_batch),
       choices_(max_batch * limits_.uses_per_token),
@@ -43,14 +52,18 @@ Device::Device(Team& team, const Model& model, const Capacity& capacity, size_t 
       stored_(team, limits_, model.exact),
       neurons_(team, model),
       vocabulary_(team, model),
-      attention_(team, model, cache_, max_batch) {}
+      attention_(team, model, cache_, max_batch) {
+  for (size_t ffn = 0; ffn < max_ffns; ++ffn)
+    neuron_sums_[ffn] = Buffer<float>(max_batch * neuron_floats(config_, ffn));
+}
 
 uint64_t Device::activation_bytes(const ModelConfig& config, size_t tokens) {
-  const LayerShape& shape = config.largest;
-  const size_t shared = 2 * config.width + shape.outputs(Role::qkv) + shape.queries;
-  const size_t for_each_use = (shape.outputs(Role::gate_up) + config.width) * sizeof(float) +
-                              2 * product_limits(shape, 0, tokens).inputs;  // in int8, with their scales
-  return tokens * (shared * sizeof(float) + shape.experts_used * for_each_use);
+  size_t floats =
+      2 * config.width + config.max_over_layers(mixer_input_floats) + config.max_over_layers(mixer_output_floats);
+  for (size_t ffn = 0; ffn < max_ffns; ++ffn) floats += neuron_floats(config, ffn);
+  const ProductLimits limits = product_limits(config, 0, tokens);
+  const size_t for_each_use = config.width * sizeof(float) + 2 * limits.inputs;  // inputs in int8, with their scales
+  return tokens * (floats * sizeof(float) + limits.uses_per_token * for_each_use);
 }
 
 void Device::run(const Batch& batch) {
@@ -101,8 +114,7 @@ Norm Device::norm_of(const std::vector<float>& weight, const std::vector<float>&
 
 Norm Device::norm_of(size_t layer, Branch branch) const {
   const auto& vectors = model_.layers[layer].vectors;
-  return branch == Branch::attention ? norm_of(vectors[Vector::attention_norm], vectors[Vector::attention_norm_bias])
-                                     : norm_of(vectors[Vector::ffn_norm], vectors[Vector::ffn_norm_bias]);
+  return norm_of(vectors[norms_of(branch).input], vectors[norms_of(branch).input_bias]);
 }
 
 void Device::normalize(size_t layer, Branch branch) {
@@ -110,7 +122,7 @@ void Device::normalize(size_t layer, Branch branch) {
   for_each_token(batch_.tokens.size(), [&](size_t token, size_t /*thread*/) {
     const float length = team_.kernels().normalize(residual_[token], norm, normed_[token]);
     if (config_.norms_after) std::copy_n(residual_[token], config_.width, normed_[token]);
-    if (branch == Branch::attention)
+    if (branch == Branch::mixer)
       sinks_[token] = is_sink(batch_.place(token).position, length, model_.layers[layer].sink_norm);
   });
 }
@@ -126,48 +138,62 @@ uint64_t Device::compute(std::span<const Product> products) {
   return batched_.multiply(products, lambda, every_row && model_.packing->prefill_merges_planes);
 }
 
-void Device::multiply_share(size_t layer, Role role, const Handover& handover, std::span<const RowSplit> splits) {
-  const std::vector<Matrix>& matrices = model_.layers[layer].matrices[role];
-  const LayerShape& shape = config_.shapes[layer];
-  const size_t per_token = shape.uses_per_token(role);
-  const auto products =
-      list_.group(matrices, splits, handover.choices, batch_.tokens.size() * per_token, [&](size_t use) {
-        const size_t token = use / per_token;
-        return MatrixUse{
-            handover.inputs[role == Role::down ? use : token], handover.sums[use],
-            handover.choices.empty() ? 1 : handover.choices[use].weight, handover.sinks[token],
-            replay_ != nullptr ? &replay_->rows()[replay_->rows_at(layer, role) + use * shape.inputs(role)] : nullptr};
-      });
-  for (size_t p = 0; observer_ != nullptr && p < products.size(); ++p) {
-    observer_->observe(layer, role, products[p].matrix - matrices.data(), products[p].uses);
+void Device::multiply_share(const ProductSpec& product, const Handover& handover, std::span<const RowSplit> splits) {
+  const std::vector<Matrix>& matrices = model_.matrices(product);
+  const auto use_at = [&](size_t use) {
+    const size_t token = use / product.uses_per_token;
+    return MatrixUse{
+        .input = handover.inputs[product.from == Port::neurons ? use : token],
+        .output = handover.sums[use],
+        .weight = product.routed ? handover.choices[use].weight : 1,
+        .sink = handover.sinks[token],
+        .replay = replay_ != nullptr ? &replay_->rows()[replay_->rows_at(product) + use * product.inputs] : nullptr};
+  };
+  const auto groups =
+      list_.group(matrices, splits, handover.choices, batch_.tokens.size() * product.uses_per_token, use_at);
+  if (observer_ != nullptr) {
+    for (const Product& group : groups) observer_->observe(product, group.matrix - matrices.data(), group.uses);
   }
-  if (!products.empty()) traffic_.layer_bytes += compute(products);
-  if (observer_ != nullptr) observer_->observe_outputs(layer, role, handover);
+  if (!groups.empty()) traffic_.layer_bytes += compute(groups);
+  if (observer_ != nullptr) observer_->observe_outputs(product, handover);
 }
 
-void Device::multiply(size_t layer, Role role) {
-  const PerRole<RowsView> inputs{{normed_, attended_, normed_, gate_up_}};
-  const PerRole<RowsView> outputs{{qkv_, branch_, gate_up_, branch_}};
-  const auto choices = std::span(choices_).first(config_.shapes[layer].routes(role) ? choices_.size() : 0);
-  multiply_share(layer, role, {inputs[role], choices, sinks_.data(), outputs[role]}, {});
-  if (role == Role::attention_out || role == Role::down) add_branch(layer, role);
+RowsView Device::neuron_rows(const ProductSpec& product) const {
+  const ProductSpec& gate_up = config_.specs[product.layer].gate_up(product.ffn);
+  return {neuron_sums_[product.ffn].data(), Rows::stride_for(gate_up.outputs)};
 }
 
-void Device::add_branch(size_t layer, Role role) {
+RowsView Device::inputs_of(const ProductSpec& product) const {
+  if (product.from == Port::neurons) return neuron_rows(product);
+  return product.from == Port::mixer ? attended_ : normed_;
+}
+
+RowsView Device::outputs_of(const ProductSpec& product) const {
+  if (product.to == Port::neurons) return neuron_rows(product);
+  return product.to == Port::mixer ? qkv_ : branch_;
+}
+
+void Device::multiply(const ProductSpec& product) {
+  const Handover whole{.inputs = inputs_of(product),
+                       .choices = std::span(choices_).first(product.routed ? choices_.size() : 0),
+                       .sinks = sinks_.data(),
+                       .sums = outputs_of(product)};
+  multiply_share(product, whole, {});
+  if (product.to == Port::residual) add_branch(product);
+}
+
+void Device::add_branch(const ProductSpec& product) {
   const Kernels& kernels = team_.kernels();
-  const LayerShape& shape = config_.shapes[layer];
-  const size_t per_token = shape.uses_per_token(role);
-  const bool ffn = role == Role::down;
-  const std::vector<float>& branch_norm =
-      model_.layers[layer].vectors[ffn ? Vector::ffn_out_norm : Vector::attention_out_norm];
+  const size_t per_token = product.uses_per_token;
+  const std::vector<float>& branch_norm = model_.layers[product.layer].vectors[norms_of(product.branch()).output];
   for_each_token(batch_.tokens.size(), [&](size_t token, size_t /*thread*/) {
     for (size_t use = token * per_token; use < (token + 1) * per_token; ++use) {
       if (!branch_norm.empty()) kernels.normalize(branch_[use], norm_of(branch_norm, {}), branch_[use]);
-      const float weight = shape.routes(role) ? choices_[use].weight : 1;
+      const float weight = product.routed ? choices_[use].weight : 1;
       kernels.add_scaled(residual_[token], branch_[use], weight * config_.residual_scale, config_.width);
     }
     if (config_.norms_after)
-      kernels.normalize(residual_[token], norm_of(layer, ffn ? Branch::ffn : Branch::attention), residual_[token]);
+      kernels.normalize(residual_[token], norm_of(product.layer, product.branch()), residual_[token]);
   });
 }
 
@@ -178,24 +204,26 @@ void Device::attend(size_t layer, RowsView qkv, RowsView attended) {
 }
 
 void Device::route(size_t layer) {
-  const LayerShape& shape = config_.shapes[layer];
-  const std::vector<float>& bias = model_.layers[layer].vectors[Vector::router_bias];
-  const size_t tokens = batch_.tokens.size(), used = shape.experts_used;
-  traffic_.other_bytes += stored_.multiply(model_.layers[layer].router, token_uses(normed_, branch_, tokens));
+  const RouterRule rule = config_.specs[layer].router();
+  const Layer& weights = model_.layers[layer];
+  const std::vector<float>& bias = weights.vectors[Vector::router_bias];
+  const size_t tokens = batch_.tokens.size();
+  traffic_.other_bytes += stored_.multiply(weights.router, token_uses(normed_, branch_, tokens));
   for_each_token(tokens, [&](size_t token, size_t /*thread*/) {
-    team_.kernels().add_scaled(branch_[token], bias.data(), 1, bias.size());
-    const std::span<const float> logits(branch_[token], shape.experts);
-    const std::span<ExpertChoice> chosen = std::span(choices_).subspan(token * used, used);
-    replay_ != nullptr ? replay_experts(logits, replay_->experts().subspan(replay_->experts_at(layer), used), chosen,
-                                        config_.router_renormalizes)
-                       : choose_experts(logits, chosen, config_.router_renormalizes);
+    float* logits = branch_[token];
+    team_.kernels().add_scaled(logits, bias.data(), 1, bias.size());
+    std::array<uint32_t, max_experts_used> experts;
+    choose_experts(rule, logits, weights.vectors[Vector::selection_bias], experts.data());
+    if (replay_ != nullptr) std::copy_n(&replay_->experts()[replay_->experts_at(layer)], rule.used, experts.begin());
+    weight_experts(rule, logits, experts.data(), &choices_[token * rule.used]);
   });
 }
 
-void Device::activate(size_t layer) {
-  const LayerShape& shape = config_.shapes[layer];
-  for_each_token(batch_.tokens.size() * shape.experts_used, [&](size_t use, size_t /*thread*/) {
-    team_.kernels().activate(config_.neuron, gate_up_[use], gate_up_[use] + shape.neurons, shape.neurons);
+void Device::activate(const ProductSpec& gate_up) {
+  const size_t neurons = config_.specs[gate_up.layer].ffns[gate_up.ffn].neurons;
+  const RowsView sums = neuron_rows(gate_up);
+  for_each_token(batch_.tokens.size() * gate_up.uses_per_token, [&](size_t use, size_t /*thread*/) {
+    team_.kernels().activate(config_.neuron, sums[use], sums[use] + neurons, neurons);
   });
 }
 
@@ -205,26 +233,28 @@ void Device::predict_neurons(size_t layer) {
   traffic_.layer_bytes += stored_.multiply(ffn.reduce, token_uses(ffn.trained ? residual_ : normed_, branch_, tokens));
   if (ffn.trained) {
     for_each_token(tokens, [&](size_t token, size_t /*thread*/) {
-      team_.kernels().activate({Activation::relu, false}, branch_[token], nullptr, ffn.rank());
+      team_.kernels().activate({.activation = Activation::relu, .gated = false}, branch_[token], nullptr, ffn.rank());
     });
   }
-  traffic_.layer_bytes += stored_.multiply(ffn.expand, token_uses(branch_, gate_up_, tokens));
+  const RowsView scores = neuron_rows(config_.specs[layer].gate_up());
+  traffic_.layer_bytes += stored_.multiply(ffn.expand, token_uses(branch_, scores, tokens));
 }
 
 void Device::multiply_neurons(size_t layer, const NeuronHandover& handover, std::span<const uint32_t> on_gpu) {
   for (size_t token = 0; observer_ != nullptr && token < batch_.tokens.size(); ++token) {
     observer_->observe_neurons(layer, {handover.inputs[token], config_.width},
-                               {handover.scores[token], config_.shapes[layer].neurons});
+                               {handover.scores[token], config_.specs[layer].ffns.front().neurons});
   }
   traffic_.layer_bytes += neurons_.multiply(*model_.layers[layer].neurons, handover, batch_.tokens.size(), on_gpu);
 }
 
 void Device::add_neurons(size_t layer) {
-  multiply_neurons(layer, {normed_, gate_up_, branch_}, {});
+  const LayerSpec& spec = config_.specs[layer];
+  multiply_neurons(layer, {.inputs = normed_, .scores = neuron_rows(spec.gate_up()), .sums = branch_}, {});
   const std::vector<float>& bias = model_.layers[layer].neurons->down.bias;
   for (size_t token = 0; token < batch_.tokens.size(); ++token)
     team_.kernels().add_scaled(branch_[token], bias.data(), 1, bias.size());
-  add_branch(layer, Role::down);
+  add_branch(spec.down());
 }
 
 RowsView Device::head_inputs(size_t count) {
@@ -258,7 +288,10 @@ void Device::finish_logits() {
     float* logits = &batch_.logits[token * config_.vocabulary];
     float zero = 0;
 #pragma omp simd reduction(+ : zero)
-    for (size_t i = 0; i < config_.vocabulary; ++i) zero += (logits[i] *= scale) * 0;
+    for (size_t i = 0; i < config_.vocabulary; ++i) {
+      logits[i] *= scale;
+      zero += logits[i] * 0;  // NaN unless it is finite
+    }
     if (std::isnan(zero)) finite = false;
     for (size_t i = 0; cap > 0 && i < config_.vocabulary; ++i) logits[i] = cap * std::tanh(logits[i] / cap);
   });

@@ -9,6 +9,7 @@
 #include "cpu/products/vocabulary.h"
 #include "predictor/replay.h"
 #include "runtime/decoder/backend.h"
+#include "runtime/decoder/layer_steps.h"
 
 namespace hotrow::cpu {
 
@@ -28,10 +29,10 @@ class Device final : public Backend, public LayerSteps {
   void run(const Batch& batch) override;
 
   void normalize(size_t layer, Branch branch) override;
-  void multiply(size_t layer, Role role) override;
+  void multiply(const ProductSpec& product) override;
   void attend(size_t layer) override;
   void route(size_t layer) override;
-  void activate(size_t layer) override;
+  void activate(const ProductSpec& gate_up) override;
   void predict_neurons(size_t layer) override;
   void add_neurons(size_t layer) override;
 
@@ -43,7 +44,7 @@ class Device final : public Backend, public LayerSteps {
   void predict();
   // Scales, caps and checks what a head has written. predict() includes it.
   void finish_logits();
-  void multiply_share(size_t layer, Role role, const Handover& handover, std::span<const RowSplit> splits);
+  void multiply_share(const ProductSpec& product, const Handover& handover, std::span<const RowSplit> splits);
   void multiply_neurons(size_t layer, const NeuronHandover& handover, std::span<const uint32_t> on_gpu);
   void attend(size_t layer, RowsView qkv, RowsView attended);
   std::span<float> residual(size_t token) const { return {residual_[token], config_.width}; }
@@ -61,7 +62,10 @@ class Device final : public Backend, public LayerSteps {
   void for_each_token(size_t count, FunctionRef<void(size_t token, size_t thread)> action);
   std::span<const MatrixUse> token_uses(RowsView inputs, RowsView outputs, size_t count);
   uint64_t compute(std::span<const Product> products);
-  void add_branch(size_t layer, Role role);
+  RowsView neuron_rows(const ProductSpec& product) const;
+  RowsView inputs_of(const ProductSpec& product) const;
+  RowsView outputs_of(const ProductSpec& product) const;
+  void add_branch(const ProductSpec& product);
 
   Team& team_;
   const Model& model_;
@@ -73,8 +77,9 @@ class Device final : public Backend, public LayerSteps {
   Rows normed_;    // [tokens, width]
   Rows qkv_;       // [tokens, queries + 2 * keys]
   Rows attended_;  // [tokens, queries]
-  // [tokens * experts_used, 2 * neurons]; the activation replaces the gate. Or a neuron predictor's scores.
-  Rows gate_up_;
+  // For each of a layer's FFNs, [uses, outputs of gate_up]; the activation replaces the gate. Or a neuron predictor's
+  // scores.
+  std::array<Buffer<float>, max_ffns> neuron_sums_;
   // [tokens * experts_used, width]. Also the router's logits, and the middle of a neuron predictor.
   Rows branch_;
   Buffer<bool> sinks_;                 // [tokens] in the current layer

@@ -45,14 +45,14 @@ std::vector<WeightedSums> pooled_sums(std::span<const InputSamples> experts, siz
 
 }  // namespace
 
-InputRecorder::InputRecorder(const LayerShape& shape) : shape_(shape) {
-  for (const Role role : roles) samples_[role].resize(shape.matrices(role));
+InputRecorder::InputRecorder(const LayerSpec& layer) {
+  for (const ProductSpec& product : layer.products) samples_.emplace_back(product.matrices);
 }
 
-void InputRecorder::observe(size_t /*layer*/, Role role, size_t expert, std::span<const MatrixUse> uses) {
-  InputSamples& samples = samples_[role][expert];
+void InputRecorder::observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) {
+  InputSamples& samples = samples_[product][expert];
   for (const MatrixUse& use : uses) {
-    samples.inputs.insert(samples.inputs.end(), use.input, use.input + shape_.inputs(role));
+    samples.inputs.insert(samples.inputs.end(), use.input, use.input + product.inputs);
     samples.weights.push_back(use.weight);
     samples.sinks.push_back(use.sink);
   }

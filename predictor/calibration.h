@@ -21,13 +21,12 @@ struct InputSamples {
 // Keeps the inputs of one layer's products.
 class InputRecorder final : public ProductObserver {
  public:
-  explicit InputRecorder(const LayerShape& shape);
-  void observe(size_t layer, Role role, size_t expert, std::span<const MatrixUse> uses) override;
-  std::span<InputSamples> samples(Role role) { return samples_[role]; }
+  explicit InputRecorder(const LayerSpec& layer);
+  void observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) override;
+  std::span<InputSamples> samples(const ProductSpec& product) { return samples_[product]; }
 
  private:
-  const LayerShape& shape_;
-  PerRole<std::vector<InputSamples>> samples_;
+  PerProduct<std::vector<InputSamples>> samples_;
 };
 
 struct InputStatistics {

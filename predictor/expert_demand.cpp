@@ -14,12 +14,12 @@ constexpr float least_gain = 5;
 
 ExpertDemand::ExpertDemand(const Model& model)
     : config_(model.config),
-      experts_(config_.largest.experts),
+      experts_(config_.most_experts()),
       counts_(config_.layers * experts_),
       settled_(experts_),
       slot_order_(experts_) {
   for (size_t layer = 0; layer < config_.layers; ++layer) {
-    const std::vector<Matrix>& experts = model.layers[layer].matrices[Role::gate_up];
+    const std::vector<Matrix>& experts = model.matrices(config_.specs[layer].gate_up());
     for (size_t e = 0; e < experts.size(); ++e) counts_[layer * experts_ + e] = use_frequency(experts[e]) / (1 - decay);
   }
   moves_.reserve(counts_.size());
@@ -27,9 +27,10 @@ ExpertDemand::ExpertDemand(const Model& model)
 
 void ExpertDemand::observe(size_t layer, std::span<const ExpertChoice> choices) {
   const std::span<float> counts = std::span(counts_).subspan(layer * experts_, experts_);
-  for (; !choices.empty(); choices = choices.subspan(config_.largest.experts_used)) {
+  const size_t used = config_.specs[layer].router().used;
+  for (; !choices.empty(); choices = choices.subspan(used)) {
     for (float& count : counts) count = count > 1e-6F ? count * decay : 0;  // subnormals are slow
-    for (const ExpertChoice& choice : choices.first(config_.largest.experts_used)) ++counts[choice.expert];
+    for (const ExpertChoice& choice : choices.first(used)) ++counts[choice.expert];
   }
 }
 
@@ -60,7 +61,7 @@ std::span<const ExpertMove> ExpertDemand::plan(const Placement& placement) {
   }
   // Copying is a few times slower than reading, so this many take about `transit_tokens` tokens.
   const size_t most =
-      std::max<size_t>(1, (config_.layers - placement.first_gpu_layer) * config_.largest.experts_used / 4);
+      std::max<size_t>(1, (config_.layers - placement.first_gpu_layer) * config_.most_experts_used() / 4);
   std::sort(moves_.begin(), moves_.end(), [](const ExpertMove& a, const ExpertMove& b) { return a.gain > b.gain; });
   return std::span(moves_).first(std::min(most, moves_.size()));
 }

@@ -13,7 +13,7 @@ class NeuronCounter final : public ProductObserver {
   explicit NeuronCounter(const Model& model)
       : model_(model), tokens_(model.layers.size()), picks_(model.layers.size()) {}
 
-  void observe(size_t /*layer*/, Role /*role*/, size_t /*expert*/, std::span<const MatrixUse> /*uses*/) override {}
+  void observe(const ProductSpec& /*product*/, size_t /*expert*/, std::span<const MatrixUse> /*uses*/) override {}
   void observe_neurons(size_t layer, std::span<const float> /*input*/, std::span<const float> scores) override {
     const float threshold = model_.layers[layer].neurons->threshold;
     ++tokens_[layer];

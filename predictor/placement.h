@@ -29,8 +29,8 @@ struct RowSplit {
 };
 
 struct LayerPlacement {
-  PerRole<std::vector<RowSplit>> rows;  // for each of the layer's matrices
-  bool attention_on_gpu = false;        // with its KV cache
+  PerProduct<std::vector<RowSplit>> rows;  // for each of the layer's matrices
+  bool attention_on_gpu = false;           // with its KV cache
   // With a router, an expert's coarse rows are on the GPU whole or not at all. This is the expert in each slot there.
   std::vector<uint32_t> slots;
   std::vector<uint32_t> neurons;  // of a NeuronFfn: those with all their rows on the GPU
@@ -38,19 +38,19 @@ struct LayerPlacement {
   // Everything on the CPU.
   static LayerPlacement on_cpu(const Layer& layer) {
     LayerPlacement placement;
-    for (const Role role : roles) placement.rows[role].resize(layer.matrices[role].size());
+    for (const std::vector<Matrix>& matrices : layer.matrices) placement.rows.emplace_back(matrices.size());
     return placement;
   }
-  bool leaves_rows_of(const Layer& layer, Role role) const {
-    if (layer.neurons && role >= Role::gate_up) return neurons.size() < layer.neurons->down.weights.outputs;
-    for (size_t expert = 0; expert < rows[role].size(); ++expert) {
-      if (rows[role][expert].leaves_rows_of(layer.matrices[role][expert])) return true;
+  bool leaves_rows_of(const Layer& layer, const ProductSpec& product) const {
+    if (layer.uses_neurons_for(product)) return neurons.size() < layer.neurons->down.weights.outputs;
+    for (size_t expert = 0; expert < rows[product].size(); ++expert) {
+      if (rows[product][expert].leaves_rows_of(layer.matrices[product][expert])) return true;
     }
     return false;
   }
-  void set_resident(const Layer& layer, uint32_t expert, bool resident) {
-    for (const Role role : {Role::gate_up, Role::down}) {
-      rows[role][expert].coarse = resident ? RowSplit::all_of(layer.matrices[role][expert]).coarse : 0;
+  void set_resident(const Model& model, size_t layer, uint32_t expert, bool resident) {
+    for (const ProductSpec& product : model.config.specs[layer].routed_products()) {
+      rows[product][expert].coarse = resident ? RowSplit::all_of(model.matrices(product)[expert]).coarse : 0;
     }
   }
 };
@@ -69,7 +69,7 @@ struct Placement {
 
 // The CPU's share of one product, in memory that both devices reach.
 struct Handover {
-  RowsView inputs;                        // a row for each token; for `down`, for each use
+  RowsView inputs;                        // a row for each token; from neurons, for each use
   std::span<const ExpertChoice> choices;  // [uses]; empty without a router
   const bool* sinks = nullptr;            // [tokens]
   RowsView sums;  // [uses, length] for the answer. From a packed matrix it is rotated back, but not yet scaled

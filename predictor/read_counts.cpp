@@ -17,20 +17,21 @@ void MatrixReads::record_rows(const PackedMatrix& matrix) const {
 
 ReadCounter::ReadCounter(const Model& model) : model_(model), reads_(model.layers.size()) {
   for (size_t layer = 0; layer < reads_.size(); ++layer) {
-    for (const Role role : roles) {
-      for (const Matrix& matrix : model.layers[layer].matrices[role]) {
+    for (const std::vector<Matrix>& matrices : model.layers[layer].matrices) {
+      std::vector<MatrixReads>& reads = reads_[layer].emplace_back();
+      for (const Matrix& matrix : matrices) {
         const auto* packed = std::get_if<PackedMatrix>(&matrix);
         const std::vector<uint32_t> zeros(packed != nullptr ? packed->rows() : 0);
-        reads_[layer][role].push_back({0, 0, zeros, zeros});
+        reads.push_back({.coarse = zeros, .fine = zeros});
       }
     }
   }
 }
 
-void ReadCounter::observe(size_t layer, Role role, size_t expert, std::span<const MatrixUse> uses) {
-  MatrixReads& reads = reads_[layer][role][expert];
+void ReadCounter::observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) {
+  MatrixReads& reads = reads_[product.layer][product][expert];
   reads.uses += static_cast<uint32_t>(uses.size());
-  const auto* matrix = std::get_if<PackedMatrix>(&model_.layers[layer].matrices[role][expert]);
+  const auto* matrix = std::get_if<PackedMatrix>(&model_.matrices(product)[expert]);
   if (matrix == nullptr) return;
   for (const MatrixUse& use : uses) {
     float energy = 0, energy_read = 0;
@@ -44,9 +45,9 @@ void ReadCounter::observe(size_t layer, Role role, size_t expert, std::span<cons
   }
 }
 
-void ReadCounter::record(size_t layer, Role role, size_t expert, PackedMatrix& matrix) const {
-  const MatrixReads& reads = reads_[layer][role][expert];
-  const uint32_t tokens = reads_[layer][Role::qkv].front().uses;
+void ReadCounter::record(const ProductSpec& product, size_t expert, PackedMatrix& matrix) const {
+  const MatrixReads& reads = reads_[product.layer][product][expert];
+  const uint32_t tokens = reads_[product.layer].front().front().uses;  // no router precedes the first product
   matrix.header.use_frequency = static_cast<float>(reads.uses) / static_cast<float>(tokens);
   reads.record_rows(matrix);
 }

@@ -17,18 +17,18 @@ struct MatrixReads {
   // Writes the frequencies of a packed matrix, whose arrays are writable.
   void record_rows(const PackedMatrix& matrix) const;
 };
-using ModelReads = std::vector<PerRole<std::vector<MatrixReads>>>;  // [layers, roles, experts]
+using ModelReads = std::vector<PerProduct<std::vector<MatrixReads>>>;  // [layers, products, experts]
 
 // Counts how often each expert is used, and how often selection reads each packed row: what placement goes by.
 class ReadCounter final : public ProductObserver {
  public:
   explicit ReadCounter(const Model& model);
-  void observe(size_t layer, Role role, size_t expert, std::span<const MatrixUse> uses) override;
+  void observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) override;
 
   const ModelReads& reads() const& { return reads_; }
   ModelReads reads() && { return std::move(reads_); }
   // Writes the frequencies into `matrix`, a writable copy of the model's.
-  void record(size_t layer, Role role, size_t expert, PackedMatrix& matrix) const;
+  void record(const ProductSpec& product, size_t expert, PackedMatrix& matrix) const;
 
  private:
   const Model& model_;

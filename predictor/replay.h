@@ -12,22 +12,22 @@ namespace hotrow {
 class TokenChoices final : public ProductObserver {
  public:
   explicit TokenChoices(const Model& model);
-  void observe(size_t layer, Role role, size_t expert, std::span<const MatrixUse> uses) override;
+  void observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) override;
 
   // [uses, inputs] from rows_at(): for each row, a bit for each plane that was read.
   std::span<const uint8_t> rows() const { return rows_; }
-  size_t rows_at(size_t layer, Role role) const { return layer * layer_size_ + role_starts_[role]; }
-  // [experts_used] from experts_at(), heaviest first.
+  size_t rows_at(const ProductSpec& product) const { return starts_[product.layer][product]; }
+  // [experts_used] from experts_at(), best first.
   std::span<const uint32_t> experts() const { return experts_; }
-  size_t experts_at(size_t layer) const { return layer * model_.config.largest.experts_used; }
+  size_t experts_at(size_t layer) const { return layer * most_experts_used_; }
 
  private:
   const Model& model_;
-  PerRole<size_t> role_starts_{};
-  size_t layer_size_ = 0;
+  size_t most_experts_used_;
+  std::vector<PerProduct<size_t>> starts_;  // [layers] in rows_
   std::vector<uint8_t> rows_;
   std::vector<uint32_t> experts_;
-  size_t slot_ = 0;  // the next use within a product
+  size_t use_ = 0;  // the next within a product
 };
 
 }  // namespace hotrow

@@ -1,42 +1,47 @@
 #include "predictor/router.h"
 
 #include <algorithm>
-#include <cmath>
+#include <array>
 
 namespace hotrow {
 namespace {
 
-// Turns the chosen experts' logits into their softmax.
-void weigh(std::span<const float> logits, std::span<ExpertChoice> chosen, bool renormalize) {
-  const float best = chosen.front().weight;
-  float total = 0;
-  for (ExpertChoice& choice : chosen) total += choice.weight = std::exp(choice.weight - best);
-  if (!renormalize) {
-    total = 0;
-    for (const float logit : logits) total += std::exp(logit - best);
+// Gives the lowest priority to the experts of all but the best groups.
+void keep_best_groups(const RouterRule& rule, float* priorities) {
+  std::array<float, max_experts> of_groups;
+  for (uint32_t group = 0; group < rule.groups; ++group) of_groups[group] = rule.group_priority(priorities, group);
+  const size_t size = rule.experts / rule.groups;
+  for (uint32_t group = 0; group < rule.groups; ++group) {
+    if (rank_among(of_groups.data(), rule.groups, group) < rule.groups_used) continue;
+    std::fill_n(priorities + group * size, size, -INFINITY);
   }
-  for (ExpertChoice& choice : chosen) choice.weight /= total;
 }
 
 }  // namespace
 
-void choose_experts(std::span<const float> logits, std::span<ExpertChoice> chosen, bool renormalize) {
-  size_t filled = 0;
-  for (uint32_t expert = 0; expert < logits.size(); ++expert) {
-    const float logit = logits[expert];
-    if (filled == chosen.size() && !(logit > chosen.back().weight)) continue;
-    filled = std::min(filled + 1, chosen.size());
-    size_t slot = filled - 1;
-    for (; slot > 0 && logit > chosen[slot - 1].weight; --slot) chosen[slot] = chosen[slot - 1];
-    chosen[slot] = {expert, logit};
+void choose_experts(const RouterRule& rule, const float* logits, std::span<const float> selection_bias,
+                    uint32_t* experts) {
+  std::array<float, max_experts> priorities;
+  for (uint32_t expert = 0; expert < rule.experts; ++expert) {
+    priorities[expert] = rule.priority(logits[expert], selection_bias.empty() ? 0 : selection_bias[expert]);
   }
-  weigh(logits, chosen, renormalize);
+  if (rule.limits_groups()) keep_best_groups(rule, priorities.data());
+  uint32_t filled = 0;  // an insertion sort that keeps only the best
+  for (uint32_t expert = 0; expert < rule.experts; ++expert) {
+    const auto beats = [&](uint32_t rank) { return priorities[expert] > priorities[experts[rank]]; };
+    if (filled == rule.used && !beats(filled - 1)) continue;
+    filled = std::min(filled + 1, rule.used);
+    uint32_t rank = filled - 1;
+    for (; rank > 0 && beats(rank - 1); --rank) experts[rank] = experts[rank - 1];
+    experts[rank] = expert;
+  }
 }
 
-void replay_experts(std::span<const float> logits, std::span<const uint32_t> experts, std::span<ExpertChoice> chosen,
-                    bool renormalize) {
-  for (size_t slot = 0; slot < chosen.size(); ++slot) chosen[slot] = {experts[slot], logits[experts[slot]]};
-  weigh(logits, chosen, renormalize);
+void weight_experts(const RouterRule& rule, const float* logits, const uint32_t* experts, ExpertChoice* choices) {
+  const float total = rule.total(logits, experts);
+  for (uint32_t rank = 0; rank < rule.used; ++rank) {
+    choices[rank] = {.expert = experts[rank], .weight = rule.weight(logits, experts, rank, total)};
+  }
 }
 
 }  // namespace hotrow

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <span>
 
+#include "runtime/model/router_rule.h"
+
 namespace hotrow {
 
 struct ExpertChoice {
@@ -10,12 +12,12 @@ struct ExpertChoice {
   float weight = 1;
 };
 
-// Fills `chosen` with the experts of the highest logits, best first. A tie goes to the lower index.
-// The weights are a softmax over those alone or, without `renormalize`, their shares of one over all the experts.
-void choose_experts(std::span<const float> logits, std::span<ExpertChoice> chosen, bool renormalize = true);
+// Fills `experts`, which is [used], with those of the highest priority, best first. A tie goes to the lower index.
+// `logits` is [experts], and so is `selection_bias` unless it is empty.
+void choose_experts(const RouterRule& rule, const float* logits, std::span<const float> selection_bias,
+                    uint32_t* experts);
 
-// Takes the given experts, whatever their logits.
-void replay_experts(std::span<const float> logits, std::span<const uint32_t> experts, std::span<ExpertChoice> chosen,
-                    bool renormalize);
+// `experts` and `choices` are [used].
+void weight_experts(const RouterRule& rule, const float* logits, const uint32_t* experts, ExpertChoice* choices);
 
 }  // namespace hotrow

@@ -17,9 +17,9 @@ Thresholds thresholds_for(const PackedMatrix::Header& matrix, float lambda) {
 }
 
 Thresholds thresholds_for(const PackedMatrix::Header& matrix, float lambda, const MatrixUse& use) {
-  if (use.sink) return {};
+  const float factor = threshold_factor(use.sink, use.weight);
   const Thresholds unweighted = thresholds_for(matrix, lambda);
-  return {unweighted.coarse / use.weight, unweighted.fine / use.weight};
+  return {unweighted.coarse * factor, unweighted.fine * factor};
 }
 
 }  // namespace hotrow

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 
+#include "runtime/base/shared.h"
 #include "runtime/weights/packed.h"
 
 // Which rows of a packed matrix a token needs. The size of a row's coefficient is the predictor: a row is worth
@@ -30,8 +32,13 @@ Thresholds thresholds_for(const PackedMatrix::Header& matrix, float lambda, cons
 // Every later token attends to a sink, so its errors spread and it reads everything.
 constexpr size_t sink_positions = 4;
 constexpr float sink_norm_ratio = 4;  // to the layer's typical residual norm
-inline bool is_sink(size_t position, float residual_norm, float sink_norm) {
+HOTROW_SHARED bool is_sink(size_t position, float residual_norm, float sink_norm) {
   return position < sink_positions || residual_norm > sink_norm;
+}
+
+// What a use multiplies its matrix's thresholds by. An expert's errors reach the residual times its router weight.
+HOTROW_SHARED float threshold_factor(bool sink, float router_weight) {
+  return sink ? 0 : 1 / fmaxf(router_weight, 1e-30F);
 }
 
 // The head reads the fine row of each token whose coarse logit is within this many nats of the best one.

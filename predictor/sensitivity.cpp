@@ -12,25 +12,25 @@ constexpr float own_cost_share = 0.25F;  // of each use's cost; the rest is the 
 
 }  // namespace
 
-Sensitivity::Sensitivity(const LayerShape& shape) : shape_(shape) {
-  for (const Role role : roles) {
-    layer_[role].squares.resize(shape.outputs(role));
-    experts_[role].assign(shape.matrices(role), layer_[role]);
-    uses_[role].resize(shape.matrices(role));
+Sensitivity::Sensitivity(const LayerSpec& layer) {
+  for (const ProductSpec& product : layer.products) {
+    layer_.push_back({.squares = std::vector<float>(product.outputs)});
+    experts_.emplace_back(product.matrices, layer_.back());
+    uses_.emplace_back(product.matrices);
   }
 }
 
-void Sensitivity::add(Role role, const OutputGradients& gradients) {
-  const size_t outputs = shape_.outputs(role);
+void Sensitivity::add(const ProductSpec& product, const OutputGradients& gradients) {
+  const size_t outputs = product.outputs;
   for (size_t use = 0; use < gradients.uses; ++use) {
     const ExpertChoice choice = gradients.choices.empty() ? ExpertChoice{0, 1} : gradients.choices[use];
     const float *row = gradients.rows[use], weight = choice.weight * choice.weight;
     float total = 0;
 #pragma omp simd reduction(+ : total)
     for (size_t n = 0; n < outputs; ++n) total += row[n] * row[n];
-    uses_[role][choice.expert].push_back({total, weight});
-    if (gradients.sinks[use / shape_.uses_per_token(role)]) continue;
-    for (Sums* sums : {&layer_[role], &experts_[role][choice.expert]}) {
+    uses_[product][choice.expert].push_back({total, weight});
+    if (gradients.sinks[use / product.uses_per_token]) continue;
+    for (Sums* sums : {&layer_[product], &experts_[product][choice.expert]}) {
       float* squares = sums->squares.data();
 #pragma omp simd
       for (size_t n = 0; n < outputs; ++n) squares[n] += row[n] * row[n];
@@ -40,8 +40,9 @@ void Sensitivity::add(Role role, const OutputGradients& gradients) {
   }
 }
 
-std::vector<float> Sensitivity::importance(Role role, size_t expert, std::span<const size_t> parts) const {
-  const Sums &own = experts_[role][expert], &layer = layer_[role];
+std::vector<float> Sensitivity::importance(const ProductSpec& product, size_t expert,
+                                           std::span<const size_t> parts) const {
+  const Sums &own = experts_[product][expert], &layer = layer_[product];
   const double prior = layer_prior_uses / std::max(layer.uses, 1.0);
   const double weight = std::max(own.weight + prior * layer.weight, 1e-30);
   std::vector<float> result;
@@ -51,7 +52,7 @@ std::vector<float> Sensitivity::importance(Role role, size_t expert, std::span<c
         std::reduce(&layer.squares[first], &layer.squares[first] + size, 0.0) / static_cast<double>(size);
     for (size_t n = first; n < first + size; ++n) {
       // Experts share the residual's dimensions, but not their neurons.
-      const double expected = role == Role::gate_up && shape_.has_router ? layer_mean : layer.squares[n];
+      const double expected = product.routed && product.to == Port::neurons ? layer_mean : layer.squares[n];
       result.push_back(static_cast<float>((own.squares[n] + prior * expected) / weight));
     }
     const std::span part = std::span(result).subspan(first);
@@ -61,11 +62,11 @@ std::vector<float> Sensitivity::importance(Role role, size_t expert, std::span<c
   return result;
 }
 
-std::vector<float> Sensitivity::costs(Role role, size_t expert) const {
-  const Sums& layer = layer_[role];
+std::vector<float> Sensitivity::costs(const ProductSpec& product, size_t expert) const {
+  const Sums& layer = layer_[product];
   const double ordinary = std::reduce(layer.squares.begin(), layer.squares.end(), 0.0) / layer.weight;
   std::vector<float> result;
-  for (const Use& use : uses_[role][expert]) {
+  for (const Use& use : uses_[product][expert]) {
     const float own = ordinary > 0 ? static_cast<float>(std::min(use.squares / ordinary, 1e6)) : use.weight;
     result.push_back(use.weight + own_cost_share * (own - use.weight));
   }

@@ -8,7 +8,7 @@
 // the Hessian of KL: a small error d in an output with gradient g then costs d^2 E[g^2] / 2.
 namespace hotrow {
 
-// The gradient at the outputs of one role, for one passage.
+// The gradient at the outputs of one product, for one passage.
 struct OutputGradients {
   RowsView rows;                          // [uses, outputs]
   size_t uses;                            // those of one token are together
@@ -19,15 +19,15 @@ struct OutputGradients {
 // Sums those of one layer.
 class Sensitivity {
  public:
-  explicit Sensitivity(const LayerShape& shape);
-  void add(Role role, const OutputGradients& gradients);
+  explicit Sensitivity(const LayerSpec& layer);
+  void add(const ProductSpec& product, const OutputGradients& gradients);
 
   // [outputs] E[g^2] for a token that is no sink, at a router weight of 1. A few tokens dominate each estimate, so it
   // leans on those of the layer's other experts, and of the other outputs of its part. `parts` are their sizes.
-  std::vector<float> importance(Role role, size_t expert, std::span<const size_t> parts) const;
+  std::vector<float> importance(const ProductSpec& product, size_t expert, std::span<const size_t> parts) const;
 
   // [uses] What an error costs in each use of the matrix, over that in an ordinary one at a router weight of 1.
-  std::vector<float> costs(Role role, size_t expert) const;
+  std::vector<float> costs(const ProductSpec& product, size_t expert) const;
 
  private:
   struct Sums {
@@ -40,10 +40,9 @@ class Sensitivity {
     float weight;   // the router's, squared
   };
 
-  const LayerShape& shape_;
-  PerRole<Sums> layer_;
-  PerRole<std::vector<Sums>> experts_;
-  PerRole<std::vector<std::vector<Use>>> uses_;  // for each expert
+  PerProduct<Sums> layer_;
+  PerProduct<std::vector<Sums>> experts_;
+  PerProduct<std::vector<std::vector<Use>>> uses_;  // for each expert
 };
 
 }  // namespace hotrow

@@ -27,7 +27,7 @@ void read_activation_files(const Path& folder, Model& model) {
     if (!exists(path)) throw Error(fmt::format("{} is missing", path.string()), fix);
     std::vector<float>& counts = model.layers[layer].neurons->frequency =
         parse_torch_vector(MappedFile(path).bytes(), path);
-    if (const size_t neurons = model.config.shapes[layer].neurons; counts.size() != neurons) {
+    if (const size_t neurons = model.config.specs[layer].ffns.front().neurons; counts.size() != neurons) {
       throw Error(fmt::format("{} has {} counts, and the layer has {} neurons", path.string(), counts.size(), neurons),
                   fix);
     }
@@ -65,7 +65,7 @@ void read_counted(const Path& path, Model& model) {
   const Container saved(path);
   saved.verify(1, true);
   for (size_t layer = 0; layer < model.layers.size(); ++layer) {
-    const auto shares = saved.array<float>(std::to_string(layer), model.config.shapes[layer].neurons);
+    const auto shares = saved.array<float>(std::to_string(layer), model.config.specs[layer].ffns.front().neurons);
     model.layers[layer].neurons->frequency.assign(shares.begin(), shares.end());
   }
 }

@@ -23,13 +23,13 @@ std::string describe_split(const Model& model, const Plan& plan, const SplitBack
   if (split.moves_experts()) {
     size_t slots = 0, experts = 0;
     for (const LayerPlacement& layer : placement.layers) slots += layer.slots.size();
-    for (const LayerShape& shape : config.shapes) experts += shape.has_router ? shape.experts : 0;
+    for (const LayerSpec& layer : config.specs) experts += layer.has_router() ? layer.router().experts : 0;
     text += fmt::format("; room for {} of {} experts, which move with demand", slots, experts);
   }
   size_t placed = 0, neurons = 0;
   for (size_t layer = 0; layer < config.layers; ++layer) {
     placed += placement.layers[layer].neurons.size();
-    neurons += model.layers[layer].neurons ? config.shapes[layer].neurons : 0;
+    neurons += model.layers[layer].neurons ? config.specs[layer].ffns.front().neurons : 0;
   }
   if (neurons > 0) text += fmt::format("; {} of {} predicted neurons on the gpu", placed, neurons);
   return text;
@@ -107,7 +107,7 @@ std::vector<ReportLine> describe_model(const Model& model) {
   const std::string size =
       parameters < 1e9 ? fmt::format("{:.3g}M", parameters / 1e6) : fmt::format("{:.3g}B", parameters / 1e9);
   const std::string experts =
-      config.has_router() ? fmt::format(", {} of {} experts", config.largest.experts_used, config.largest.experts) : "";
+      config.has_router() ? fmt::format(", {} of {} experts", config.most_experts_used(), config.most_experts()) : "";
   std::string quality =
       model.exact ? "exact: the source weights" : fmt::format("the weights as stored ({})", describe_types(model));
   quality += model.largest_rank() > 0 ? ", with the neurons that the file's predictors pick" : ", nothing skipped";
@@ -133,10 +133,10 @@ ReportLine describe_prefill(const Model& model, const gpu::Device& device, const
   if (path.library) {
     text += fmt::format(", from {} tokens on; {} of {} shapes tuned", path.least_tokens, device.tuned_gemms(),
                         device.library_gemms().size());
-    const LayerShape& shape = model.config.largest;
-    if (shape.has_router) {
-      text += shape.width * shape.neurons < path.least_expert_weights ? "; experts are small, and keep the dp4a GEMM"
-                                                                      : "; experts count their own tokens";
+    const auto routed = std::ranges::find_if(model.config.specs, &LayerSpec::has_router);
+    if (routed != model.config.specs.end()) {
+      text += routed->down().weights() < path.least_expert_weights ? "; experts are small, and keep the dp4a GEMM"
+                                                                   : "; experts count their own tokens";
     }
   }
   if (path.streams())

@@ -24,21 +24,21 @@ SpeculationPlan no_guesses(std::string_view reason) {
 }  // namespace
 
 SpeculationPlan plan_speculation(const Model& model, const cpu::Kernels& kernels, bool on_gpu) {
-  const LayerShape& shape = model.config.largest;
+  const size_t all_experts = model.config.most_experts(), used = model.config.most_experts_used();
   if (model.exact) return no_guesses("--exact decodes one token at a time");
   if (on_gpu) return no_guesses("the GPU's decode kernels take one token");
   if (&kernels == &cpu::scalar_kernels) return no_guesses("scalar kernels gain nothing from a batch");
   if (std::any_of(model.layers.begin(), model.layers.end(),
                   [](const Layer& layer) { return layer.neurons.has_value(); }))
     return no_guesses("with neuron predictors, each token reads its own rows");
-  if (shape.experts > most_experts_per_use * shape.experts_used)
-    return no_guesses(fmt::format("tokens that use {} of {} experts share few", shape.experts_used, shape.experts));
+  if (all_experts > most_experts_per_use * used)
+    return no_guesses(fmt::format("tokens that use {} of {} experts share few", used, all_experts));
 
   const IsaCosts& costs = &kernels == &cpu::avx512_kernels ? avx512_costs : avx2_costs;
   const PassCosts& dense = model.packing ? costs.packed : costs.stored;
   const PassCosts& experts = model.packing ? costs.packed_experts : costs.stored_experts;
   return {
-      shape.has_router ? experts : dense,
+      model.config.has_router() ? experts : dense,
       {"guesses", fmt::format("up to {} tokens ahead where the text repeats itself; --no-speculation turns that off",
                               guessing_passes.back() - 1)}};
 }

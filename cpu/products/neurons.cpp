@@ -24,7 +24,7 @@ size_t keep_if(uint32_t* neurons, float* values, size_t count, Passes passes) {
 
 NeuronProducts::NeuronProducts(Team& team, const Model& model)
     : team_(team), model_(model), parts_(team.threads(), model.config.width) {
-  const size_t neurons = model.config.largest.neurons, width = model.config.width;
+  const size_t neurons = model.config.most_neurons(), width = model.config.width;
   for (size_t thread = 0; thread < team.threads(); ++thread) {
     scratch_.push_back({Buffer<InputChunk>(divide_up(width, chunk_weights)), Buffer<uint32_t>(neurons + 1),
                         Buffer<float>(neurons), Buffer<float>(neurons)});
@@ -63,9 +63,9 @@ uint64_t NeuronProducts::add_listed(const NeuronFfn& ffn, const float* input, si
   if (parts.size() > 1) {
     dot(parts.back(), input, count, scratch, scratch.up.data());
     bytes += count * parts.back().weights.row_bytes();
-    kernels.activate(model_.config.neuron, values, scratch.up.data(), count);
-    count = keep_if(neurons, values, count, [](float value) { return value != 0; });
   }
+  kernels.activate(model_.config.neuron, values, scratch.up.data(), count);
+  count = keep_if(neurons, values, count, [](float value) { return value != 0; });
   std::fill_n(sums, model_.config.width, 0.F);
   kernels.stored.add_rows(stored_rows(ffn.down.weights, {neurons, count}), values, sums);
   return bytes + count * ffn.down.weights.row_bytes();

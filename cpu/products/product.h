@@ -59,7 +59,10 @@ inline size_t finish_product(const Kernels& kernels, const Product& product, con
     return 0;
   }
   Finish finish = finish_of(matrix, scratch);
-  if (begun) finish.offset = use.output, finish.exact_rows = 0;
+  if (begun) {
+    finish.offset = use.output;
+    finish.exact_rows = 0;
+  }
   kernels.finish(finish, use.input, use.output);
   return matrix.fixed_bytes();
 }

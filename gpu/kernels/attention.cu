@@ -109,10 +109,11 @@ __device__ __forceinline__ uint32_t first_seen(const AttentionArgs& args, uint32
 __device__ __forceinline__ void load_queries(const AttentionArgs& args, const Block& block, Tiles& tiles) {
   for (uint32_t row = row_of(0); row < block.rows; row += tile_warps) {
     const uint32_t token = block.token(row), head = block.head(row);
+    const float scale = args.scale * args.temperature.at(args.places[token].position);
     for (uint32_t chunk = 0; chunk < block.chunks; ++chunk) {
       const uint32_t d = chunk * tile_size + first_column();
-      const float2 pair = rotate_head(args.format.keys, make_float2(after_rope(args, token, head, d) * args.scale,
-                                                                    after_rope(args, token, head, d + 1) * args.scale));
+      const float2 pair = rotate_head(args.format.keys, make_float2(after_rope(args, token, head, d) * scale,
+                                                                    after_rope(args, token, head, d + 1) * scale));
       *reinterpret_cast<uint32_t*>(&tiles.queries[row][d]) = to_half_pair(pair.x, pair.y);
     }
   }
@@ -254,8 +255,8 @@ __device__ __forceinline__ void write_outputs(const AttentionArgs& args, const B
   for (uint32_t r = 0; r < warp_rows; ++r) {
     if (row_of(r) >= block.rows) break;
     const uint32_t head = block.head(row_of(r));
-    const float sink = args.sink_logits != nullptr ? __expf(args.sink_logits[head] - running.peaks[r]) : 0;
-    const float scale = 1 / (running.totals[r] + sink);
+    const float null_share = args.null_logits != nullptr ? __expf(args.null_logits[head] - running.peaks[r]) : 0;
+    const float scale = 1 / (running.totals[r] + null_share);
     float* out = args.out + (size_t{block.token(row_of(r))} * args.heads + head) * args.head_size;
 #pragma unroll
     for (uint32_t chunk = 0; chunk < max_chunks; ++chunk) {

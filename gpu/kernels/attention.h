@@ -2,6 +2,7 @@
 
 #include "gpu/kernels/operands.h"
 #include "runtime/decoder/page_format.h"
+#include "runtime/model/temperature.h"
 
 namespace hotrow::gpu {
 
@@ -31,9 +32,10 @@ struct AttentionArgs {
   uint32_t kv_heads;
   uint32_t head_size;
   float scale;
+  QueryTemperature temperature;
   uint32_t window;           // 0 for none
   const float* slopes;       // [heads] for ALiBi; or null
-  const float* sink_logits;  // [heads] one more score, which has no value; or null
+  const float* null_logits;  // [heads] one more score, which has no value; or null
   float* out;                // [tokens, heads * head_size]
   // Where splits meet.
   float* partials;     // [tokens, heads, splits, partial_size]

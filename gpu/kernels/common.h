@@ -103,13 +103,14 @@ __device__ __forceinline__ MatrixView matrix_of(const Uses& uses, uint32_t use) 
 // Whole warps call it.
 __device__ __forceinline__ bool is_sink_token(const Selection& selection, uint32_t token) {
   const float norm = sqrtf(sum_of_parts(selection.layer_energy + token * energy_size));
-  return selection.places[token].position < sink_positions || norm > selection.sink_norm;
+  return is_sink(selection.places[token].position, norm, selection.sink_norm);
 }
 
-// What a use multiplies its matrix's thresholds by. Whole warps call it.
-__device__ __forceinline__ float threshold_factor(const Selection& selection, const Uses& uses, uint32_t use) {
-  if (selection.every_row != 0 || is_sink_token(selection, use / uses.per_token)) return 0;
-  return uses.choices != nullptr ? 1 / uses.choices[use].weight : 1;
+// Whole warps call it.
+__device__ __forceinline__ float threshold_factor_of(const Selection& selection, const Uses& uses, uint32_t use) {
+  if (selection.every_row != 0) return 0;
+  const float weight = uses.choices != nullptr ? uses.choices[use].weight : 1;
+  return threshold_factor(is_sink_token(selection, use / uses.per_token), weight);
 }
 
 // Sixteen bytes below 128, looked up four at a time. A selector's top bit makes prmt give a byte's sign, which is

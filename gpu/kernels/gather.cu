@@ -157,7 +157,7 @@ extern "C" __global__ void __launch_bounds__(block_threads, 3) gather_rows_int8(
   for (uint32_t round = 0; round < rounds; ++round) {
     coefficients[round] = (input[inputs[round]] - from_bfloat(constants[round])) * from_bfloat(constants[round] >> 16);
   }
-  const float factor = threshold_factor(args.selection, args.uses, use);
+  const float factor = threshold_factor_of(args.selection, args.uses, use);
   uint32_t planes[rounds];
 #pragma unroll
   for (uint32_t round = 0; round < rounds; ++round) {

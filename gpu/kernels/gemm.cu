@@ -102,7 +102,7 @@ extern "C" __global__ void quantize_coefficients(QuantizeArgs args) {
   const uint32_t use = blockIdx.y, group = blockIdx.x * blockDim.x + threadIdx.x, first = group * coefficient_rows;
   const MatrixView matrix = matrix_of(args.uses, use);
   const InputRow input(args.input, use / args.input.uses_per_row);
-  const float factor = threshold_factor(args.selection, args.uses, use);
+  const float factor = threshold_factor_of(args.selection, args.uses, use);
   const uint32_t merged = gemm::merged_rows(matrix, args.out);
   uint32_t rows_read = 0;
 #pragma unroll

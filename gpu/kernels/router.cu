@@ -1,6 +1,5 @@
 #include "gpu/kernels/blocks.h"
 #include "gpu/kernels/router.h"
-#include "runtime/model/config.h"
 
 namespace hotrow::gpu {
 
@@ -12,34 +11,42 @@ extern "C" __global__ void score_experts(RouterArgs args) {
   for (uint32_t i = threadIdx.x; i < args.input.width; i += blockDim.x) {
     sum += blocks::read_float(args.type, args.weights, blockIdx.x * args.input.width + i) * input[i];
   }
-  sum = block_sum(sum) + (args.bias != nullptr ? __ldg(args.bias + blockIdx.x) : 0);
+  sum = block_sum(sum) + (args.logit_bias != nullptr ? __ldg(args.logit_bias + blockIdx.x) : 0);
   // fmaxf drops a NaN, which has no rank and would leave a choice unwritten.
-  if (threadIdx.x == 0) args.logits[blockIdx.y * args.experts + blockIdx.x] = fmaxf(sum, -1e30F);
+  if (threadIdx.x == 0) args.logits[blockIdx.y * args.rule.experts + blockIdx.x] = fmaxf(sum, -1e30F);
 }
 
-// An expert's slot is the number of experts that beat it. A tie goes to the lower index.
 extern "C" __global__ void choose_experts_by_rank(RouterArgs args) {
-  __shared__ float logits[max_experts];
+  __shared__ float logits[max_experts], priorities[max_experts], group_priorities[max_experts / 2];
   __shared__ uint32_t chosen[max_experts_used];
+  const RouterRule& rule = args.rule;
   launch_dependents();
   wait_for_previous_kernel();
-  for (uint32_t e = threadIdx.x; e < args.experts; e += blockDim.x)
-    logits[e] = args.logits[blockIdx.x * args.experts + e];
-  __syncthreads();
-  for (uint32_t e = threadIdx.x; e < args.experts; e += blockDim.x) {
-    uint32_t rank = 0;
-    for (uint32_t other = 0; other < args.experts; ++other) {
-      rank += logits[other] > logits[e] || (logits[other] == logits[e] && other < e) ? 1 : 0;
-    }
-    if (rank < args.used) chosen[rank] = args.replay != nullptr ? args.replay[rank] : e;
+  for (uint32_t e = threadIdx.x; e < rule.experts; e += blockDim.x) {
+    logits[e] = args.logits[blockIdx.x * rule.experts + e];
+    priorities[e] = rule.priority(logits[e], args.selection_bias != nullptr ? __ldg(args.selection_bias + e) : 0);
+    priorities[e] = fmaxf(priorities[e], -1e30F);  // a damaged bias, likewise
   }
   __syncthreads();
-  if (threadIdx.x >= args.used) return;
-  const auto share = [&](uint32_t expert) { return __expf(logits[expert] - logits[chosen[0]]); };
-  float total = 0;
-  for (uint32_t i = 0; i < (args.renormalize != 0 ? args.used : args.experts); ++i)
-    total += share(args.renormalize != 0 ? chosen[i] : i);
-  args.choices[blockIdx.x * args.used + threadIdx.x] = {chosen[threadIdx.x], share(chosen[threadIdx.x]) / total};
+  if (rule.limits_groups()) {
+    for (uint32_t group = threadIdx.x; group < rule.groups; group += blockDim.x) {
+      group_priorities[group] = rule.group_priority(priorities, group);
+    }
+    __syncthreads();
+    for (uint32_t e = threadIdx.x; e < rule.experts; e += blockDim.x) {
+      if (rank_among(group_priorities, rule.groups, rule.group_of(e)) >= rule.groups_used) priorities[e] = -INFINITY;
+    }
+    __syncthreads();
+  }
+  for (uint32_t e = threadIdx.x; e < rule.experts; e += blockDim.x) {
+    const uint32_t rank = rank_among(priorities, rule.experts, e);
+    if (rank < rule.used) chosen[rank] = args.replay != nullptr ? args.replay[rank] : e;
+  }
+  __syncthreads();
+  const uint32_t rank = threadIdx.x;
+  if (rank >= rule.used) return;
+  const float weight = rule.weight(logits, chosen, rank, rule.total(logits, chosen));
+  args.choices[blockIdx.x * rule.used + rank] = {chosen[rank], weight};
 }
 
 }  // namespace hotrow::gpu

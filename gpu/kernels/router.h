@@ -8,12 +8,11 @@ namespace hotrow::gpu {
 // score_experts has the grid [experts, tokens]. choose_experts_by_rank has a block for each token.
 struct RouterArgs {
   Input input;
-  const uint8_t* weights;  // [experts, width]
-  const float* bias;       // or null
+  const uint8_t* weights;       // [experts, width]
+  const float* logit_bias;      // [experts], or null
+  const float* selection_bias;  // likewise
   WeightType type;
-  uint32_t experts;
-  uint32_t used;
-  uint32_t renormalize;
+  RouterRule rule;
   float* logits;           // [tokens, experts]
   ExpertChoice* choices;   // [tokens, used]
   const uint32_t* replay;  // [used] the experts to take whatever their logits; or null

@@ -86,35 +86,33 @@ RowsView Device::begin(const Batch& batch) {
   return {host_.residual, padded_length(config_.width)};
 }
 
-void Device::multiply(size_t layer, Role role) {
-  timed(role_names[role], layer, [&] {
-    launcher_.sum_rows(layer, role);
-    launcher_.finish_product(layer, role, false);
+void Device::multiply(const ProductSpec& product) {
+  timed(product.name, product.layer, [&] {
+    launcher_.sum_rows(product);
+    launcher_.finish_product(product, false);
   });
 }
 
-Handover Device::await_shared_product(size_t layer, Role role) {
-  timed("send the input", layer, [&] { launcher_.publish_input(layer, role); });
+Handover Device::await_shared_product(const ProductSpec& product) {
+  timed("send the input", product.layer, [&] { launcher_.publish_input(product); });
   stream_.record(published_);
-  timed(role_names[role], layer, [&] { launcher_.sum_rows(layer, role); });
+  timed(product.name, product.layer, [&] { launcher_.sum_rows(product); });
   published_.synchronize();
-  const LayerShape& shape = config_.shapes[layer];
-  return {{host_.inputs, shape.inputs(role)},
-          {host_.choices, shape.routes(role) ? tokens_ * shape.experts_used : 0},
-          host_.sinks,
-          {host_.sums, output_stride(shape, role)}};
+  return {.inputs = {host_.inputs, product.inputs},
+          .choices = {host_.choices, product.routed ? tokens_ * product.uses_per_token : 0},
+          .sinks = host_.sinks,
+          .sums = {host_.sums, output_stride(product)}};
 }
 
-void Device::send_sums(size_t layer, Role role) {
-  const LayerShape& shape = config_.shapes[layer];
-  const size_t values = tokens_ * shape.uses_per_token(role) * output_stride(shape, role);
+void Device::send_sums(const ProductSpec& product) {
+  const size_t values = tokens_ * product.uses_per_token * output_stride(product);
   stream_.copy_to_device(work_.host_sums, host_.sums, values * sizeof(float));
 }
 
-void Device::finish_shared_product(size_t layer, Role role) {
-  timed("add the CPU's share", layer, [&] {
-    send_sums(layer, role);
-    launcher_.finish_product(layer, role, true);
+void Device::finish_shared_product(const ProductSpec& product) {
+  timed("add the CPU's share", product.layer, [&] {
+    send_sums(product);
+    launcher_.finish_product(product, true);
   });
 }
 
@@ -126,35 +124,40 @@ void Device::add_neurons(size_t layer) {
 }
 
 NeuronHandover Device::await_shared_neurons(size_t layer) {
-  const LayerShape& shape = config_.shapes[layer];
+  const LayerSpec& spec = config_.specs[layer];
+  const size_t neurons = spec.ffns.front().neurons;
   timed("send the input", layer, [&] {
-    launcher_.publish_input(layer, Role::gate_up);
-    stream_.copy_to_host(host_.scores, work_.gate_up, tokens_ * shape.neurons * sizeof(float));
+    launcher_.publish_input(spec.gate_up());
+    stream_.copy_to_host(host_.scores, work_.neuron_sums.front(), tokens_ * neurons * sizeof(float));
   });
   stream_.record(published_);
   timed("neurons", layer, [&] { launcher_.sum_neurons(layer); });
   published_.synchronize();
-  return {{host_.inputs, shape.width}, {host_.scores, shape.neurons}, {host_.sums, output_stride(shape, Role::down)}};
+  return {.inputs = {host_.inputs, spec.width},
+          .scores = {host_.scores, neurons},
+          .sums = {host_.sums, output_stride(spec.down())}};
 }
 
 void Device::finish_shared_neurons(size_t layer) {
   timed("add the CPU's share", layer, [&] {
-    send_sums(layer, Role::down);
+    send_sums(config_.specs[layer].down());
     launcher_.finish_neurons(layer, true);
   });
 }
 
-Device::AttentionHandover Device::fetch_qkv() {
-  const size_t stride = output_stride(config_.largest, Role::qkv);
+Device::AttentionHandover Device::fetch_qkv(size_t layer) {
+  const LayerSpec& spec = config_.specs[layer];
+  const size_t stride = output_stride(spec.mixer_input());
   timed("send the input", no_layer,
         [&] { stream_.copy_to_host(host_.inputs, work_.qkv, tokens_ * stride * sizeof(float)); });
   stream_.synchronize();
-  return {{host_.inputs, stride}, {host_.sums, config_.largest.queries}};
+  return {.qkv = {host_.inputs, stride}, .attended = {host_.sums, spec.mixer_output().inputs}};
 }
 
-void Device::finish_host_attention() {
+void Device::finish_host_attention(size_t layer) {
+  const size_t values = tokens_ * config_.specs[layer].mixer_output().inputs;
   timed("take the CPU's attention", no_layer,
-        [&] { stream_.copy_to_device(work_.attended, host_.sums, tokens_ * config_.largest.queries * sizeof(float)); });
+        [&] { stream_.copy_to_device(work_.attended, host_.sums, values * sizeof(float)); });
 }
 
 void Device::end(size_t predictions) {

@@ -48,15 +48,15 @@ class Device {
   void attend(size_t layer) {
     timed("attention", layer, [&] { launcher_.attend(layer); });
   }
-  void multiply(size_t layer, Role role);
+  void multiply(const ProductSpec& product);
   void predict_neurons(size_t layer) {
     timed("predictor", layer, [&] { launcher_.predict_neurons(layer); });
   }
   void add_neurons(size_t layer);
 
   // A product that the CPU has a share of. The GPU works on its own rows between the two calls.
-  Handover await_shared_product(size_t layer, Role role);
-  void finish_shared_product(size_t layer, Role role);
+  Handover await_shared_product(const ProductSpec& product);
+  void finish_shared_product(const ProductSpec& product);
   NeuronHandover await_shared_neurons(size_t layer);
   void finish_shared_neurons(size_t layer);
 
@@ -65,8 +65,8 @@ class Device {
     RowsView qkv;
     RowsView attended;
   };
-  AttentionHandover fetch_qkv();
-  void finish_host_attention();
+  AttentionHandover fetch_qkv(size_t layer);
+  void finish_host_attention(size_t layer);
 
   // Ends the batch. With the head on the GPU, it computes the logits of the last `predictions` tokens, as far as they
   // fit the mailbox. Otherwise it sends their residuals back to where begin() pointed.
@@ -96,11 +96,12 @@ class Device {
 
   template <class Queue>
   void timed(std::string_view name, size_t layer, const Queue& queue) {
-    timer_ ? timer_->time(name, layer, queue) : queue();
+    if (timer_) return timer_->time(name, layer, queue);
+    queue();
   }
   void queue_end(size_t predictions);
   void prepare_tiles(Streamer::Parallel parallel);
-  void send_sums(size_t layer, Role role);
+  void send_sums(const ProductSpec& product);
 
   Context& context_;
   const Model& model_;

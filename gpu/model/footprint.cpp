@@ -78,9 +78,9 @@ uint64_t head(const Model& model) {
 
 uint64_t neuron(const NeuronFfn& ffn) { return ffn.neuron_bytes() + sizeof(uint32_t); }
 
-uint64_t slot(const Layer& layer, Role role) {
+uint64_t slot(const Model& model, const ProductSpec& product) {
   uint64_t most = 0;
-  for (const Matrix& matrix : layer.matrices[role]) {
+  for (const Matrix& matrix : model.matrices(product)) {
     uint64_t bytes = 0;
     for (size_t piece = 0; piece < slot_pieces(matrix); ++piece) bytes += padded(slot_piece(matrix, piece).size());
     most = std::max(most, bytes);
@@ -88,6 +88,10 @@ uint64_t slot(const Layer& layer, Role role) {
   return most;
 }
 
-uint64_t slot(const Layer& layer) { return slot(layer, Role::gate_up) + slot(layer, Role::down); }
+uint64_t slot(const Model& model, size_t layer) {
+  uint64_t bytes = 0;
+  for (const ProductSpec& product : model.config.specs[layer].routed_products()) bytes += slot(model, product);
+  return bytes;
+}
 
 }  // namespace hotrow::gpu::footprint

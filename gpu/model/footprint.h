@@ -12,8 +12,8 @@ uint64_t layer(const Model& model, size_t layer);  // with no rows and no cache
 uint64_t head(const Model& model);
 uint64_t neuron(const NeuronFfn& ffn);
 // Room for any of a layer's experts: in one product, and in both.
-uint64_t slot(const Layer& layer, Role role);
-uint64_t slot(const Layer& layer);
+uint64_t slot(const Model& model, const ProductSpec& product);
+uint64_t slot(const Model& model, size_t layer);
 
 // The bytes that are copied. Arrays that lie one after another in a section go in one piece.
 Bytes constants_of(const PackedMatrix& matrix);

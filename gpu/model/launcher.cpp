@@ -23,7 +23,8 @@ Launcher::Launcher(const Context& context, Stream& stream, const Model& model, c
 
 void Launcher::set_batch(size_t tokens, Reading reading, bool streams) {
   streams_ = streams;
-  activated_ = next_is_quantized_ = false;
+  activated_ = {};
+  next_is_quantized_ = false;
   tokens_ = narrow(tokens);
   reading_ = reading;
 }
@@ -34,80 +35,78 @@ void Launcher::set_replay(const TokenChoices* choices, const uint8_t* rows, cons
   replay_experts_ = experts;
 }
 
-Uses Launcher::uses_of(size_t layer, Role role) const {
-  const LayerShape& shape = config_.shapes[layer];
-  return {model_.packing ? weights_.packed_view(weights_.layer(layer).first_view[role]) : nullptr,
-          shape.routes(role) ? work_.choices : nullptr, narrow(shape.uses_per_token(role)), output_stride(shape, role)};
+Uses Launcher::uses_of(const ProductSpec& product) const {
+  return {model_.packing ? weights_.packed_view(weights_.product(product).first_view) : nullptr,
+          product.routed ? work_.choices : nullptr, narrow(product.uses_per_token), output_stride(product)};
 }
 
-Norm Launcher::norm_of(size_t layer, Role role) const {
-  const PerVector<const float*>& vectors = weights_.layer(layer).vectors;
-  if (role >= Role::gate_up) return {vectors[Vector::ffn_norm], vectors[Vector::ffn_norm_bias], config_.norm_epsilon};
-  return {vectors[Vector::attention_norm], vectors[Vector::attention_norm_bias], config_.norm_epsilon};
+Norm Launcher::norm_of(const ProductSpec& product) const {
+  const PerVector<const float*>& vectors = weights_.layer(product.layer).vectors;
+  const BranchNorms norms = norms_of(product.branch());
+  return {.weight = vectors[norms.input], .bias = vectors[norms.input_bias], .epsilon = config_.norm_epsilon};
 }
 
 Input Launcher::residual_input(const Norm& norm, const float* energy) const {
-  return {norm.weight != nullptr ? Input::normed : Input::plain,
-          work_.residual,
-          narrow(padded_length(config_.width)),
-          narrow(config_.width),
-          1,
-          norm,
-          energy};
+  return {.kind = norm.weight != nullptr ? Input::normed : Input::plain,
+          .values = work_.residual,
+          .stride = narrow(padded_length(config_.width)),
+          .width = narrow(config_.width),
+          .uses_per_row = 1,
+          .norm = norm,
+          .energy = energy};
 }
 
-Input Launcher::input_of(size_t layer, Role role) const {
-  const LayerShape& shape = config_.shapes[layer];
-  const uint32_t width = narrow(shape.inputs(role));
-  if (role == Role::attention_out) return {Input::plain, work_.attended, width, width, 1};
-  if (role == Role::down)
-    return {activated_ ? Input::plain : Input::activated,
-            work_.gate_up,
-            output_stride(shape, Role::gate_up),
-            width,
-            1,
-            {},
-            nullptr,
-            config_.neuron};
-  const bool layer_input = role == Role::qkv || config_.parallel_branches;
-  Input input = residual_input(config_.norms_after ? Norm() : norm_of(layer, role),
-                               layer_input ? work_.layer_energy : work_.ffn_energy);
-  input.uses_per_row = narrow(shape.uses_per_token(role));
+Input Launcher::input_of(const ProductSpec& product) const {
+  const LayerSpec& layer = config_.specs[product.layer];
+  const uint32_t width = narrow(product.inputs);
+  if (product.from == Port::mixer) {
+    return {.kind = Input::plain, .values = work_.attended, .stride = width, .width = width, .uses_per_row = 1};
+  }
+  if (product.from == Port::neurons) {
+    return {.kind = activated_[product.ffn] ? Input::plain : Input::activated,
+            .values = work_.neuron_sums[product.ffn],
+            .stride = output_stride(layer.gate_up(product.ffn)),
+            .width = width,
+            .uses_per_row = 1,
+            .rule = config_.neuron};
+  }
+  Input input = residual_input(config_.norms_after ? Norm() : norm_of(product),
+                               layer.sees_layer_input(product) ? work_.layer_energy : work_.ffn_energy);
+  input.uses_per_row = narrow(product.uses_per_token);
   return input;
 }
 
-Selection Launcher::selection_of(size_t layer, Role role) const {
-  return {work_.places,
-          work_.layer_energy,
-          model_.layers[layer].sink_norm,
-          static_cast<uint32_t>(reading_ == Reading::every_row),
-          replay_ != nullptr ? replay_rows_ + replay_->rows_at(layer, role) : nullptr,
-          &work_.counters->layers};
+Selection Launcher::selection_of(const ProductSpec& product) const {
+  return {.places = work_.places,
+          .layer_energy = work_.layer_energy,
+          .sink_norm = model_.layers[product.layer].sink_norm,
+          .every_row = static_cast<uint32_t>(reading_ == Reading::every_row),
+          .replay = replay_ != nullptr ? replay_rows_ + replay_->rows_at(product) : nullptr,
+          .bytes_read = &work_.counters->layers};
 }
 
-float* Launcher::values_of(Role role) const {
-  if (adds_to_residual(role)) return work_.branch;
-  return role == Role::qkv ? work_.qkv : work_.gate_up;
+float* Launcher::values_of(const ProductSpec& product) const {
+  if (product.to == Port::residual) return work_.branch;
+  return product.to == Port::mixer ? work_.qkv : work_.neuron_sums[product.ffn];
 }
 
-float* Launcher::energy_after(Role role) const {
-  const Role last = config_.parallel_branches ? Role::attention_out : Role::down;
-  return role == last ? work_.layer_energy : work_.ffn_energy;
+float* Launcher::energy_after(const ProductSpec& product) const {
+  return config_.specs[product.layer].ends_with(product) ? work_.layer_energy : work_.ffn_energy;
 }
 
-BranchArgs Launcher::branch_of(size_t layer, Role role) const {
-  const Uses uses = uses_of(layer, role);
-  const Vector branch_norm = role == Role::down ? Vector::ffn_out_norm : Vector::attention_out_norm;
+BranchArgs Launcher::branch_of(const ProductSpec& product) const {
+  const Uses uses = uses_of(product);
+  const float* output_norm = weights_.layer(product.layer).vectors[norms_of(product.branch()).output];
   return {.values = work_.branch,
           .per_token = uses.per_token,
           .choices = uses.choices,
-          .branch_norm = {weights_.layer(layer).vectors[branch_norm], nullptr, config_.norm_epsilon},
-          .residual_norm = config_.norms_after ? norm_of(layer, role) : Norm(),
+          .branch_norm = {.weight = output_norm, .epsilon = config_.norm_epsilon},
+          .residual_norm = config_.norms_after ? norm_of(product) : Norm(),
           .residual = work_.residual,
           .residual_scale = config_.residual_scale,
           .width = narrow(config_.width),
           .stride = uses.length,
-          .energy = energy_after(role)};
+          .energy = energy_after(product)};
 }
 
 void Launcher::add_branch(const BranchArgs& args) {
@@ -123,43 +122,43 @@ void Launcher::load_batch() {
                   work_.layer_energy, narrow(padded_length(config_.width)), narrow(config_.angle_count())});
 }
 
-void Launcher::publish_input(size_t layer, Role role) {
-  const Uses uses = uses_of(layer, role);
-  const Input input = input_of(layer, role);
+void Launcher::publish_input(const ProductSpec& product) {
+  const Uses uses = uses_of(product);
+  const Input input = input_of(product);
   const Extent grid(divide_up(input.width, block_threads), tokens_ * uses.per_token / input.uses_per_row);
   stream_.launch(kernels_.publish_input, {grid, block_threads, 0, true},
-                 {uses, input, selection_of(layer, role), tokens_, mailbox_.inputs, mailbox_.choices, mailbox_.sinks});
+                 {uses, input, selection_of(product), tokens_, mailbox_.inputs, mailbox_.choices, mailbox_.sinks});
 }
 
-void Launcher::sum_rows(size_t layer, Role role) {
-  if (role == Role::gate_up) activated_ = false;
-  if (is_tiled(layer, role)) return sum_tiled(layer, role);
-  if (!model_.packing) return sum_stored(layer, role);
-  tokens_ == 1 ? gather(layer, role) : gemm(layer, role);
+void Launcher::sum_rows(const ProductSpec& product) {
+  if (product.to == Port::neurons) activated_[product.ffn] = false;
+  if (is_tiled(product)) return sum_tiled(product);
+  if (!model_.packing) return sum_stored(product);
+  if (tokens_ == 1) return gather(product);
+  gemm(product);
 }
 
-void Launcher::finish_product(size_t layer, Role role, bool with_host_sums) {
-  if (finishes_by_token(layer, role)) return finish_tiled(layer, role, with_host_sums);
-  model_.packing ? finish_packed(layer, role, with_host_sums) : finish_stored(layer, role, with_host_sums);
+void Launcher::finish_product(const ProductSpec& product, bool with_host_sums) {
+  if (finishes_by_token(product)) return finish_tiled(product, with_host_sums);
+  if (model_.packing) return finish_packed(product, with_host_sums);
+  finish_stored(product, with_host_sums);
 }
 
 void Launcher::normalize_qk(size_t layer) {
-  const LayerShape& shape = config_.shapes[layer];
+  const LayerSpec& spec = config_.specs[layer];
   const PerVector<const float*>& vectors = weights_.layer(layer).vectors;
-  const uint32_t query_run = narrow(config_.size(Vector::query_norm, layer)),
-                 key_run = narrow(config_.size(Vector::key_norm, layer));
-  const Extent grid(shape.queries / query_run + shape.keys / key_run + 1, tokens_);
-  stream_.launch(kernels_.normalize_qk,
-                 {grid, std::min<size_t>(round_up(query_run, warp_lanes), block_threads), 0, tokens_ == 1},
-                 {work_.qkv,
-                  output_stride(shape, Role::qkv),
-                  narrow(shape.queries),
-                  narrow(shape.keys),
-                  query_run,
-                  key_run,
-                  {vectors[Vector::query_norm], nullptr, config_.norm_epsilon},
-                  {vectors[Vector::key_norm], nullptr, config_.norm_epsilon},
-                  config_.qkv_limit});
+  const QkNormArgs args{.qkv = work_.qkv,
+                        .stride = output_stride(spec.mixer_input()),
+                        .queries = narrow(spec.attention().queries()),
+                        .keys = narrow(spec.attention().keys()),
+                        .query_run = narrow(model_.layers[layer].vectors[Vector::query_norm].size()),
+                        .key_run = narrow(model_.layers[layer].vectors[Vector::key_norm].size()),
+                        .query_norm = {.weight = vectors[Vector::query_norm], .epsilon = config_.norm_epsilon},
+                        .key_norm = {.weight = vectors[Vector::key_norm], .epsilon = config_.norm_epsilon},
+                        .limit = spec.attention().qkv_limit};
+  const Extent grid(args.queries / args.query_run + args.keys / args.key_run + 1, tokens_);
+  const size_t threads = std::min<size_t>(round_up(args.query_run, warp_lanes), block_threads);
+  stream_.launch(kernels_.normalize_qk, {grid, threads, 0, tokens_ == 1}, args);
 }
 
 // A split changes the rounding, and a prefilled token must come out the same in any batch.
@@ -169,28 +168,29 @@ size_t Launcher::attention_splits(size_t blocks) const {
 }
 
 void Launcher::attend(size_t layer) {
-  if (config_.architecture->qk_norm != QkNorm::none) normalize_qk(layer);
-  const LayerShape& shape = config_.shapes[layer];
+  const AttentionSpec& spec = config_.specs[layer].attention();
+  if (spec.qk_norm != QkNorm::none) normalize_qk(layer);
   const CacheMemory& cache = weights_.cache();
   const AttentionArgs args{.qkv = work_.qkv,
-                           .qkv_stride = output_stride(shape, Role::qkv),
+                           .qkv_stride = output_stride(config_.specs[layer].mixer_input()),
                            .tokens = tokens_,
-                           .angles = work_.angles + shape.rope * 2 * config_.rope_pairs(),
+                           .angles = work_.angles + spec.first_angle,
                            .angle_stride = narrow(config_.angle_count()),
-                           .pairs = narrow(config_.rope_pairs()),
+                           .pairs = narrow(spec.rope_pairs),
                            .adjacent = static_cast<uint32_t>(config_.rope_adjacent),
                            .places = work_.places,
                            .cache = cache.pages(layer),
                            .page_tables = cache.tables(layer),
                            .table_size = narrow(cache.layout().table_size()),
                            .format = cache.layout().layers[layer].head,
-                           .heads = narrow(config_.heads),
-                           .kv_heads = narrow(config_.kv_heads),
-                           .head_size = narrow(config_.head_size),
-                           .scale = shape.attention_scale,
-                           .window = narrow(shape.window),
+                           .heads = narrow(spec.heads),
+                           .kv_heads = narrow(spec.kv_heads),
+                           .head_size = narrow(spec.head_size),
+                           .scale = spec.scale,
+                           .temperature = spec.temperature,
+                           .window = narrow(spec.window),
                            .slopes = weights_.alibi_slopes(),
-                           .sink_logits = weights_.layer(layer).vectors[Vector::sink_logits],
+                           .null_logits = weights_.layer(layer).vectors[Vector::null_logits],
                            .out = work_.attended,
                            .partials = work_.attention_partials,
                            .arrivals = work_.attention_arrivals};
@@ -201,17 +201,18 @@ void Launcher::attend(size_t layer) {
 }
 
 void Launcher::route(size_t layer) {
-  const uint32_t experts = narrow(config_.shapes[layer].experts), used = narrow(config_.shapes[layer].experts_used);
-  const RouterArgs args{input_of(layer, Role::gate_up),
-                        weights_.layer(layer).router,
-                        weights_.layer(layer).vectors[Vector::router_bias],
-                        model_.layers[layer].router.type,
-                        experts,
-                        used,
-                        static_cast<uint32_t>(config_.router_renormalizes),
-                        work_.router_logits,
-                        work_.choices,
-                        replay_ != nullptr ? replay_experts_ + replay_->experts_at(layer) : nullptr};
+  const LayerSpec& spec = config_.specs[layer];
+  const Weights::LayerMemory& memory = weights_.layer(layer);
+  const RouterArgs args{.input = input_of(spec.gate_up()),
+                        .weights = memory.router,
+                        .logit_bias = memory.vectors[Vector::router_bias],
+                        .selection_bias = memory.vectors[Vector::selection_bias],
+                        .type = model_.layers[layer].router.type,
+                        .rule = spec.router(),
+                        .logits = work_.router_logits,
+                        .choices = work_.choices,
+                        .replay = replay_ != nullptr ? replay_experts_ + replay_->experts_at(layer) : nullptr};
+  const uint32_t experts = args.rule.experts, used = args.rule.used;
   const bool single = tokens_ == 1;
   stream_.launch(kernels_.score_experts, {{experts, tokens_}, single ? block_threads : warp_lanes, 0, single}, args);
   const size_t threads = std::min<size_t>(round_up(experts, warp_lanes), block_threads);
@@ -224,7 +225,8 @@ void Launcher::route(size_t layer) {
 void Launcher::predict(size_t first_token, size_t count) {
   Input input = residual_input(weights_.final_norm(), work_.layer_energy + first_token * energy_size);
   input.values += first_token * input.stride;
-  model_.packing ? predict_packed(input, count) : predict_stored(input, count);
+  if (model_.packing) return predict_packed(input, count);
+  predict_stored(input, count);
 }
 
 }  // namespace hotrow::gpu

@@ -27,7 +27,10 @@ class Launcher {
            const Mailbox& mailbox);
 
   // Long batches then go through `tiles`, unless that is null. `expert_counts` is pinned, and has room for a layer's.
-  void set_tiles(TiledProducts* tiles, uint32_t* expert_counts) { tiles_ = tiles, expert_counts_ = expert_counts; }
+  void set_tiles(TiledProducts* tiles, uint32_t* expert_counts) {
+    tiles_ = tiles;
+    expert_counts_ = expert_counts;
+  }
   // With `streams`, the card computes every row, and those that it lacks are sent along.
   void set_batch(size_t tokens, Reading reading, bool streams);
   // What such a prefill would ask of cuBLASLt. It replaces the batch.
@@ -36,12 +39,12 @@ class Launcher {
   void set_replay(const TokenChoices* choices, const uint8_t* rows, const uint32_t* experts);
 
   void load_batch();
-  void publish_input(size_t layer, Role role);
-  void sum_rows(size_t layer, Role role);
-  void finish_product(size_t layer, Role role, bool with_host_sums);
+  void publish_input(const ProductSpec& product);
+  void sum_rows(const ProductSpec& product);
+  void finish_product(const ProductSpec& product, bool with_host_sums);
   void attend(size_t layer);
   void route(size_t layer);
-  // Leaves the scores in the workspace's gate_up, as [tokens, neurons].
+  // Leaves the scores in the workspace's first neuron_sums, as [tokens, neurons].
   void predict_neurons(size_t layer);
   void sum_neurons(size_t layer);
   void finish_neurons(size_t layer, bool with_host_sums);
@@ -50,40 +53,39 @@ class Launcher {
 
  private:
   static uint32_t narrow(size_t value) { return static_cast<uint32_t>(value); }
-  static bool adds_to_residual(Role role) { return role == Role::attention_out || role == Role::down; }
-  Uses uses_of(size_t layer, Role role) const;
-  Norm norm_of(size_t layer, Role role) const;
+  Uses uses_of(const ProductSpec& product) const;
+  Norm norm_of(const ProductSpec& product) const;
   Input residual_input(const Norm& norm, const float* energy) const;
-  Input input_of(size_t layer, Role role) const;
-  Selection selection_of(size_t layer, Role role) const;
-  float* values_of(Role role) const;
-  float* energy_after(Role role) const;
-  BranchArgs branch_of(size_t layer, Role role) const;
+  Input input_of(const ProductSpec& product) const;
+  Selection selection_of(const ProductSpec& product) const;
+  float* values_of(const ProductSpec& product) const;
+  float* energy_after(const ProductSpec& product) const;
+  BranchArgs branch_of(const ProductSpec& product) const;
   void add_branch(const BranchArgs& args);
   void normalize_qk(size_t layer);
   size_t attention_splits(size_t blocks) const;
 
-  uint32_t chunk_of(size_t layer, Role role) const;
-  void gather(size_t layer, Role role);
-  void gemm(size_t layer, Role role);
-  void finish_packed(size_t layer, Role role, bool with_host_sums);
+  uint32_t chunk_of(const ProductSpec& product) const;
+  void gather(const ProductSpec& product);
+  void gemm(const ProductSpec& product);
+  void finish_packed(const ProductSpec& product, bool with_host_sums);
   void predict_packed(const Input& input, size_t count);
 
   PreparedInput prepare(const Input& input, size_t rows);
-  StoredArgs stored_args(size_t layer, Role role) const;
+  StoredArgs stored_args(const ProductSpec& product) const;
   void multiply_stored(StoredArgs args, const SourceMatrix& like, size_t uses, size_t experts);
-  void sum_stored(size_t layer, Role role);
-  void finish_stored(size_t layer, Role role, bool with_host_sums);
+  void sum_stored(const ProductSpec& product);
+  void finish_stored(const ProductSpec& product, bool with_host_sums);
   void predict_stored(const Input& input, size_t count);
   uint32_t neuron_parts(size_t layer) const;
 
-  bool is_tiled(size_t layer, Role role) const;
-  bool finishes_by_token(size_t layer, Role role) const;
-  TiledProduct tiled_product(size_t layer, Role role, size_t expert) const;
-  void sum_tiled(size_t layer, Role role);
-  void sum_tiled_experts(size_t layer, Role role);
-  void stream_stored(size_t layer, Role role, size_t expert, const TiledProduct& product);
-  void finish_tiled(size_t layer, Role role, bool with_host_sums);
+  bool is_tiled(const ProductSpec& product) const;
+  bool finishes_by_token(const ProductSpec& product) const;
+  TiledProduct tiled_product(const ProductSpec& product, size_t expert) const;
+  void sum_tiled(const ProductSpec& product);
+  void sum_tiled_experts(const ProductSpec& product);
+  void stream_stored(const ProductSpec& product, size_t expert, const TiledProduct& tiled);
+  void finish_tiled(const ProductSpec& product, bool with_host_sums);
 
   const Kernels& kernels_;
   size_t multiprocessors_;
@@ -105,7 +107,7 @@ class Launcher {
   // What one step of a tiled product leaves for a later one.
   PreparedInput prepared_{};
   FinishTokensArgs unfinished_{};
-  bool activated_ = false;  // gate_up holds the neurons' values, not their sums
+  std::array<bool, max_ffns> activated_{};  // whether neuron_sums holds the neurons' values, not their sums
   bool next_is_quantized_ = false;
 };
 

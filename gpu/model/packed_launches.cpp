@@ -26,12 +26,12 @@ size_t finish_shared_bytes(size_t length, size_t chunk) { return 2 * length / ch
 std::optional<std::string> missing_kernel(const Model& model) {
   if (model.exact) return "there are no GPU kernels for --exact";
   if (!model.packing) return std::nullopt;
-  for (const Layer& layer : model.layers) {
-    for (const Role role : roles) {
-      if (layer.matrices[role].empty()) continue;
-      const Rotation& rotation = layer.packed(role, 0).rotation;
+  for (const LayerSpec& layer : model.config.specs) {
+    for (const ProductSpec& product : layer.products) {
+      if (model.matrices(product).empty()) continue;
+      const Rotation& rotation = model.packed(product).rotation;
       if (finish_shared_bytes(rotation.length, std::min(rotation.block, codes::tile)) <= max_dynamic_shared) continue;
-      return fmt::format("no GPU kernel rotates the {} outputs of {}", rotation.length, role_names[role]);
+      return fmt::format("no GPU kernel rotates the {} outputs of {}", rotation.length, product.name);
     }
   }
   if (padded_length(model.config.width) * sizeof(float) > max_dynamic_shared) {
@@ -40,60 +40,59 @@ std::optional<std::string> missing_kernel(const Model& model) {
   return std::nullopt;
 }
 
-uint32_t Launcher::chunk_of(size_t layer, Role role) const {
-  const size_t block = model_.layers[layer].packed(role, 0).rotation.block;
+uint32_t Launcher::chunk_of(const ProductSpec& product) const {
+  const size_t block = model_.packed(product).rotation.block;
   return narrow(std::min<size_t>(block, tokens_ == 1 ? gather_strip : codes::tile));
 }
 
-void Launcher::gather(size_t layer, Role role) {
-  const Uses uses = uses_of(layer, role);
-  const size_t rows = config_.shapes[layer].inputs(role), strips = divide_up(uses.length, gather_strip);
+void Launcher::gather(const ProductSpec& product) {
+  const Uses uses = uses_of(product);
+  const size_t rows = product.inputs, strips = divide_up(uses.length, gather_strip);
   // One wave of blocks, unless there are too many rows for that.
   const size_t wave = gather_blocks_per_multiprocessor * multiprocessors_ / (strips * uses.per_token);
   const size_t parts = std::max(std::min(wave, divide_up(rows, least_gather_rows)), divide_up(rows, gather_rows));
   stream_.launch(kernels_.gather_rows_int8, {{strips, parts, uses.per_token}, block_threads, 0, true},
-                 {uses, input_of(layer, role), selection_of(layer, role), chunk_of(layer, role),
+                 {uses, input_of(product), selection_of(product), chunk_of(product),
                   uses.choices != nullptr ? 0 : narrow(prefetch_bytes / (uses.length / 2)), work_.fixed_sums});
 }
 
-void Launcher::gemm(size_t layer, Role role) {
-  const LayerShape& shape = config_.shapes[layer];
-  const Uses uses = uses_of(layer, role);
+void Launcher::gemm(const ProductSpec& product) {
+  const Uses uses = uses_of(product);
   const bool merge = reading_ == Reading::every_row && model_.packing->prefill_merges_planes;
-  const Coefficients coefficients{work_.coefficients, coefficient_groups(shape.inputs(role)),
-                                  static_cast<uint32_t>(merge)};
+  const Coefficients coefficients{work_.coefficients, coefficient_groups(product.inputs), static_cast<uint32_t>(merge)};
   stream_.launch(kernels_.quantize_coefficients,
                  {{divide_up(coefficients.count, warp_lanes), tokens_ * uses.per_token}, warp_lanes},
-                 {uses, input_of(layer, role), selection_of(layer, role), coefficients});
-  const Extent grid(divide_up(uses.length, codes::tile), divide_up(tokens_, gemm_uses), shape.matrices(role));
+                 {uses, input_of(product), selection_of(product), coefficients});
+  const Extent grid(divide_up(uses.length, codes::tile), divide_up(tokens_, gemm_uses), product.matrices);
   stream_.launch(kernels_.gemm_int8, {grid, block_threads},
-                 {uses, coefficients, shape.routes(role) ? work_.expert_counts : nullptr, work_.expert_lists, tokens_,
-                  chunk_of(layer, role), values_of(role)});
+                 {uses, coefficients, product.routed ? work_.expert_counts : nullptr, work_.expert_lists, tokens_,
+                  chunk_of(product), values_of(product)});
 }
 
-void Launcher::finish_packed(size_t layer, Role role, bool with_host_sums) {
-  const Uses uses = uses_of(layer, role);
-  const uint32_t chunk = chunk_of(layer, role);
+void Launcher::finish_packed(const ProductSpec& product, bool with_host_sums) {
+  const Uses uses = uses_of(product);
+  const uint32_t chunk = chunk_of(product);
   // A norm on the way needs the whole row, which no block here has.
-  const bool residual = adds_to_residual(role) && !config_.architecture->branch_norms && !config_.norms_after;
+  const bool residual =
+      product.to == Port::residual && !config_.specs[product.layer].has_output_norms && !config_.norms_after;
   const size_t threads =
       std::clamp<size_t>(round_up(uses.length / chunk * finish_columns, warp_lanes), energy_parts, finish_threads);
   const Extent grid(chunk / finish_columns, residual ? tokens_ : tokens_ * uses.per_token);
   stream_.launch(kernels_.finish_product, {grid, threads, finish_shared_bytes(uses.length, chunk), tokens_ == 1},
                  {.uses = uses,
-                  .input = input_of(layer, role),
+                  .input = input_of(product),
                   .fixed_sums = tokens_ == 1 ? work_.fixed_sums : nullptr,
-                  .values = values_of(role),
+                  .values = values_of(product),
                   .host_sums = with_host_sums ? work_.host_sums : nullptr,
-                  .mixer = weights_.layer(layer).mixers[role],
-                  .blocks = narrow(model_.layers[layer].packed(role, 0).rotation.blocks),
+                  .mixer = weights_.product(product).rotation,
+                  .blocks = narrow(model_.packed(product).rotation.blocks),
                   .chunk = chunk,
                   .residual = residual ? work_.residual : nullptr,
                   .residual_scale = config_.residual_scale,
-                  .energy = energy_after(role),
+                  .energy = energy_after(product),
                   .layer_norm = static_cast<uint32_t>(config_.architecture->layer_norm),
                   .bytes_read = &work_.counters->layers});
-  if (adds_to_residual(role) && !residual) add_branch(branch_of(layer, role));
+  if (product.to == Port::residual && !residual) add_branch(branch_of(product));
 }
 
 void Launcher::predict_packed(const Input& input, size_t count) {

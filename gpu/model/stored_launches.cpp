@@ -14,13 +14,13 @@ PreparedInput Launcher::prepare(const Input& input, size_t rows) {
   return out;
 }
 
-StoredArgs Launcher::stored_args(size_t layer, Role role) const {
-  const Uses uses = uses_of(layer, role);
-  return {.views = weights_.stored_view(weights_.layer(layer).first_view[role]),
+StoredArgs Launcher::stored_args(const ProductSpec& product) const {
+  const Uses uses = uses_of(product);
+  return {.views = weights_.stored_view(weights_.product(product).first_view),
           .choices = uses.choices,
-          .out = values_of(role),
+          .out = values_of(product),
           .stride = uses.length,
-          .outputs = narrow(config_.shapes[layer].outputs(role)),
+          .outputs = narrow(product.outputs),
           .counts = uses.choices != nullptr ? work_.expert_counts : nullptr,
           .lists = work_.expert_lists,
           .host_outputs = work_.host_sums,
@@ -40,22 +40,22 @@ void Launcher::multiply_stored(StoredArgs args, const SourceMatrix& like, size_t
   stream_.launch(kernels_.gemm_stored_int8, {grid, block_threads}, args);
 }
 
-void Launcher::sum_stored(size_t layer, Role role) {
-  const std::vector<Matrix>& matrices = model_.layers[layer].matrices[role];
-  const size_t uses = tokens_ * config_.shapes[layer].uses_per_token(role);
-  const Input input = input_of(layer, role);
-  StoredArgs args = stored_args(layer, role);
+void Launcher::sum_stored(const ProductSpec& product) {
+  const std::vector<Matrix>& matrices = model_.matrices(product);
+  const size_t uses = tokens_ * product.uses_per_token;
+  const Input input = input_of(product);
+  StoredArgs args = stored_args(product);
   args.input = prepare(input, uses / input.uses_per_row);
   multiply_stored(args, std::get<SourceMatrix>(matrices.front()), uses, matrices.size());
 }
 
-void Launcher::finish_stored(size_t layer, Role role, bool with_host_sums) {
+void Launcher::finish_stored(const ProductSpec& product, bool with_host_sums) {
   if (with_host_sums) {
-    const StoredArgs args = stored_args(layer, role);
-    const Extent grid(divide_up(args.outputs, block_threads), tokens_ * config_.shapes[layer].uses_per_token(role));
+    const StoredArgs args = stored_args(product);
+    const Extent grid(divide_up(args.outputs, block_threads), tokens_ * product.uses_per_token);
     stream_.launch(kernels_.take_host_outputs, {grid, block_threads}, args);
   }
-  if (adds_to_residual(role)) add_branch(branch_of(layer, role));
+  if (product.to == Port::residual) add_branch(branch_of(product));
 }
 
 void Launcher::predict_stored(const Input& input, size_t count) {
@@ -81,18 +81,16 @@ void Launcher::predict_neurons(size_t layer) {
                     matrix, tokens_, 1);
   };
   const uint32_t rank = narrow(ffn.rank());
-  multiply(0, ffn.reduce, ffn.trained ? residual_input({}, nullptr) : input_of(layer, Role::gate_up),
+  multiply(0, ffn.reduce, ffn.trained ? residual_input({}, nullptr) : input_of(config_.specs[layer].gate_up()),
            work_.neuron_values);
   multiply(1, ffn.expand,
-           {ffn.trained ? Input::activated : Input::plain,
-            work_.neuron_values,
-            rank,
-            rank,
-            1,
-            {},
-            nullptr,
-            {Activation::relu, false}},
-           work_.gate_up);
+           {.kind = ffn.trained ? Input::activated : Input::plain,
+            .values = work_.neuron_values,
+            .stride = rank,
+            .width = rank,
+            .uses_per_row = 1,
+            .rule = {.activation = Activation::relu, .gated = false}},
+           work_.neuron_sums.front());
 }
 
 uint32_t Launcher::neuron_parts(size_t layer) const {
@@ -102,12 +100,12 @@ uint32_t Launcher::neuron_parts(size_t layer) const {
 
 void Launcher::sum_neurons(size_t layer) {
   NeuronArgs args = weights_.layer(layer).neurons;
-  args.input = prepare(input_of(layer, Role::gate_up), tokens_);
-  args.scores = work_.gate_up;
-  args.score_stride = narrow(config_.shapes[layer].neurons);
+  args.input = prepare(input_of(config_.specs[layer].gate_up()), tokens_);
+  args.scores = work_.neuron_sums.front();
+  args.score_stride = narrow(config_.specs[layer].ffns.front().neurons);
   args.values = work_.neuron_values;
   args.sums = work_.branch;
-  args.stride = output_stride(config_.shapes[layer], Role::down);
+  args.stride = output_stride(config_.specs[layer].down());
   args.bytes_read = &work_.counters->layers;
   if (args.count > 0) {
     stream_.launch(kernels_.dot_neurons_int8,
@@ -119,7 +117,7 @@ void Launcher::sum_neurons(size_t layer) {
 }
 
 void Launcher::finish_neurons(size_t layer, bool with_host_sums) {
-  BranchArgs args = branch_of(layer, Role::down);
+  BranchArgs args = branch_of(config_.specs[layer].down());
   args.per_token = neuron_parts(layer);
   args.host_sums = with_host_sums ? work_.host_sums : nullptr;
   args.bias = weights_.layer(layer).neurons.down.bias;

@@ -8,109 +8,104 @@
 
 namespace hotrow::gpu {
 
-bool Launcher::is_tiled(size_t layer, Role role) const {
-  if (tiles_ == nullptr || model_.layers[layer].matrices[role].empty()) return false;
+bool Launcher::is_tiled(const ProductSpec& product) const {
+  if (tiles_ == nullptr || model_.matrices(product).empty()) return false;
   if (streams_) return true;
   const PrefillPath& path = tiles_->path();
-  const LayerShape& shape = config_.shapes[layer];
   // A GEMM of tiles has one coefficient for both planes of a row, so it cannot select.
   if (!path.library || (model_.packing && reading_ != Reading::every_row)) return false;
-  if (!shape.routes(role)) return tokens_ >= path.least_tokens;
-  return tokens_ * shape.experts_used >= path.least_tokens * shape.experts &&
-         shape.width * shape.neurons >= path.least_expert_weights;
+  if (!product.routed) return tokens_ >= path.least_tokens;
+  return tokens_ * product.uses_per_token >= path.least_tokens * product.matrices &&
+         config_.specs[product.layer].down().weights() >= path.least_expert_weights;
 }
 
-TiledProduct Launcher::tiled_product(size_t layer, Role role, size_t expert) const {
-  const LayerShape& shape = config_.shapes[layer];
-  const size_t view = weights_.layer(layer).first_view[role] + expert;
-  const bool routed = shape.routes(role);
-  TiledProduct product{.matrix = &model_.layers[layer].matrices[role][expert],
-                       .packed = model_.packing ? &weights_.host_packed_view(view) : nullptr,
-                       .stored = model_.packing ? nullptr : &weights_.host_stored_view(view),
-                       .streams = streams_,
-                       .input = input_of(layer, role),
-                       .tokens = tokens_,
-                       .list = routed ? work_.expert_lists + expert * tokens_ : nullptr,
-                       .sums = routed ? tiles_->expert_sums() : values_of(role),
-                       .stride = output_stride(shape, role)};
-  const bool whole = product.stored != nullptr && (streams_ || product.stored->outputs == shape.outputs(role));
-  if (role == Role::gate_up && !shape.gated && !routed && whole) product.activation = config_.neuron.activation;
-  return product;
+TiledProduct Launcher::tiled_product(const ProductSpec& product, size_t expert) const {
+  const size_t view = weights_.product(product).first_view + expert;
+
+  TiledProduct tiled{.matrix = &model_.matrices(product)[expert],
+                     .packed = model_.packing ? &weights_.host_packed_view(view) : nullptr,
+                     .stored = model_.packing ? nullptr : &weights_.host_stored_view(view),
+                     .streams = streams_,
+                     .input = input_of(product),
+                     .tokens = tokens_,
+                     .list = product.routed ? work_.expert_lists + expert * tokens_ : nullptr,
+                     .sums = product.routed ? tiles_->expert_sums() : values_of(product),
+                     .stride = output_stride(product)};
+  const bool whole = tiled.stored != nullptr && (streams_ || tiled.stored->outputs == product.outputs);
+  if (product.to == Port::neurons && !config_.neuron.gated && !product.routed && whole)
+    tiled.activation = config_.neuron.activation;
+  return tiled;
 }
 
 // Only the host can give the library a size, so it waits for the router.
-void Launcher::sum_tiled_experts(size_t layer, Role role) {
-  const size_t experts = config_.shapes[layer].experts;
-  if (role == Role::gate_up) {
+void Launcher::sum_tiled_experts(const ProductSpec& product) {
+  const size_t experts = product.matrices;
+  if (product.to == Port::neurons) {
     stream_.copy_to_host(expert_counts_, work_.expert_counts, experts * sizeof(uint32_t));
     stream_.synchronize();
   }
   for (size_t expert = 0; expert < experts; ++expert) {
-    TiledProduct product = tiled_product(layer, role, expert);
-    product.tokens = expert_counts_[expert];
-    if (product.tokens == 0 || (product.stored != nullptr && !streams_ && product.stored->outputs == 0)) continue;
+    TiledProduct tiled = tiled_product(product, expert);
+    tiled.tokens = expert_counts_[expert];
+    if (tiled.tokens == 0 || (tiled.stored != nullptr && !streams_ && tiled.stored->outputs == 0)) continue;
     if (!tiles_->path().kernel) {
-      stream_stored(layer, role, expert, product);
+      stream_stored(product, expert, tiled);
       continue;
     }
-    tiles_->quantize(product);
-    FinishTokensArgs args = tiles_->multiply(product);
+    tiles_->quantize(tiled);
+    FinishTokensArgs args = tiles_->multiply(tiled);
     // The sums go to their uses, and are finished there with those of the other experts.
-    args.values = values_of(role);
+    args.values = values_of(product);
     args.chunk = std::min<uint32_t>(args.chunk, codes::tile);
     args.bytes_read = &work_.counters->layers;
-    tiles_->finish(args, product.tokens);
+    tiles_->finish(args, tiled.tokens);
   }
 }
 
 // With no library, stored rows are multiplied as they are.
-void Launcher::stream_stored(size_t layer, Role role, size_t expert, const TiledProduct& product) {
-  StoredArgs args = stored_args(layer, role);
+void Launcher::stream_stored(const ProductSpec& product, size_t expert, const TiledProduct& tiled) {
+  StoredArgs args = stored_args(product);
   args.views = nullptr;
   args.input = prepared_;
   args.parts = max_parts;
   args.tokens = tokens_;
-  if (args.counts != nullptr) args.counts += expert, args.lists = product.list;
-  tiles_->for_each_tile(product, [&](const StoredView& view, uint32_t /*first*/, uint32_t count) {
+  if (args.counts != nullptr) args.counts += expert, args.lists = tiled.list;
+  tiles_->for_each_tile(tiled, [&](const StoredView& view, uint32_t /*first*/, uint32_t count) {
     args.only_view = view;
     stream_.launch(kernels_.gemm_stored_int8,
-                   {{count / stored_tile, divide_up(product.tokens, stored_tile), max_parts}, block_threads}, args);
+                   {{count / stored_tile, divide_up(tiled.tokens, stored_tile), max_parts}, block_threads}, args);
   });
 }
 
-void Launcher::sum_tiled(size_t layer, Role role) {
-  const LayerShape& shape = config_.shapes[layer];
-  const TiledProduct product = tiled_product(layer, role, 0);
+void Launcher::sum_tiled(const ProductSpec& product) {
+  const TiledProduct tiled = tiled_product(product, 0);
   if (!tiles_->path().kernel)
-    prepared_ = prepare(product.input, tokens_ * shape.uses_per_token(role) / product.input.uses_per_row);
-  if (shape.routes(role)) return sum_tiled_experts(layer, role);
-  if (!tiles_->path().kernel) return stream_stored(layer, role, 0, product);
-  if (!std::exchange(next_is_quantized_, false)) tiles_->quantize(product);
-  unfinished_ = tiles_->multiply(product);
-  if (role == Role::gate_up) activated_ = tiles_->activates(product);
+    prepared_ = prepare(tiled.input, tokens_ * product.uses_per_token / tiled.input.uses_per_row);
+  if (product.routed) return sum_tiled_experts(product);
+  if (!tiles_->path().kernel) return stream_stored(product, 0, tiled);
+  if (!std::exchange(next_is_quantized_, false)) tiles_->quantize(tiled);
+  unfinished_ = tiles_->multiply(tiled);
+  if (product.to == Port::neurons) activated_[product.ffn] = tiles_->activates(tiled);
 }
 
-bool Launcher::finishes_by_token(size_t layer, Role role) const {
-  return is_tiled(layer, role) && tiles_->path().kernel && !config_.shapes[layer].routes(role);
+bool Launcher::finishes_by_token(const ProductSpec& product) const {
+  return is_tiled(product) && tiles_->path().kernel && !product.routed;
 }
 
-void Launcher::finish_tiled(size_t layer, Role role, bool with_host_sums) {
+void Launcher::finish_tiled(const ProductSpec& product, bool with_host_sums) {
   FinishTokensArgs& args = unfinished_;
   args.host_sums = with_host_sums ? work_.host_sums : nullptr;
-  args.mixer = weights_.layer(layer).mixers[role];
+  args.mixer = weights_.product(product).rotation;
   args.bytes += args.matrix.fixed_bytes;
   args.bytes_read = &work_.counters->layers;
-  if (adds_to_residual(role)) args.branch = branch_of(layer, role);
+  if (product.to == Port::residual) args.branch = branch_of(product);
 
-  // The product that follows with no attention in between: see run_layers().
-  const bool ends_layer = energy_after(role) == work_.layer_energy && adds_to_residual(role);
-  const size_t next_layer = ends_layer ? layer + 1 : layer;
-  const Role next = ends_layer              ? Role::qkv
-                    : role == Role::gate_up ? Role::down
-                    : role == Role::down    ? Role::attention_out
-                                            : Role::gate_up;
-  next_is_quantized_ = role != Role::qkv && next_layer < config_.layers && finishes_by_token(next_layer, next);
-  if (next_is_quantized_) args.next = tiles_->token_args(tiled_product(next_layer, next, 0));
+  // The same kernel prepares the next product's input, unless the mixer has to run first.
+  const LayerSpec& layer = config_.specs[product.layer];
+  const bool next_layer = layer.ends_with(product) && layer.index + 1 < config_.layers;
+  const ProductSpec* next = next_layer ? &config_.specs[layer.index + 1].mixer_input() : layer.directly_after(product);
+  next_is_quantized_ = next != nullptr && finishes_by_token(*next);
+  if (next_is_quantized_) args.next = tiles_->token_args(tiled_product(*next, 0));
   tiles_->finish(args, tokens_);
 }
 
@@ -118,9 +113,9 @@ std::vector<Gemm> Launcher::library_gemms(size_t first_layer, size_t tokens, boo
   set_batch(tokens, Reading::every_row, streams);
   std::set<Gemm> gemms;
   for (size_t layer = first_layer; layer < config_.layers; ++layer) {
-    for (const Role role : roles) {
-      for (size_t expert = 0; is_tiled(layer, role) && expert < config_.shapes[layer].matrices(role); ++expert) {
-        for (const Gemm& gemm : tiles_->gemms_of(tiled_product(layer, role, expert))) gemms.insert(gemm);
+    for (const ProductSpec& product : config_.specs[layer].products) {
+      for (size_t expert = 0; is_tiled(product) && expert < product.matrices; ++expert) {
+        for (const Gemm& gemm : tiles_->gemms_of(tiled_product(product, expert))) gemms.insert(gemm);
       }
     }
   }

@@ -111,23 +111,27 @@ void Weights::lay_out_layer(Loader& loader, size_t index) {
   const Layer& layer = model_.layers[index];
   const LayerPlacement& placed = placement_.layers[index];
   LayerMemory& memory = layers_[index];
-  for (const Vector vector : layer_vectors) memory.vectors[vector] = loader.copy(layer.vectors[vector]);
+  std::ranges::transform(layer.vectors, memory.vectors.begin(),
+                         [&](const auto& vector) { return loader.copy(vector); });
   memory.router = loader.copy(Bytes(layer.router.data, bytes_in(layer.router)));
-  for (const Role role : roles) {
-    const std::vector<Matrix>& matrices = layer.matrices[role];
-    const bool routed = config.shapes[index].routes(role);
-    memory.first_view[role] = model_.packing ? packed_views_.size() : stored_views_.size();
+  memory.products.clear();
+  memory.slot_bytes = 0;
+  for (const ProductSpec& product : config.specs[index].products) {
+    const std::vector<Matrix>& matrices = layer.matrices[product];
+    ProductMemory& where = memory.products.emplace_back();
+    where.first_view = model_.packing ? packed_views_.size() : stored_views_.size();
     if (model_.packing && !matrices.empty())
-      memory.mixers[role] = loader.copy(footprint::mixer_of(layer.packed(role, 0).rotation));
+      where.rotation = loader.copy(footprint::mixer_of(model_.packed(product).rotation));
     for (size_t expert = 0; expert < matrices.size(); ++expert) {
-      std::visit([&](const auto& matrix) { lay_out_matrix(loader, matrix, placed.rows[role][expert], routed); },
-                 matrices[expert]);
+      const RowSplit split = placed.rows[product][expert];
+      std::visit([&](const auto& matrix) { lay_out_matrix(loader, matrix, split, product.routed); }, matrices[expert]);
     }
-    memory.slot_bytes[role] = routed ? footprint::slot(layer, role) : 0;
+    if (!product.routed) continue;
+    where.offset_in_slot = memory.slot_bytes;
+    memory.slot_bytes += footprint::slot(model_, product);
   }
   if (layer.neurons) lay_out_neurons(loader, *layer.neurons, placed.neurons, memory);
-  loader.arena.take(memory.slots,
-                    placed.slots.size() * (memory.slot_bytes[Role::gate_up] + memory.slot_bytes[Role::down]));
+  loader.arena.take(memory.slots, placed.slots.size() * memory.slot_bytes);
 }
 
 void Weights::lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSplit split, bool in_slot) {
@@ -203,44 +207,43 @@ void Weights::lay_out_head(Loader& loader) {
            .logit_scale = model_.config.logit_scale};
 }
 
-uint8_t* Weights::slot_piece(size_t layer, size_t slot, Role role, size_t expert, size_t piece) const {
-  const PerRole<uint64_t>& bytes = layers_[layer].slot_bytes;
-  uint8_t* at = layers_[layer].slots + slot * (bytes[Role::gate_up] + bytes[Role::down]) +
-                (role == Role::down ? bytes[Role::gate_up] : 0);
+uint8_t* Weights::slot_piece(const ProductSpec& product, size_t slot, size_t expert, size_t piece) const {
+  const LayerMemory& memory = layers_[product.layer];
+  uint8_t* at = memory.slots + slot * memory.slot_bytes + memory.products[product].offset_in_slot;
   for (size_t before = 0; before < piece; ++before) {
-    at += round_up(footprint::slot_piece(model_.layers[layer].matrices[role][expert], before).size(), Arena::alignment);
+    at += round_up(footprint::slot_piece(model_.matrices(product)[expert], before).size(), Arena::alignment);
   }
   return at;
 }
 
 void Weights::copy_expert(size_t layer, size_t slot, size_t expert) {
-  for (const Role role : {Role::gate_up, Role::down}) {
-    const Matrix& matrix = model_.layers[layer].matrices[role][expert];
+  for (const ProductSpec& product : model_.config.specs[layer].routed_products()) {
+    const Matrix& matrix = model_.matrices(product)[expert];
     for (size_t piece = 0; piece < footprint::slot_pieces(matrix); ++piece) {
-      uploader_.copy(slot_piece(layer, slot, role, expert, piece), footprint::slot_piece(matrix, piece));
+      uploader_.copy(slot_piece(product, slot, expert, piece), footprint::slot_piece(matrix, piece));
       model_.surrender_pages(footprint::slot_piece(matrix, piece));
     }
   }
 }
 
-void Weights::update_view(size_t layer, Role role, size_t expert) {
-  const LayerPlacement& placed = placement_.layers[layer];
-  const Matrix& matrix = model_.layers[layer].matrices[role][expert];
-  const RowSplit split = placed.rows[role][expert];
-  const size_t index = layers_[layer].first_view[role] + expert;
-  const bool routed = model_.config.shapes[layer].routes(role);
+void Weights::update_view(const ProductSpec& product, size_t expert) {
+  const LayerPlacement& placed = placement_.layers[product.layer];
+  const Matrix& matrix = model_.matrices(product)[expert];
+  const RowSplit split = placed.rows[product][expert];
+  const size_t index = layers_[product.layer].products[product].first_view + expert;
+
   const auto piece_at = [&](size_t piece) {
     const auto slot =
         static_cast<size_t>(std::find(placed.slots.begin(), placed.slots.end(), expert) - placed.slots.begin());
-    return split.coarse > 0 ? slot_piece(layer, slot, role, expert, piece) : nullptr;
+    return split.coarse > 0 ? slot_piece(product, slot, expert, piece) : nullptr;
   };
   if (model_.packing) {
     MatrixView& view = packed_views_[index];
     view.rows[codes::coarse] = split.coarse;
     view.rows[codes::fine] = split.fine;
     view.host_has_rows = static_cast<uint32_t>(split.leaves_rows_of(matrix));
-    if (routed) view.planes[codes::coarse] = piece_at(0);
-  } else if (routed) {
+    if (product.routed) view.planes[codes::coarse] = piece_at(0);
+  } else if (product.routed) {
     StoredView& view = stored_views_[index];
     view.outputs = split.coarse;
     for (size_t piece = 0; piece < footprint::slot_pieces(matrix); ++piece) {
@@ -252,9 +255,8 @@ void Weights::update_view(size_t layer, Role role, size_t expert) {
 
 void Weights::update_views(Stream& stream) {
   for (size_t layer = first_layer_; layer < layers_.size(); ++layer) {
-    for (const Role role : roles) {
-      for (size_t expert = 0; expert < model_.layers[layer].matrices[role].size(); ++expert)
-        update_view(layer, role, expert);
+    for (const ProductSpec& product : model_.config.specs[layer].products) {
+      for (size_t expert = 0; expert < model_.matrices(product).size(); ++expert) update_view(product, expert);
     }
   }
   size_t offset = 0;

@@ -13,16 +13,20 @@ namespace hotrow::gpu {
 // The card's copy of the weights that a placement gives it, and the KV cache beside them. footprint.h has the sizes.
 class Weights {
  public:
+  struct ProductMemory {
+    size_t first_view = 0;            // among the packed views, or the stored ones
+    const float* rotation = nullptr;  // the mixer of its Rotation, if it is packed
+    uint64_t offset_in_slot = 0;      // if it is routed
+  };
   // What a layer lacks is null.
   struct LayerMemory {
     PerVector<const float*> vectors{};
     const uint8_t* router = nullptr;
-    PerRole<size_t> first_view{};  // among the packed views, or the stored ones
-    PerRole<const float*> mixers{};
+    PerProduct<ProductMemory> products;
     NeuronArgs neurons{};       // with only the weights filled in
     size_t predictor_view = 0;  // reduce, then expand
     uint8_t* slots = nullptr;
-    PerRole<uint64_t> slot_bytes{};
+    uint64_t slot_bytes = 0;
   };
 
   // Copies everything, and releases the host's pages of the rows that it will no longer read. The layers from
@@ -32,6 +36,7 @@ class Weights {
   const LayerMemory& layer(size_t index) const { return layers_[index]; }
   CacheMemory& cache() { return cache_; }
   const CacheMemory& cache() const { return cache_; }
+  const ProductMemory& product(const ProductSpec& spec) const { return layers_[spec.layer].products[spec]; }
   const MatrixView* packed_view(size_t index) const { return device_packed_views_ + index; }
   const StoredView* stored_view(size_t index) const { return device_stored_views_ + index; }
   const MatrixView& host_packed_view(size_t index) const { return packed_views_[index]; }
@@ -56,8 +61,8 @@ class Weights {
   void lay_out_matrix(Loader& loader, const SourceMatrix& matrix, RowSplit split, bool in_slot);
   void lay_out_neurons(Loader& loader, const NeuronFfn& ffn, std::span<const uint32_t> ids, LayerMemory& memory);
   void lay_out_head(Loader& loader);
-  uint8_t* slot_piece(size_t layer, size_t slot, Role role, size_t expert, size_t piece) const;
-  void update_view(size_t layer, Role role, size_t expert);
+  uint8_t* slot_piece(const ProductSpec& product, size_t slot, size_t expert, size_t piece) const;
+  void update_view(const ProductSpec& product, size_t expert);
 
   const Model& model_;
   const Placement& placement_;

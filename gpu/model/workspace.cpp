@@ -11,14 +11,16 @@ namespace {
 // The most that one token needs in any product, given what one use needs.
 template <class Size>
 size_t largest_for_token(const ModelConfig& config, Size size) {
-  size_t most = 0;
-  for (const LayerShape& shape : config.shapes) {
-    for (const Role role : roles) most = std::max<size_t>(most, shape.uses_per_token(role) * size(shape, role));
-  }
-  return most;
+  return config.max_over_products([&](const ProductSpec& product) { return product.uses_per_token * size(product); });
 }
 
 size_t largest_outputs(const ModelConfig& config) { return largest_for_token(config, output_stride); }
+
+size_t mixer_input_stride(const LayerSpec& layer) { return output_stride(layer.mixer_input()); }
+
+size_t partial_floats(const LayerSpec& layer) {
+  return layer.attention().heads * partial_size(layer.attention().head_size);
+}
 
 bool has_float_rows(const Model& model) {
   const auto holds_floats = [](const SourceMatrix& matrix) {
@@ -39,46 +41,52 @@ bool has_float_rows(const Model& model) {
 
 }  // namespace
 
-uint32_t output_stride(const LayerShape& shape, Role role) { return padded_length(shape.outputs(role)); }
+uint32_t output_stride(const ProductSpec& product) { return padded_length(product.outputs); }
 
 uint32_t coefficient_groups(size_t inputs) { return 2 * divide_up(inputs, 2 * coefficient_rows); }
 
 Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
   const ModelConfig& config = model.config;
-  const LayerShape& shape = config.largest;
-  const size_t uses = tokens * shape.experts_used, width = padded_length(config.width), rank = model.largest_rank();
+
+  const size_t uses = tokens * config.most_experts_used(), width = padded_length(config.width),
+               rank = model.largest_rank();
   arena.take(places, tokens);
   arena.take(angles, tokens * config.angle_count());
   arena.take(residual, tokens * width);
   arena.take(layer_energy, tokens * energy_size);
   arena.take(ffn_energy, tokens * energy_size);
-  arena.take(qkv, tokens * output_stride(shape, Role::qkv));
-  arena.take(attended, tokens * shape.queries);
-  arena.take(gate_up, tokens * largest_for_token(config, [](const LayerShape& layer, Role role) {
-                        return role == Role::gate_up ? output_stride(layer, role) : 0;
-                      }));
+  arena.take(qkv, tokens * config.max_over_layers(mixer_input_stride));
+  arena.take(attended,
+             tokens * config.max_over_layers([](const LayerSpec& layer) { return layer.mixer_output().inputs; }));
+  for (size_t ffn = 0; ffn < max_ffns; ++ffn) {
+    const auto stride = [&](const ProductSpec& product) {
+      return product.to == Port::neurons && product.ffn == ffn ? output_stride(product) : 0;
+    };
+    arena.take(neuron_sums[ffn], tokens * largest_for_token(config, stride));
+  }
   arena.take(branch, std::max<size_t>(uses, rank > 0 ? max_neuron_parts : 0) * width);
   arena.take(host_sums, tokens * largest_outputs(config));
   if (model.packing) {
     arena.take(fixed_sums, largest_outputs(config));
-    arena.take(coefficients, tokens * largest_for_token(config, [](const LayerShape& layer, Role role) {
-                               return 2 * coefficient_groups(layer.inputs(role));
+    arena.take(coefficients, tokens * largest_for_token(config, [](const ProductSpec& product) {
+                               return 2 * coefficient_groups(product.inputs);
                              }));
   }
   if (!model.packing || rank > 0) {
-    const size_t groups = tokens * largest_for_token(config, [&](const LayerShape& layer, Role role) {
-                            return divide_up(std::max(rank, layer.inputs(role)), group_inputs);
+    const size_t groups = tokens * largest_for_token(config, [&](const ProductSpec& product) {
+                            return divide_up(std::max(rank, product.inputs), group_inputs);
                           });
     arena.take(input_groups, groups);
     if (has_float_rows(model)) arena.take(input_floats, groups * group_inputs);
-    arena.take(neuron_values, rank > 0 ? tokens * std::max(rank, shape.neurons) : 0);
+    arena.take(neuron_values, rank > 0 ? tokens * std::max(rank, config.most_neurons()) : 0);
   }
-  arena.take(attention_partials, config.heads * most_partials * partial_size(config.head_size));
-  arena.take(attention_arrivals, config.heads);
-  arena.take(router_logits, tokens * shape.experts);
+  arena.take(attention_partials, most_partials * config.max_over_layers(partial_floats));
+  arena.take(attention_arrivals,
+             config.max_over_layers([](const LayerSpec& layer) { return layer.attention().heads; }));
+  arena.take(router_logits, tokens * config.most_experts());
   arena.take(choices, uses);
-  arena.take(expert_counts, shape.experts);
-  arena.take(expert_lists, shape.experts * tokens);
+  arena.take(expert_counts, config.most_experts());
+  arena.take(expert_lists, config.most_experts() * tokens);
   arena.take(queries, head_queries);
   arena.take(query_values, head_queries * width);
   arena.take(coarse_logits, head_queries * config.vocabulary);
@@ -88,18 +96,17 @@ Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
 
 Mailbox::Mailbox(Arena& arena, const Model& model, size_t tokens, bool handovers) {
   const ModelConfig& config = model.config;
-  const size_t largest_inputs =
-      largest_for_token(config, [](const LayerShape& layer, Role role) { return layer.inputs(role); });
+  const size_t largest_inputs = largest_for_token(config, [](const ProductSpec& product) { return product.inputs; });
   arena.take(places, tokens);
   arena.take(angles, tokens * config.angle_count());
   arena.take(residual, tokens * padded_length(config.width));
   arena.take(inputs,
-             handovers ? tokens * std::max<size_t>(largest_inputs, output_stride(config.largest, Role::qkv)) : 0);
+             handovers ? tokens * std::max<size_t>(largest_inputs, config.max_over_layers(mixer_input_stride)) : 0);
   arena.take(sums, handovers ? tokens * largest_outputs(config) : 0);
-  arena.take(scores, handovers && model.largest_rank() > 0 ? tokens * config.largest.neurons : 0);
-  arena.take(choices, tokens * config.largest.experts_used);
+  arena.take(scores, handovers && model.largest_rank() > 0 ? tokens * config.most_neurons() : 0);
+  arena.take(choices, tokens * config.most_experts_used());
   arena.take(sinks, tokens);
-  arena.take(expert_counts, config.largest.experts);
+  arena.take(expert_counts, config.most_experts());
   arena.take(logits, head_queries * config.vocabulary);
   arena.take(counters, 1);
 }

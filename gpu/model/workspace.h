@@ -22,16 +22,16 @@ struct Workspace {
   Workspace(Arena& arena, const Model& model, size_t tokens);
 
   Place* places = nullptr;
-  float* angles = nullptr;                   // [tokens, angle_count]
-  float* residual = nullptr;                 // [tokens]
-  float* layer_energy = nullptr;             // [tokens, energy_size] of the residual before attention
-  float* ffn_energy = nullptr;               // the same after it
-  float* qkv = nullptr;                      // [tokens]
-  float* attended = nullptr;                 // [tokens, queries]
-  float* gate_up = nullptr;                  // [uses]
-  float* branch = nullptr;                   // [uses] a batch's sums on their way to the residual
-  float* host_sums = nullptr;                // [uses] the CPU's share of any product
-  unsigned long long* fixed_sums = nullptr;  // [experts_used] of any product
+  float* angles = nullptr;                     // [tokens, angle_count]
+  float* residual = nullptr;                   // [tokens]
+  float* layer_energy = nullptr;               // [tokens, energy_size] of the residual before attention
+  float* ffn_energy = nullptr;                 // the same after it
+  float* qkv = nullptr;                        // [tokens]
+  float* attended = nullptr;                   // [tokens, queries]
+  std::array<float*, max_ffns> neuron_sums{};  // [uses] the outputs of gate_up, for each FFN
+  float* branch = nullptr;                     // [uses] a batch's sums on their way to the residual
+  float* host_sums = nullptr;                  // [uses] the CPU's share of any product
+  unsigned long long* fixed_sums = nullptr;    // [experts_used] of any product
   CoefficientGroup* coefficients = nullptr;
   InputGroup* input_groups = nullptr;  // a PreparedInput's
   float* input_floats = nullptr;
@@ -68,7 +68,7 @@ struct Mailbox {
 };
 
 // The floats from one use's outputs to the next's.
-uint32_t output_stride(const LayerShape& shape, Role role);
+uint32_t output_stride(const ProductSpec& product);
 uint32_t coefficient_groups(size_t inputs);
 uint64_t workspace_bytes(const Model& model, size_t tokens);
 uint64_t mailbox_bytes(const Model& model, size_t tokens, bool handovers);

@@ -28,13 +28,12 @@ size_t streamed_tile_bytes(const TiledProducts::Limits& limits, const PrefillPat
 
 TiledProducts::Limits TiledProducts::limits_for(const Model& model, size_t tokens) {
   Limits limits{.tokens = tokens, .stored_bytes_per_weight = model.packing ? 1.0 : 0.0};
-  for (size_t layer = 0; layer < model.layers.size(); ++layer) {
-    const LayerShape& shape = model.config.shapes[layer];
-    for (const Role role : roles) {
-      limits.inputs = std::max(limits.inputs, shape.inputs(role));
-      limits.length = std::max(limits.length, padded_length(shape.outputs(role)));
-      if (shape.routes(role)) limits.expert_length = std::max(limits.expert_length, padded_length(shape.outputs(role)));
-      for (const Matrix& matrix : model.layers[layer].matrices[role]) {
+  for (const LayerSpec& layer : model.config.specs) {
+    for (const ProductSpec& product : layer.products) {
+      limits.inputs = std::max(limits.inputs, product.inputs);
+      limits.length = std::max(limits.length, padded_length(product.outputs));
+      if (product.routed) limits.expert_length = std::max(limits.expert_length, padded_length(product.outputs));
+      for (const Matrix& matrix : model.matrices(product)) {
         if (model.packing) break;
         for (const SourceMatrix::Part& part : std::get<SourceMatrix>(matrix).parts) {
           const BlockFormat format = format_of(part.weights.type);

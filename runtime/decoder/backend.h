@@ -1,11 +1,8 @@
 #pragma once
 
 #include "runtime/decoder/kv_cache.h"
-#include "runtime/model/roles.h"
 
 namespace hotrow {
-
-enum class Branch { attention, ffn };
 
 // Bytes that kernels have read from memory, counted for each token.
 struct Traffic {
@@ -22,23 +19,6 @@ struct Traffic {
     return {tokens - earlier.tokens, layer_bytes - earlier.layer_bytes, other_bytes - earlier.other_bytes,
             gpu_bytes - earlier.gpu_bytes};
   }
-};
-
-// The steps that a layer is written in. A device owns the activations and the KV cache, and is free to fuse a step
-// into the next one.
-class LayerSteps {
- public:
-  virtual void normalize(size_t layer, Branch branch) = 0;  // residual -> the input of qkv, the router and gate_up
-  virtual void multiply(size_t layer, Role role) = 0;       // attention_out and down add to the residual
-  virtual void attend(size_t layer) = 0;                    // qkv -> RoPE -> KV cache -> the input of attention_out
-  virtual void route(size_t layer) = 0;                     // picks each token's experts
-  virtual void activate(size_t layer) = 0;                  // gate_up -> the input of down
-  // In place of the last three and their products, in a layer with a NeuronFfn.
-  virtual void predict_neurons(size_t layer) = 0;
-  virtual void add_neurons(size_t layer) = 0;
-
- protected:
-  ~LayerSteps() = default;
 };
 
 // A model on one device or two, used from one thread at a time.

@@ -32,15 +32,16 @@ CacheLayout::CacheLayout(const Model& model, Capacity its_capacity, size_t max_b
   for (const Rope& rope : config.ropes) short_rope_limit = std::min(short_rope_limit, rope.short_context);
 
   uint64_t window_bytes = 0;  // of one sequence, in all the windowed layers
-  for (const LayerShape& shape : config.shapes) {
-    const size_t window = shape.window < capacity.context ? shape.window : 0;
+  for (const LayerSpec& layer : config.specs) {
+    const AttentionSpec& attention = layer.attention();
+    const size_t window = attention.window < capacity.context ? attention.window : 0;
     const auto group = std::ranges::find(groups, window, &Group::window) - groups.begin();
     if (group == std::ssize(groups)) groups.push_back({.window = window});
     layers.push_back({.group = static_cast<size_t>(group),
                       .window = window,
-                      .kv_heads = config.kv_heads,
-                      .head = {.keys = vector_format(keys, true, config.head_size),
-                               .values = vector_format(values, false, config.head_size)}});
+                      .kv_heads = attention.kv_heads,
+                      .head = {.keys = vector_format(keys, true, attention.head_size),
+                               .values = vector_format(values, false, attention.head_size)}});
     if (window > 0) window_bytes += pages_of_window(window) * layers.back().page_bytes();
   }
 

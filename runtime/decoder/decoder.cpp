@@ -8,33 +8,6 @@
 #include "runtime/base/units.h"
 
 namespace hotrow {
-namespace {
-
-void add_ffn(const Model& model, LayerSteps& steps, size_t layer) {
-  steps.normalize(layer, Branch::ffn);
-  if (model.layers[layer].neurons) {
-    steps.predict_neurons(layer);
-    return steps.add_neurons(layer);
-  }
-  if (model.config.shapes[layer].has_router) steps.route(layer);
-  steps.multiply(layer, Role::gate_up);
-  steps.activate(layer);
-  steps.multiply(layer, Role::down);
-}
-
-}  // namespace
-
-void run_layers(const Model& model, LayerSteps& steps, size_t first, size_t end) {
-  const bool parallel = model.config.parallel_branches;
-  for (size_t layer = first; layer < end; ++layer) {
-    steps.normalize(layer, Branch::attention);
-    steps.multiply(layer, Role::qkv);
-    steps.attend(layer);
-    if (parallel) add_ffn(model, steps, layer);  // while the residual is still the layer's input
-    steps.multiply(layer, Role::attention_out);
-    if (!parallel) add_ffn(model, steps, layer);
-  }
-}
 
 void require_in_vocabulary(const ModelConfig& config, std::span<const Token> tokens) {
   for (const Token token : tokens) {

@@ -4,12 +4,9 @@
 
 #include "runtime/base/buffer.h"
 #include "runtime/decoder/backend.h"
-#include "runtime/model/model.h"
+#include "runtime/decoder/layer_steps.h"
 
 namespace hotrow {
-
-// The model's arithmetic, for every device, format and batch size.
-void run_layers(const Model& model, LayerSteps& steps, size_t first, size_t end);
 
 void require_in_vocabulary(const ModelConfig& config, std::span<const Token> tokens);
 

@@ -24,12 +24,24 @@ constexpr std::pair<const char*, const char*> optional_keys[] = {
     {"rope.freq_base_swa", "rope_local_base_freq"},
     {"expert_count", "num_local_experts"},
     {"expert_used_count", "num_experts_per_tok"},
+    {"expert_weights_scale", "routed_scaling_factor"},
+    {"expert_group_count", "n_group"},
+    {"expert_group_used_count", "topk_group"},
     {"embedding_scale", "embedding_multiplier"},
     {"residual_scale", "residual_multiplier"},
     {"logit_scale", "logits_scaling"},
     {"final_logit_softcapping", "final_logit_softcapping"},
 };
 
+// Likewise, but 0 is a value, and that of an absent key.
+constexpr std::pair<const char*, const char*> keys_from_zero[] = {
+    {"expert_shared_count", "n_shared_experts"},
+    {"leading_dense_block_count", "first_k_dense_replace"},
+    {"nextn_predict_layers", "num_mtp_layers"},
+};
+
+constexpr double sigmoid_gating = 2;  // as expert_gating_func gives it
+constexpr auto temperature_key = "attention.temperature_scale";
 constexpr auto window_pattern_key = "attention.sliding_window_pattern";
 
 void require_known_architecture(const GgufKeys& keys) {
@@ -52,22 +64,35 @@ const Architecture& find_architecture(const GgufKeys& keys) {
   const bool has_window = keys.number("attention.sliding_window") > 0;
   const auto fit = [&](const Architecture& architecture) {
     return std::array{std::ranges::count(architecture.gguf_names, keys.architecture()) > 0,
-                      architecture.has_experts == has_experts, has_window && architecture.reads("sliding_window"),
+                      architecture.has_experts == has_experts,
+                      architecture.attention_temperature == (keys.number(temperature_key) > 0),
+                      has_window && architecture.reads("sliding_window"),
                       has_window && keys.has(window_pattern_key) && architecture.reads("layer_types")};
   };
   return *std::ranges::max_element(architectures(), {}, fit);
 }
 
 // What llama.cpp reads for every architecture, and hotrow cannot obey.
-void refuse_unsupported_keys(const GgufKeys& keys, size_t width, size_t head_size) {
+void refuse_unsupported_keys(const GgufKeys& keys, const Architecture& architecture, size_t width, size_t head_size) {
   keys.require("attention.causal", 1);
   if (keys.number("embedding_length_out") > 0) keys.require("embedding_length_out", static_cast<double>(width));
-  if (keys.number("expert_group_count") > 0) keys.require("expert_group_count", 1);
+  if (keys.number("expert_group_count") > 0 && !architecture.reads("n_group")) keys.require("expert_group_count", 1);
+  if (keys.number("expert_gating_func") > 0 && architecture.router.score == RouterRule::sigmoid) {
+    keys.require("expert_gating_func", sigmoid_gating);
+  }
+  if (!architecture.attention_temperature) keys.require(temperature_key, 0);
   for (const char* key : {"attention.value_length", "attention.key_length_swa", "attention.value_length_swa"}) {
     if (keys.number(key) > 0) keys.require(key, static_cast<double>(head_size));
   }
   keys.require("rope.dimension_count_swa",
                static_cast<double>(keys.count("rope.dimension_count", head_size, head_size)));
+}
+
+// Blocks for multi-token prediction come last, and are counted too.
+size_t layers_of(const GgufKeys& keys, const Architecture& architecture) {
+  const size_t blocks = keys.count("block_count", 1024);
+  const bool has_mtp = architecture.reads("num_mtp_layers") && keys.number("nextn_predict_layers") > 0;
+  return blocks - (has_mtp ? keys.count("nextn_predict_layers", blocks - 1) : 0);
 }
 
 // Ollama does not record the size of an expert, so the tensors give it where they can.
@@ -100,6 +125,7 @@ Json rope_parameters(const GgufKeys& keys, const Architecture& architecture, Ten
   const auto copy = [&](const char* from, const char* to) {
     if (keys.number(from) > 0) rope[to] = keys.number(from);
   };
+  copy(temperature_key, "llama_4_scaling_beta");
   copy("rope.scale_linear", "factor");
   copy("rope.scaling.factor", "factor");
   copy("rope.scaling.original_context_length", "original_max_position_embeddings");
@@ -140,6 +166,11 @@ void add_optional_settings(const GgufKeys& keys, const Architecture& architectur
   for (const auto& [key, setting] : optional_keys) {
     if (architecture.reads(setting) && keys.number(key) > 0) config[setting] = keys.number(key);
   }
+  for (const auto& [key, setting] : keys_from_zero) {
+    if (architecture.reads(setting)) config[setting] = keys.number(key);
+  }
+  if (config.value("first_k_dense_replace", 0.0) > 0)
+    config["intermediate_size"] = keys.count("feed_forward_length", max_width);
   const char* epsilon = architecture.layer_norm ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon";
   if (keys.number(epsilon) > 0) config["rms_norm_eps"] = keys.number(epsilon);
   if (architecture.reads("layer_types") && keys.has(window_pattern_key))
@@ -158,11 +189,11 @@ void add_optional_settings(const GgufKeys& keys, const Architecture& architectur
 std::string gguf_config_json(const GgufHeader& header, TensorStore& store, std::string_view activation) {
   const GgufKeys keys(header);
   const Architecture& architecture = find_architecture(keys);
-  const size_t layers = keys.count("block_count", 1024), width = keys.count("embedding_length", max_width);
+  const size_t layers = layers_of(keys, architecture), width = keys.count("embedding_length", max_width);
   const size_t heads = keys.count("attention.head_count", std::min<size_t>(width, 1024));
   const size_t head_size =
       keys.number("attention.key_length") > 0 ? keys.count("attention.key_length", max_head_size) : width / heads;
-  refuse_unsupported_keys(keys, width, head_size);
+  refuse_unsupported_keys(keys, architecture, width, head_size);
   const size_t neurons = neurons_of(keys, architecture, store);
   const TensorStore::Shape& embedding = store.shape_of("token_embd");
   const size_t positions = keys.count("context_length", 1 << 24);  // OPT's counts every row of its table
@@ -185,6 +216,7 @@ std::string gguf_config_json(const GgufHeader& header, TensorStore& store, std::
                  {"rope_parameters", rope_parameters(keys, architecture, store, head_size)},
                  {"gguf_permuted", architecture.gguf_permutes}};
   add_optional_settings(keys, architecture, layers, config);
+  if (architecture.reads("use_qk_norm")) config["use_qk_norm"] = store.has("blk.0.attn_q_norm");
   if (header.is_powerinfer()) config["hidden_act"] = "relu";
   if (!activation.empty()) config["hidden_act"] = activation;
   return config.dump();

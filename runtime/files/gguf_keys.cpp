@@ -38,12 +38,11 @@ void amend_llama(GgufKeys& keys) {
   }
 }
 
-void amend_mistral3(GgufKeys& keys) {
-  keys.require("attention.temperature_scale", 0);
-  keys.assume("rope.freq_base", 10000);
-}
+void amend_mistral3(GgufKeys& keys) { keys.assume("rope.freq_base", 10000); }
 
 void amend_qwen3moe(GgufKeys& keys) { keys.assume("expert_weights_norm", 1); }
+
+void amend_glm4moe(GgufKeys& keys) { keys.assume("expert_weights_norm", 0); }
 
 void amend_granite(GgufKeys& keys) {
   keys.require("rope.scaling.finetuned", 1);  // for Granite, false means no RoPE
@@ -89,7 +88,8 @@ void amend_gpt_oss(GgufKeys& keys) {
 constexpr std::pair<std::string_view, void (*)(GgufKeys&)> amendments[] = {
     {"llama", amend_llama},     {"mistral3", amend_mistral3},  {"qwen3moe", amend_qwen3moe},
     {"granite", amend_granite}, {"granitemoe", amend_granite}, {"phi3", amend_phi3},
-    {"gemma3", amend_gemma3},   {"gpt-oss", amend_gpt_oss},    {"gptoss", amend_gpt_oss}};
+    {"glm4moe", amend_glm4moe}, {"gemma3", amend_gemma3},      {"gpt-oss", amend_gpt_oss},
+    {"gptoss", amend_gpt_oss}};
 
 }  // namespace
 

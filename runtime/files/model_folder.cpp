@@ -8,9 +8,9 @@
 #include "runtime/base/json.h"
 #include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
-#include "runtime/files/tensor_names.h"
 #include "runtime/files/weight_loader.h"
 #include "runtime/model/documents.h"
+#include "runtime/model/tensors.h"
 
 namespace hotrow {
 namespace {
@@ -69,7 +69,7 @@ StoredTensors map_tensors(Model& model) {
 
 // "model.", "transformer.", or nothing if a base model was saved.
 std::string prefix_of(const StoredTensors& tensors) {
-  for (const std::string_view embedding : folder_tensor_names().embedding) {
+  for (const std::string_view embedding : tensor_registry().embedding.folder) {
     const std::string ending = std::string(embedding) + ".weight";
     for (const auto& entry : tensors) {
       if (entry.first.ends_with(ending)) return entry.first.substr(0, entry.first.size() - ending.size());

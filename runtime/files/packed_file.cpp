@@ -8,6 +8,7 @@
 #include "runtime/base/error.h"
 #include "runtime/base/function_ref.h"
 #include "runtime/model/documents.h"
+#include "runtime/model/tensors.h"
 
 namespace hotrow {
 namespace {
@@ -30,14 +31,6 @@ struct NeuronHeader {
   uint32_t expand_type = 0;
   uint32_t row_type = 0;
 };
-
-// The matrices outside the layers that stay as their source stores them.
-struct Extra {
-  const char* section;
-  DenseMatrix Model::*matrix;
-};
-constexpr Extra extras[] = {
-    {"positions", &Model::positions}, {"project_in", &Model::project_in}, {"project_out", &Model::project_out}};
 
 struct ModelHeader {
   uint64_t source_fingerprint = 0;
@@ -126,8 +119,9 @@ void list_neurons(const NeuronFfn& ffn, const std::string& section, SectionSink 
 void list_layer_vectors(const Layer& layer, size_t index, SectionSink add) {
   const LayerHeader header{layer.sink_norm, static_cast<uint32_t>(layer.router.type)};
   add(layer_section(index, "header"), std::as_bytes(std::span(&header, 1)));
-  for (const Vector vector : layer_vectors)
-    add_floats(add, layer_section(index, vector_names[vector]), layer.vectors[vector]);
+  for (const VectorTensor& tensor : tensor_registry().vectors) {
+    add_floats(add, layer_section(index, tensor.name), layer.vectors[tensor.vector]);
+  }
   add_dense(add, layer_section(index, "router"), layer.router);
   if (layer.neurons) list_neurons(*layer.neurons, layer_section(index, "neurons"), add);
 }
@@ -143,27 +137,28 @@ void list_model_description(const Model& model, SectionSink add) {
   add("name", bytes_of(model.name));
   add_floats(add, "final_norm", model.final_norm);
   add_floats(add, "final_norm_bias", model.final_norm_bias);
-  for (const Extra& extra : extras) {
-    const DenseMatrix& matrix = model.*extra.matrix;
+  for (const OuterTensor& tensor : tensor_registry().outer) {
+    const DenseMatrix& matrix = model.*tensor.matrix;
     if (matrix.data == nullptr) continue;
-    add(fmt::format("{}_type", extra.section), std::as_bytes(std::span(&matrix.type, 1)));
-    add_dense(add, extra.section, matrix);
+    add(fmt::format("{}_type", tensor.name), std::as_bytes(std::span(&matrix.type, 1)));
+    add_dense(add, tensor.name, matrix);
   }
   for (const auto& [name, text] : model.documents) add(std::string(document_prefix) + name, bytes_of(text));
 }
 
 }  // namespace
 
-std::string matrix_section(size_t layer, Role role, size_t expert) {
-  return layer_section(layer, fmt::format("{}/{}", role_names[role], expert));
+std::string matrix_section(const ProductSpec& product, size_t expert) {
+  return layer_section(product.layer, fmt::format("{}/{}", product.name, expert));
 }
 
 NeuronFfn open_neurons(const Container& container, const ModelConfig& config, size_t index) {
-  const LayerShape& shape = config.shapes[index];
+  const LayerSpec& spec = config.specs[index];
+  const size_t neurons = spec.ffns.front().neurons;
   const std::string section = layer_section(index, "neurons");
   const NeuronHeader header = container.array<NeuronHeader>(section, 1)[0];
-  container.require(header.rank > 0 && header.rank <= shape.width && std::isfinite(header.threshold) &&
-                        !shape.has_router && config.neuron.is_rectified(),
+  container.require(header.rank > 0 && header.rank <= spec.width && std::isfinite(header.threshold) &&
+                        !spec.has_router() && config.neuron.is_rectified(),
                     section);
   const auto part = [&](const char* name, uint32_t type, size_t outputs, size_t inputs, size_t biases) {
     const std::string weights = section + '/' + name, bias = weights + "_bias";
@@ -171,15 +166,15 @@ NeuronFfn open_neurons(const Container& container, const ModelConfig& config, si
                               read_floats(container, bias, container.sections().contains(bias) ? biases : 0)};
   };
   const auto rows = [&](const char* name, size_t biases) {
-    return part(name, header.row_type, shape.neurons, shape.width, biases);
+    return part(name, header.row_type, neurons, spec.width, biases);
   };
-  NeuronFfn ffn{.reduce = {{part("reduce", header.reduce_type, header.rank, shape.width, header.rank)}},
-                .expand = {{part("expand", header.expand_type, shape.neurons, header.rank, shape.neurons)}},
+  NeuronFfn ffn{.reduce = {{part("reduce", header.reduce_type, header.rank, spec.width, header.rank)}},
+                .expand = {{part("expand", header.expand_type, neurons, header.rank, neurons)}},
                 .threshold = header.threshold,
-                .down = rows("down", shape.width),
-                .frequency = read_floats(container, section + "/frequency", shape.neurons)};
-  if (shape.gated) ffn.gate_up.parts.push_back(rows("gate", shape.neurons));
-  ffn.gate_up.parts.push_back(rows("up", shape.neurons));
+                .down = rows("down", spec.width),
+                .frequency = read_floats(container, section + "/frequency", neurons)};
+  if (spec.ffns.front().gated) ffn.gate_up.parts.push_back(rows("gate", neurons));
+  ffn.gate_up.parts.push_back(rows("up", neurons));
   const auto is_share = [](float value) { return value >= 0 && value <= 1; };
   container.require(std::all_of(ffn.frequency.begin(), ffn.frequency.end(), is_share), section);
   return ffn;
@@ -187,23 +182,23 @@ NeuronFfn open_neurons(const Container& container, const ModelConfig& config, si
 
 Layer open_packed_layer(const Container& container, const ModelConfig& config, size_t index) {
   const LayerHeader header = container.array<LayerHeader>(layer_section(index, "header"), 1)[0];
-  const LayerShape& shape = config.shapes[index];
+  const LayerSpec& spec = config.specs[index];
   Layer layer{.sink_norm = header.sink_norm};
-  for (const Vector vector : layer_vectors) {
-    layer.vectors[vector] =
-        read_floats(container, layer_section(index, vector_names[vector]), config.size(vector, index));
+  for (const VectorTensor& tensor : tensor_registry().vectors) {
+    layer.vectors[tensor.vector] = read_floats(container, layer_section(index, tensor.name), tensor.size(spec));
   }
-  if (shape.has_router) {
+  if (spec.has_router()) {
     const std::string name = layer_section(index, "router");
-    layer.router = open_dense(container, name, header.router_type, shape.experts, shape.width);
+    layer.router = open_dense(container, name, header.router_type, spec.router().experts, spec.width);
     container.require(is_float(layer.router.type), name);
   }
   if (container.sections().contains(layer_section(index, "neurons")))
     layer.neurons = open_neurons(container, config, index);
-  for (const Role role : roles) {
-    for (size_t expert = 0; expert < shape.matrices(role) && (!layer.neurons || role < Role::gate_up); ++expert) {
-      layer.matrices[role].emplace_back(
-          open_matrix(container, matrix_section(index, role, expert), shape.inputs(role), shape.outputs(role)));
+  for (const ProductSpec& product : spec.products) {
+    std::vector<Matrix>& matrices = layer.matrices.emplace_back();
+    if (layer.uses_neurons_for(product)) continue;
+    for (size_t expert = 0; expert < product.matrices; ++expert) {
+      matrices.emplace_back(open_matrix(container, matrix_section(product, expert), product.inputs, product.outputs));
     }
   }
   return layer;
@@ -247,15 +242,11 @@ Model open_packed_in_scope(const Container& container, KeyScope scope) {
   model.final_norm = read_floats(container, "final_norm", config.has_final_norm ? config.width : 0);
   model.final_norm_bias =
       read_floats(container, "final_norm_bias", config.architecture->layer_norm ? model.final_norm.size() : 0);
-  const auto open_extra = [&](const char* name, size_t outputs, size_t inputs) {
-    return open_dense(container, name, container.array<uint8_t>(fmt::format("{}_type", name), 1)[0], outputs, inputs);
-  };
-  if (config.positions == Positions::learned) {
-    model.positions = open_extra("positions", config.architecture->position_offset + config.max_context, config.width);
-  }
-  if (config.vocabulary_width != config.width) {
-    model.project_in = open_extra("project_in", config.width, config.vocabulary_width);
-    model.project_out = open_extra("project_out", config.vocabulary_width, config.width);
+  for (const OuterTensor& tensor : tensor_registry().outer) {
+    const auto [outputs, inputs] = tensor.shape(config);
+    if (outputs == 0) continue;
+    const uint8_t type = container.array<uint8_t>(fmt::format("{}_type", tensor.name), 1)[0];
+    model.*tensor.matrix = open_dense(container, tensor.name, type, outputs, inputs);
   }
   open_packed_vocabulary(container, model);
   for (size_t layer = 0; layer < model.config.layers; ++layer) {

@@ -17,7 +17,7 @@ Layer open_packed_layer(const Container& container, const ModelConfig& config, s
 NeuronFfn open_neurons(const Container& container, const ModelConfig& config, size_t layer);
 void open_packed_vocabulary(const Container& container, Model& model);
 
-std::string matrix_section(size_t layer, Role role, size_t expert);
+std::string matrix_section(const ProductSpec& product, size_t expert);
 constexpr std::string_view embedding_section = "embedding";
 constexpr std::string_view head_section = "head";  // absent if the head is tied
 

@@ -137,6 +137,11 @@ std::vector<float> TensorStore::take_floats(const std::string& name, const Shape
   return values;
 }
 
+void TensorStore::discard_starting_with(const std::string& prefix) {
+  auto tensor = tensors_.lower_bound(prefix);
+  while (tensor != tensors_.end() && tensor->first.starts_with(prefix)) tensor = tensors_.erase(tensor);
+}
+
 void TensorStore::refuse(const std::string& problem) const {
   throw Error(fmt::format("{}: {}", origin_, problem), mismatch_fix_);
 }

@@ -31,6 +31,9 @@ class TensorStore {
   DenseMatrix take_checked(const std::string& name, const Shape& shape, std::vector<float>& values);
   std::vector<float> take_floats(const std::string& name, const Shape& shape);
 
+  // For tensors that are explained, but not used.
+  void discard_starting_with(const std::string& prefix);
+
   [[noreturn]] void refuse(const std::string& problem) const;
   void require_all_taken() const;
 

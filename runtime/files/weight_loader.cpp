@@ -6,7 +6,7 @@
 #include <set>
 
 #include "runtime/base/error.h"
-#include "runtime/files/tensor_names.h"
+#include "runtime/model/tensors.h"
 
 namespace hotrow {
 namespace {
@@ -27,13 +27,30 @@ Part alternate(const Part& part, size_t first) {
   return half;
 }
 
-// As Q, K and V, from `groups` runs of the three.
-std::vector<Part> split_qkv(const Part& fused, const LayerShape& shape, size_t groups) {
-  const size_t queries = shape.queries / groups, keys = shape.keys / groups;
+// From `groups` runs, each with its share of every part.
+std::vector<Part> split_parts(const Part& fused, const ProductSpec& product, size_t groups) {
   std::vector<Part> parts;
-  for (const auto& [first, count] : {std::pair<size_t, size_t>(0, queries), {queries, keys}, {queries + keys, keys}}) {
-    for (size_t group = 0; group < groups; ++group)
-      parts.push_back(slice(fused, group * (queries + 2 * keys) + first, count));
+  size_t first = 0;
+  for (const size_t outputs : product.parts) {
+    for (size_t group = 0; group < groups; ++group) {
+      parts.push_back(slice(fused, (group * product.outputs + first) / groups, outputs / groups));
+    }
+    first += outputs;
+  }
+  return parts;
+}
+
+struct NamedPart {
+  std::string_view name;
+  size_t outputs;
+};
+
+// The tensors that hold a product under that naming.
+std::vector<NamedPart> named_parts(const MatrixNaming& naming, const ProductSpec& product) {
+  if (naming.parts.size() == 1) return {{naming.parts.front(), product.outputs}};
+  std::vector<NamedPart> parts;
+  for (size_t i = 0; i < naming.parts.size(); ++i) {
+    if (product.parts[i] > 0) parts.push_back({naming.parts[i], product.parts[i]});
   }
   return parts;
 }
@@ -43,26 +60,40 @@ class Loader {
   Loader(TensorStore& store, SourceKind kind, std::string prefix, Model& model)
       : store_(store),
         kind_(kind),
-        names_(kind == SourceKind::folder ? folder_tensor_names() : gguf_tensor_names()),
+
         prefix_(std::move(prefix)),
         model_(model),
-        config_(model.config) {}
+        config_(model.config),
+        architecture_(*config_.architecture) {}
 
   void take_all() {
     take_vocabulary();
+    for (const OuterTensor& tensor : registry_.outer) {
+      const auto [outputs, inputs] = tensor.shape(config_);
+      if (outputs > 0) model_.*tensor.matrix = store_.take(choose(prefix_, in_source(tensor.names)), {outputs, inputs});
+    }
     if (config_.has_final_norm) {
-      take_norm(choose(prefix_, names_.final_norm), config_.width, model_.final_norm, &model_.final_norm_bias);
+      const std::string name = choose(prefix_, in_source(registry_.final_norm));
+      model_.final_norm = take_norm(name, config_.width);
+      if (architecture_.layer_norm) model_.final_norm_bias = store_.take_floats(name + ".bias", {config_.width});
     }
     const auto has_layer = [&](std::string_view layers) {
-      return store_.has(choose(fmt::format("{}{}.0.", prefix_, layers), names_.vectors[Vector::attention_norm]));
+      const VectorTensor& first_norm = registry_.vectors.front();
+      return store_.has(choose(fmt::format("{}{}.0.", prefix_, layers), in_source(first_norm.names)));
     };
-    const std::string_view layers = *std::find_if(names_.layers.begin(), names_.layers.end() - 1, has_layer);
-    for (size_t layer = 0; layer < config_.layers; ++layer) {
-      model_.layers.push_back(take_layer(fmt::format("{}{}.{}.", prefix_, layers, layer), layer));
-    }
+    const Names& layer_names = in_source(registry_.layers);
+    const std::string_view layers = *std::find_if(layer_names.begin(), layer_names.end() - 1, has_layer);
+    const auto prefix_of = [&](size_t layer) { return fmt::format("{}{}.{}.", prefix_, layers, layer); };
+    for (const LayerSpec& spec : config_.specs) model_.layers.push_back(take_layer(prefix_of(spec.index), spec));
+    for (size_t mtp = 0; mtp < config_.mtp_layers; ++mtp) store_.discard_starting_with(prefix_of(config_.layers + mtp));
   }
 
  private:
+  template <class T>
+  const T& in_source(const BySource<T>& names) const {
+    return kind_ == SourceKind::folder ? names.folder : names.gguf;
+  }
+
   // The name that is there. If none is, the one to report as missing: as in earlier layers, or the usual one.
   std::string choose(const std::string& prefix, const Names& names) {
     for (const std::string_view name : names) {
@@ -72,32 +103,25 @@ class Loader {
                                               [&](std::string_view name) { return chosen_.contains(name); }));
   }
 
-  void take_norm(const std::string& name, size_t size, std::vector<float>& weight, std::vector<float>* bias = nullptr) {
-    weight = store_.take_floats(name, {size});
-    if (config_.architecture->norms_add_one && kind_ == SourceKind::folder) {
+  std::vector<float> take_norm(const std::string& name, size_t size) {
+    std::vector<float> weight = store_.take_floats(name, {size});
+    if (architecture_.norms_add_one && kind_ == SourceKind::folder) {
       for (float& value : weight) value += 1;
     }
-    if (config_.architecture->layer_norm && bias != nullptr) *bias = store_.take_floats(name + ".bias", {size});
+    return weight;
   }
 
   void take_vocabulary() {
     const TensorStore::Shape shape = {config_.vocabulary, config_.vocabulary_width};
-    const DenseMatrix embedding = store_.take(choose(prefix_, names_.embedding), shape);
+    const DenseMatrix embedding = store_.take(choose(prefix_, in_source(registry_.embedding)), shape);
     DenseMatrix head = embedding;
-    if (const std::string name = choose("", names_.head); !config_.tied_head || store_.has(name)) {
+    if (const std::string name = choose("", in_source(registry_.head)); !config_.tied_head || store_.has(name)) {
       head = store_.take_matrix(name, shape, config_.scale_block);
       config_.tied_head = config_.tied_head && head.type == embedding.type && head.is_plain() &&
                           std::equal(head.data, head.data + bytes_in(head), embedding.data);
     }
     model_.embedding = embedding;
     model_.head = config_.tied_head ? embedding : head;
-    if (config_.positions == Positions::learned) {
-      model_.positions = store_.take(choose(prefix_, names_.positions),
-                                     {config_.architecture->position_offset + config_.max_context, config_.width});
-    }
-    if (config_.vocabulary_width == config_.width) return;
-    model_.project_in = store_.take(prefix_ + "project_in", {config_.width, config_.vocabulary_width});
-    model_.project_out = store_.take(prefix_ + "project_out", {config_.vocabulary_width, config_.width});
   }
 
   // One part for each of `stacked` experts; or just one, from a tensor without that axis, if `stacked` is 0.
@@ -126,27 +150,23 @@ class Loader {
     return parts;
   }
 
-  const MatrixNaming& choose_naming(const std::string& prefix, const LayerShape& shape, Role role) const {
-    const MatrixNaming* usual = nullptr;
-    for (const MatrixNaming& naming : (shape.routes(role) ? names_.experts : names_.matrices)[role]) {
-      if (role == Role::gate_up && !shape.gated && naming.parts.size() > 1) continue;
-      const std::string name = prefix + fmt::format(fmt::runtime(naming.parts.front()), 0);
-      if (store_.has(name) || store_.has(name + "_blocks")) return naming;
-      usual = &naming;
-    }
-    return *usual;
+  const MatrixNaming& choose_naming(const std::string& prefix, const ProductSpec& product) const {
+    const std::vector<MatrixNaming>& namings = in_source(product.tensor->namings);
+    return *std::find_if(namings.begin(), namings.end() - 1, [&](const MatrixNaming& naming) {
+      const std::string name = prefix + fmt::format(fmt::runtime(named_parts(naming, product).front().name), 0);
+      return store_.has(name) || store_.has(name + "_blocks");
+    });
   }
 
   // transformers would leave such a bias out, so the folder contradicts itself. Zeros change nothing.
-  void refuse_undeclared_bias(const Part& part, Role role) const {
-    if (kind_ != SourceKind::folder || config_.biased[role]) return;
+  void refuse_undeclared_bias(const Part& part, BiasGroup group) const {
+    if (kind_ != SourceKind::folder || config_.biased[group]) return;
     if (std::ranges::all_of(part.bias, [](float value) { return value == 0; })) return;
-    const Architecture& architecture = *config_.architecture;
-    const char* setting = architecture.bias_settings[role];
+    const char* setting = architecture_.bias_settings[group];
     store_.refuse(fmt::format("tensor {} has a bias, but {}", part.name,
-                              architecture.reads(setting)
+                              architecture_.reads(setting)
                                   ? fmt::format("{} is not true in config.json", setting)
-                                  : fmt::format("a {} model has none there", architecture.name)));
+                                  : fmt::format("a {} model has none there", architecture_.name)));
   }
 
   // Stored products read rows that follow one another, so a GGUF file's alternating rows are copied.
@@ -161,99 +181,105 @@ class Loader {
     return part;
   }
 
-  std::vector<Matrix> take_matrices(const std::string& prefix, const LayerShape& shape, Role role) {
-    const MatrixNaming& naming = choose_naming(prefix, shape, role);
-    const size_t experts = shape.matrices(role), count = naming.parts.size();
-    const bool by_input = shape.routes(role) && config_.architecture->gpt_oss && kind_ == SourceKind::folder;
-    const bool one_each = naming.parts.front().find("{}") != std::string_view::npos;
-    const float frequency = static_cast<float>(shape.uses_per_token(role)) / static_cast<float>(experts);
-    std::vector<SourceMatrix> matrices(experts, {{}, frequency});
-    for (size_t i = 0; i < count; ++i) {
-      const size_t outputs = count == 3 ? (i == 0 ? shape.queries : shape.keys) : shape.outputs(role) / count;
-      for (size_t expert = 0; expert < experts;) {
-        for (Part& part : take_parts(prefix + fmt::format(fmt::runtime(naming.parts[i]), expert),
-                                     shape.routes(role) && !one_each ? experts : 0, outputs, shape.inputs(role),
-                                     by_input || naming.layout == MatrixNaming::transposed)) {
-          refuse_undeclared_bias(part, role);
+  // Where one tensor holds all the parts. Gate and up may stay together, since both halves have the same size.
+  std::vector<Part> separate(const Part& fused, const ProductSpec& product, MatrixNaming::Layout layout) {
+    if (product.to == Port::mixer) {
+      const bool grouped = layout == MatrixNaming::by_kv_head;
+      return split_parts(fused, product, grouped ? config_.specs[product.layer].attention().kv_heads : 1);
+    }
+    if (product.to != Port::neurons || !architecture_.gate_and_up_alternate) return {fused};
+    if (kind_ == SourceKind::folder) return {alternate(fused, 0), alternate(fused, 1)};
+    return {with_adjacent_rows(alternate(fused, 0)), with_adjacent_rows(alternate(fused, 1))};
+  }
+
+  std::vector<Matrix> take_matrices(const std::string& prefix, const ProductSpec& product) {
+    const MatrixNaming& naming = choose_naming(prefix, product);
+    const bool transposed = naming.layout == MatrixNaming::transposed ||
+                            (product.routed && architecture_.experts_by_input && kind_ == SourceKind::folder);
+    const bool stacked = product.routed && naming.parts.front().find("{}") == std::string_view::npos;
+    const float frequency = static_cast<float>(product.uses_per_token) / static_cast<float>(product.matrices);
+    std::vector<SourceMatrix> matrices(product.matrices, {.use_frequency = frequency});
+    for (const NamedPart& named : named_parts(naming, product)) {
+      for (size_t expert = 0; expert < product.matrices;) {
+        const std::string name = prefix + fmt::format(fmt::runtime(named.name), expert);
+        for (Part& part : take_parts(name, stacked ? product.matrices : 0, named.outputs, product.inputs, transposed)) {
+          refuse_undeclared_bias(part, product.tensor->bias);
           matrices[expert++].parts.push_back(std::move(part));
         }
       }
     }
-    for (SourceMatrix& matrix : matrices) {
-      if (count > 1) break;
-      const Part& fused = matrix.parts.front();
-      if (role == Role::qkv) {
-        matrix.parts = split_qkv(fused, shape, naming.layout == MatrixNaming::by_kv_head ? config_.kv_heads : 1);
-      } else if (role == Role::gate_up && config_.architecture->gpt_oss) {
-        matrix.parts = {alternate(fused, 0), alternate(fused, 1)};
-        if (kind_ == SourceKind::folder) continue;
-        for (Part& part : matrix.parts) part = with_adjacent_rows(std::move(part));
-      }
+    if (naming.parts.size() == 1) {
+      for (SourceMatrix& matrix : matrices) matrix.parts = separate(matrix.parts.front(), product, naming.layout);
     }
     return {std::make_move_iterator(matrices.begin()), std::make_move_iterator(matrices.end())};
   }
 
-  NeuronFfn take_neurons(const std::string& prefix, const LayerShape& shape) {
+  NeuronFfn take_neurons(const std::string& prefix, const LayerSpec& spec) {
+    const size_t neurons = spec.ffns.front().neurons;
     const TensorStore::Shape& first = store_.shape_of(prefix + "fc1");
-    const size_t rank = std::clamp<size_t>(first.empty() ? 0 : first.front(), 1, shape.neurons + shape.width);
-    NeuronFfn ffn{.reduce = {take_parts(prefix + "fc1", 0, rank, shape.width, false)},
-                  .expand = {take_parts(prefix + "fc2", 0, shape.neurons, rank, false)},
+    const size_t rank = std::clamp<size_t>(first.empty() ? 0 : first.front(), 1, neurons + spec.width);
+    NeuronFfn ffn{.reduce = {take_parts(prefix + "fc1", 0, rank, spec.width, false)},
+                  .expand = {take_parts(prefix + "fc2", 0, neurons, rank, false)},
                   .trained = true};
     for (const char* name : {"ffn_gate", "ffn_up"}) {
-      if (!shape.gated && name == std::string_view("ffn_gate")) continue;
-      ffn.gate_up.parts.push_back(take_parts(prefix + name, 0, shape.neurons, shape.width, false).front());
+      if (!spec.ffns.front().gated && name == std::string_view("ffn_gate")) continue;
+      ffn.gate_up.parts.push_back(take_parts(prefix + name, 0, neurons, spec.width, false).front());
     }
     const std::string down = prefix + "ffn_down_t";
-    ffn.down = {store_.full_name(down), store_.take(down, {shape.neurons, shape.width})};
-    if (store_.has(down + ".bias")) ffn.down.bias = store_.take_floats(down + ".bias", {shape.width});
+    ffn.down = {store_.full_name(down), store_.take(down, {neurons, spec.width})};
+    if (store_.has(down + ".bias")) ffn.down.bias = store_.take_floats(down + ".bias", {spec.width});
     return ffn;
   }
 
-  void take_router(const std::string& prefix, const LayerShape& shape, Layer& layer) {
-    const std::string name = choose(prefix, names_.router);
-    std::vector<float> weights;
-    layer.router = store_.take_checked(name, {shape.experts, shape.width}, weights);  // a NaN would never be chosen
-    if (config_.architecture->gpt_oss)
-      layer.vectors[Vector::router_bias] = store_.take_floats(name + ".bias", {shape.experts});
-    if (is_float(layer.router.type)) return;
+  DenseMatrix take_router(const std::string& prefix, const LayerSpec& spec) {
+    std::vector<float> weights;  // checked, since a NaN would never be chosen
+    DenseMatrix router =
+        store_.take_checked(choose(prefix, in_source(registry_.router)), {spec.router().experts, spec.width}, weights);
+    if (is_float(router.type)) return router;
     // Near ties deserve better than int8 inputs.
-    layer.router.data = std::as_bytes(std::span(model_.own(std::move(weights)))).data();
-    layer.router.type = WeightType::f32;
+    router.data = std::as_bytes(std::span(model_.own(std::move(weights)))).data();
+    router.type = WeightType::f32;
+    return router;
   }
 
-  void take_vectors(const std::string& prefix, size_t index, PerVector<std::vector<float>>& vectors) {
-    using enum Vector;
-    const auto name_of = [&](Vector vector) { return choose(prefix, names_.vectors[vector]); };
-    take_norm(name_of(attention_norm), config_.width, vectors[attention_norm], &vectors[attention_norm_bias]);
-    if (config_.parallel_branches && !store_.has(name_of(ffn_norm))) {
-      vectors[ffn_norm] = vectors[attention_norm];
-      vectors[ffn_norm_bias] = vectors[attention_norm_bias];
-    } else {
-      take_norm(name_of(ffn_norm), config_.width, vectors[ffn_norm], &vectors[ffn_norm_bias]);
+  PerVector<std::vector<float>> take_vectors(const std::string& prefix, const LayerSpec& spec) {
+    PerVector<std::vector<float>> vectors;
+    PerVector<std::string> names;
+    bool one_norm = false;  // parallel branches may share theirs
+    for (const VectorTensor& tensor : registry_.vectors) {
+      const size_t size = tensor.size(spec);
+      if (size == 0 || (one_norm && tensor.bias_of == Vector::ffn_norm)) continue;
+      std::string& name = names[tensor.vector];
+      name = tensor.bias_of ? names[*tensor.bias_of] + ".bias" : choose(prefix, in_source(tensor.names));
+      if (tensor.vector == Vector::ffn_norm && spec.parallel_branches && !store_.has(name)) {
+        one_norm = true;
+        vectors[Vector::ffn_norm] = vectors[Vector::attention_norm];
+        vectors[Vector::ffn_norm_bias] = vectors[Vector::attention_norm_bias];
+      } else {
+        vectors[tensor.vector] = tensor.is_norm ? take_norm(name, size) : store_.take_floats(name, {size});
+      }
     }
-    for (const Vector vector : {attention_out_norm, ffn_out_norm, query_norm, key_norm, sink_logits}) {
-      if (const size_t size = config_.size(vector, index); size > 0) take_norm(name_of(vector), size, vectors[vector]);
-    }
+    return vectors;
   }
 
-  Layer take_layer(const std::string& prefix, size_t index) {
-    const LayerShape& shape = config_.shapes[index];
-    Layer layer;
-    take_vectors(prefix, index, layer.vectors);
-    if (shape.has_router) take_router(prefix, shape, layer);
-    if (kind_ == SourceKind::powerinfer) layer.neurons = take_neurons(prefix, shape);
-    for (const Role role : roles) {
-      if (!layer.neurons || role < Role::gate_up) layer.matrices[role] = take_matrices(prefix, shape, role);
+  Layer take_layer(const std::string& prefix, const LayerSpec& spec) {
+    Layer layer{.vectors = take_vectors(prefix, spec)};
+    if (spec.has_router()) layer.router = take_router(prefix, spec);
+    if (kind_ == SourceKind::powerinfer) layer.neurons = take_neurons(prefix, spec);
+    for (const ProductSpec& product : spec.products) {
+      layer.matrices.push_back(layer.uses_neurons_for(product) ? std::vector<Matrix>()
+                                                               : take_matrices(prefix, product));
     }
     return layer;
   }
 
   TensorStore& store_;
   SourceKind kind_;
-  const TensorNames& names_;
+  const TensorRegistry& registry_ = tensor_registry();
   std::string prefix_;
   Model& model_;
   ModelConfig& config_;
+  const Architecture& architecture_;
   std::set<std::string_view> chosen_;
 };
 

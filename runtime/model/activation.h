@@ -1,12 +1,22 @@
 #pragma once
 
 #include <cmath>
+#include <string_view>
+#include <utility>
 
 #include "runtime/base/shared.h"
 
 namespace hotrow {
 
+// Saved profiles depend on these numbers, so a new one goes last.
 enum class Activation { silu, relu, gelu_tanh, gelu_erf, relu_both, clamped_swish };
+
+// As config.json spells them.
+constexpr std::pair<std::string_view, Activation> activation_names[] = {
+    {"silu", Activation::silu},           {"swish", Activation::silu},
+    {"relu", Activation::relu},           {"relu_both", Activation::relu_both},
+    {"gelu", Activation::gelu_erf},       {"gelu_new", Activation::gelu_tanh},
+    {"gelu_fast", Activation::gelu_tanh}, {"gelu_pytorch_tanh", Activation::gelu_tanh}};
 
 // What a neuron computes from its one or two sums.
 struct NeuronRule {

@@ -4,14 +4,19 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/model/roles.h"
+#include "runtime/model/layer_spec.h"
 
 namespace hotrow {
 
-enum class QkNorm { none, each_head, all_heads };
 enum class Positions { rope, learned, alibi };
-// Which layers have the sliding window, if there is one. layer_types replaces any of the last three.
-enum class Windows { none, all, all_unless_listed, from_max_window_layers, all_but_each_nth };
+// Which layers have the sliding window, if there is one. layer_types replaces any of the last four.
+enum class Windows { none, all, all_unless_listed, from_max_window_layers, all_but_each_nth, those_without_rope };
+
+// The products that one setting gives a bias.
+enum class BiasGroup { qkv, attention_out, ffn };
+constexpr std::array bias_groups = {BiasGroup::qkv, BiasGroup::attention_out, BiasGroup::ffn};
+template <class T>
+using PerBiasGroup = Table<BiasGroup, bias_groups.size(), T>;
 
 // A key of config.json that hotrow obeys.
 struct ConfigKey {
@@ -23,7 +28,7 @@ struct ConfigKey {
 };
 
 // What sets a model type apart from Llama. Sizes come from its config, and tensors are found by any of their usual
-// names (runtime/files/tensor_names.h).
+// names (runtime/model/tensors.h).
 struct Architecture {
   std::string_view name;  // config.json's model_type
   // A config of this other type means this one if it has that key.
@@ -39,8 +44,7 @@ struct Architecture {
   std::string_view supported_only = "{}";
   // A JSON object: the settings that transformers assumes, where they are not Llama's. One with no key is a constant.
   std::string_view defaults = "{}";
-  // The setting that gives each product a bias.
-  PerRole<const char*> bias_settings{{"attention_bias", "attention_bias", "mlp_bias", "mlp_bias"}};
+  PerBiasGroup<const char*> bias_settings{{"attention_bias", "attention_bias", "mlp_bias"}};
 
   bool gguf_permutes = false;  // its converter reorders Q and K, so that RoPE turns adjacent pairs
   bool layer_norm = false;
@@ -52,11 +56,18 @@ struct Architecture {
   Positions positions = Positions::rope;
   size_t position_offset = 0;  // rows before the first in a learned table
   Windows windows = Windows::none;
-  bool local_rope = false;  // windowed layers have a RoPE of their own
+  bool local_rope = false;             // windowed layers have a RoPE of their own
+  bool attention_temperature = false;  // from its RoPE parameters
   bool gated = true;
-  bool relu_on_up = false;  // a ReLU on the gate applies to the up projection too
+  bool relu_on_up = false;     // a ReLU on the gate applies to the up projection too
+  bool clamped_swish = false;  // in place of hidden_act
+  bool null_logits = false;    // see AttentionSpec
+
   bool has_experts = false;
-  bool gpt_oss = false;  // sink logits, a biased router, clamped neurons, and experts stored by input
+  RouterRule router;                   // its score and biases; the settings give the rest
+  bool experts_by_input = false;       // a folder stores each expert as [inputs, outputs]
+  bool gate_and_up_alternate = false;  // in a tensor that holds both
+  bool mxfp4_experts = false;          // a folder may hold them
 
   // Whether one of its keys gives that setting.
   bool reads(std::string_view setting) const;

@@ -50,12 +50,12 @@ struct NeuronFfn {
 
 struct Layer {
   PerVector<std::vector<float>> vectors;
-  DenseMatrix router;                     // [experts, width] in a float type, if the layer has one
-  PerRole<std::vector<Matrix>> matrices;  // one for each expert
-  std::optional<NeuronFfn> neurons;       // then gate_up and down have no matrices
-  float sink_norm = 0;                    // packed models: a residual longer than this marks an attention sink
+  DenseMatrix router;                        // [experts, width] in a float type, if the layer has one
+  PerProduct<std::vector<Matrix>> matrices;  // one for each expert
+  std::optional<NeuronFfn> neurons;          // in place of the layer's one FFN, whose products then have no matrices
+  float sink_norm = 0;                       // packed models: a residual longer than this marks an attention sink
 
-  const PackedMatrix& packed(Role role, size_t expert) const { return std::get<PackedMatrix>(matrices[role][expert]); }
+  bool uses_neurons_for(const ProductSpec& product) const { return neurons && product.branch() == Branch::ffn; }
 };
 
 // How the best predictor fitted to a layer did, on text that the fit did not see. Packed files hold it as it is.
@@ -108,6 +108,14 @@ struct Model {
     const auto kept = std::make_shared<const T>(std::move(value));
     owned.push_back(kept);
     return *kept;
+  }
+
+  const std::vector<Matrix>& matrices(const ProductSpec& product) const {
+    return layers[product.layer].matrices[product];
+  }
+  std::vector<Matrix>& matrices(const ProductSpec& product) { return layers[product.layer].matrices[product]; }
+  const PackedMatrix& packed(const ProductSpec& product, size_t expert = 0) const {
+    return std::get<PackedMatrix>(matrices(product)[expert]);
   }
 
   uint64_t file_bytes() const;

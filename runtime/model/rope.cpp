@@ -9,6 +9,7 @@
 namespace hotrow {
 namespace {
 
+constexpr auto original_key = "original_max_position_embeddings";  // phi3 keeps it outside, and there it wins
 constexpr double turn = 2 * std::numbers::pi;
 
 // Slows each frequency by the factor, but for the share of it that `kept(index, frequency)` gives.
@@ -45,12 +46,16 @@ void apply_yarn(Rope& rope, const Settings& scaling, double theta, double origin
   rope.gain = scaling.real("attention_factor", weight > 0 && all > 0 ? gain_for(weight) / gain_for(all) : gain_for(1));
 }
 
-Rope read_rope(const Settings& settings, const Settings& scaling, double default_theta, const ModelConfig& config) {
+Rope read_rope(const Settings& settings, const Settings& scaling, double default_theta, const ModelConfig& config,
+               size_t head_size) {
   const float theta = scaling.real("rope_theta", default_theta);
-  const double share = scaling.positive("partial_rotary_factor", settings.positive("partial_rotary_factor", 1));
-  const auto size = static_cast<size_t>(std::min(share, 1.0) * static_cast<double>(config.head_size));
+  const auto whole = static_cast<double>(head_size);
+  const double rotary_size = config.architecture->reads("rotary_dim") ? settings.positive("rotary_dim", whole) : whole;
+  const double share =
+      scaling.positive("partial_rotary_factor", settings.positive("partial_rotary_factor", rotary_size / whole));
+  const auto size = static_cast<size_t>(std::min(share, 1.0) * whole);
   if (size < 2 || size % 2 != 0 || share > 1) {
-    settings.refuse(fmt::format("RoPE over {} of a head of size {} is not a usable shape", share, config.head_size));
+    settings.refuse(fmt::format("RoPE over {} of a head of size {} is not a usable shape", share, head_size));
   }
   Rope rope{std::vector<float>(size / 2)};
   for (size_t i = 0; i < size / 2; ++i) {
@@ -59,7 +64,7 @@ Rope read_rope(const Settings& settings, const Settings& scaling, double default
 
   const auto type = scaling.value("rope_type", scaling.value<std::string>("type", "default"));
   const auto longest = static_cast<double>(config.max_context);
-  constexpr auto original_key = "original_max_position_embeddings";  // phi3 keeps it outside, and there it wins
+
   const double original = settings.positive(original_key, scaling.positive(original_key, longest));
   if (type == "linear") {
     interpolate(rope, scaling.positive("factor"), [](double, double) { return 0.0; });
@@ -96,7 +101,14 @@ void Rope::angles(size_t position, bool long_rope, float* out) const {
   }
 }
 
-std::vector<Rope> read_ropes(const Settings& settings, const ModelConfig& config) {
+QueryTemperature read_temperature(const Settings& settings, const ModelConfig& config) {
+  const Settings rope = settings.child(settings.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  if (!rope.truthy("llama_4_scaling_beta")) return {};
+  const size_t period = settings.count(original_key, 1 << 24, rope.count(original_key, 1 << 24, config.max_context));
+  return {.beta = rope.real("llama_4_scaling_beta"), .period = static_cast<uint32_t>(period)};
+}
+
+std::vector<Rope> read_ropes(const Settings& settings, const ModelConfig& config, size_t head_size) {
   static const Json none = Json::object();
   const auto child = [&](const Settings& parent, const char* key, const Settings& fallback) {
     return parent.has(key) ? parent.child(key) : fallback;
@@ -106,11 +118,10 @@ std::vector<Rope> read_ropes(const Settings& settings, const ModelConfig& config
   const double theta = settings.positive("rope_theta", 10000);
   const bool local = config.architecture->local_rope;
   std::vector<Rope> ropes = {read_rope(settings, child(settings, "rope_scaling", global),
-                                       local ? global.positive("rope_theta", theta) : theta, config)};
+                                       local ? global.positive("rope_theta", theta) : theta, config, head_size)};
   if (!local) return ropes;
   ropes.push_back(read_rope(settings, child(parameters, "sliding_attention", empty),
-                            settings.positive("rope_local_base_freq"), config));
-  if (ropes[0].frequencies.size() != ropes[1].frequencies.size()) settings.refuse("the two RoPEs differ in size");
+                            settings.positive("rope_local_base_freq"), config, head_size));
   return ropes;
 }
 

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "runtime/model/temperature.h"
+
 namespace hotrow {
 
 class Settings;
@@ -23,6 +25,8 @@ struct Rope {
 };
 
 // The model's RoPE, then that of its windowed layers if they have their own. `config` has its sizes already.
-std::vector<Rope> read_ropes(const Settings& settings, const ModelConfig& config);
+std::vector<Rope> read_ropes(const Settings& settings, const ModelConfig& config, size_t head_size);
+// Which a config.json keeps among its RoPE parameters.
+QueryTemperature read_temperature(const Settings& settings, const ModelConfig& config);
 
 }  // namespace hotrow

@@ -48,6 +48,8 @@ class Settings {
     return static_cast<size_t>(number);
   }
 
+  size_t count_or_zero(const char* key, size_t limit) const { return truthy(key) ? count(key, limit) : 0; }
+
   [[noreturn]] void refuse(const std::string& problem, const std::string& fix = damaged_fix) const {
     throw Error(fmt::format("{}: {}", origin_, problem), fix);
   }

@@ -24,8 +24,10 @@ enum class Type : uint8_t { normal = 1, unknown, control, user_defined, unused, 
 
 // For a file that names no split rule, or "default", as Ollama's do for most: by architecture, or else by a token.
 constexpr std::pair<std::string_view, std::string_view> usual_split_rules[] = {
-    {"gpt2", "gpt-2"},  {"opt", "gpt-2"},      {"falcon", "falcon"},  {"olmoe", "olmo"},    {"qwen2", "qwen2"},
-    {"qwen3", "qwen2"}, {"qwen3moe", "qwen2"}, {"gpt-oss", "gpt-4o"}, {"gptoss", "gpt-4o"}, {"mistral3", "tekken"}};
+    {"gpt2", "gpt-2"},           {"opt", "gpt-2"},       {"falcon", "falcon"},     {"olmoe", "olmo"},
+    {"qwen2", "qwen2"},          {"qwen3", "qwen2"},     {"qwen3moe", "qwen2"},    {"gpt-oss", "gpt-4o"},
+    {"gptoss", "gpt-4o"},        {"mistral3", "tekken"}, {"smollm3", "smaug-bpe"}, {"glm4moe", "glm4"},
+    {"minimax-m2", "minimax-m2"}};
 constexpr std::pair<std::string_view, std::string_view> telling_tokens[] = {{"<|start_header_id|>", "llama-bpe"},
                                                                             {"[TOOL_CALLS]", "tekken"}};
 

@@ -15,7 +15,7 @@ struct AttentionRecord {
   size_t tokens;
   bool long_rope;
   RowsView projected;  // the output of qkv
-  RowsView turned;     // the same after its norms and RoPE
+  RowsView rotated;    // the same after its norms and RoPE
 };
 
 // Adds to `qkv`, which holds zeros, the gradient at `projected`. `attended` is that at the attention's output.

@@ -22,15 +22,16 @@ Draft::Draft(cpu::Team& team, const Model& source, Passages& calibration, Passag
   const ModelConfig& config = source.config;
   write_draft_files(team, source, calibration, reference, folder, reporter);
 
-  std::vector<float> first_stakes;  // one for each role of each layer, so that experts do not outvote the rest
+  std::vector<float> first_stakes;  // one for each product of each layer, so that experts do not outvote the rest
   for (size_t layer = 0; layer < config.layers; ++layer) {
     const Container& part = parts_.emplace_back(layer_file(folder, layer));
     model_.layers[layer] = open_packed_layer(part, config, layer);
-    for (const Role role : roles) {
-      for (size_t expert = 0; expert < model_.layers[layer].matrices[role].size(); ++expert) {
-        auto& matrix = std::get<PackedMatrix>(model_.layers[layer].matrices[role][expert]);
-        ranked_.push_back({&matrix, part.array<float>(gain_section(layer, role, expert), matrix.rows()),
-                           part.array<float>(stake_section(layer, role, expert), 1)[0]});
+    displaced_[layer].resize(config.specs[layer].products.size());
+    for (const ProductSpec& product : config.specs[layer].products) {
+      for (size_t expert = 0; expert < model_.matrices(product).size(); ++expert) {
+        auto& matrix = std::get<PackedMatrix>(model_.matrices(product)[expert]);
+        ranked_.push_back({&matrix, part.array<float>(gain_section(product, expert), matrix.rows()),
+                           part.array<float>(stake_section(product, expert), 1)[0]});
         if (expert == 0) first_stakes.push_back(ranked_.back().stake);
       }
     }
@@ -78,13 +79,14 @@ void Draft::choose(double fine_share, float lambda) {
 void Draft::set_neurons(size_t layer, std::optional<NeuronFfn> ffn) {
   Layer& target = model_.layers[layer];
   if (ffn.has_value() != target.neurons.has_value()) {
-    for (const Role role : {Role::gate_up, Role::down}) target.matrices[role].swap(displaced_[layer][role]);
+    for (const ProductSpec& product : model_.config.specs[layer].ffn_products())
+      target.matrices[product].swap(displaced_[layer][product]);
   }
   target.neurons = std::move(ffn);
 }
 
-Bytes Draft::section(size_t layer, Role role, size_t expert) const {
-  return parts_[layer].section(matrix_section(layer, role, expert));
+Bytes Draft::section(const ProductSpec& product, size_t expert) const {
+  return parts_[product.layer].section(matrix_section(product, expert));
 }
 
 }  // namespace hotrow

@@ -23,7 +23,7 @@ class Draft {
   void set_neurons(size_t layer, std::optional<NeuronFfn> ffn);
 
   // The matrix's section with all its fine rows.
-  Bytes section(size_t layer, Role role, size_t expert) const;
+  Bytes section(const ProductSpec& product, size_t expert) const;
   const Container& vocabulary() const { return parts_.back(); }
 
  private:
@@ -37,7 +37,7 @@ class Draft {
   Model model_;
   std::vector<RankedMatrix> ranked_;
   // [layers] What a NeuronFfn has displaced. It stays ranked, so a share means the same rows in the other matrices.
-  std::vector<PerRole<std::vector<Matrix>>> displaced_;
+  std::vector<PerProduct<std::vector<Matrix>>> displaced_;
 };
 
 }  // namespace hotrow

@@ -32,20 +32,20 @@ StakedMatrix encode_by_importance(cpu::Team& team, const SourceMatrix& matrix, s
   return staked;
 }
 
-void encode_role(cpu::Device& source, size_t layer, Role role, std::span<InputSamples> samples,
-                 const Sensitivity& sensitivity, ContainerWriter& writer) {
+void encode_product(cpu::Device& source, const ProductSpec& product, std::span<InputSamples> samples,
+                    const Sensitivity& sensitivity, ContainerWriter& writer) {
   const Model& model = source.model();
-  for (size_t expert = 0; expert < samples.size(); ++expert) samples[expert].costs = sensitivity.costs(role, expert);
+  for (size_t expert = 0; expert < samples.size(); ++expert) samples[expert].costs = sensitivity.costs(product, expert);
   // The activations that feed `down` crowd around zero, where they are skipped. Centring would move them away.
-  const auto statistics = input_statistics(samples, model.config.shapes[layer].inputs(role), role != Role::down);
+  const auto statistics = input_statistics(samples, product.inputs, product.from != Port::neurons);
   std::vector<StakedMatrix> experts;
   std::vector<float> use_energies;
   for (size_t expert = 0; expert < samples.size(); ++expert) {
-    const auto& matrix = std::get<SourceMatrix>(model.layers[layer].matrices[role][expert]);
+    const auto& matrix = std::get<SourceMatrix>(model.matrices(product)[expert]);
     std::vector<size_t> parts;
     for (const SourceMatrix::Part& part : matrix.parts) parts.push_back(part.weights.outputs);
-    experts.push_back(
-        encode_by_importance(source.team(), matrix, sensitivity.importance(role, expert, parts), statistics[expert]));
+    experts.push_back(encode_by_importance(source.team(), matrix, sensitivity.importance(product, expert, parts),
+                                           statistics[expert]));
     append_use_energies(experts.back().encoded.view, samples[expert], use_energies);
   }
   const float typical = std::max(median(use_energies), 1e-30F);
@@ -53,39 +53,41 @@ void encode_role(cpu::Device& source, size_t layer, Role role, std::span<InputSa
     EncodedMatrix& encoded = experts[expert].encoded;
     encoded.view.header.energy_unit = typical;
     for (float& energy : encoded.row_energy) energy = std::min(energy / typical, 1e30F);
-    writer.add(matrix_section(layer, role, expert), encoded.bytes());
-    writer.add(gain_section(layer, role, expert), std::as_bytes(std::span(encoded.row_energy)));
-    writer.add_value(stake_section(layer, role, expert), static_cast<float>(experts[expert].cost * typical));
+    writer.add(matrix_section(product, expert), encoded.bytes());
+    writer.add(gain_section(product, expert), std::as_bytes(std::span(encoded.row_energy)));
+    writer.add_value(stake_section(product, expert), static_cast<float>(experts[expert].cost * typical));
   }
 }
 
 }  // namespace
 
-std::string gain_section(size_t layer, Role role, size_t expert) {
-  return matrix_section(layer, role, expert) + "/gain";
+std::string gain_section(const ProductSpec& product, size_t expert) {
+  return matrix_section(product, expert) + "/gain";
 }
 
-std::string stake_section(size_t layer, Role role, size_t expert) {
-  return matrix_section(layer, role, expert) + "/stake";
+std::string stake_section(const ProductSpec& product, size_t expert) {
+  return matrix_section(product, expert) + "/stake";
 }
 
 void encode_layer(cpu::Device& source, size_t layer, Passages& text, std::span<float> gradient,
                   ContainerWriter& writer) {
-  const LayerShape& shape = source.model().config.shapes[layer];
-  InputRecorder inputs(shape);
-  Sensitivity sensitivity(shape);
+  const LayerSpec& spec = source.model().config.specs[layer];
+  InputRecorder inputs(spec);
+  Sensitivity sensitivity(spec);
   {
     LayerGradient pass(source, layer, inputs);
     source.set_observer(&pass);
     for (size_t passage = 0; passage < text.size(); ++passage) {
       text.run_layer(source, layer, passage);
-      pass.take_back({&gradient[text.start(passage) * shape.width], shape.width},
-                     [&](Role role, const OutputGradients& gradients) { sensitivity.add(role, gradients); });
+      pass.take_back(
+          {&gradient[text.start(passage) * spec.width], spec.width},
+          [&](const ProductSpec& product, const OutputGradients& gradients) { sensitivity.add(product, gradients); });
     }
     source.set_observer(nullptr);
   }
   write_layer_vectors(writer, source.model().layers[layer], layer);
-  for (const Role role : roles) encode_role(source, layer, role, inputs.samples(role), sensitivity, writer);
+  for (const ProductSpec& product : spec.products)
+    encode_product(source, product, inputs.samples(product), sensitivity, writer);
 }
 
 }  // namespace hotrow

@@ -12,8 +12,8 @@ void encode_layer(cpu::Device& source, size_t layer, Passages& text, std::span<f
 
 // Until the draft weighs them by their stakes, matrices have the energy of a median token as their unit.
 // [rows] floats, descending: what each fine row would gain, in that unit.
-std::string gain_section(size_t layer, Role role, size_t expert);
+std::string gain_section(const ProductSpec& product, size_t expert);
 // One float: what an error of that unit costs for each weight, comparable across the model.
-std::string stake_section(size_t layer, Role role, size_t expert);
+std::string stake_section(const ProductSpec& product, size_t expert);
 
 }  // namespace hotrow

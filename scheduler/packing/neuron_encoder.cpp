@@ -26,10 +26,10 @@ constexpr float lowest_threshold = -6, highest_threshold = 2;
 constexpr int threshold_steps = 8;
 constexpr size_t trial_stride = 4;  // in held-out tokens
 
-std::vector<size_t> ranks_for(const LayerShape& shape) {
+std::vector<size_t> ranks_for(const LayerSpec& spec) {
   std::vector<size_t> ranks;
   for (const size_t divisor : {16, 8, 4}) {
-    const size_t rank = std::min(round_up(std::min(shape.width, shape.neurons) / divisor, block), max_rank);
+    const size_t rank = std::min(round_up(std::min(spec.width, spec.ffns.front().neurons) / divisor, block), max_rank);
     if (ranks.empty() || rank > ranks.back()) ranks.push_back(rank);
   }
   return ranks;
@@ -93,33 +93,33 @@ class Bench {
   Bench(cpu::Team& team, const NeuronTask& task)
       : team_(team),
         task_(task),
-        shape_(task.source.config.shapes[task.layer]),
+        spec_(task.source.config.specs[task.layer]),
         neurons_(team, task.packed),
-        inputs_(task.held_out.uses(), shape_.width) {
+        inputs_(task.held_out.uses(), spec_.width) {
     const InputSamples& samples = task.held_out;
     for (size_t use = 0; use < samples.uses(); ++use) {
       const bool starts_text = samples.sinks[use] && (use == 0 || !samples.sinks[use - 1]);
       if (use % trial_stride != 0 && !starts_text) continue;
-      std::copy_n(&samples.inputs[use * shape_.width], shape_.width, inputs_[tokens()]);
+      std::copy_n(&samples.inputs[use * spec_.width], spec_.width, inputs_[tokens()]);
       sinks_.push_back(samples.sinks[use]);
     }
-    expected_ = run_ffn([&](Role role, std::span<const MatrixUse> uses) {
-      cpu::multiply_source(team, std::get<SourceMatrix>(task.source.layers[task.layer].matrices[role].front()), uses);
+    expected_ = run_ffn([&](const ProductSpec& product, std::span<const MatrixUse> uses) {
+      cpu::multiply_source(team, std::get<SourceMatrix>(task.source.matrices(product).front()), uses);
     });
     for (size_t token = 0; token < tokens(); ++token) {
       energies_.push_back(
-          std::inner_product(expected_[token], expected_[token] + shape_.width, expected_[token], 1e-20F));
+          std::inner_product(expected_[token], expected_[token] + spec_.width, expected_[token], 1e-20F));
     }
     typical_energy_ = median(energies_);
   }
 
   Outcome run_packed() const {
-    const size_t length = padded_length(std::max(shape_.width, shape_.outputs(Role::gate_up)));
-    cpu::BatchedProducts products(team_, {std::max(shape_.width, shape_.neurons), length, 1, tokens(), 1});
+    const size_t length = padded_length(std::max(spec_.width, spec_.gate_up().outputs));
+    cpu::BatchedProducts products(team_, {std::max(spec_.width, spec_.ffns.front().neurons), length, 1, tokens(), 1});
     uint64_t bytes = 0;
-    const Rows outputs = run_ffn([&](Role role, std::span<const MatrixUse> uses) {
-      const cpu::Product product{&task_.packed.layers[task_.layer].matrices[role].front(), uses};
-      bytes += products.multiply({&product, 1}, task_.packed.packing->lambda, false);
+    const Rows outputs = run_ffn([&](const ProductSpec& product, std::span<const MatrixUse> uses) {
+      const cpu::Product work{&task_.packed.matrices(product).front(), uses};
+      bytes += products.multiply({&work, 1}, task_.packed.packing->lambda, false);
     });
     return {error_of(outputs), static_cast<double>(bytes) / static_cast<double>(tokens())};
   }
@@ -127,7 +127,7 @@ class Bench {
   Rows scores(const NeuronFfn& ffn) const { return scores_of(team_, ffn, inputs_, tokens()); }
 
   Outcome run_neurons(const NeuronFfn& ffn, RowsView scores) {
-    const Rows outputs(tokens(), shape_.width);
+    const Rows outputs(tokens(), spec_.width);
     const uint64_t bytes = neurons_.multiply(ffn, {inputs_, scores, outputs}, tokens(), {});
     for (size_t token = 0; token < tokens(); ++token) {
       team_.kernels().add_scaled(outputs[token], ffn.down.bias.data(), 1, ffn.down.bias.size());
@@ -139,20 +139,20 @@ class Bench {
  private:
   size_t tokens() const { return sinks_.size(); }
 
-  Rows run_ffn(FunctionRef<void(Role, std::span<const MatrixUse>)> product) const {
-    const Rows hidden(tokens(), shape_.outputs(Role::gate_up));
-    Rows outputs(tokens(), shape_.width);
-    const auto step = [&](Role role, RowsView from, RowsView to) {
+  Rows run_ffn(FunctionRef<void(const ProductSpec&, std::span<const MatrixUse>)> multiply_uses) const {
+    const Rows hidden(tokens(), spec_.gate_up().outputs);
+    Rows outputs(tokens(), spec_.width);
+    const auto step = [&](const ProductSpec& product, RowsView from, RowsView to) {
       std::vector<MatrixUse> uses = uses_of(from, to, tokens());
       for (size_t token = 0; token < tokens(); ++token) uses[token].sink = sinks_[token];
-      product(role, uses);
+      multiply_uses(product, uses);
     };
-    step(Role::gate_up, inputs_, hidden);
+    step(spec_.gate_up(), inputs_, hidden);
     for (size_t token = 0; token < tokens(); ++token) {
-      team_.kernels().activate(task_.source.config.neuron, hidden[token], hidden[token] + shape_.neurons,
-                               shape_.neurons);
+      team_.kernels().activate(task_.source.config.neuron, hidden[token], hidden[token] + spec_.ffns.front().neurons,
+                               spec_.ffns.front().neurons);
     }
-    step(Role::down, hidden, outputs);
+    step(spec_.down(), hidden, outputs);
     return outputs;
   }
 
@@ -160,7 +160,7 @@ class Bench {
   double error_of(RowsView outputs) const {
     double total = 0;
     for (size_t token = 0; token < tokens(); ++token) {
-      const float error = std::inner_product(outputs[token], outputs[token] + shape_.width, expected_[token], 0.F,
+      const float error = std::inner_product(outputs[token], outputs[token] + spec_.width, expected_[token], 0.F,
                                              std::plus<>(), [](float a, float b) { return (a - b) * (a - b); });
       total += error / std::max(energies_[token], typical_energy_);
     }
@@ -169,7 +169,7 @@ class Bench {
 
   cpu::Team& team_;
   const NeuronTask& task_;
-  const LayerShape& shape_;
+  const LayerSpec& spec_;
   cpu::NeuronProducts neurons_;
   Rows inputs_;  // [tokens, width]
   std::vector<bool> sinks_;
@@ -260,24 +260,26 @@ std::vector<NeuronPredictor> fit(cpu::Team& team, const NeuronTask& task, std::s
     std::transform(worth.begin(), worth.end(), up.begin(), worth.begin(), std::multiplies<>());
   }
   return fit_neuron_predictors(
-      {gate_up.front(), worth, task.calibration.inputs}, ranks_for(task.source.config.shapes[task.layer]),
+      {gate_up.front(), worth, task.calibration.inputs}, ranks_for(task.source.config.specs[task.layer]),
       [&](const DenseMatrix& weights, std::span<const MatrixUse> uses) { cpu::multiply_dense(team, weights, uses); });
 }
 
 }  // namespace
 
 bool can_predict_neurons(const ModelConfig& config, size_t layer) {
-  const LayerShape& shape = config.shapes[layer];
-  return config.neuron.is_rectified() && !shape.has_router && shape.width % block == 0 && shape.neurons >= block;
+  const LayerSpec& spec = config.specs[layer];
+  return config.neuron.is_rectified() && !spec.has_router() && spec.width % block == 0 &&
+         spec.ffns.front().neurons >= block;
 }
 
 PredictorScore encode_neurons(cpu::Team& team, const NeuronTask& task, ContainerWriter& writer) {
-  const LayerShape& shape = task.source.config.shapes[task.layer];
-  const auto& matrices = task.source.layers[task.layer].matrices;
-  const std::vector<Part> gate_up = separate(std::get<SourceMatrix>(matrices[Role::gate_up].front()), shape.neurons);
-  Part down = std::get<SourceMatrix>(matrices[Role::down].front()).parts.front();
+  const LayerSpec& spec = task.source.config.specs[task.layer];
+
+  const std::vector<Part> gate_up =
+      separate(std::get<SourceMatrix>(task.source.matrices(spec.gate_up()).front()), spec.ffns.front().neurons);
+  Part down = std::get<SourceMatrix>(task.source.matrices(spec.down()).front()).parts.front();
   const std::vector<float> down_rows = by_input(team, down.weights);
-  down.weights = view_of(down_rows, shape.width);
+  down.weights = view_of(down_rows, spec.width);
 
   Bench bench(team, task);
   Encoder encoder(team);
@@ -290,7 +292,7 @@ PredictorScore encode_neurons(cpu::Team& team, const NeuronTask& task, Container
   const Outcome packed = bench.run_packed();
   Candidate best;
   for (const WeightType type : row_types) {
-    const uint64_t row_bytes = (gate_up.size() + 1) * shape.neurons * bytes_for(type, shape.width);
+    const uint64_t row_bytes = (gate_up.size() + 1) * spec.ffns.front().neurons * bytes_for(type, spec.width);
     if (row_bytes > task.most_bytes) continue;
     SourceMatrix encoded_gate_up;
     for (const Part& part : gate_up) encoded_gate_up.parts.push_back(encoder.encode(part, type));

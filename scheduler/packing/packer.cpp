@@ -41,8 +41,8 @@ size_t calibration_tokens() { return calibration_passages().size() * Passages::m
 uint64_t predictable_weights(const ModelConfig& config) {
   uint64_t weights = 0;
   for (size_t layer = 0; layer < config.layers; ++layer) {
-    const LayerShape& shape = config.shapes[layer];
-    if (can_predict_neurons(config, layer)) weights += shape.width * (shape.outputs(Role::gate_up) + shape.neurons);
+    const LayerSpec& spec = config.specs[layer];
+    if (can_predict_neurons(config, layer)) weights += spec.gate_up().weights() + spec.down().weights();
   }
   return weights;
 }
@@ -126,14 +126,14 @@ void write_packed_file(const Draft& draft, const Packing& packing, const ReadCou
   write_model_description(writer, model);
   for (size_t layer = 0; layer < model.layers.size(); ++layer) {
     write_layer_vectors(writer, model.layers[layer], layer);
-    for (const Role role : roles) {
-      for (size_t expert = 0; expert < model.layers[layer].matrices[role].size(); ++expert) {
-        const PackedMatrix::Header& header = model.layers[layer].packed(role, expert).header;
+    for (const ProductSpec& product : model.config.specs[layer].products) {
+      for (size_t expert = 0; expert < model.matrices(product).size(); ++expert) {
+        const PackedMatrix::Header& header = model.packed(product, expert).header;
         EncodedMatrix copy{Buffer<std::byte>(section_size(header))};
-        std::copy_n(draft.section(layer, role, expert).data(), copy.section.size(), copy.section.data());
+        std::copy_n(draft.section(product, expert).data(), copy.section.size(), copy.section.data());
         copy.view = lay_out(header, copy.section.data());
-        counter.record(layer, role, expert, copy.view);
-        writer.add(matrix_section(layer, role, expert), copy.bytes());
+        counter.record(product, expert, copy.view);
+        writer.add(matrix_section(product, expert), copy.bytes());
       }
     }
   }

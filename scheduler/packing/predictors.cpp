@@ -24,21 +24,22 @@ struct Conditions {
 // Under --bits an FFN may take its share of the file, or what its packed form takes.
 uint64_t room_for_ffn(const Model& packed, size_t layer, std::optional<double> bits) {
   if (!bits) return UINT64_MAX;
-  const LayerShape& shape = packed.config.shapes[layer];
+
   size_t weights = 0, bytes = 0;
-  for (const Role role : {Role::gate_up, Role::down}) {
-    weights += shape.inputs(role) * shape.outputs(role);
-    bytes += section_size(packed.layers[layer].packed(role, 0).header);
+  for (const ProductSpec& product : packed.config.specs[layer].ffn_products()) {
+    weights += product.weights();
+    bytes += section_size(packed.packed(product).header);
   }
   return std::max(bytes, static_cast<size_t>(std::min(*bits, 32.0) * static_cast<double>(weights) / 8));
 }
 
 InputSamples run_for_ffn_inputs(Passages& text, cpu::Device& device, size_t layer) {
-  InputRecorder recorder(device.model().config.shapes[layer]);
+  const LayerSpec& spec = device.model().config.specs[layer];
+  InputRecorder recorder(spec);
   device.set_observer(&recorder);
   text.run_layer(device, layer);
   device.set_observer(nullptr);
-  return recorder.samples(Role::gate_up).front();
+  return recorder.samples(spec.gate_up()).front();
 }
 
 }  // namespace

@@ -22,8 +22,8 @@ struct UseTotals {
 };
 
 std::string section_of(size_t layer, std::string_view part) { return fmt::format("{}/{}", layer, part); }
-std::string section_of(size_t layer, Role role, size_t expert, std::string_view plane) {
-  return fmt::format("{}/{}/{}/{}", layer, role_names[role], expert, plane);
+std::string section_of(const ProductSpec& product, size_t expert, std::string_view plane) {
+  return fmt::format("{}/{}/{}/{}", product.layer, product.name, expert, plane);
 }
 
 void add_counts(std::vector<uint32_t>& to, const std::vector<uint32_t>& from) {
@@ -102,18 +102,18 @@ class ProfileFile {
   }
 
   void read_layer(size_t layer, Profile& profile) const {
-    for (const Role role : roles) {
-      std::vector<MatrixReads>& experts = profile.reads[layer][role];
-      if (experts.empty() || !(is_of_this_pack() || model_.config.shapes[layer].routes(role))) continue;
-      const std::string name = section_of(layer, role_names[role]);
+    for (const ProductSpec& product : model_.config.specs[layer].products) {
+      std::vector<MatrixReads>& experts = profile.reads[layer][product];
+      if (experts.empty() || !(is_of_this_pack() || product.routed)) continue;
+      const std::string name = section_of(layer, product.name);
       const std::span<const UseTotals> totals = container_.array<UseTotals>(name, experts.size());
       for (size_t expert = 0; expert < experts.size(); ++expert) {
         container_.require(totals[expert].uses <= profile.totals.tokens, name);
         MatrixReads& reads = experts[expert];
         reads.uses = static_cast<uint32_t>(totals[expert].uses);
         reads.energy_read = totals[expert].energy_read;
-        read_counts(section_of(layer, role, expert, "coarse"), reads.uses, reads.coarse);
-        read_counts(section_of(layer, role, expert, "fine"), reads.uses, reads.fine);
+        read_counts(section_of(product, expert, "coarse"), reads.uses, reads.coarse);
+        read_counts(section_of(product, expert, "fine"), reads.uses, reads.fine);
       }
     }
     if (!model_.layers[layer].neurons || !is_of_this_pack()) return;
@@ -133,12 +133,12 @@ float share_of_tokens(uint32_t count, const Profile& profile) {
 
 void apply_experts(const Profile& profile, Model& model) {
   for (size_t layer = 0; layer < model.layers.size(); ++layer) {
-    for (const Role role : {Role::gate_up, Role::down}) {
-      std::vector<Matrix>& experts = model.layers[layer].matrices[role];
-      for (size_t expert = 0; model.config.shapes[layer].has_router && expert < experts.size(); ++expert) {
+    for (const ProductSpec& product : model.config.specs[layer].routed_products()) {
+      std::vector<Matrix>& experts = model.matrices(product);
+      for (size_t expert = 0; expert < experts.size(); ++expert) {
         auto* packed = std::get_if<PackedMatrix>(&experts[expert]);
         (packed != nullptr ? packed->header.use_frequency : std::get<SourceMatrix>(experts[expert]).use_frequency) =
-            share_of_tokens(profile.reads[layer][role][expert].uses, profile);
+            share_of_tokens(profile.reads[layer][product][expert].uses, profile);
       }
     }
   }
@@ -169,7 +169,7 @@ ModelIdentity identify(cpu::Team& team, const Model& model, Reporter& reporter) 
 Profile::Profile(const Model& model, ModelIdentity of)
     : identity(of), reads(ReadCounter(model).reads()), neurons(model.layers.size()) {
   for (size_t layer = 0; layer < neurons.size(); ++layer) {
-    if (model.layers[layer].neurons) neurons[layer].picks.resize(model.config.shapes[layer].neurons);
+    if (model.layers[layer].neurons) neurons[layer].picks.resize(model.config.specs[layer].ffns.front().neurons);
   }
 }
 
@@ -182,10 +182,10 @@ void Profile::merge(const Profile& other) {
   totals.head_bytes += other.totals.head_bytes;
   totals.head_tokens += other.totals.head_tokens;
   for (size_t layer = 0; layer < reads.size(); ++layer) {
-    for (const Role role : roles) {
-      for (size_t expert = 0; expert < reads[layer][role].size(); ++expert) {
-        MatrixReads& to = reads[layer][role][expert];
-        const MatrixReads& from = other.reads[layer][role][expert];
+    for (size_t product = 0; product < reads[layer].size(); ++product) {
+      for (size_t expert = 0; expert < reads[layer].at(product).size(); ++expert) {
+        MatrixReads& to = reads[layer].at(product)[expert];
+        const MatrixReads& from = other.reads[layer].at(product)[expert];
         to.uses += from.uses;
         to.energy_read += from.energy_read;
         add_counts(to.coarse, from.coarse);
@@ -209,14 +209,14 @@ void write_profile(ContainerWriter& writer, const Profile& profile, const Model&
   writer.add("model", bytes_of(model.name));
   writer.add_value("totals", profile.totals);
   for (size_t layer = 0; layer < profile.reads.size(); ++layer) {
-    for (const Role role : roles) {
+    for (const ProductSpec& product : model.config.specs[layer].products) {
       std::vector<UseTotals> totals;
-      for (const MatrixReads& reads : profile.reads[layer][role]) {
-        add_array(section_of(layer, role, totals.size(), "coarse"), reads.coarse);
-        add_array(section_of(layer, role, totals.size(), "fine"), reads.fine);
+      for (const MatrixReads& reads : profile.reads[layer][product]) {
+        add_array(section_of(product, totals.size(), "coarse"), reads.coarse);
+        add_array(section_of(product, totals.size(), "fine"), reads.fine);
         totals.push_back({reads.uses, reads.energy_read});
       }
-      add_array(section_of(layer, role_names[role]), totals);
+      add_array(section_of(layer, product.name), totals);
     }
     if (!model.layers[layer].neurons) continue;
     writer.add_value(section_of(layer, "neurons"), profile.neurons[layer].totals);
@@ -235,10 +235,10 @@ void apply_profile(const Profile& profile, Model& model) {
   apply_experts(profile, model);
   for (size_t index = 0; index < model.layers.size(); ++index) {
     Layer& layer = model.layers[index];
-    for (const Role role : roles) {
-      for (size_t expert = 0; expert < layer.matrices[role].size(); ++expert) {
-        auto* packed = std::get_if<PackedMatrix>(&layer.matrices[role][expert]);
-        const MatrixReads& reads = profile.reads[index][role][expert];
+    for (const ProductSpec& product : model.config.specs[index].products) {
+      for (size_t expert = 0; expert < layer.matrices[product].size(); ++expert) {
+        auto* packed = std::get_if<PackedMatrix>(&layer.matrices[product][expert]);
+        const MatrixReads& reads = profile.reads[index][product][expert];
         if (packed == nullptr || reads.uses == 0) continue;  // the pack knows more of an expert that was never used
         packed->coarse_frequency = model.own(std::vector<uint8_t>(packed->rows()));
         packed->fine_frequency = model.own(std::vector<uint8_t>(packed->rows()));
@@ -257,7 +257,11 @@ std::string apply_profile_file(const Path& path, Model& model, ModelIdentity ide
   const ProfileFile file(path, model, identity);
   if (!file.is_of_this_pack() && !model.config.has_router()) file.refuse_pack();
   const Profile profile = file.read();
-  file.is_of_this_pack() ? apply_profile(profile, model) : apply_experts(profile, model);
+  if (file.is_of_this_pack()) {
+    apply_profile(profile, model);
+  } else {
+    apply_experts(profile, model);
+  }
   return fmt::format("{} ({} tokens){}", path.string(), profile.totals.tokens,
                      file.is_of_this_pack() ? "" : ", for the experts only: it was made with another pack");
 }

@@ -62,8 +62,8 @@ void Trace::publish() {
 }
 
 void TracedBackend::run(const Batch& batch) {
-  const auto watch = [&](CpuStep step, size_t layer, FunctionRef<void()> work) {
-    trace_.time(Trace::Lane::cpu, cpu_step_names[step], layer, work);
+  const auto watch = [&](const CpuStep& step, FunctionRef<void()> work) {
+    trace_.time(Trace::Lane::cpu, step.name, step.layer, work);
   };
   trace_.time(Trace::Lane::tokens, batch.reading == Reading::every_row ? "prefill" : "decode", no_layer, [&] {
     auto* cpu = dynamic_cast<cpu::Device*>(&inner_);

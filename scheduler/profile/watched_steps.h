@@ -6,30 +6,17 @@
 // Runs the CPU's steps with a watcher around each, to time it or count its bytes. An ordinary run never comes here.
 namespace hotrow {
 
-enum class CpuStep {
-  qkv,
-  attention_out,
-  gate_up,
-  down,
-  predictor,
-  neurons,
-  attention,
-  router,
-  norm,
-  activation,
-  embedding,
-  head
-};
-constexpr size_t cpu_step_count = 12;
-template <class T>
-using PerCpuStep = Table<CpuStep, cpu_step_count, T>;
-constexpr PerCpuStep<std::string_view> cpu_step_names{{"qkv", "attention_out", "gate_up", "down", "predictor",
-                                                       "neurons", "attention", "router", "norm", "activation",
-                                                       "embedding", "head"}};
 constexpr size_t no_layer = SIZE_MAX;
 
+struct CpuStep {
+  enum Kind { product, predictor, neurons, router, attention, norm, activation, embedding, head };
+  Kind kind;
+  std::string_view name;
+  size_t layer = no_layer;
+};
+
 // It must call `run` once.
-using StepWatcher = FunctionRef<void(CpuStep step, size_t layer, FunctionRef<void()> run)>;
+using StepWatcher = FunctionRef<void(const CpuStep& step, FunctionRef<void()> run)>;
 
 class WatchedSteps final : public LayerSteps {
  public:
@@ -38,32 +25,31 @@ class WatchedSteps final : public LayerSteps {
   // As cpu::Device::run, but through the first `layers` only.
   void run(const Batch& batch, size_t layers) {
     device_.begin(batch);
-    watch_(CpuStep::embedding, no_layer, [&] { device_.embed(); });
+    watch_({CpuStep::embedding, "embedding"}, [&] { device_.embed(); });
     run_layers(device_.model(), *this, 0, layers);
-    if (!batch.logits.empty()) watch_(CpuStep::head, no_layer, [&] { device_.predict(); });
+    if (!batch.logits.empty()) watch_({CpuStep::head, "head"}, [&] { device_.predict(); });
   }
 
   void normalize(size_t layer, Branch branch) override {
-    watch_(CpuStep::norm, layer, [&] { device_.normalize(layer, branch); });
+    watch_({CpuStep::norm, "norm", layer}, [&] { device_.normalize(layer, branch); });
   }
-  void multiply(size_t layer, Role role) override {
-    constexpr PerRole<CpuStep> steps{{CpuStep::qkv, CpuStep::attention_out, CpuStep::gate_up, CpuStep::down}};
-    watch_(steps[role], layer, [&] { device_.multiply(layer, role); });
+  void multiply(const ProductSpec& product) override {
+    watch_({CpuStep::product, product.name, product.layer}, [&] { device_.multiply(product); });
   }
   void attend(size_t layer) override {
-    watch_(CpuStep::attention, layer, [&] { device_.attend(layer); });
+    watch_({CpuStep::attention, "attention", layer}, [&] { device_.attend(layer); });
   }
   void route(size_t layer) override {
-    watch_(CpuStep::router, layer, [&] { device_.route(layer); });
+    watch_({CpuStep::router, "router", layer}, [&] { device_.route(layer); });
   }
-  void activate(size_t layer) override {
-    watch_(CpuStep::activation, layer, [&] { device_.activate(layer); });
+  void activate(const ProductSpec& gate_up) override {
+    watch_({CpuStep::activation, "activation", gate_up.layer}, [&] { device_.activate(gate_up); });
   }
   void predict_neurons(size_t layer) override {
-    watch_(CpuStep::predictor, layer, [&] { device_.predict_neurons(layer); });
+    watch_({CpuStep::predictor, "predictor", layer}, [&] { device_.predict_neurons(layer); });
   }
   void add_neurons(size_t layer) override {
-    watch_(CpuStep::neurons, layer, [&] { device_.add_neurons(layer); });
+    watch_({CpuStep::neurons, "neurons", layer}, [&] { device_.add_neurons(layer); });
   }
 
  private:

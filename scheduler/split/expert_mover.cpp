@@ -33,7 +33,7 @@ void ExpertMover::start_moves() {
   in_transit_ = demand_.plan(placement_);
   for (const ExpertMove& move : in_transit_) {
     LayerPlacement& layer = placement_.layers[move.layer];
-    layer.set_resident(model_.layers[move.layer], std::exchange(layer.slots[move.slot], move.expert), false);
+    layer.set_resident(model_, move.layer, std::exchange(layer.slots[move.slot], move.expert), false);
   }
   copying_ = !in_transit_.empty();
   changed_.notify_all();
@@ -44,7 +44,7 @@ void ExpertMover::finish_moves() {
   changed_.wait(lock, [&] { return !copying_; });
   if (failure_) std::rethrow_exception(failure_);
   for (const ExpertMove& move : in_transit_) {
-    placement_.layers[move.layer].set_resident(model_.layers[move.layer], move.expert, true);
+    placement_.layers[move.layer].set_resident(model_, move.layer, move.expert, true);
   }
   moves_made_ += std::exchange(in_transit_, {}).size();
 }

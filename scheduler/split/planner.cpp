@@ -13,20 +13,31 @@ namespace {
 
 constexpr size_t least_batch = 8, greatest_batch = CacheLayout::usual_max_batch;
 
-// The parts of a layer that each wait for the slower device.
-enum Step : uint8_t { qkv_step, attention_step, attention_out_step, ffn_step, step_count };
-constexpr PerRole<Step> step_of{{qkv_step, attention_out_step, ffn_step, ffn_step}};
-constexpr double products_in(size_t step) { return step == ffn_step ? 2 : 1; }
+// A stage is a part of a layer that waits for the slower device: the mixer, each of its products, and each FFN.
+// The first is numbered 0, and the others 1 plus the index of their first product.
+constexpr size_t mixer_stage = 0;
+
+size_t stage_count(const LayerSpec& layer) { return 1 + layer.products.size(); }
+
+size_t stage_of(const LayerSpec& layer, const ProductSpec& product) {
+  return 1 + (product.branch() == Branch::ffn ? layer.gate_up(product.ffn) : product).index;
+}
+
+// How often the GPU launches work in a stage, and hands it over if the CPU has a share. 0 for an unused number.
+double steps_in(const LayerSpec& layer, size_t stage) {
+  const auto inside = [&](const ProductSpec& product) { return stage_of(layer, product) == stage; };
+  return stage == mixer_stage ? 1 : static_cast<double>(std::ranges::count_if(layer.products, inside));
+}
 
 // Something that goes to the GPU whole or not at all.
 struct Item {
   enum Kind : uint8_t { rows, slot, neurons, cache, head } kind;
   uint32_t layer = 0;
-  Step step = ffn_step;
+  size_t stage = 0;
   uint64_t bytes = 0;
-  double reads = 0;  // bytes for each token
-  double value = 0;  // reads saved for each byte stored
-  Role role = Role::qkv;
+  double reads = 0;                      // bytes for each token
+  double value = 0;                      // reads saved for each byte stored
+  const ProductSpec* product = nullptr;  // of rows
   uint32_t expert = 0;
   codes::Plane plane = codes::coarse;
   uint32_t first_row = 0;
@@ -94,13 +105,13 @@ float frequency_of(const NeuronFfn& ffn, size_t neuron) {
   return ffn.frequency.empty() ? usual_neuron_share : ffn.frequency[neuron];
 }
 
-void add_neurons(Items& items, const NeuronFfn& ffn, uint32_t layer) {
+void add_neurons(Items& items, const NeuronFfn& ffn, uint32_t layer, size_t stage) {
   const auto frequency = [&](uint32_t neuron) { return frequency_of(ffn, neuron); };
   std::vector<uint32_t>& order = items.hot_neurons[layer];
   order.resize(ffn.down.weights.outputs);
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](uint32_t a, uint32_t b) { return frequency(a) > frequency(b); });
-  add_runs(items.list, {.kind = Item::neurons, .layer = layer}, order.size(), 64, [&](Item& item) {
+  add_runs(items.list, {.kind = Item::neurons, .layer = layer, .stage = stage}, order.size(), 64, [&](Item& item) {
     item.bytes = (item.end_row - item.first_row) * gpu::footprint::neuron(ffn);
     item.reads = 0;
     for (size_t i = item.first_row; i < item.end_row; ++i)
@@ -110,25 +121,25 @@ void add_neurons(Items& items, const NeuronFfn& ffn, uint32_t layer) {
 
 void add_layer(Items& all, const Model& model, uint32_t index, const CacheLayout& layout, const CostModel& costs) {
   std::vector<Item>& items = all.list;
-  const LayerShape& shape = model.config.shapes[index];
+  const LayerSpec& spec = model.config.specs[index];
   const Layer& layer = model.layers[index];
-  for (const Role role : roles) {
-    for (uint32_t expert = 0; expert < layer.matrices[role].size(); ++expert) {
+  for (const ProductSpec& product : spec.products) {
+    Item item{.kind = Item::rows, .layer = index, .stage = stage_of(spec, product), .product = &product};
+    for (; item.expert < layer.matrices[product].size(); ++item.expert) {
       for (const codes::Plane plane : {codes::coarse, codes::fine}) {
-        if (plane == codes::coarse && shape.routes(role)) continue;
-        add_rows(
-            items,
-            {.kind = Item::rows, .layer = index, .step = step_of[role], .role = role, .expert = expert, .plane = plane},
-            layer.matrices[role][expert], shape.routes(role) ? 4 : 32);
+        if (plane == codes::coarse && product.routed) continue;
+        item.plane = plane;
+        add_rows(items, item, layer.matrices[product][item.expert], product.routed ? 4 : 32);
       }
     }
   }
-  if (layer.neurons) add_neurons(all, *layer.neurons, index);
-  const uint64_t slot_bytes = shape.has_router ? gpu::footprint::slot(layer) : 0;
-  for (uint32_t expert = 0; shape.has_router && expert < shape.experts; ++expert) {
-    Item item{.kind = Item::slot, .layer = index, .bytes = slot_bytes, .expert = expert};
-    for (const Role role : {Role::gate_up, Role::down}) {
-      const Matrix& matrix = layer.matrices[role][expert];
+  const size_t ffn_stage = stage_of(spec, spec.gate_up());
+  if (layer.neurons) add_neurons(all, *layer.neurons, index, ffn_stage);
+  const uint64_t slot_bytes = gpu::footprint::slot(model, index);
+  for (uint32_t expert = 0; spec.has_router() && expert < spec.router().experts; ++expert) {
+    Item item{.kind = Item::slot, .layer = index, .stage = ffn_stage, .bytes = slot_bytes, .expert = expert};
+    for (const ProductSpec& product : spec.routed_products()) {
+      const Matrix& matrix = layer.matrices[product][expert];
       item.reads += reads_of(matrix, codes::coarse, 0, rows_in(matrix, codes::coarse));
     }
     item.value = item.reads / static_cast<double>(item.bytes);
@@ -139,7 +150,7 @@ void add_layer(Items& all, const Model& model, uint32_t index, const CacheLayout
   const Capacity& capacity = layout.capacity;
   Item cache{.kind = Item::cache,
              .layer = index,
-             .step = attention_step,
+             .stage = mixer_stage,
              .bytes = gpu::CacheMemory::footprint(layout, index),
              .reads = static_cast<double>(layout.layers[index].bytes_seen(planned_position(capacity.context)))};
   const double sequences = static_cast<double>(capacity.pool_tokens) / static_cast<double>(capacity.context);
@@ -148,16 +159,17 @@ void add_layer(Items& all, const Model& model, uint32_t index, const CacheLayout
   items.push_back(cache);
 }
 
-// The GPU saves a step's hand-overs only by taking all of it. So the coldest items of the step share that gain, and
-// come at one value, for as long as it is above their own. `items` are those of one layer.
-void reward_whole_step(std::span<Item> items, Step step, const CostModel& costs) {
+// A stage needs no hand-overs once all of it is on the GPU, which makes its last, coldest items worth more than their
+// reads. So the coldest items get one common value: their reads plus that saving, over their bytes. The next coldest
+// joins them for as long as that raises its value. `items` are those of one layer.
+void reward_whole_stage(std::span<Item> items, const LayerSpec& layer, size_t stage, const CostModel& costs) {
   std::vector<Item*> coldest_first;
   for (Item& item : items) {
-    if (item.step == step) coldest_first.push_back(&item);
+    if (item.stage == stage) coldest_first.push_back(&item);
   }
   std::sort(coldest_first.begin(), coldest_first.end(),
             [](const Item* a, const Item* b) { return a->value < b->value; });
-  double gain = products_in(step) * costs.handover_seconds * costs.cpu_bytes_per_second, bytes = 0;
+  double gain = steps_in(layer, stage) * costs.handover_seconds * costs.cpu_bytes_per_second, bytes = 0;
   size_t count = 0;
   for (; count < coldest_first.size() && coldest_first[count]->value * bytes <= gain; ++count) {
     gain += coldest_first[count]->value * static_cast<double>(coldest_first[count]->bytes);
@@ -172,14 +184,18 @@ Items list_items(const Model& model, Capacity capacity, const CostModel& costs) 
   for (uint32_t layer = 0; layer < model.config.layers; ++layer) {
     const size_t first = items.list.size();
     add_layer(items, model, layer, layout, costs);
-    for (const Step step : {qkv_step, attention_out_step, ffn_step}) {
-      if (costs.handover_seconds > 0) reward_whole_step(std::span(items.list).subspan(first), step, costs);
+    const LayerSpec& spec = model.config.specs[layer];
+    for (size_t stage = mixer_stage + 1; costs.handover_seconds > 0 && stage < stage_count(spec); ++stage) {
+      reward_whole_stage(std::span(items.list).subspan(first), spec, stage, costs);
     }
   }
   const uint64_t bytes = gpu::footprint::head(model);
   const double reads = head_reads(model, Workload().head_refined_share);
-  items.list.push_back({Item::head, static_cast<uint32_t>(model.config.layers), ffn_step, bytes, reads,
-                        reads / static_cast<double>(bytes)});
+  items.list.push_back({.kind = Item::head,
+                        .layer = static_cast<uint32_t>(model.config.layers),
+                        .bytes = bytes,
+                        .reads = reads,
+                        .value = reads / static_cast<double>(bytes)});
   std::stable_sort(items.list.begin(), items.list.end(),
                    [](const Item& a, const Item& b) { return a.value > b.value; });
   return items;
@@ -187,12 +203,18 @@ Items list_items(const Model& model, Capacity capacity, const CostModel& costs) 
 
 // Puts the item on the GPU, unless rows before it were left out.
 bool place(const Item& item, const Items& items, const Model& model, Placement& placement) {
-  if (item.kind == Item::head) return placement.head_on_gpu = model.project_out.data == nullptr;  // no kernel projects
+  if (item.kind == Item::head) {
+    placement.head_on_gpu = model.project_out.data == nullptr;  // no kernel projects
+    return placement.head_on_gpu;
+  }
   LayerPlacement& layer = placement.layers[item.layer];
-  if (item.kind == Item::cache) return layer.attention_on_gpu = true;
+  if (item.kind == Item::cache) {
+    layer.attention_on_gpu = true;
+    return true;
+  }
   if (item.kind == Item::slot) {
     layer.slots.push_back(item.expert);
-    layer.set_resident(model.layers[item.layer], item.expert, true);
+    layer.set_resident(model, item.layer, item.expert, true);
     return true;
   }
   if (item.kind == Item::neurons) {
@@ -201,22 +223,27 @@ bool place(const Item& item, const Items& items, const Model& model, Placement& 
     layer.neurons.insert(layer.neurons.end(), order.begin() + item.first_row, order.begin() + item.end_row);
     return true;
   }
-  RowSplit& split = layer.rows[item.role][item.expert];
+  RowSplit& split = layer.rows[*item.product][item.expert];
   uint32_t& rows = item.plane == codes::coarse ? split.coarse : split.fine;
   if (rows != item.first_row) return false;
   rows = item.end_row;
   return true;
 }
 
-struct StepLoad {
+struct StageLoad {
   double cpu_reads = 0;
   double gpu_reads = 0;
   bool cpu_has_share = false;
 };
 
-// [layers + 1, steps]: the head counts as one more layer.
-std::vector<StepLoad> no_loads(const Model& model) {
-  return std::vector<StepLoad>((model.config.layers + 1) * step_count);
+// [layers + 1, stages]: the head counts as one more layer, of one stage.
+using Loads = std::vector<std::vector<StageLoad>>;
+
+Loads no_loads(const Model& model) {
+  Loads loads;
+  for (const LayerSpec& layer : model.config.specs) loads.emplace_back(stage_count(layer));
+  loads.emplace_back(1);
+  return loads;
 }
 
 // What the device that leads a layer reads by itself: the router, the predictor, and what finishes a packed product.
@@ -231,7 +258,7 @@ double leader_reads(const Layer& layer) {
   return bytes;
 }
 
-Forecast price(const Model& model, size_t first_gpu_layer, std::span<const StepLoad> loads, const CostModel& costs) {
+Forecast price(const Model& model, size_t first_gpu_layer, const Loads& loads, const CostModel& costs) {
   const size_t layers = model.config.layers;
   Forecast result{.layers = std::vector<Forecast::Reads>(layers + 1)};
   const auto add = [&](size_t layer, double cpu, double gpu, double cpu_rate) {
@@ -248,31 +275,32 @@ Forecast price(const Model& model, size_t first_gpu_layer, std::span<const StepL
     add(layer, led ? 0 : alone, led ? alone : 0, costs.cpu_bytes_per_second);
     result.seconds += !led ? costs.cpu_layer_seconds : model.layers[layer].neurons ? 2 * costs.gpu_step_seconds : 0;
     result.cpu_only_seconds += costs.cpu_layer_seconds;
-    for (size_t step = 0; step < step_count; ++step) {
-      const StepLoad& load = loads[layer * step_count + step];
+    for (size_t stage = 0; stage < loads[layer].size(); ++stage) {
+      const StageLoad& load = loads[layer][stage];
       add(layer, load.cpu_reads, load.gpu_reads,
-          step == attention_step ? costs.cpu_cache_bytes_per_second : costs.cpu_bytes_per_second);
+          stage == mixer_stage ? costs.cpu_cache_bytes_per_second : costs.cpu_bytes_per_second);
       if (!led) continue;
-      result.seconds +=
-          products_in(step) * (costs.gpu_step_seconds + (load.cpu_has_share ? costs.handover_seconds : 0));
+      result.seconds += steps_in(model.config.specs[layer], stage) *
+                        (costs.gpu_step_seconds + (load.cpu_has_share ? costs.handover_seconds : 0));
     }
   }
-  const StepLoad& head = loads[layers * step_count + ffn_step];
+  const StageLoad& head = loads.back().front();
   add(layers, head.cpu_reads, head.gpu_reads, costs.cpu_head_bytes_per_second);
   if (first_gpu_layer < layers) result.seconds += costs.handover_seconds;
   return result;
 }
 
-// `loads` is [steps], of which it leaves out attention.
+// `loads` is [stages], of which it leaves out the mixer.
 void load_layer(const Model& model, size_t index, const LayerPlacement& placed, const Workload& workload,
-                StepLoad* loads) {
+                std::span<StageLoad> loads) {
+  const LayerSpec& spec = model.config.specs[index];
   const Layer& layer = model.layers[index];
-  for (const Role role : roles) {
-    StepLoad& load = loads[step_of[role]];
-    load.cpu_has_share |= placed.leaves_rows_of(layer, role);
-    for (size_t expert = 0; expert < layer.matrices[role].size(); ++expert) {
-      const Matrix& matrix = layer.matrices[role][expert];
-      const RowSplit split = placed.rows[role][expert];
+  for (const ProductSpec& product : spec.products) {
+    StageLoad& load = loads[stage_of(spec, product)];
+    load.cpu_has_share |= placed.leaves_rows_of(layer, product);
+    for (size_t expert = 0; expert < layer.matrices[product].size(); ++expert) {
+      const Matrix& matrix = layer.matrices[product][expert];
+      const RowSplit split = placed.rows[product][expert];
       for (const codes::Plane plane : {codes::coarse, codes::fine}) {
         const size_t on_gpu = plane == codes::coarse ? split.coarse : split.fine;
         load.gpu_reads += reads_of(matrix, plane, 0, on_gpu);
@@ -282,11 +310,11 @@ void load_layer(const Model& model, size_t index, const LayerPlacement& placed, 
   }
   if (!layer.neurons) return;
   const double bytes = static_cast<double>(layer.neurons->neuron_bytes()) * workload.neuron_rows_in(index);
-  std::vector<bool> on_gpu(model.config.shapes[index].neurons);
+  StageLoad& load = loads[stage_of(spec, spec.gate_up())];
+  std::vector<bool> on_gpu(spec.ffns.front().neurons);
   for (const uint32_t neuron : placed.neurons) on_gpu[neuron] = true;
   for (size_t neuron = 0; neuron < on_gpu.size(); ++neuron) {
-    (on_gpu[neuron] ? loads[ffn_step].gpu_reads : loads[ffn_step].cpu_reads) +=
-        bytes * frequency_of(*layer.neurons, neuron);
+    (on_gpu[neuron] ? load.gpu_reads : load.cpu_reads) += bytes * frequency_of(*layer.neurons, neuron);
   }
 }
 
@@ -330,9 +358,9 @@ Plan Planner::empty_plan(uint64_t budget) const {
 // Fills what is left of the budget, in a plan that so far holds only the fixed costs.
 Plan Planner::fill(Plan plan, uint64_t budget, bool with_neurons, bool with_head) const {
   const size_t first_gpu_layer = plan.placement.first_gpu_layer;
-  std::vector<StepLoad> loads = no_loads(model_);
+  Loads loads = no_loads(model_);
   for (const Item& item : items_->list) {
-    StepLoad& load = loads[item.layer * step_count + item.step];
+    StageLoad& load = loads[item.layer][item.stage];
     const bool allowed = item.layer >= first_gpu_layer && (item.kind != Item::neurons || with_neurons) &&
                          (item.kind != Item::head || with_head);
     if (allowed && plan.gpu_bytes + item.bytes <= budget && place(item, *items_, model_, plan.placement)) {
@@ -385,16 +413,16 @@ std::optional<Plan> Planner::whole_layers(uint64_t budget) const {
 }
 
 Forecast forecast(const Model& model, const Placement& placement, const Workload& workload, const CostModel& costs) {
-  std::vector<StepLoad> loads = no_loads(model);
+  Loads loads = no_loads(model);
   const CacheLayout layout(model, placement.capacity);
   for (size_t layer = 0; layer < model.config.layers; ++layer) {
-    load_layer(model, layer, placement.layers[layer], workload, &loads[layer * step_count]);
-    StepLoad& attention = loads[layer * step_count + attention_step];
+    load_layer(model, layer, placement.layers[layer], workload, loads[layer]);
+    StageLoad& attention = loads[layer][mixer_stage];
     attention.cpu_has_share = !placement.layers[layer].attention_on_gpu;
     (attention.cpu_has_share ? attention.cpu_reads : attention.gpu_reads) =
         static_cast<double>(layout.layers[layer].bytes_seen(workload.position));
   }
-  StepLoad& head = loads[model.config.layers * step_count + ffn_step];
+  StageLoad& head = loads.back().front();
   (placement.head_on_gpu ? head.gpu_reads : head.cpu_reads) = head_reads(model, workload.head_refined_share);
   return price(model, placement.first_gpu_layer, loads, costs);
 }
@@ -410,10 +438,10 @@ double head_reads(const Model& model, double refined_share) {
 double layer_reads(const Model& model, const Workload& workload) {
   double bytes = 0;
   for (size_t index = 0; index < model.config.layers; ++index) {
-    std::array<StepLoad, step_count> loads{};
-    load_layer(model, index, LayerPlacement::on_cpu(model.layers[index]), workload, loads.data());
+    std::vector<StageLoad> loads(stage_count(model.config.specs[index]));
+    load_layer(model, index, LayerPlacement::on_cpu(model.layers[index]), workload, loads);
     bytes += leader_reads(model.layers[index]);
-    for (const Step step : {qkv_step, attention_out_step, ffn_step}) bytes += loads[step].cpu_reads;
+    for (const StageLoad& load : std::span(loads).subspan(mixer_stage + 1)) bytes += load.cpu_reads;
   }
   return bytes;
 }

@@ -39,18 +39,17 @@ std::optional<Plan> plan_with_room(const Model& model, PlanRequest request, std:
 size_t streaming_break_even(const Model& model, const Placement& placement, const StreamingCosts& costs) {
   double bytes = 0, products = 0;  // all the CPU's rows cross the bus, but a token meets only its own experts'
   for (size_t layer = 0; layer < model.layers.size(); ++layer) {
-    const LayerShape& shape = model.config.shapes[layer];
-    for (const Role role : roles) {
-      for (size_t expert = 0; expert < model.layers[layer].matrices[role].size(); ++expert) {
-        const Matrix& matrix = model.layers[layer].matrices[role][expert];
-        const RowSplit all = RowSplit::all_of(matrix), placed = placement.layers[layer].rows[role][expert];
+    for (const ProductSpec& product : model.config.specs[layer].products) {
+      for (size_t expert = 0; expert < model.matrices(product).size(); ++expert) {
+        const Matrix& matrix = model.matrices(product)[expert];
+        const RowSplit all = RowSplit::all_of(matrix), placed = placement.layers[layer].rows[product][expert];
         const size_t coarse = all.coarse - placed.coarse, fine = all.fine - placed.fine;
         const double share = static_cast<double>(std::max(coarse, fine)) / all.coarse;
         const auto* packed = std::get_if<PackedMatrix>(&matrix);
         bytes += packed != nullptr ? static_cast<double>((coarse + fine) * packed->row_bytes())
                                    : share * static_cast<double>(std::get<SourceMatrix>(matrix).bytes());
-        products += share * static_cast<double>(shape.inputs(role) * shape.outputs(role) * shape.uses_per_token(role)) /
-                    static_cast<double>(shape.matrices(role));
+        products += share * static_cast<double>(product.weights() * product.uses_per_token) /
+                    static_cast<double>(product.matrices);
       }
     }
   }

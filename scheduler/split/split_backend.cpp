@@ -13,8 +13,8 @@ constexpr std::string_view waiting = "wait for the GPU";
 bool has_handovers(const Model& model, const Placement& placement) {
   for (size_t layer = placement.first_gpu_layer; layer < placement.layers.size(); ++layer) {
     const LayerPlacement& placed = placement.layers[layer];
-    const auto shared = [&](Role role) { return placed.leaves_rows_of(model.layers[layer], role); };
-    if (!placed.attention_on_gpu || std::any_of(roles.begin(), roles.end(), shared)) return true;
+    const auto shared = [&](const ProductSpec& product) { return placed.leaves_rows_of(model.layers[layer], product); };
+    if (!placed.attention_on_gpu || std::ranges::any_of(model.config.specs[layer].products, shared)) return true;
   }
   return false;
 }
@@ -33,11 +33,11 @@ SplitBackend::SplitBackend(gpu::Context& context, cpu::Team& team, const Model& 
              team.run(count, [&](size_t index, size_t /*thread*/) { task(index); });
            }) {
   record_token();
-  const auto has_choice = [&](const LayerPlacement& layer) {
-    return !layer.slots.empty() && layer.slots.size() < config_.largest.experts;
+  const auto has_choice = [&](const LayerSpec& layer) {
+    const size_t slots = placement_.layers[layer.index].slots.size();
+    return slots > 0 && slots < layer.router().experts;
   };
-  if (std::any_of(placement_.layers.begin(), placement_.layers.end(), has_choice))
-    mover_.emplace(model, placement_, gpu_);
+  if (std::ranges::any_of(config_.specs, has_choice)) mover_.emplace(model, placement_, gpu_);
 }
 
 void SplitBackend::record_token() {
@@ -65,19 +65,20 @@ Traffic SplitBackend::traffic() const {
   return traffic;
 }
 
-void SplitBackend::multiply(size_t layer, Role role) {
+void SplitBackend::multiply(const ProductSpec& product) {
+  const size_t layer = product.layer;
   const LayerPlacement& placed = placement_.layers[layer];
-  if (streams_ || !placed.leaves_rows_of(model_.layers[layer], role)) return gpu_.multiply(layer, role);
+  if (streams_ || !placed.leaves_rows_of(model_.layers[layer], product)) return gpu_.multiply(product);
   Handover handover;
-  traced(waiting, layer, [&] { handover = gpu_.await_shared_product(layer, role); });
-  traced(role_names[role], layer, [&] { cpu_.multiply_share(layer, role, handover, placed.rows[role]); });
-  gpu_.finish_shared_product(layer, role);
-  if (mover_ && role == Role::gate_up) mover_->observe(layer, handover.choices);
+  traced(waiting, layer, [&] { handover = gpu_.await_shared_product(product); });
+  traced(product.name, layer, [&] { cpu_.multiply_share(product, handover, placed.rows[product]); });
+  gpu_.finish_shared_product(product);
+  if (mover_ && product.routed && product.to == Port::neurons) mover_->observe(layer, handover.choices);
 }
 
 void SplitBackend::add_neurons(size_t layer) {
   const LayerPlacement& placed = placement_.layers[layer];
-  if (!placed.leaves_rows_of(model_.layers[layer], Role::down)) return gpu_.add_neurons(layer);
+  if (!placed.leaves_rows_of(model_.layers[layer], config_.specs[layer].down())) return gpu_.add_neurons(layer);
   NeuronHandover handover;
   traced(waiting, layer, [&] { handover = gpu_.await_shared_neurons(layer); });
   traced("neurons", layer, [&] { cpu_.multiply_neurons(layer, handover, placed.neurons); });
@@ -87,9 +88,9 @@ void SplitBackend::add_neurons(size_t layer) {
 void SplitBackend::attend(size_t layer) {
   if (placement_.layers[layer].attention_on_gpu) return gpu_.attend(layer);
   gpu::Device::AttentionHandover handover;
-  traced(waiting, layer, [&] { handover = gpu_.fetch_qkv(); });
+  traced(waiting, layer, [&] { handover = gpu_.fetch_qkv(layer); });
   traced("attention", layer, [&] { cpu_.attend(layer, handover.qkv, handover.attended); });
-  gpu_.finish_host_attention();
+  gpu_.finish_host_attention(layer);
 }
 
 void SplitBackend::queue_gpu_layers(size_t predictions) {
@@ -100,9 +101,7 @@ void SplitBackend::queue_gpu_layers(size_t predictions) {
 
 void SplitBackend::run_cpu_layers() {
   traced("embedding", no_layer, [&] { cpu_.embed(); });
-  const auto watch = [&](CpuStep step, size_t layer, FunctionRef<void()> work) {
-    traced(cpu_step_names[step], layer, work);
-  };
+  const auto watch = [&](const CpuStep& step, FunctionRef<void()> work) { traced(step.name, step.layer, work); };
   WatchedSteps watched(cpu_, watch);
   run_layers(model_, trace_ != nullptr ? static_cast<LayerSteps&>(watched) : cpu_, 0, first_gpu_layer());
 }

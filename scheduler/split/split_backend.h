@@ -39,13 +39,14 @@ class SplitBackend final : public Backend, private LayerSteps {
  private:
   template <class Work>
   void traced(std::string_view name, size_t layer, const Work& work) {
-    trace_ != nullptr ? trace_->time(Trace::Lane::cpu, name, layer, work) : work();
+    if (trace_ != nullptr) return trace_->time(Trace::Lane::cpu, name, layer, work);
+    work();
   }
   void run_cpu_layers();
 
   void normalize(size_t /*layer*/, Branch /*branch*/) override {}  // the GPU applies it in the next product
-  void activate(size_t /*layer*/) override {}                      // likewise
-  void multiply(size_t layer, Role role) override;
+  void activate(const ProductSpec& /*gate_up*/) override {}        // likewise
+  void multiply(const ProductSpec& product) override;
   void attend(size_t layer) override;
   void route(size_t layer) override { gpu_.route(layer); }
   void predict_neurons(size_t layer) override { gpu_.predict_neurons(layer); }

@@ -171,18 +171,17 @@ Json describe_layer(const Study& study, size_t index, bool with_rows, Tallies& t
     totals["all"].add(tally);
     return fields[std::string(name)] = tally.describe();
   };
-  for (const Role role : roles) {
-    const std::vector<Matrix>& matrices = layer.matrices[role];
+  for (const ProductSpec& product : study.model.config.specs[index].products) {
+    const std::vector<Matrix>& matrices = layer.matrices[product];
     if (matrices.empty()) continue;
     Tally tally;
     for (size_t expert = 0; expert < matrices.size(); ++expert) {
-      add_matrix(tally, matrices[expert], profile != nullptr ? &profile->reads[index][role][expert] : nullptr);
+      add_matrix(tally, matrices[expert], profile != nullptr ? &profile->reads[index][product][expert] : nullptr);
     }
-    Json& entry = add(role_names[role], tally);
+    Json& entry = add(product.name, tally);
     for (size_t expert = 0; profile != nullptr && expert < matrices.size(); ++expert) {
-      const MatrixReads& reads = profile->reads[index][role][expert];
-      if (role == Role::gate_up && study.model.config.shapes[index].has_router)
-        fields["expert_uses"].push_back(reads.uses);
+      const MatrixReads& reads = profile->reads[index][product][expert];
+      if (product.routed && product.to == Port::neurons) fields["expert_uses"].push_back(reads.uses);
       const auto* packed = std::get_if<PackedMatrix>(&matrices[expert]);
       if (!with_rows || packed == nullptr) continue;
       entry["rows"].push_back(
@@ -253,8 +252,8 @@ Json describe_model_fields(const Study& study) {
           {"architecture", config.architecture->name},
           {"parameters", config.parameters()},
           {"layers", config.layers},
-          {"experts", config.has_router() ? config.largest.experts : 0},
-          {"experts_used", config.has_router() ? config.largest.experts_used : 0},
+          {"experts", config.has_router() ? config.most_experts() : 0},
+          {"experts_used", config.has_router() ? config.most_experts_used() : 0},
           {"weights", model.packing ? "packed"
                       : model.exact ? "exact"
                                     : "stored"},
@@ -264,23 +263,31 @@ Json describe_model_fields(const Study& study) {
 // One panel of the heat map: a strip of cells for each layer, and the cells that a placement puts on the GPU.
 struct Panel {
   enum Kind : uint8_t { plane, outputs, neurons, experts } kind;
-  Role role = Role::gate_up;
+  std::string_view name;  // the product's, if it shows one
   codes::Plane of = codes::coarse;
+
+  // Null if the layer has no single matrix of that name.
+  const ProductSpec* product_in(const Model& model, size_t layer) const {
+    const std::vector<ProductSpec>& products = model.config.specs[layer].products;
+    const auto found = std::ranges::find(products, name, &ProductSpec::name);
+    return found != products.end() && !found->routed && !model.matrices(*found).empty() ? &*found : nullptr;
+  }
 
   // For each row, neuron or expert, the share of tokens that read it; negative if it is not stored.
   std::vector<float> values(const Model& model, size_t index) const {
     const Layer& layer = model.layers[index];
-    const bool routed = model.config.shapes[index].routes(role);
+    const LayerSpec& spec = model.config.specs[index];
+    const ProductSpec* product = product_in(model, index);
     std::vector<float> all;
     if (kind == neurons && layer.neurons) {
       all = neuron_frequencies(*layer.neurons);
       std::sort(all.begin(), all.end(), std::greater());
-    } else if (kind == experts && routed) {
-      for (const Matrix& expert : layer.matrices[role]) all.push_back(use_frequency(expert));
-    } else if (kind == outputs && !routed && !layer.matrices[role].empty()) {
+    } else if (kind == experts && spec.has_router()) {
+      for (const Matrix& expert : model.matrices(spec.gate_up())) all.push_back(use_frequency(expert));
+    } else if (kind == outputs && product != nullptr) {
       all = {1};
-    } else if (kind == plane && !routed && !layer.matrices[role].empty()) {
-      const PackedMatrix& matrix = layer.packed(role, 0);
+    } else if (kind == plane && product != nullptr) {
+      const PackedMatrix& matrix = model.packed(*product);
       const bool fine = of == codes::fine;
       for (const uint8_t frequency : fine ? matrix.fine_frequency : matrix.coarse_frequency) {
         all.push_back(fine && all.size() >= matrix.header.fine_rows ? -1.F : static_cast<float>(frequency) / 255);
@@ -292,18 +299,19 @@ struct Panel {
   // The leading share of the strip; or for experts, a hexadecimal digit for each four of them.
   Json on_gpu(const Model& model, const Placement& placement, size_t index) const {
     const LayerPlacement& placed = placement.layers[index];
-    const LayerShape& shape = model.config.shapes[index];
+    const LayerSpec& spec = model.config.specs[index];
     if (kind == experts) {
-      std::string mask(divide_up(shape.experts, 4), 0);
+      std::string mask(divide_up(size_t{spec.router().experts}, 4), 0);
       for (const uint32_t expert : placed.slots) mask[expert / 4] |= 1 << expert % 4;
       for (char& digit : mask) digit = "0123456789abcdef"[static_cast<uint8_t>(digit)];
       return mask;
     }
-    if (kind == neurons) return share(placed.neurons.size(), shape.neurons);
-    if (placed.rows[role].empty() || shape.routes(role)) return 0;
-    const RowSplit split = placed.rows[role].front();
+    if (kind == neurons) return share(placed.neurons.size(), spec.ffns.front().neurons);
+    const ProductSpec* product = product_in(model, index);
+    if (product == nullptr) return 0;
+    const RowSplit split = placed.rows[*product].front();
     return share(of == codes::fine ? split.fine : split.coarse,
-                 RowSplit::all_of(model.layers[index].matrices[role].front()).coarse);
+                 RowSplit::all_of(model.matrices(*product).front()).coarse);
   }
 };
 
@@ -321,19 +329,28 @@ std::string encode_cells(std::span<const float> values, size_t most_columns) {
   return cells;
 }
 
+// The FFN's come first, since their rows differ the most.
+std::vector<std::string_view> product_names(const ModelConfig& config) {
+  std::vector<std::string_view> names = {config.specs.front().down().name, config.specs.front().gate_up().name};
+  for (const LayerSpec& layer : config.specs) {
+    for (const ProductSpec& product : layer.products) {
+      if (std::ranges::count(names, product.name) == 0) names.push_back(product.name);
+    }
+  }
+  return names;
+}
+
 Json describe_panels(const Study& study) {
   const Model& model = study.model;
-  std::vector<Panel> panels = {{Panel::experts}, {Panel::neurons}};
-  for (const Role role : {Role::down, Role::gate_up, Role::qkv, Role::attention_out}) {
-    panels.push_back({model.packing ? Panel::plane : Panel::outputs, role});
-    if (model.packing) panels.push_back({Panel::plane, role, codes::fine});
+  std::vector<Panel> panels = {{Panel::experts, "experts"}, {Panel::neurons, "neurons"}};
+  for (const std::string_view name : product_names(model.config)) {
+    panels.push_back({model.packing ? Panel::plane : Panel::outputs, name});
+    if (model.packing) panels.push_back({Panel::plane, name, codes::fine});
   }
   Json list = Json::array();
   for (const Panel& panel : panels) {
     const bool of_experts = panel.kind == Panel::experts;
-    Json entry = {{"matrix", of_experts                     ? "experts"
-                             : panel.kind == Panel::neurons ? "neurons"
-                                                            : role_names[panel.role]},
+    Json entry = {{"matrix", panel.name},
                   {"plane", panel.kind != Panel::plane ? ""
                             : panel.of == codes::fine  ? "fine"
                                                        : "coarse"},

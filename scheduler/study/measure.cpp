@@ -38,14 +38,14 @@ Profiler::Profiler(cpu::Team& team, const Model& model, ModelIdentity identity, 
       profile_(model, identity),
       logits_(batch_tokens * model.config.vocabulary),
       sample_inputs_(samples_in_batch, model.config.width),
-      sample_scores_(samples_in_batch, model.config.largest.neurons),
-      sample_sums_(samples_in_batch, model.config.largest.outputs(Role::gate_up)) {
+      sample_scores_(samples_in_batch, model.config.most_neurons()),
+      sample_sums_(samples_in_batch, 2 * model.config.most_neurons()) {
   profile_.reads.clear();  // until finish() takes the counter's
   device_.set_observer(this);
 }
 
-void Profiler::observe(size_t layer, Role role, size_t expert, std::span<const MatrixUse> uses) {
-  rows_.observe(layer, role, expert, uses);
+void Profiler::observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) {
+  rows_.observe(product, expert, uses);
 }
 
 void Profiler::observe_neurons(size_t layer, std::span<const float> input, std::span<const float> scores) {
@@ -58,16 +58,16 @@ void Profiler::observe_neurons(size_t layer, std::span<const float> input, std::
 
 void Profiler::check_predictor(size_t layer) {
   const NeuronFfn& ffn = *model_.layers[layer].neurons;
-  const LayerShape& shape = model_.config.shapes[layer];
+  const FfnSpec& spec = model_.config.specs[layer].ffns.front();
   std::vector<MatrixUse> uses;
   for (size_t i = 0; i < sampled_; ++i) uses.push_back({sample_inputs_[i], sample_sums_[i]});
   if (!uses.empty()) cpu::multiply_source(device_.team(), ffn.gate_up, uses);
   NeuronReads::Totals& totals = profile_.neurons[layer].totals;
   for (size_t i = 0; i < sampled_; ++i) {
     const float* sums = sample_sums_[i];
-    for (size_t n = 0; n < shape.neurons; ++n) {
+    for (size_t n = 0; n < spec.neurons; ++n) {
       const bool picked = sample_scores_[i][n] >= ffn.threshold;
-      const bool fired = model_.config.neuron(sums[n], shape.gated ? sums[shape.neurons + n] : 1) != 0;
+      const bool fired = model_.config.neuron(sums[n], spec.gated ? sums[spec.neurons + n] : 1) != 0;
       totals.picked += static_cast<uint64_t>(picked);
       totals.fired += static_cast<uint64_t>(fired);
       totals.picked_and_fired += static_cast<uint64_t>(picked && fired);
@@ -79,15 +79,15 @@ void Profiler::check_predictor(size_t layer) {
 void Profiler::run(std::span<const Token> tokens, FunctionRef<void(uint64_t tokens)> on_batch) {
   require_in_vocabulary(model_.config, tokens);
   Profile::Totals& totals = profile_.totals;
-  const auto watch = [&](CpuStep step, size_t layer, FunctionRef<void()> work) {
+  const auto watch = [&](const CpuStep& step, FunctionRef<void()> work) {
     const uint64_t before = device_.traffic().bytes();
     work();
     const uint64_t bytes = device_.traffic().bytes() - before;
-    if (step == CpuStep::attention) totals.cache_bytes += bytes;
-    if (step == CpuStep::head) totals.head_bytes += bytes;
-    if (step != CpuStep::neurons) return;
-    profile_.neurons[layer].totals.bytes += bytes;
-    check_predictor(layer);
+    if (step.kind == CpuStep::attention) totals.cache_bytes += bytes;
+    if (step.kind == CpuStep::head) totals.head_bytes += bytes;
+    if (step.kind != CpuStep::neurons) return;
+    profile_.neurons[step.layer].totals.bytes += bytes;
+    check_predictor(step.layer);
   };
   for (size_t first = 0; first < tokens.size(); first += batch_tokens) {
     const size_t count = std::min(batch_tokens, tokens.size() - first);
@@ -119,11 +119,10 @@ void measure_cpu_rates(cpu::Team& team, const Model& model, std::span<const Toke
   cpu::Device device(team, model, position + 1, batch_tokens);
   enum Kind : uint8_t { products, attention, head, other, kinds };
   std::array<double, kinds> seconds{}, bytes{};
-  const auto watch = [&](CpuStep step, size_t /*layer*/, FunctionRef<void()> work) {
-    const Kind kind = step <= CpuStep::neurons || step == CpuStep::router ? products
-                      : step == CpuStep::attention                        ? attention
-                      : step == CpuStep::head                             ? head
-                                                                          : other;
+  const auto watch = [&](const CpuStep& step, FunctionRef<void()> work) {
+    Kind kind = step.kind <= CpuStep::router ? products : other;
+    if (step.kind == CpuStep::attention) kind = attention;
+    if (step.kind == CpuStep::head) kind = head;
     const uint64_t before = device.traffic().bytes();
     const double start = now_seconds();
     work();

@@ -18,7 +18,7 @@ class Profiler final : private ProductObserver {
   Profile finish() &&;
 
  private:
-  void observe(size_t layer, Role role, size_t expert, std::span<const MatrixUse> uses) override;
+  void observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) override;
   void observe_neurons(size_t layer, std::span<const float> input, std::span<const float> scores) override;
   void check_predictor(size_t layer);
 

@@ -16,6 +16,7 @@
 #include "runtime/files/packed_file.h"
 #include "runtime/files/weight_loader.h"
 #include "runtime/model/documents.h"
+#include "runtime/model/tensors.h"
 #include "scheduler/study/measure.h"
 
 namespace hotrow {
@@ -52,6 +53,12 @@ std::span<std::byte> blank_bytes(Model& model, size_t size) {
 // Blank pages are all one page, which a kernel would find in the cache.
 void give_own_pages(Bytes blank) { std::memset(writable(blank).data(), 0, blank.size()); }
 
+float blank_weight(const RouterRule& router) {
+  const std::vector<float> logits(router.experts);
+  const std::vector<uint32_t> chosen(router.used);
+  return router.weight(logits.data(), chosen.data(), 0, router.total(logits.data(), chosen.data()));
+}
+
 // Builds packed models with blank codes. Every activation in them is zero, so a row's scale alone decides its reads.
 class BlankPack {
  public:
@@ -62,14 +69,11 @@ class BlankPack {
     model_.packing = Packing{.lambda = 1};
     model_.embedding = model_.head = vocabulary();
     if (config_.has_final_norm) model_.final_norm.resize(config_.width);
-    if (config_.positions == Positions::learned) {
-      model_.positions = dense(config_.architecture->position_offset + config_.max_context, config_.width);
+    for (const OuterTensor& tensor : tensor_registry().outer) {
+      const auto [outputs, inputs] = tensor.shape(config_);
+      if (outputs > 0) model_.*tensor.matrix = dense(outputs, inputs);
     }
-    if (config_.vocabulary_width != config_.width) {
-      model_.project_in = dense(config_.width, config_.vocabulary_width);
-      model_.project_out = dense(config_.vocabulary_width, config_.width);
-    }
-    for (size_t index = 0; index < config_.layers; ++index) model_.layers.push_back(layer(index));
+    for (const LayerSpec& spec : config_.specs) model_.layers.push_back(layer(spec));
     return std::move(model_);
   }
 
@@ -103,14 +107,15 @@ class BlankPack {
                      std::clamp(size, 0.0, 1.0));
   }
 
-  PackedMatrix matrix(const LayerShape& shape, Role role) {
-    const auto inputs = static_cast<uint32_t>(shape.inputs(role));
+  PackedMatrix matrix(const ProductSpec& product, const RouterRule& router) {
+    const auto inputs = static_cast<uint32_t>(product.inputs);
     const uint32_t exact_rows = inputs / inputs_per_exact_row, rows = inputs - exact_rows;
-    const auto uses = static_cast<float>(shape.uses_per_token(role));
-    // A blank router weighs its experts equally, which this unit of the thresholds undoes.
-    const PackedMatrix packed = section(PackedMatrix::Header{
-        inputs, static_cast<uint32_t>(shape.outputs(role)), exact_rows, static_cast<uint32_t>(fine_share_ * rows),
-        1 / (uses * uses), uses / static_cast<float>(shape.matrices(role))});
+    const auto uses = static_cast<float>(product.uses_per_token);
+    // A blank router gives each expert this weight, which the unit of the thresholds undoes.
+    const float weight = blank_weight(router);
+    const PackedMatrix packed = section(PackedMatrix::Header{inputs, static_cast<uint32_t>(product.outputs), exact_rows,
+                                                             static_cast<uint32_t>(fine_share_ * rows), weight * weight,
+                                                             uses / static_cast<float>(product.matrices)});
     const Thresholds thresholds = thresholds_for(packed.header, 1);
     for (size_t row = 0; row < rows; ++row) {
       const double coarse = frequency(0, row, rows), fine = frequency(1, row, rows);
@@ -119,24 +124,23 @@ class BlankPack {
       writable(packed.fine_frequency)[row] = static_cast<uint8_t>(std::lround(255 * fine));
       writable(packed.row_input)[row] = static_cast<uint16_t>(row);
       writable(packed.row_mean)[row] = to_bfloat(-1);
-      writable(packed.row_scale)[row] = to_bfloat(2 * uses *
-                                                  (draw < fine     ? thresholds.fine
-                                                   : draw < coarse ? thresholds.coarse
-                                                                   : 0));
+      const float passed = draw < fine ? thresholds.fine : draw < coarse ? thresholds.coarse : 0;
+      writable(packed.row_scale)[row] = to_bfloat(2 / weight * passed);
     }
     return packed;
   }
 
-  Layer layer(size_t index) {
-    const LayerShape& shape = config_.shapes[index];
+  Layer layer(const LayerSpec& spec) {
     Layer layer{.sink_norm = INFINITY};
-    for (const Vector vector : layer_vectors) layer.vectors[vector].resize(config_.size(vector, index));
-    if (shape.has_router) layer.router = dense(shape.experts, shape.width);
-    for (const Role role : roles) {
-      const std::array key{shape.inputs(role), shape.outputs(role), shape.matrices(role)};
-      for (size_t expert = 0; expert < shape.matrices(role); ++expert) {
-        if (runnable_ || !shared_.contains(key)) shared_[key] = matrix(shape, role);
-        layer.matrices[role].emplace_back(shared_[key]);
+    for (const VectorTensor& tensor : tensor_registry().vectors) layer.vectors[tensor.vector].resize(tensor.size(spec));
+    if (spec.has_router()) layer.router = dense(spec.router().experts, spec.width);
+    for (const ProductSpec& product : spec.products) {
+      const std::array key{product.inputs, product.outputs, product.matrices};
+      std::vector<Matrix>& matrices = layer.matrices.emplace_back();
+      for (size_t expert = 0; expert < product.matrices; ++expert) {
+        if (runnable_ || !shared_.contains(key))
+          shared_[key] = matrix(product, product.routed ? spec.router() : RouterRule());
+        matrices.emplace_back(shared_[key]);
       }
     }
     return layer;
@@ -158,14 +162,17 @@ void require_timeable(const Model& model) {
 // The least of the model that has the same kernel rates.
 Model cut_down(Model described) {
   ModelConfig& config = described.config;
-  const auto shrink = [](LayerShape& shape) {
-    shape.experts = shape.experts_used;
-    shape.neurons = std::min(shape.neurons, most_timed_neurons);
-  };
-  std::for_each(config.shapes.begin(), config.shapes.end(), shrink);
-  shrink(config.largest);
+  for (LayerSpec& layer : config.specs) {
+    for (FfnSpec& ffn : layer.ffns) {
+      ffn.neurons = std::min(ffn.neurons, most_timed_neurons);
+      if (!ffn.router) continue;
+      ffn.router->experts = ffn.router->used;
+      ffn.router->groups = ffn.router->groups_used = 1;
+    }
+    layer.complete();
+  }
   config.layers = layers_to_time(config);
-  config.shapes.resize(config.layers);
+  config.specs.resize(config.layers);
   config.vocabulary = std::min(config.vocabulary, most_timed_head_weights / config.width);
   require_timeable(described);
   return described;
@@ -224,9 +231,9 @@ Sketch sketch_gguf_header(Model model, std::string_view activation) {
     Model sample = model;
     sample.layers.resize(layers_to_time(model.config));
     for (size_t index = 0; index < sample.layers.size(); ++index) {  // a blank router picks the first experts
-      for (const Role role : {Role::gate_up, Role::down}) {
-        std::vector<Matrix>& experts = sample.layers[index].matrices[role];
-        experts.resize(std::min(experts.size(), model.config.shapes[index].experts_used));
+      for (const ProductSpec& product : model.config.specs[index].routed_products()) {
+        std::vector<Matrix>& experts = sample.matrices(product);
+        experts.resize(std::min(experts.size(), product.uses_per_token));
       }
     }
     sample.embedding = sample.head;

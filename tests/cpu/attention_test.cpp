@@ -25,14 +25,15 @@ class AttentionRig {
     ModelConfig& config = model_.config;
     static const Architecture plain;
     config.architecture = &plain;
-    config.heads = given_.heads;
-    config.kv_heads = given_.kv_heads;
-    config.head_size = given_.head_size;
-    config.shapes.push_back({.window = given_.window, .attention_scale = given_.scale});
+    config.specs.push_back({.mixer = AttentionSpec{.heads = given_.heads,
+                                                   .kv_heads = given_.kv_heads,
+                                                   .head_size = given_.head_size,
+                                                   .window = given_.window,
+                                                   .scale = given_.scale}});
     model_.layers.emplace_back();
     if (given_.with_slopes_and_sinks) {
       for (size_t head = 0; head < given_.heads; ++head) config.alibi_slopes.push_back(0.02F * head);
-      model_.layers[0].vectors[Vector::sink_logits] = random_floats(given_.heads, 2, 3);
+      model_.layers[0].vectors[Vector::null_logits] = random_floats(given_.heads, 2, 3);
     }
     for (const size_t batch : given_.batches) tokens_ += batch;
     qkv_ = random_floats(tokens_ * stride(), 1);
@@ -69,9 +70,9 @@ class AttentionRig {
       for (size_t head = 0; head < given_.heads; ++head) {
         const size_t key = given_.heads + head / (given_.heads / given_.kv_heads);
         const bool extras = given_.with_slopes_and_sinks;
-        double total = extras ? std::exp(model_.layers[0].vectors[Vector::sink_logits][head]) : 0;
+        double total = extras ? std::exp(model_.layers[0].vectors[Vector::null_logits][head]) : 0;
         std::vector<double> mix(given_.head_size);
-        for (size_t p = model_.config.shapes[0].first_seen(t); p <= t; ++p) {
+        for (size_t p = model_.config.specs[0].attention().first_seen(t); p <= t; ++p) {
           const double score = std::inner_product(at(t, head), at(t, head + 1), at(p, key), 0.0) * given_.scale;
           const double weight = std::exp(score - (extras ? model_.config.alibi_slopes[head] * (t - p) : 0));
           total += weight;

@@ -7,24 +7,32 @@ from collections.abc import Iterator
 import gguf
 import numpy as np
 from gguf_files import Gguf
-from tiny_models import byte_tokenizer
+from tiny_models import byte_tokenizer, weights_of
 from tokenizers import Tokenizer
 
 ARCHITECTURES = {
     "mistral": "llama",
     "ministral": "llama",
     "mixtral": "llama",
+    "ministral3": "mistral3",
+    "glm4_moe": "glm4moe",
+    "minimax_m2": "minimax-m2",
     "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",
     "gpt_oss": "gpt-oss",
 }
-PERMUTED = ("llama", "smollm3", "granite", "granitemoe")
+PERMUTED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
 OPTIONAL_KEYS = {
     "attention.key_length": ("head_dim", int),
     "attention.value_length": ("head_dim", int),
     "expert_count": ("num_local_experts", int),
     "expert_used_count": ("num_experts_per_tok", int),
     "expert_feed_forward_length": ("moe_intermediate_size", int),
+    "expert_shared_count": ("n_shared_experts", int),
+    "expert_group_count": ("n_group", int),
+    "expert_group_used_count": ("topk_group", int),
+    "expert_weights_scale": ("routed_scaling_factor", float),
+    "leading_dense_block_count": ("first_k_dense_replace", int),
     "attention.scale": ("attention_multiplier", float),
     "embedding_scale": ("embedding_multiplier", float),
     "residual_scale": ("residual_multiplier", float),
@@ -70,6 +78,11 @@ def rope_keys(config) -> dict:
         keys |= {f"rope.scaling.yarn_{beta}": float(rope[beta]) for beta in ("beta_fast", "beta_slow") if beta in rope}
     if "sliding_attention" in config.rope_parameters:
         keys["rope.freq_base_swa"] = float(config.rope_parameters["sliding_attention"]["rope_theta"])
+    if "llama_4_scaling_beta" in rope:
+        keys["attention.temperature_scale"] = float(rope["llama_4_scaling_beta"])
+        keys["rope.scaling.yarn_log_multiplier"] = float(rope["mscale_all_dim"])
+    if config.model_type in ("glm4_moe", "minimax_m2"):
+        keys["rope.dimension_count"] = int(rope.get("partial_rotary_factor", 1) * head_size(config))
     if config.model_type == "phi3":
         original = config.original_max_position_embeddings
         keys["rope.scaling.original_context_length"] = original
@@ -101,8 +114,12 @@ def model_keys(config, architecture: str) -> dict:
         keys |= {"vocab_size": config.vocab_size, "rope.dimension_count": head_size(config)}
     if architecture in ("gemma3", "phi3", "gpt-oss"):
         keys["attention.sliding_window"] = config.sliding_window or 0
-    if architecture == "gpt-oss":
+    if architecture in ("gpt-oss", "minimax-m2"):
         keys["expert_feed_forward_length"] = config.intermediate_size
+    if architecture in ("glm4moe", "minimax-m2"):
+        keys["expert_gating_func"] = int(gguf.ExpertGatingFuncType.SIGMOID)
+    if architecture == "glm4moe":
+        keys["expert_weights_norm"] = config.norm_topk_prob
     return keys | rope_keys(config)
 
 
@@ -143,7 +160,7 @@ def model_tensors(model, architecture: str) -> Iterator[tuple[str, np.ndarray]]:
     config = model.config
     number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
-    for name, parameter in model.named_parameters():  # a tied head is not among them
+    for name, parameter in weights_of(model):
         tensor = parameter.detach().float().numpy()
         if ".experts." in name:
             for part, values in expert_tensors(name, tensor, interleaved=architecture == "gpt-oss"):
@@ -158,6 +175,10 @@ def model_tensors(model, architecture: str) -> Iterator[tuple[str, np.ndarray]]:
         elif architecture == "gpt2" and ".c_" in name:
             tensor = tensor.T
         known = name.replace(".sinks", ".sinks.weight").replace("moe.router.", "moe.router.layer.")
+        if name.endswith("e_score_correction_bias"):
+            known = f"model.layers.{name.split('.')[2]}.mlp.gate.e_score_correction.bias"
+        elif architecture == "glm4moe":  # which names the FFN's norm as transformers does
+            known = known.replace("post_attention_layernorm", "post_self_attn_layernorm")
         yield names.get_name(known, try_suffixes=(".weight", ".bias")), tensor
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 import torch
 from gguf_conversion import convert
@@ -79,7 +80,7 @@ def test_a_gguf_of_gemma_27b_gets_the_scale_that_it_cannot_record(assert_matches
     assert_matches(convert(model).save(tmp_path / "model.gguf"), model)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "olmoe", "granitemoe"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "olmoe", "granitemoe", "glm4_moe", "minimax_m2"])
 def test_experts_match_when_saved_as_one_tensor(assert_matches, tmp_path, name):
     model = VARIANTS[name].model()
     for original in (True, False):
@@ -161,6 +162,29 @@ def test_mistral_matches_inside_its_multimodal_model(assert_matches, tmp_path):
     model.model.language_model.load_state_dict(text.model.state_dict())
     model.lm_head.load_state_dict(text.lm_head.state_dict())
     assert_matches(save(model, tmp_path), model.eval())
+
+
+def test_a_block_for_multi_token_prediction_is_skipped(assert_matches, hotrow, llama_cpp, tmp_path, ids):
+    model = VARIANTS["glm4_moe"].model()
+    last, width = model.config.num_hidden_layers - 1, model.config.hidden_size
+
+    def with_one_more(tensors: dict, layers: str, copy) -> dict:
+        names = [name for name in tensors if f"{layers}.{last}." in name]
+        return tensors | {name.replace(f".{last}.", f".{last + 1}.", 1): copy(tensors[name]) for name in names}
+
+    rewrite_weights(save(model, tmp_path), lambda tensors: with_one_more(tensors, "layers", torch.clone))
+    edit_json(tmp_path / "config.json", num_nextn_predict_layers=1)
+    assert_matches(tmp_path, model)
+    edit_json(tmp_path / "config.json", num_nextn_predict_layers=0)
+    assert f"layers.{last + 1}." in hotrow.error("run", "-m", tmp_path, "--exact", "-p", "a")
+
+    content = convert(model).with_keys({"block_count": last + 2, "nextn_predict_layers": 1})
+    own = {"eh_proj": (width, 2 * width), "enorm": width, "hnorm": width}
+    content.tensors.update(with_one_more(content.tensors, "blk", np.copy))
+    content.tensors.update({f"blk.{last + 1}.nextn.{name}.weight": np.ones(shape) for name, shape in own.items()})
+    path = content.save(tmp_path / "model.gguf")
+    assert_matches(path, model)
+    assert mean_kl(transformers_logits(model, ids), llama_cpp.logits(path, byte_tokenizer(), ids)) < MAX_KL
 
 
 @pytest.fixture

@@ -48,6 +48,8 @@ SHAPES = {
     *("moe_intermediate_size", "decoder_sparse_step", "mlp_only_layers", "n_embd", "n_embed", "n_head", "n_layer"),
     *("n_inner", "n_positions", "ffn_dim", "word_embed_proj_dim", "_remove_final_layer_norm", "ffn_hidden_size"),
     *("num_kv_heads", "multi_query", "new_decoder_architecture", "num_ln_in_parallel_attn"),
+    *("n_routed_experts", "n_shared_experts", "first_k_dense_replace", "use_qk_norm"),
+    *("num_mtp_layers", "num_nextn_predict_layers"),
 }
 BIASES = {"attention_bias": "llama", "mlp_bias": "granite", "bias": "falcon", "enable_bias": "opt"}
 REFUSED = {
@@ -76,6 +78,12 @@ OBEYED = {
     "query_pre_attn_scalar": 5,
     "num_experts_per_tok": 1,
     "norm_topk_prob": None,  # the opposite
+    "routed_scaling_factor": 0.4,
+    "n_group": 2,
+    "topk_group": 3,
+    "no_rope_layers": [0],  # for each layer
+    "no_rope_layer_interval": 2,
+    "rotary_dim": 4,
     "swiglu_alpha": 0.7,
     "alibi": True,
     "parallel_attn": False,
@@ -137,21 +145,36 @@ def saved_base(model_type: str, folder) -> dict:
     settings = {"sliding_window": 24} if "sliding_window" in keys_read(model_type) else {}
     if model_type.startswith("qwen"):
         settings = QWEN_WINDOW | ({} if "moe" in model_type else {"max_window_layers": 1})
-    if model_type == "mixtral":  # transformers' YaRN fails without it
+    if model_type == "smollm3":
+        settings = QWEN_WINDOW
+    if model_type == "glm4_moe":
+        settings = {"n_group": 4, "topk_group": 2}
+    if model_type in ("mixtral", "glm4_moe", "minimax_m2"):  # transformers' YaRN needs it, and a third must be even
         settings["head_dim"] = 12
     if model_type == "phi3":
         settings = rope(PLAIN_ROPE) | settings
     config = json.loads((save(VARIANTS[model_type].model(**settings), folder) / "config.json").read_text())
     if "rope_parameters" in config:
         use_old_rope_keys(config)
+    config.pop("no_rope_layers", None)
+    if "rotary_dim" in config:
+        del config["partial_rotary_factor"], config["rope_scaling"]
     return config
+
+
+def with_temperature(config: dict) -> dict:
+    """transformers' Ministral 3 fails unless its RoPE parameters have one."""
+    if config["model_type"] != "ministral3":
+        return config
+    needed = {"llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 32}
+    return config | {key: needed | config[key] for key in ("rope_scaling", "rope_parameters") if config.get(key)}
 
 
 def change_of(key: str, config: dict) -> dict:
     value = OBEYED[key]
     if config["model_type"] == "phi3" and key in ("rope_parameters", "rope_scaling"):
         value = LONG_ROPE  # its only scaling
-    if key == "layer_types":
+    if key in ("layer_types", "no_rope_layers"):
         return {key: value * config["num_hidden_layers"]}
     if key == "norm_topk_prob":
         return {key: not config.get(key)}
@@ -208,7 +231,7 @@ def test_own_keys_are_obeyed_or_refused_and_others_are_ignored(matching_logits, 
         change = change_of(key, base)
         if (model_type, key) in IN_VARIANTS:
             continue
-        moved = mean_kl(unchanged, matching_logits(base | change, key)) > 10 * MAX_KL
+        moved = mean_kl(unchanged, matching_logits(with_temperature(base | change), key)) > 10 * MAX_KL
         has_effect = (model_type, key) not in WITHOUT_EFFECT
         assert moved == has_effect or key == "partial_rotary_factor", key
 
@@ -217,7 +240,7 @@ def test_own_keys_are_obeyed_or_refused_and_others_are_ignored(matching_logits, 
         assert f"{key} is " in refusal()
 
     foreign = OBEYED | REFUSED | dict.fromkeys(SHAPES - {"head_dim"}, 3) | {"parallel_attn": True}
-    foreign |= change_of("layer_types", base | {"num_hidden_layers": 2}) | {
+    foreign |= change_of("layer_types", {"num_hidden_layers": 2} | base) | {
         "gguf_permuted": True,
         "norm_topk_prob": False,
     }

@@ -14,6 +14,7 @@ SIZES = {
     *("block_count", "context_length", "embedding_length", "feed_forward_length", "expert_count"),
     *("expert_feed_forward_length", "attention.head_count", "attention.head_count_kv", "attention.key_length"),
     "rope.dimension_count",
+    *("expert_shared_count", "leading_dense_block_count", "nextn_predict_layers"),
 }
 # llama.cpp reads these, but not for the logits of a text.
 HARMLESS = {"pooling_type", "classifier.output_labels", "expert_group_used_count", "rope.scaling.alpha", "vocab_size"}
@@ -22,6 +23,7 @@ CHANGED = {
     **dict.fromkeys(["attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"], 0.05),
     **dict.fromkeys(["attention.scale", "embedding_scale", "residual_scale", "logit_scale"], 0.7),
     "final_logit_softcapping": 2.0,
+    "expert_weights_scale": 0.6,
     "rope.freq_base": 77.0,
     "rope.freq_base_swa": 77.0,
     "rope.scaling.type": "linear",
@@ -53,8 +55,8 @@ REFUSED = [
     ("qwen3moe", "expert_group_count", 2),
     ("granite", "rope.scaling.finetuned", False),
     ("granitemoe", "expert_shared_feed_forward_length", 8),
-    ("mistral3", "attention.temperature_scale", 0.1),
-    ("mistral3", "rope.scaling_beta", 0.1),
+    ("llama", "attention.temperature_scale", 0.1),
+    ("glm4moe", "expert_gating_func", 1),
 ]
 
 
@@ -120,3 +122,10 @@ def test_mistral3_is_a_mistral(assert_matches, llama_cpp, tmp_path, ids):
     path = Gguf("mistral3", content.keys, content.tensors).save(tmp_path / "model.gguf")
     assert_matches(path, model)
     assert mean_kl(transformers_logits(model, ids), llama_cpp.logits(path, byte_tokenizer(), ids)) < MAX_KL
+
+
+def test_ollama_s_name_for_the_attention_temperature_is_obeyed(assert_matches, tmp_path):
+    model = VARIANTS["ministral3"].model()
+    content = convert(model)
+    content.keys["{arch}.rope.scaling_beta"] = content.keys.pop("{arch}.attention.temperature_scale")
+    assert_matches(content.save(tmp_path / "model.gguf"), model)

@@ -50,6 +50,12 @@ def random_weights(model_type: str, name: str, noise: torch.Tensor) -> torch.Ten
     return gain * noise / noise.shape[-1] ** 0.5
 
 
+def weights_of(model) -> list[tuple[str, torch.Tensor]]:
+    """Without a tied head. A router's selection bias is a buffer."""
+    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("e_score_correction_bias")]
+    return [*model.named_parameters(), *biases]
+
+
 def make_model(model_type="llama", seed=0, shape=SHAPE, **settings):
     """Settings have llama's names, where the architecture has such a setting."""
     names = OTHER_NAMES.get(model_type, {})
@@ -57,7 +63,7 @@ def make_model(model_type="llama", seed=0, shape=SHAPE, **settings):
     settings.pop(None, None)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
     random = torch.Generator().manual_seed(seed)
-    for name, parameter in model.named_parameters():
+    for name, parameter in weights_of(model):
         parameter.data = random_weights(model_type, name, torch.randn(parameter.shape, generator=random))
     return model.eval()
 

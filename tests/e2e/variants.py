@@ -35,6 +35,9 @@ MULTIPLIERS = {
 }
 GEMMA = {"num_hidden_layers": 6, "head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 24}
 GPT_OSS = EXPERTS | {"head_dim": 16, "sliding_window": 24}
+TEMPERED_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+GLM = {"num_hidden_layers": 3, "head_dim": 16, "moe_intermediate_size": 44, "n_routed_experts": 8}
+GLM |= {"num_experts_per_tok": 3, "routed_scaling_factor": 1.5}
 
 
 def gemma_rope(local=PLAIN_ROPE | {"rope_theta": 50.0}, full=LINEAR_ROPE) -> dict:
@@ -89,7 +92,18 @@ VARIANTS = {
         [{"layer_types": None}],
         in_gguf=False,
     ),
+    "ministral3": Variant(
+        "ministral3",
+        rope(TEMPERED_YARN) | {"head_dim": 16},
+        [rope(TEMPERED_YARN, llama_4_scaling_beta=0.2), rope(TEMPERED_YARN, mscale=2.0)],
+    ),
     "smollm3": Variant("smollm3", {"num_hidden_layers": 5}, [{"no_rope_layer_interval": 9}]),
+    "smollm3, own layers and window": Variant(
+        "smollm3",
+        QWEN_WINDOW | {"no_rope_layers": [0, 1], "attention_bias": True},
+        [{"no_rope_layers": [1, 0]}, {"use_sliding_window": False}],
+        in_gguf=False,
+    ),
     "qwen2": Variant("qwen2", rope(YARN), [rope(YARN, truncate=False), rope(YARN, attention_factor=1.0)]),
     "qwen2, window": Variant(
         "qwen2",
@@ -122,6 +136,21 @@ VARIANTS = {
         OLMO_EXPERTS | {"clip_qkv": 1.2, "norm_topk_prob": True},
         [{"clip_qkv": None}, {"norm_topk_prob": False}],
         in_gguf=False,
+    ),
+    "glm4_moe": Variant(
+        "glm4_moe",
+        GLM | {"attention_bias": True, "use_qk_norm": True},
+        [{"routed_scaling_factor": 1.0}, {"norm_topk_prob": False}, {"partial_rotary_factor": 1.0}],
+    ),
+    "glm4_moe, groups and no dense layer": Variant(
+        "glm4_moe",
+        GLM
+        | {"n_group": 4, "topk_group": 2, "norm_topk_prob": False, "routed_scaling_factor": 0.7}
+        | {"n_shared_experts": 2, "first_k_dense_replace": 0, "num_hidden_layers": 2},
+        [{"topk_group": 4}, {"n_group": 2, "topk_group": 1}],
+    ),
+    "minimax_m2": Variant(
+        "minimax_m2", EXPERTS | {"head_dim": 16, "rotary_dim": 8}, [{"rotary_dim": 16}, {"num_experts_per_tok": 3}]
     ),
     "granite": Variant("granite", MULTIPLIERS, [{name: 1.2 * value} for name, value in MULTIPLIERS.items()]),
     "granitemoe": Variant("granitemoe", MULTIPLIERS | EXPERTS, [{"num_experts_per_tok": 3}]),

@@ -17,6 +17,7 @@
 #include "runtime/files/torch_tensor.h"
 #include "runtime/model/documents.h"
 #include "runtime/model/end_tokens.h"
+#include "runtime/model/tensors.h"
 #include "runtime/text/gguf_tokenizer.h"
 #include "runtime/text/text_stream.h"
 #include "runtime/text/utf8.h"
@@ -137,21 +138,24 @@ void use_matrix(const Model& model, const PackedMatrix& matrix, size_t inputs, s
 
 void use_layer(const Model& model, size_t index) {
   const Layer& layer = model.layers.at(index);
-  const LayerShape& shape = model.config.shapes.at(index);
-  for (const Vector vector : layer_vectors) {
-    require(layer.vectors[vector].size() == model.config.size(vector, index), "a vector has the wrong size");
+  const LayerSpec& spec = model.config.specs.at(index);
+  for (const VectorTensor& tensor : tensor_registry().vectors) {
+    require(layer.vectors[tensor.vector].size() == tensor.size(spec), "a vector has the wrong size");
   }
-  for (const Role role : roles) {
-    if (layer.neurons && role >= Role::gate_up) continue;
-    require(layer.matrices[role].size() == shape.matrices(role), "a layer has the wrong number of matrices");
-    for (const Matrix& matrix : layer.matrices[role]) {
-      std::visit([&](const auto& form) { use_matrix(model, form, shape.inputs(role), shape.outputs(role)); }, matrix);
+  for (const ProductSpec& product : spec.products) {
+    if (layer.uses_neurons_for(product)) continue;
+    require(layer.matrices[product].size() == product.matrices, "a layer has the wrong number of matrices");
+    for (const Matrix& matrix : layer.matrices[product]) {
+      std::visit([&](const auto& form) { use_matrix(model, form, product.inputs, product.outputs); }, matrix);
     }
   }
+  const AttentionSpec& attention = spec.attention();
+  require(2 * attention.rope_pairs <= attention.head_size, "RoPE is longer than a head");
+  require(attention.first_angle + 2 * attention.rope_pairs <= model.config.angle_count(), "RoPE has too few angles");
   if (!layer.neurons) return;
-  use_matrix(model, layer.neurons->reduce, shape.width, layer.neurons->rank());
-  use_matrix(model, layer.neurons->expand, layer.neurons->rank(), shape.neurons);
-  use_matrix(model, layer.neurons->gate_up, shape.width, shape.outputs(Role::gate_up));
+  use_matrix(model, layer.neurons->reduce, spec.width, layer.neurons->rank());
+  use_matrix(model, layer.neurons->expand, layer.neurons->rank(), spec.ffns.front().neurons);
+  use_matrix(model, layer.neurons->gate_up, spec.width, spec.gate_up().outputs);
   use_weights(model, layer.neurons->down.weights);
 }
 
@@ -167,7 +171,7 @@ void use_model(const Model& model) {
   for (const DenseMatrix& matrix : {model.positions, model.project_in, model.project_out}) {
     if (matrix.data != nullptr) use_weights(model, matrix);
   }
-  require(2 * config.rope_pairs() <= config.head_size, "RoPE is longer than a head");
+
   std::vector<float> angles(config.angle_count());
   config.rope_angles(config.max_context - 1, true, angles.data());
   static const Tokenizer tokenizer =

@@ -35,23 +35,25 @@ TEST_CASE("read frequencies are the share of uses that reach each threshold") {
   writable(matrix.row_input)[0] = 1;  // the rows are in reverse order
   for (BFloat& scale : writable(matrix.row_scale)) scale = to_bfloat(1);
   Model model{.layers = {Layer()}, .packing = Packing{.lambda = 0.25F}};
-  for (const Role role : roles) model.layers[0].matrices[role].assign(role >= Role::gate_up ? 2 : 1, matrix);
+  LayerSpec spec{.ffns = {{.router = RouterRule{.experts = 2}}}};
+  spec.complete();
+  for (const ProductSpec& product : spec.products) model.layers[0].matrices.emplace_back(product.matrices, matrix);
 
   // The thresholds are 1 and 10.4.
   const float inputs[][2] = {{0.5F, -20}, {0, 2}, {0, 2}, {3, 2}};
   std::vector<MatrixUse> uses;
   for (const float* input : inputs) uses.push_back({input});
   ReadCounter counter(model);
-  counter.observe(0, Role::qkv, 0, uses);
-  counter.observe(0, Role::down, 1, std::span(uses).first(1));
-  const auto frequencies = [&](Role role, size_t expert) {
-    counter.record(0, role, expert, matrix);
+  counter.observe(spec.mixer_input(), 0, uses);
+  counter.observe(spec.down(), 1, std::span(uses).first(1));
+  const auto frequencies = [&](const ProductSpec& product, size_t expert) {
+    counter.record(product, expert, matrix);
     return std::vector<int>{matrix.coarse_frequency[0], matrix.coarse_frequency[1], matrix.fine_frequency[0],
                             matrix.fine_frequency[1], static_cast<int>(100 * matrix.header.use_frequency)};
   };
-  CHECK(frequencies(Role::qkv, 0) == std::vector{255, 64, 64, 0, 100});
-  CHECK(frequencies(Role::down, 1) == std::vector{255, 0, 255, 0, 25});
-  CHECK(frequencies(Role::down, 0) == std::vector{255, 255, 0, 0, 0});
+  CHECK(frequencies(spec.mixer_input(), 0) == std::vector{255, 64, 64, 0, 100});
+  CHECK(frequencies(spec.down(), 1) == std::vector{255, 0, 255, 0, 25});
+  CHECK(frequencies(spec.down(), 0) == std::vector{255, 255, 0, 0, 0});
 }
 
 }  // namespace hotrow::test

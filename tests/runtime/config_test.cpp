@@ -21,8 +21,8 @@ ModelConfig config_with(const std::string& entries) {
 
 TEST_CASE("absent and null settings take the defaults of transformers") {
   const ModelConfig config = config_with(R"("head_dim": null, "rope_scaling": null)");
-  CHECK(config.head_size == 8);
-  CHECK(config.kv_heads == 4);
+  CHECK(config.specs[0].attention().head_size == 8);
+  CHECK(config.specs[0].attention().kv_heads == 4);
   CHECK(config.max_context == 2048);
   CHECK(!config.tied_head);
   CHECK(relative_error(config.ropes.at(0).frequencies, std::vector{1.F, 0.1F, 0.01F, 0.001F}) < 1e-6);
@@ -52,7 +52,10 @@ TEST_CASE("a config that cannot be run is refused with its name and the cause") 
       {R"("rope_parameters": {"full_attention": {}, "sliding_attention": {"rope_theta": 5}})", "rope_parameters is"},
       {R"("model_type": "gemma3_text", "rope_parameters": {"rope_theta": 5})", "rope_parameters is"},
       {R"("model_type": "qwen3", "layer_types": ["full_attention", "chunked_attention"])", "chunked_attention"},
-      {R"("model_type": "mistral3", "text_config": {"model_type": "ministral3"})", "\"ministral3\" is not supported"},
+      {R"("model_type": "mistral3", "text_config": {"model_type": "mistral4"})", "\"mistral4\" is not supported"},
+      {R"("model_type": "smollm3", "no_rope_layers": [])", "no_rope_layers has 0 values"},
+      {R"("model_type": "glm4_moe", "num_key_value_heads": 4, "first_k_dense_replace": 0, "n_group": 3)",
+       "3 equal groups"},
       {R"("hidden_size": null)", "hidden_size is missing"},
       {R"("hidden_size": "32")", "hidden_size must be a positive number"},
       {R"("hidden_size": 65536)", "up to 65535"},

@@ -45,7 +45,7 @@ TEST_CASE("a stored pack always opens, and is stale in the cache only if its con
       {"model_type", "mistral"}, {"sliding_window", 9}, {"layer_types", {"full_attention", "sliding_attention"}}};
   const Json foreign = {{"final_logit_softcapping", 5}};
   for (const bool own_keys : {false, true}) {
-    CHECK(open_packed_model(packs.with(ministral, own_keys)).config.shapes[0].window == 0);
+    CHECK(open_packed_model(packs.with(ministral, own_keys)).config.specs[0].attention().window == 0);
     CHECK(open_packed_model(packs.with(foreign, own_keys)).config.logit_cap == 0);
     CHECK(staleness_of(packs.with({{"unheard_of", 1}}, own_keys)) == "no error");
   }

@@ -121,9 +121,11 @@ TEST_CASE("a windowed layer keeps its window, and its first and latest checkpoin
 
 TEST_CASE("the cache of Gemma 3 27B's shape takes under 4 GB for 32,768 tokens") {
   Model model;
-  model.config.kv_heads = 16;
-  model.config.head_size = 128;
-  for (size_t layer = 1; layer <= 62; ++layer) model.config.shapes.push_back({.window = layer % 6 == 0 ? 0U : 1024U});
+
+  for (size_t layer = 1; layer <= 62; ++layer) {
+    model.config.specs.push_back(
+        {.mixer = AttentionSpec{.kv_heads = 16, .head_size = 128, .window = layer % 6 == 0 ? 0U : 1024U}});
+  }
   CHECK(CacheLayout(model, {.context = 32768}).bytes() < 4e9);
 }
 

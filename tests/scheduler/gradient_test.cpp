@@ -42,6 +42,8 @@ struct Differentiated {
   Passages text;
 };
 
+AttentionSpec& attention_of(Model& model) { return std::get<AttentionSpec>(model.config.specs[0].mixer); }
+
 std::vector<float> near_one(size_t size) {
   std::vector<float> values = random_floats(size, 9, 0.3F);
   for (float& value : values) value += 1;
@@ -55,13 +57,14 @@ void check_layer_gradient(const char* name, const TinyShape& shape, const std::f
   const size_t size = subject.text.residuals().size();
   const std::vector<float> start = random_floats(size, 1), at_output = random_floats(size, 2);
   std::vector<float> gradient = at_output;
-  InputRecorder recorder(subject.model.config.shapes[0]);
-  LayerGradient pass(subject.device, 0, recorder);
+  const size_t layer = shape.layers - 1;
+  InputRecorder recorder(subject.model.config.specs[layer]);
+  LayerGradient pass(subject.device, layer, recorder);
   subject.device.set_observer(&pass);
   subject.start_from(start, start, 0);
-  subject.text.run_layer(subject.device, 0);
+  subject.text.run_layer(subject.device, layer);
   subject.device.set_observer(nullptr);
-  pass.take_back({gradient.data(), shape.width}, [](Role, const OutputGradients&) {});
+  pass.take_back({gradient.data(), shape.width}, [](const ProductSpec&, const OutputGradients&) {});
 
   constexpr float step = 1e-3F;
   std::vector<float> slopes, expected;
@@ -69,7 +72,7 @@ void check_layer_gradient(const char* name, const TinyShape& shape, const std::f
     const std::vector<float> direction = random_floats(size, seed);
     const auto loss = [&](float distance) {
       subject.start_from(start, direction, distance);
-      subject.text.run_layer(subject.device, 0);
+      subject.text.run_layer(subject.device, layer);
       return std::inner_product(at_output.begin(), at_output.end(), subject.text.residuals().begin(), 0.0);
     };
     expected.push_back(static_cast<float>((loss(step) - loss(-step)) / (2 * step)));
@@ -83,24 +86,32 @@ TEST_CASE("a gradient goes back through every kind of layer") {
   check_layer_gradient("llama", shape, [](Model&) {});
   check_layer_gradient("experts", {.layers = 1, .experts = 4, .experts_used = 2},
                        [](Model& model) { model.config.residual_scale = 0.7F; });
+  for (const bool renormalizes : {true, false}) {
+    check_layer_gradient(
+        "a shared expert, a sigmoid router and partial RoPE", {.experts = 6, .experts_used = 3, .shared_experts = 2},
+        [&](Model& model) { model.config.specs[1].ffns.front().router.value().renormalizes = renormalizes; });
+  }
+  check_layer_gradient("attention temperature, and no RoPE", shape, [](Model& model) {
+    attention_of(model).temperature = {.beta = 0.5F, .period = 3};
+    attention_of(model).rope_pairs = 0;
+  });
   check_layer_gradient("parallel branches, with LayerNorm", shape, [&](Model& model) {
-    model.config.parallel_branches = true;
+    model.config.specs[0].parallel_branches = true;
+    model.config.specs[0].complete();
     for (const Vector bias : {Vector::attention_norm_bias, Vector::ffn_norm_bias})
       model.layers[0].vectors[bias] = near_one(shape.width);
   });
   check_layer_gradient("norms after", shape, [](Model& model) { model.config.norms_after = true; });
   check_layer_gradient("norms on the branches, the queries and the keys", shape, [&](Model& model) {
-    Architecture architecture = *model.config.architecture;
-    architecture.qk_norm = QkNorm::each_head;
-    model.config.architecture = &model.own(architecture);
+    attention_of(model).qk_norm = QkNorm::each_head;
     for (const Vector norm : {Vector::attention_out_norm, Vector::ffn_out_norm})
       model.layers[0].vectors[norm] = near_one(shape.width);
     for (const Vector norm : {Vector::query_norm, Vector::key_norm})
       model.layers[0].vectors[norm] = near_one(shape.head_size);
   });
-  check_layer_gradient("a window, ALiBi, sink logits and adjacent RoPE", shape, [&](Model& model) {
-    model.config.shapes[0].window = 4;
-    model.config.alibi_slopes = model.layers[0].vectors[Vector::sink_logits] = near_one(shape.heads);
+  check_layer_gradient("a window, ALiBi, null logits and adjacent RoPE", shape, [&](Model& model) {
+    attention_of(model).window = 4;
+    model.config.alibi_slopes = model.layers[0].vectors[Vector::null_logits] = near_one(shape.heads);
     model.config.rope_adjacent = true;
   });
 }

@@ -72,28 +72,28 @@ TEST_CASE("a file has its predicted size, which --bits bounds closely") {
 
 TEST_CASE("each input gets one row, and the one with an outlier an exact row") {
   const Model model = Workshop().pack();
-  const PackedMatrix& matrix = model.layers[0].packed(Role::gate_up, 0);
+  const PackedMatrix& matrix = model.packed(model.config.specs[0].gate_up());
   REQUIRE(matrix.exact_input.size() == 1);
   CHECK(matrix.exact_input[0] == 0);
   std::vector<uint16_t> others(model.config.width - 1);
   std::iota(others.begin(), others.end(), 1);
   CHECK(std::is_permutation(others.begin(), others.end(), matrix.row_input.begin(), matrix.row_input.end()));
-  CHECK(model.layers[0].packed(Role::qkv, 0).exact_input.empty());
+  CHECK(model.packed(model.config.specs[0].mixer_input()).exact_input.empty());
 }
 
 TEST_CASE("the stored read frequencies add up to the measured reads") {
   const Model model = Workshop({.max_context = 32, .experts = 5, .experts_used = 2}).pack();
   double bytes = 0;
-  for (const Layer& layer : model.layers) {
-    for (const Role role : roles) {
+  for (const LayerSpec& layer : model.config.specs) {
+    for (const ProductSpec& product : layer.products) {
       double uses = 0;
-      for (size_t expert = 0; expert < model.config.largest.matrices(role); ++expert) {
-        const PackedMatrix& matrix = layer.packed(role, expert);
+      for (size_t expert = 0; expert < product.matrices; ++expert) {
+        const PackedMatrix& matrix = model.packed(product, expert);
         const double planes = mean_share(matrix.coarse_frequency) + mean_share(matrix.fine_frequency);
         bytes += matrix.header.use_frequency * (planes * matrix.rows() * matrix.row_bytes() + matrix.fixed_bytes());
         uses += matrix.header.use_frequency;
       }
-      CHECK(uses == doctest::Approx(model.config.largest.uses_per_token(role)));
+      CHECK(uses == doctest::Approx(product.uses_per_token));
     }
   }
   CHECK(8 * bytes / model.config.active_layer_weights() ==

@@ -19,7 +19,8 @@ Model sparse_relu_model(const Path& folder) {
   write_tiny_model(folder, {.layers = 4, .width = 64, .neurons = 256, .max_context = 32, .activation = "relu"});
   Model model = open_model_folder(folder);
   for (size_t layer = 0; layer < model.layers.size(); ++layer) {
-    std::vector<float>& bias = std::get<SourceMatrix>(model.layers[layer].matrices[Role::gate_up][0]).parts[0].bias;
+    std::vector<float>& bias =
+        std::get<SourceMatrix>(model.matrices(model.config.specs[layer].gate_up())[0]).parts[0].bias;
     bias.assign(256, -100);
     std::fill_n(bias.begin(), 64 >> layer, 0.F);
   }

@@ -208,9 +208,13 @@ TEST_CASE("guessing is off, with its reason, wherever a batch shares too little"
   CHECK((reason() == "on" && reason(cpu::avx2_kernels) == "on"));
   CHECK(contains(reason(cpu::scalar_kernels), "scalar"));
   CHECK(contains(reason(cpu::avx512_kernels, true), "GPU"));
-  model.config.largest = {.has_router = true, .experts = 32, .experts_used = 8};
+  const auto with_experts = [&](uint32_t experts) {
+    model.config.specs = {{.ffns = {{.router = RouterRule{.experts = experts, .used = 8}}}}};
+    model.config.specs.front().complete();
+  };
+  with_experts(32);
   CHECK(reason() == "on");
-  model.config.largest.experts = 128;
+  with_experts(128);
   CHECK(contains(reason(), "8 of 128 experts"));
   model.layers.back().neurons.emplace();
   CHECK(contains(reason(), "neuron predictors"));

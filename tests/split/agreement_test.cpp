@@ -26,9 +26,9 @@ std::vector<Placement> placements_of(const Model& model, size_t context) {
 
 template <class Check>
 void for_each_split(size_t context, Check check) {
-  for (const PackedTinyModel* packed : {&ragged_dense(), &ragged_experts(), &wide_dense()}) {
+  for (const PackedTinyModel* packed : {&ragged_dense(), &ragged_experts(), &ragged_shared_experts(), &wide_dense()}) {
     for (const Placement& placement : placements_of(packed->model, context)) {
-      INFO("neurons ", packed->model.config.largest.neurons, ", experts ", packed->model.config.largest.experts);
+      INFO("neurons ", packed->model.config.most_neurons(), ", experts ", packed->model.config.most_experts());
       const auto gpu = open_gpu(small_card);
       SplitBackend split(*gpu, test_team(), packed->model, placement);
       check(*packed, split);

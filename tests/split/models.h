@@ -41,6 +41,11 @@ inline const PackedTinyModel& ragged_experts() {
   return packed;
 }
 
+inline const PackedTinyModel& ragged_shared_experts() {
+  static const PackedTinyModel packed({.experts = 6, .experts_used = 3, .shared_experts = 2});
+  return packed;
+}
+
 // Several strips of outputs, Hadamard blocks longer than a strip, and only some of the fine rows.
 inline const PackedTinyModel& wide_dense() {
   static const PackedTinyModel packed(
@@ -69,6 +74,8 @@ inline const std::deque<Model>& stored_models() {
       {{WeightType::f16, WeightType::f32, WeightType::bf16}});
   add("experts.gguf", {.width = 96, .neurons = 160, .head_size = 16, .experts = 5, .experts_used = 2, .biases = true},
       {all});
+  add("shared experts.gguf",
+      {.width = 96, .neurons = 64, .head_size = 16, .experts = 6, .experts_used = 3, .shared_experts = 2}, {all});
   add("neurons.gguf", {.layers = 3, .width = 96, .neurons = 700, .head_size = 16, .biases = true}, {all, 32});
   return models;
 }

@@ -23,7 +23,7 @@ constexpr double q4_k_m_bits = 4.8;
 // llama.cpp's split by whole layers, each with its KV cache, granted a workspace of no size.
 double q4_k_m_cpu_bytes(const ModelConfig& config, size_t context, uint64_t budget) {
   const auto layers = static_cast<double>(config.layers),
-             cache = static_cast<double>(context * 2 * config.kv_heads * config.head_size * sizeof(Half));
+             cache = static_cast<double>(context * 2 * config.specs[0].attention().keys() * sizeof(Half));
   const double layer = q4_k_m_bits / 8 * static_cast<double>(config.layer_weights()) / layers;
   const double head = 6.5625 / 8 * static_cast<double>(config.vocabulary * config.width);  // Q6_K, and offloaded first
   const double on_gpu = std::min(layers, std::floor((static_cast<double>(budget) - head) / (layer + cache)));
@@ -44,9 +44,9 @@ class CpuClock final : public ProductObserver {
  public:
   CpuClock(const Model& model, const Placement& placement) : model_(model), placement_(placement) {}
 
-  void observe(size_t layer, Role role, size_t expert, std::span<const MatrixUse> uses) override {
-    const PackedMatrix& matrix = model_.layers[layer].packed(role, expert);
-    const RowSplit split = placement_.layers[layer].rows[role][expert];
+  void observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) override {
+    const PackedMatrix& matrix = model_.packed(product, expert);
+    const RowSplit split = placement_.layers[product.layer].rows[product][expert];
     size_t rows = 0;
     for_each_row_read(matrix, model_.packing->lambda, uses.front(), [&](const RowRead& read) {
       rows += static_cast<size_t>(read.coarse && read.row >= split.coarse);
@@ -119,8 +119,8 @@ TEST_CASE("moving experts beats a fixed set when topics change, and moves little
     for (size_t token = 0; token < 4000; ++token) {
       for (size_t layer = 0; layer < config.layers; ++layer) {
         const size_t favourite = 3 * (token / topic_tokens) + layer;
-        for (const size_t step : {size_t{0}, size_t{1}, 2 + random() % (config.largest.experts - 2)}) {
-          trace.push_back({static_cast<uint32_t>((favourite + step) % config.largest.experts)});
+        for (const size_t step : {size_t{0}, size_t{1}, 2 + random() % (config.most_experts() - 2)}) {
+          trace.push_back({static_cast<uint32_t>((favourite + step) % config.most_experts())});
         }
       }
     }

@@ -53,6 +53,7 @@ TEST_CASE(
   constexpr size_t count = 14;
   std::vector<const Model*> models = {&ragged_dense().model, &ragged_experts().model, &wide_dense().model};
   for (const Model& model : stored_models()) models.push_back(&model);
+  models.push_back(&ragged_shared_experts().model);
   const TemporaryFolder folder;
   Reporter silent;
   unsigned seed = 0;

@@ -77,13 +77,13 @@ Affine affine_of(const PackedMatrix& matrix) {
 // The FFN of a model's first layer.
 struct Subject {
   Subject(Model opened, size_t batch) : model(std::move(opened)), tokens(batch) {
-    for (const Role role : {Role::gate_up, Role::down}) {
-      maps[role] = std::visit([](const auto& matrix) { return affine_of(matrix); }, model.layers[0].matrices[role][0]);
+    for (const ProductSpec& spec : model.config.specs[0].ffn_products()) {
+      maps.push_back(std::visit([](const auto& matrix) { return affine_of(matrix); }, model.matrices(spec)[0]));
     }
   }
   Model model;
   size_t tokens;
-  PerRole<Affine> maps;
+  std::vector<Affine> maps;  // gate_up, then down
 };
 
 // Packed rows have one scale for each input, and stored rows one for each output, or for each block of a row.
@@ -109,7 +109,7 @@ class Bench {
  public:
   Bench(Context& context, const Subject& subject, const TileKernel& kernel, bool streams, const Path& cache)
       : subject_(subject),
-        shape_(subject.model.config.shapes[0]),
+        layer_(subject.model.config.specs[0]),
         streams_(streams),
         placement_(placement_for(subject.model, streams)),
         kv_cache_(CacheLayout(subject.model, placement_.capacity)),
@@ -129,26 +129,26 @@ class Bench {
   // The relative error of gate_up's output as floats; or, with `as_operand`, of what down makes of that output when it
   // is left in the GEMM's own type.
   double error(std::optional<NeuronRule> rule, bool as_operand, std::set<std::string>& seen) {
-    const std::vector<float> x = random_floats(subject_.tokens * shape_.width, 1);
+    const std::vector<float> x = random_floats(subject_.tokens * layer_.width, 1);
     std::ranges::copy(x, host_.host<float>());
     stream_.memset(memory_.device(), 0xFF, memory_.size());
     stream_.copy_to_device(slot(0), host_.host(), std::span(x).size_bytes());
 
     TiledProduct first =
-        product(Role::gate_up, {Input::plain, slot(0), narrow(shape_.width), narrow(shape_.width), 1}, 1);
+        product(layer_.gate_up(), {Input::plain, slot(0), narrow(layer_.width), narrow(layer_.width), 1}, 1);
     if (rule && !rule->gated) first.activation = rule->activation;
     const bool activated = tiles_->activates(first), activates_later = rule && !activated;
-    const TiledProduct second = product(Role::down,
+    const TiledProduct second = product(layer_.down(),
                                         {.kind = activates_later ? Input::activated : Input::plain,
                                          .values = slot(1),
                                          .stride = first.stride,
-                                         .width = narrow(shape_.neurons),
+                                         .width = narrow(layer_.down().inputs),
                                          .uses_per_row = 1,
                                          .rule = rule.value_or(NeuronRule())},
                                         2);
     tiles_->quantize(first);
-    const FinishTokensArgs done = run(first, Role::gate_up, as_operand ? tiles_->token_args(second) : TokenArgs());
-    if (as_operand) run(second, Role::down, {});
+    const FinishTokensArgs done = run(first, layer_.gate_up(), as_operand ? tiles_->token_args(second) : TokenArgs());
+    if (as_operand) run(second, layer_.down(), {});
     if (activated) seen.insert("activation in the epilogue");
     if (done.bias != nullptr) seen.insert("bias in our kernel");
     if (done.output_scales != nullptr) seen.insert("scales in our kernel");
@@ -159,11 +159,11 @@ class Bench {
     stream_.synchronize();
     std::vector<float> actual, expected;
     for (size_t token = 0; token < subject_.tokens; ++token) {
-      const auto row = std::span(x).subspan(token * shape_.width, shape_.width);
-      std::vector<double> y = subject_.maps[Role::gate_up](std::vector<double>(row.begin(), row.end()));
-      for (size_t n = 0; rule && (as_operand || activated) && n < (rule->gated ? shape_.neurons : y.size()); ++n)
-        y[n] = activation_of(rule->activation, y[n]) * (rule->gated ? y[shape_.neurons + n] : 1);
-      if (as_operand) y = subject_.maps[Role::down](std::span(y).first(shape_.neurons));
+      const auto row = std::span(x).subspan(token * layer_.width, layer_.width);
+      std::vector<double> y = subject_.maps.front()(std::vector<double>(row.begin(), row.end()));
+      for (size_t n = 0; rule && (as_operand || activated) && n < (rule->gated ? layer_.down().inputs : y.size()); ++n)
+        y[n] = activation_of(rule->activation, y[n]) * (rule->gated ? y[layer_.down().inputs + n] : 1);
+      if (as_operand) y = subject_.maps.back()(std::span(y).first(layer_.down().inputs));
       expected.insert(expected.end(), y.begin(), y.end());
       std::copy_n(host_.host<float>() + token * last.stride, y.size(), std::back_inserter(actual));
     }
@@ -183,31 +183,31 @@ class Bench {
   // When it streams, the card has half of the coarse rows and a third of the fine ones.
   static Placement placement_for(const Model& model, bool streams) {
     Placement placement{.capacity = {1}, .max_batch = 1, .layers = {LayerPlacement::on_cpu(model.layers[0])}};
-    for (const Role role : roles) {
-      const RowSplit all = RowSplit::all_of(model.layers[0].matrices[role][0]);
-      placement.layers[0].rows[role][0] = streams ? RowSplit{all.coarse / 2, all.fine / 3} : all;
+    for (const ProductSpec& spec : model.config.specs[0].products) {
+      const RowSplit all = RowSplit::all_of(model.matrices(spec)[0]);
+      placement.layers[0].rows[spec][0] = streams ? RowSplit{all.coarse / 2, all.fine / 3} : all;
     }
     return placement;
   }
 
   float* slot(size_t index) const { return memory_.device<float>() + index * slot_floats; }
 
-  TiledProduct product(Role role, const Input& input, size_t out) const {
-    const size_t view = weights_.layer(0).first_view[role];
+  TiledProduct product(const ProductSpec& spec, const Input& input, size_t out) const {
+    const size_t view = weights_.product(spec).first_view;
     const bool packed = subject_.model.packing.has_value();
-    return {.matrix = subject_.model.layers[0].matrices[role].data(),
+    return {.matrix = subject_.model.matrices(spec).data(),
             .packed = packed ? &weights_.host_packed_view(view) : nullptr,
             .stored = packed ? nullptr : &weights_.host_stored_view(view),
             .streams = streams_,
             .input = input,
             .tokens = narrow(subject_.tokens),
             .sums = slot(out),
-            .stride = narrow(padded_length(shape_.outputs(role)))};
+            .stride = narrow(padded_length(spec.outputs))};
   }
 
-  FinishTokensArgs run(const TiledProduct& product, Role role, const TokenArgs& next) {
+  FinishTokensArgs run(const TiledProduct& product, const ProductSpec& spec, const TokenArgs& next) {
     FinishTokensArgs args = tiles_->multiply(product);
-    args.mixer = weights_.layer(0).mixers[role];
+    args.mixer = weights_.product(spec).rotation;
     args.bytes_read = reinterpret_cast<unsigned long long*>(slot(1)) - 1;
     args.next = next;
     tiles_->finish(args, subject_.tokens);
@@ -215,7 +215,7 @@ class Bench {
   }
 
   const Subject& subject_;
-  const LayerShape& shape_;
+  const LayerSpec& layer_;
   bool streams_;
   Reporter silent_;
   Placement placement_;

@@ -16,8 +16,11 @@ namespace {
 constexpr float level_rms = 13.0F;  // of uniformly random codes
 // Of each product's inputs and outputs. Attention averages about 64 values, and branches are weak so that the
 // residual keeps its statistics from layer to layer.
-constexpr PerRole<float> input_rms{{1, 0.2F, 1, 0.6F}};
-constexpr PerRole<float> output_rms{{1, 0.05F, 1, 0.05F}};
+float input_rms(const ProductSpec& product) {
+  if (product.from == Port::residual) return 1;
+  return product.from == Port::mixer ? 0.2F : 0.6F;
+}
+float output_rms(const ProductSpec& product) { return product.to == Port::residual ? 0.05F : 1; }
 constexpr size_t rows_per_exact_row = 600;  // as in real models
 
 void fill_codes(std::span<const uint8_t> codes, std::mt19937_64& random) {
@@ -27,15 +30,15 @@ void fill_codes(std::span<const uint8_t> codes, std::mt19937_64& random) {
   }
 }
 
-PackedMatrix generate_matrix(const ModelConfig& config, Role role, const GeneratedPacking& packing,
-                             Buffer<std::byte>& section, std::mt19937_64& random) {
-  const auto inputs = static_cast<uint32_t>(config.largest.inputs(role));
+PackedMatrix generate_matrix(const ProductSpec& product, const GeneratedPacking& packing, Buffer<std::byte>& section,
+                             std::mt19937_64& random) {
+  const auto inputs = static_cast<uint32_t>(product.inputs);
   const uint32_t exact_rows = inputs / rows_per_exact_row, rows = inputs - exact_rows;
   std::vector<float> scales(rows);
   for (size_t row = 0; row < rows; ++row) scales[row] = 1 / std::sqrt(1 + 16.F * row / rows);
   const float energy =
-      std::inner_product(scales.begin(), scales.end(), scales.begin(), 0.F) * input_rms[role] * input_rms[role];
-  const PackedMatrix::Header header{inputs,        static_cast<uint32_t>(config.largest.outputs(role)),
+      std::inner_product(scales.begin(), scales.end(), scales.begin(), 0.F) * input_rms(product) * input_rms(product);
+  const PackedMatrix::Header header{inputs,        static_cast<uint32_t>(product.outputs),
                                     exact_rows,    static_cast<uint32_t>(packing.fine_share * rows),
                                     energy / rows, 1};
   section = Buffer<std::byte>(section_size(header));
@@ -51,14 +54,14 @@ PackedMatrix generate_matrix(const ModelConfig& config, Role role, const Generat
   for (size_t row = 0; row < rows; ++row) {
     const auto frequency = [&](float threshold) {  // of a Gaussian input's coefficient reaching it
       return static_cast<uint8_t>(
-          std::lround(255 * std::erfc(threshold / (scales[row] * input_rms[role] * std::numbers::sqrt2))));
+          std::lround(255 * std::erfc(threshold / (scales[row] * input_rms(product) * std::numbers::sqrt2))));
     };
     writable(matrix.row_scale)[row] = to_bfloat(scales[row]);
     writable(matrix.coarse_frequency)[row] = frequency(thresholds.coarse);
     writable(matrix.fine_frequency)[row] = frequency(thresholds.fine);
   }
   std::fill_n(writable(matrix.output_scale).begin(), header.outputs,
-              to_bfloat(output_rms[role] / (level_rms * std::sqrt(energy))));
+              to_bfloat(output_rms(product) / (level_rms * std::sqrt(energy))));
   if (packing.with_codes) fill_codes(matrix.codes, random);
   return matrix;
 }
@@ -86,9 +89,9 @@ GeneratedModel::GeneratedModel(const TinyShape& shape, const GeneratedPacking& p
   Layer layer{.sink_norm = 1e30F};
   for (const Vector norm : {Vector::attention_norm, Vector::ffn_norm}) layer.vectors[norm].assign(config.width, 1);
   double bits = 0;
-  for (const Role role : roles) {
-    const PackedMatrix matrix = generate_matrix(config, role, packing, matrices_[role], random);
-    layer.matrices[role].emplace_back(matrix);
+  for (const ProductSpec& product : config.specs.front().products) {
+    const PackedMatrix matrix = generate_matrix(product, packing, matrices_.emplace_back(), random);
+    layer.matrices.push_back({matrix});
     const double rows =
         std::accumulate(matrix.coarse_frequency.begin(), matrix.coarse_frequency.end(), 0.0) +
         std::accumulate(matrix.fine_frequency.begin(), matrix.fine_frequency.begin() + matrix.header.fine_rows, 0.0);
@@ -106,7 +109,8 @@ void GeneratedModel::write(const Path& path) const {
   write_model_description(writer, model_);
   for (size_t layer = 0; layer < model_.layers.size(); ++layer) {
     write_layer_vectors(writer, model_.layers[layer], layer);
-    for (const Role role : roles) writer.add(matrix_section(layer, role, 0), matrices_[role].span());
+    for (const ProductSpec& product : model_.config.specs[layer].products)
+      writer.add(matrix_section(product, 0), matrices_[product].span());
   }
   writer.add(embedding_section, vocabulary_.span());
   if (!model_.config.tied_head) writer.add(head_section, vocabulary_.span());

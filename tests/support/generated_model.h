@@ -30,7 +30,7 @@ class GeneratedModel {
  private:
   std::string config_;
   std::string tokenizer_;
-  PerRole<Buffer<std::byte>> matrices_;
+  PerProduct<Buffer<std::byte>> matrices_;
   Buffer<std::byte> vocabulary_;
   Model model_;
 };

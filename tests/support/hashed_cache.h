@@ -10,9 +10,10 @@ namespace hotrow::test {
 inline CacheLayout bare_layout(const Capacity& capacity, const std::vector<size_t>& windows = {0},
                                size_t short_rope_limit = SIZE_MAX) {
   Model model;
-  model.config.kv_heads = 1;
-  model.config.head_size = 16;
-  for (const size_t window : windows) model.config.shapes.push_back({.window = window});
+
+  for (const size_t window : windows) {
+    model.config.specs.push_back({.mixer = AttentionSpec{.head_size = 16, .window = window}});
+  }
   model.config.ropes.push_back({.short_context = short_rope_limit});
   return {model, capacity};
 }

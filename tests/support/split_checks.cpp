@@ -15,13 +15,13 @@ namespace {
 // The experts that were most used when the model was packed.
 Placement place_experts(const Model& model, size_t slots) {
   Placement placement;
-  for (const Layer& layer : model.layers) {
-    std::vector<uint32_t> experts(model.config.largest.experts);
+  for (const LayerSpec& layer : model.config.specs) {
+    std::vector<uint32_t> experts(layer.router().experts);
     std::iota(experts.begin(), experts.end(), 0);
     std::stable_sort(experts.begin(), experts.end(), [&](size_t a, size_t b) {
-      return layer.packed(Role::down, a).header.use_frequency > layer.packed(Role::down, b).header.use_frequency;
+      return model.packed(layer.down(), a).header.use_frequency > model.packed(layer.down(), b).header.use_frequency;
     });
-    experts.resize(slots);
+    experts.resize(layer.has_router() ? slots : 0);
     placement.layers.push_back({.slots = experts});
   }
   return placement;
@@ -47,25 +47,25 @@ Placement random_placement(const Model& model, size_t context, unsigned seed) {
   for (const Layer& layer : model.layers) placement.layers.push_back(LayerPlacement::on_cpu(layer));
   for (size_t index = placement.first_gpu_layer; index < model.config.layers; ++index) {
     const Layer& layer = model.layers[index];
-    const LayerShape& shape = model.config.shapes[index];
+    const LayerSpec& spec = model.config.specs[index];
     LayerPlacement& placed = placement.layers[index];
     placed.attention_on_gpu = random() % 2 == 0;
-    for (const Role role : roles) {
-      for (size_t expert = 0; expert < layer.matrices[role].size(); ++expert) {
-        const RowSplit all = RowSplit::all_of(layer.matrices[role][expert]);
-        placed.rows[role][expert] = {shape.routes(role) ? 0 : some_of(all.coarse), some_of(all.fine)};
+    for (const ProductSpec& product : spec.products) {
+      for (size_t expert = 0; expert < layer.matrices[product].size(); ++expert) {
+        const RowSplit all = RowSplit::all_of(layer.matrices[product][expert]);
+        placed.rows[product][expert] = {product.routed ? 0 : some_of(all.coarse), some_of(all.fine)};
       }
     }
-    for (uint32_t expert = 0; shape.has_router && expert < shape.experts; ++expert) {
+    for (uint32_t expert = 0; spec.has_router() && expert < spec.router().experts; ++expert) {
       if (random() % 2 == 0) continue;
       placed.slots.push_back(expert);
-      placed.set_resident(layer, expert, true);
+      placed.set_resident(model, index, expert, true);
     }
     if (!layer.neurons) continue;
-    placed.neurons.resize(shape.neurons);
+    placed.neurons.resize(spec.ffns.front().neurons);
     std::iota(placed.neurons.begin(), placed.neurons.end(), 0);
     std::shuffle(placed.neurons.begin(), placed.neurons.end(), random);
-    placed.neurons.resize(some_of(shape.neurons));
+    placed.neurons.resize(some_of(spec.ffns.front().neurons));
   }
   return placement;
 }
@@ -89,8 +89,8 @@ ExpertOutcome simulate_experts(const Model& model, std::span<const ExpertChoice>
   constexpr CostModel costs;
   constexpr double copy_bytes_per_second = 12e9, pcie_bytes_per_second = 25e9;
   const ModelConfig& config = model.config;
-  const auto bytes = static_cast<double>(gpu::footprint::slot(model.layers.front()));
-  const size_t tokens = trace.size() / config.layers / config.largest.experts_used;
+  const auto bytes = static_cast<double>(gpu::footprint::slot(model, 0));
+  const size_t tokens = trace.size() / config.layers / config.most_experts_used();
   Placement placement = place_experts(model, slots);
   ExpertDemand demand(model);
   std::span<const ExpertMove> in_transit;
@@ -98,7 +98,7 @@ ExpertOutcome simulate_experts(const Model& model, std::span<const ExpertChoice>
   for (size_t token = 0; token < tokens; ++token) {
     for (size_t layer = 0; layer < config.layers; ++layer) {
       const auto chosen =
-          trace.subspan((token * config.layers + layer) * config.largest.experts_used, config.largest.experts_used);
+          trace.subspan((token * config.layers + layer) * config.most_experts_used(), config.most_experts_used());
       const std::vector<uint32_t>& resident = placement.layers[layer].slots;
       const auto found =
           static_cast<double>(std::count_if(chosen.begin(), chosen.end(), [&](const ExpertChoice& choice) {

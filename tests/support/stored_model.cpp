@@ -132,7 +132,8 @@ void add_tokenizer(GgufWriter& file) {
   file.key("tokenizer.ggml.token_type", 9, types);
 }
 
-void add_layer(GgufWriter& file, const TinyShape& shape, size_t rank, const std::string& prefix) {
+void add_layer(GgufWriter& file, const TinyShape& shape, size_t rank, size_t layer) {
+  const std::string prefix = fmt::format("blk.{}.", layer);
   const size_t width = shape.width, neurons = shape.neurons, queries = shape.heads * shape.head_size;
   const auto linear = [&](const std::string& name, std::vector<size_t> axes, float gain) {
     file.matrix(prefix + name, axes, gain);
@@ -143,7 +144,14 @@ void add_layer(GgufWriter& file, const TinyShape& shape, size_t rank, const std:
   linear("attn_q", {queries, width}, 1);
   for (const char* name : {"attn_k", "attn_v"}) linear(name, {shape.kv_heads * shape.head_size, width}, 1);
   linear("attn_output", {width, queries}, 0.5F);
-  if (shape.experts > 0) {
+  const bool dense = shape.experts == 0 || (shape.shared_experts > 0 && layer == 0);
+  if (!dense && shape.shared_experts > 0) {
+    file.floats(prefix + "exp_probs_b.bias", {shape.experts}, 0.2F, 0);
+    for (const char* name : {"ffn_gate_shexp", "ffn_up_shexp"})
+      linear(name, {shape.shared_experts * neurons, width}, 1);
+    linear("ffn_down_shexp", {width, shape.shared_experts * neurons}, 0.5F);
+  }
+  if (!dense) {
     file.floats(prefix + "ffn_gate_inp.weight", {shape.experts, width}, 2 / std::sqrt(static_cast<float>(width)), 0);
     for (const char* name : {"ffn_gate_exps", "ffn_up_exps"}) linear(name, {shape.experts, neurons, width}, 1);
     return linear("ffn_down_exps", {shape.experts, width, neurons}, 0.5F);
@@ -184,25 +192,33 @@ std::vector<std::byte> random_rows(WeightType type, size_t rows, size_t inputs, 
 
 void write_stored_model(const Path& path, const TinyShape& shape, const StoredContent& content) {
   GgufWriter file(content, shape.seed);
-  file.key("general.architecture", 8, GgufWriter::text("llama"));
-  file.count("llama.block_count", shape.layers);
-  file.count("llama.context_length", shape.max_context);
-  file.count("llama.embedding_length", shape.width);
-  file.count("llama.feed_forward_length", shape.neurons);
-  file.count("llama.attention.head_count", shape.heads);
-  file.count("llama.attention.head_count_kv", shape.kv_heads);
-  file.count("llama.attention.key_length", shape.head_size);
-  file.count("llama.attention.sliding_window", shape.window);
-  file.count("llama.expert_count", shape.experts);
-  file.count("llama.expert_used_count", shape.experts_used);
+  const std::string architecture = shape.shared_experts > 0 ? "glm4moe" : "llama";
+  file.key("general.architecture", 8, GgufWriter::text(architecture));
+  const auto count = [&](const char* key, size_t value) { file.count(fmt::format("{}.{}", architecture, key), value); };
+  count("block_count", shape.layers);
+  count("context_length", shape.max_context);
+  count("embedding_length", shape.width);
+  count("feed_forward_length", shape.neurons);
+  count("attention.head_count", shape.heads);
+  count("attention.head_count_kv", shape.kv_heads);
+  count("attention.key_length", shape.head_size);
+  count("attention.sliding_window", shape.window);
+  count("expert_count", shape.experts);
+  count("expert_used_count", shape.experts_used);
+  if (shape.shared_experts > 0) {
+    count("expert_shared_count", shape.shared_experts);
+    count("leading_dense_block_count", 1);
+    count("expert_group_count", 3);
+    count("expert_group_used_count", 2);
+    count("expert_weights_norm", 1);
+  }
   file.key("powerinfer.sparse_threshold", 6, GgufWriter::raw(0.3F));
   add_tokenizer(file);
   file.matrix("token_embd", {shape.vocabulary, shape.width}, std::sqrt(static_cast<float>(shape.width)));
   if (!shape.tied_head) file.matrix("output", {shape.vocabulary, shape.width}, 2);
   file.floats("output_norm.weight", {shape.width}, 0.02F,
               shape.tied_head ? 2 / std::sqrt(static_cast<float>(shape.width)) : 1);
-  for (size_t layer = 0; layer < shape.layers; ++layer)
-    add_layer(file, shape, content.predictor_rank, fmt::format("blk.{}.", layer));
+  for (size_t layer = 0; layer < shape.layers; ++layer) add_layer(file, shape, content.predictor_rank, layer);
   file.write(path);
 }
 

@@ -61,8 +61,9 @@ class RandomTensors {
   std::string data_;
 };
 
-void add_layer(RandomTensors& tensors, const TinyShape& shape, const std::string& prefix) {
-  const auto linear = [&](const char* name, size_t outputs, size_t inputs, float gain = 1, float outlier = 0) {
+void add_layer(RandomTensors& tensors, const TinyShape& shape, size_t layer) {
+  const std::string prefix = fmt::format("model.layers.{}.", layer);
+  const auto linear = [&](const std::string& name, size_t outputs, size_t inputs, float gain = 1, float outlier = 0) {
     tensors.matrix(prefix + name + ".weight", {outputs, inputs}, gain, outlier);
     if (shape.biases) tensors.vector(prefix + name + ".bias", outputs, 0);
   };
@@ -74,11 +75,17 @@ void add_layer(RandomTensors& tensors, const TinyShape& shape, const std::string
   linear("self_attn.k_proj", shape.kv_heads * shape.head_size, width);
   linear("self_attn.v_proj", shape.kv_heads * shape.head_size, width);
   linear("self_attn.o_proj", width, shape.heads * shape.head_size, branch_gain);
-  if (shape.experts == 0) {
-    linear("mlp.gate_proj", neurons, width, 1, outlier);
-    linear("mlp.up_proj", neurons, width);
-    linear("mlp.down_proj", width, neurons, branch_gain);
-    return;
+  const auto ffn = [&](const std::string& name, size_t size) {
+    linear(name + "gate_proj", size, width, 1, outlier);
+    linear(name + "up_proj", size, width);
+    linear(name + "down_proj", width, size, branch_gain);
+  };
+  if (shape.experts == 0 || (shape.shared_experts > 0 && layer == 0)) return ffn("mlp.", neurons);
+  if (shape.shared_experts > 0) {
+    tensors.matrix(prefix + "mlp.gate.weight", {shape.experts, width}, 2);
+    tensors.vector(prefix + "mlp.gate.e_score_correction_bias", shape.experts, 0);
+    for (size_t expert = 0; expert < shape.experts; ++expert) ffn(fmt::format("mlp.experts.{}.", expert), neurons / 3);
+    return ffn("mlp.shared_experts.", shape.shared_experts * (neurons / 3));
   }
   tensors.matrix(prefix + "block_sparse_moe.router.layer.weight", {shape.experts, width}, 2);
   tensors.matrix(prefix + "block_sparse_moe.input_linear.weight", {shape.experts, 2 * neurons, width}, 1, outlier);
@@ -90,9 +97,7 @@ std::string weights_of(const TinyShape& shape) {
   tensors.matrix("model.embed_tokens.weight", {shape.vocabulary, shape.width}, 2);
   if (!shape.tied_head) tensors.matrix("lm_head.weight", {shape.vocabulary, shape.width}, 2);
   tensors.vector("model.norm.weight", shape.width, 1);
-  for (size_t layer = 0; layer < shape.layers; ++layer) {
-    add_layer(tensors, shape, fmt::format("model.layers.{}.", layer));
-  }
+  for (size_t layer = 0; layer < shape.layers; ++layer) add_layer(tensors, shape, layer);
   return tensors.file();
 }
 
@@ -111,6 +116,17 @@ Json config_of(const TinyShape& shape) {
                  {"mlp_bias", shape.biases},
                  {"hidden_act", shape.activation}};
   if (shape.experts == 0) return config;
+  if (shape.shared_experts > 0) {
+    config.update({{"model_type", "glm4_moe"},
+                   {"n_routed_experts", shape.experts},
+                   {"num_experts_per_tok", shape.experts_used},
+                   {"moe_intermediate_size", shape.neurons / 3},
+                   {"n_shared_experts", shape.shared_experts},
+                   {"n_group", 3},
+                   {"topk_group", 2},
+                   {"routed_scaling_factor", 0.7}});
+    return config;
+  }
   config.update({{"model_type", "granitemoe"},
                  {"num_local_experts", shape.experts},
                  {"num_experts_per_tok", shape.experts_used},

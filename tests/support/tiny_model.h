@@ -26,7 +26,8 @@ struct TinyShape {
   std::string activation = "silu";
   WeightType type = WeightType::bf16;
   unsigned seed = 1;
-  size_t window = 0;  // for a stored model only
+  size_t shared_experts = 0;  // with these it is a glm4_moe: one dense layer, then sigmoid routers with three groups
+  size_t window = 0;          // for a stored model only
 };
 
 // The text of config.json and of tokenizer.json.

@@ -12,8 +12,8 @@ namespace {
 
 // Sees one token at a time, so the choices arrive as [tokens, layers, experts_used].
 struct RouterTrace final : ProductObserver {
-  void observe(size_t /*layer*/, Role role, size_t expert, std::span<const MatrixUse> /*uses*/) override {
-    if (role == Role::gate_up) choices.push_back({static_cast<uint32_t>(expert)});
+  void observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> /*uses*/) override {
+    if (product.to == Port::neurons && product.ffn == 0) choices.push_back({static_cast<uint32_t>(expert)});
   }
   std::vector<ExpertChoice> choices;
 };

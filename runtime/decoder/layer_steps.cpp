@@ -1,0 +1,37 @@
+#include "runtime/decoder/layer_steps.h"
+
+namespace hotrow {
+namespace {
+
+void run_mixer(LayerSteps& steps, size_t layer, const AttentionSpec& /*attention*/) { steps.attend(layer); }
+
+void run_step(const LayerSpec& spec, const Layer& weights, const LayerStep& step, LayerSteps& steps) {
+  const ProductSpec& product = spec.products[step.product];
+  const bool predicted = weights.uses_neurons_for(product);
+  switch (step.kind) {
+    case LayerStep::normalize:
+      return steps.normalize(spec.index, product.branch());
+    case LayerStep::route:
+      return steps.route(spec.index);
+    case LayerStep::mix:
+      return std::visit([&](const auto& mixer) { run_mixer(steps, spec.index, mixer); }, spec.mixer);
+    case LayerStep::activate:
+      if (!predicted) steps.activate(product);
+      return;
+    case LayerStep::multiply:
+      if (!predicted) return steps.multiply(product);
+      if (product.to == Port::neurons) return steps.predict_neurons(spec.index);
+      return steps.add_neurons(spec.index);
+  }
+}
+
+}  // namespace
+
+void run_layers(const Model& model, LayerSteps& steps, size_t first, size_t end) {
+  for (size_t layer = first; layer < end; ++layer) {
+    const LayerSpec& spec = model.config.specs[layer];
+    for (const LayerStep& step : spec.steps) run_step(spec, model.layers[layer], step, steps);
+  }
+}
+
+}  // namespace hotrow

@@ -1,0 +1,84 @@
+#pragma once
+
+#include "runtime/model/model.h"
+
+// The one registry of tensors: what each is called in a folder, a GGUF file and a pack, and its shape.
+//
+// A source's names come without ".weight". The first that a file has is taken, each tensor only once, and the usual
+// name comes last. So one registry serves every architecture.
+namespace hotrow {
+
+using Names = std::vector<std::string_view>;
+
+template <class T>
+struct BySource {
+  T folder, gguf;
+};
+
+// The sizes that a layer's matrices are stated in.
+enum class Dim {
+  width,
+  queries,
+  keys,  // and values
+  neurons,
+  gates,  // as many as the neurons, or none
+};
+// `ffn` is the one whose neurons count.
+size_t size_of(Dim dim, const LayerSpec& layer, size_t ffn);
+
+struct MatrixNaming {
+  enum Layout {
+    plain,
+    transposed,  // [inputs, outputs]
+    by_kv_head,  // for each KV head: its queries, its keys, its values
+  };
+  Names parts;  // a tensor for each part, or one with them all. "{}" stands for the expert; else experts are stacked
+  Layout layout = plain;
+};
+
+// The weights of a product.
+struct MatrixTensor {
+  std::string_view name;
+  Port from, to;
+  Dim inputs;
+  std::vector<Dim> outputs;  // of each part. One of size 0 has no tensor
+  BiasGroup bias;
+  BySource<std::vector<MatrixNaming>> namings;
+};
+
+struct FfnTensors {
+  MatrixTensor gate_up, down;
+};
+
+struct VectorTensor {
+  Vector vector;
+  std::string_view name;
+  size_t (*size)(const LayerSpec&);  // 0 if the layer has none
+  BySource<Names> names;
+  bool is_norm = false;
+  std::optional<Vector> bias_of;  // then it is named after that vector
+};
+
+// A matrix outside the layers that stays as its source stores it.
+struct OuterTensor {
+  std::string_view name;
+  DenseMatrix Model::*matrix;
+  std::array<size_t, 2> (*shape)(const ModelConfig&);  // [outputs, inputs], with no outputs if the model has none
+  BySource<Names> names;
+};
+
+struct TensorRegistry {
+  // The embedding and the head are [vocabulary, vocabulary_width], and the final norm is [width].
+  BySource<Names> embedding, head, final_norm;
+  std::vector<OuterTensor> outer;
+
+  BySource<Names> layers;  // what comes before a layer's number. The names below come after it
+  std::vector<VectorTensor> vectors;
+  BySource<Names> router;  // [experts, width]
+  MatrixTensor qkv, attention_out;
+  FfnTensors dense_ffn, experts, shared_expert;
+};
+
+const TensorRegistry& tensor_registry();
+
+}  // namespace hotrow
