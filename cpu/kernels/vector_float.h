@@ -228,6 +228,9 @@ HOTROW_INLINE typename V::F neuron_value(const NeuronRule& rule, typename V::F x
       x = V::min(V::broadcast(rule.limit), x);
       return x / (1 + exp<V>(-rule.sharpness * x)) *
              (V::max(V::broadcast(-rule.limit), V::min(V::broadcast(rule.limit), up)) + 1);
+    case Activation::relu_squared:
+      x = V::max(V::zero(), x);
+      return x * x * up;
     default:
       return V::max(V::zero(), x) * (rule.activation == Activation::relu_both ? V::max(V::zero(), up) : up);
   }

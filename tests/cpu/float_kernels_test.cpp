@@ -147,7 +147,7 @@ TEST_CASE("rope, add_scaled, normalize and activate match the reference") {
             1e-5);
       }
       using enum Activation;
-      for (const Activation activation : {silu, relu, gelu_tanh, gelu_erf, relu_both, clamped_swish}) {
+      for (const Activation activation : {silu, relu, gelu_tanh, gelu_erf, relu_both, clamped_swish, relu_squared}) {
         check_against_scalar(
             [&](const Kernels& kernels) {
               Floats gate = x;

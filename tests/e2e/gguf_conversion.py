@@ -21,7 +21,7 @@ ARCHITECTURES = {
     "gemma3_text": "gemma3",
     "gpt_oss": "gpt-oss",
 }
-PERMUTED = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
+PERMUTED = ("llama", "mistral3", "smollm3", "arcee", "granite", "granitemoe")
 OPTIONAL_KEYS = {
     "attention.key_length": ("head_dim", int),
     "attention.value_length": ("head_dim", int),

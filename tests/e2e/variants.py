@@ -104,6 +104,7 @@ VARIANTS = {
         [{"no_rope_layers": [1, 0]}, {"use_sliding_window": False}],
         in_gguf=False,
     ),
+    "arcee": Variant("arcee", rope(YARN), [{"hidden_act": "relu"}]),
     "qwen2": Variant("qwen2", rope(YARN), [rope(YARN, truncate=False), rope(YARN, attention_factor=1.0)]),
     "qwen2, window": Variant(
         "qwen2",
