@@ -17,7 +17,7 @@ ExpertDemand::ExpertDemand(const Model& model)
       experts_(config_.most_experts()),
       counts_(config_.layers * experts_),
       settled_(experts_),
-      slot_order_(experts_) {
+      frame_order_(experts_) {
   for (size_t layer = 0; layer < config_.layers; ++layer) {
     const std::vector<Matrix>& experts = model.matrices(config_.specs[layer].gate_up());
     for (size_t e = 0; e < experts.size(); ++e) counts_[layer * experts_ + e] = use_frequency(experts[e]) / (1 - decay);
@@ -34,19 +34,19 @@ void ExpertDemand::observe(size_t layer, std::span<const ExpertChoice> choices) 
   }
 }
 
-void ExpertDemand::plan_layer(uint32_t layer, std::span<const uint32_t> slots) {
+void ExpertDemand::plan_layer(uint32_t layer, std::span<const uint32_t> frames) {
   const float* counts = &counts_[layer * experts_];
   std::fill(settled_.begin(), settled_.end(), false);
-  for (const uint32_t expert : slots) settled_[expert] = true;
-  const std::span<uint32_t> coldest_first = std::span(slot_order_).first(slots.size());
+  for (const uint32_t expert : frames) settled_[expert] = true;
+  const std::span<uint32_t> coldest_first = std::span(frame_order_).first(frames.size());
   std::iota(coldest_first.begin(), coldest_first.end(), 0);
   std::sort(coldest_first.begin(), coldest_first.end(),
-            [&](size_t a, size_t b) { return counts[slots[a]] < counts[slots[b]]; });
-  for (const uint32_t slot : coldest_first) {
-    ExpertMove best{layer, slot, 0, 0};
+            [&](size_t a, size_t b) { return counts[frames[a]] < counts[frames[b]]; });
+  for (const uint32_t frame : coldest_first) {
+    ExpertMove best{layer, frame, 0, 0};
     for (uint32_t expert = 0; expert < experts_; ++expert) {
-      const float gain = counts[expert] - counts[slots[slot]];
-      if (!settled_[expert] && gain > best.gain) best = {layer, slot, expert, gain};
+      const float gain = counts[expert] - counts[frames[frame]];
+      if (!settled_[expert] && gain > best.gain) best = {layer, frame, expert, gain};
     }
     if (best.gain < least_gain) return;
     settled_[best.expert] = true;
@@ -57,7 +57,7 @@ void ExpertDemand::plan_layer(uint32_t layer, std::span<const uint32_t> slots) {
 std::span<const ExpertMove> ExpertDemand::plan(const Placement& placement) {
   moves_.clear();
   for (auto layer = static_cast<uint32_t>(placement.first_gpu_layer); layer < config_.layers; ++layer) {
-    plan_layer(layer, placement.layers[layer].slots);
+    plan_layer(layer, placement.layers[layer].frames);
   }
   // Copying is a few times slower than reading, so this many take about `transit_tokens` tokens.
   const size_t most =

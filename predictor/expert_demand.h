@@ -8,15 +8,15 @@ namespace hotrow {
 
 struct ExpertMove {
   uint32_t layer = 0;
-  uint32_t slot = 0;
-  uint32_t expert = 0;  // replaces the slot's
+  uint32_t frame = 0;
+  uint32_t expert = 0;  // replaces the frame's
   float gain = 0;
 };
 
 // Which experts the conversation has wanted lately, and which moves that is worth.
 class ExpertDemand {
  public:
-  // Moves are planned every `round_tokens`. A slot is then empty for `transit_tokens`, while its new expert is copied.
+  // Moves are planned every `round_tokens`. A frame is then empty for `transit_tokens`, while its new expert is copied.
   static constexpr size_t round_tokens = 8;
   static constexpr size_t transit_tokens = 2;
 
@@ -30,13 +30,13 @@ class ExpertDemand {
   std::span<const ExpertMove> plan(const Placement& placement);
 
  private:
-  void plan_layer(uint32_t layer, std::span<const uint32_t> slots);
+  void plan_layer(uint32_t layer, std::span<const uint32_t> frames);
 
   const ModelConfig& config_;
   size_t experts_;
   std::vector<float> counts_;  // [layers, experts] uses, decayed
-  std::vector<bool> settled_;  // [experts] in a slot, or on its way to one
-  std::vector<uint32_t> slot_order_;
+  std::vector<bool> settled_;  // [experts] in a frame, or on its way to one
+  std::vector<uint32_t> frame_order_;
   std::vector<ExpertMove> moves_;
 };
 

@@ -31,8 +31,9 @@ struct RowSplit {
 struct LayerPlacement {
   PerProduct<std::vector<RowSplit>> rows;  // for each of the layer's matrices
   bool attention_on_gpu = false;           // with its KV cache
-  // With a router, an expert's coarse rows are on the GPU whole or not at all. This is the expert in each slot there.
-  std::vector<uint32_t> slots;
+  // With a router, an expert's coarse rows are on the GPU whole or not at all. A frame is room there for any one of the
+  // layer's experts, and this is the expert in each.
+  std::vector<uint32_t> frames;
   std::vector<uint32_t> neurons;  // of a NeuronFfn: those with all their rows on the GPU
 
   // Everything on the CPU.

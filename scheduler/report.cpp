@@ -21,10 +21,10 @@ std::string describe_split(const Model& model, const Plan& plan, const SplitBack
       100 * plan.gpu_bytes_per_token / (plan.gpu_bytes_per_token + plan.cpu_bytes_per_token),
       placement.head_on_gpu ? "gpu" : "cpu");
   if (split.moves_experts()) {
-    size_t slots = 0, experts = 0;
-    for (const LayerPlacement& layer : placement.layers) slots += layer.slots.size();
+    size_t frames = 0, experts = 0;
+    for (const LayerPlacement& layer : placement.layers) frames += layer.frames.size();
     for (const LayerSpec& layer : config.specs) experts += layer.has_router() ? layer.router().experts : 0;
-    text += fmt::format("; room for {} of {} experts, which move with demand", slots, experts);
+    text += fmt::format("; room for {} of {} experts, which move with demand", frames, experts);
   }
   size_t placed = 0, neurons = 0;
   for (size_t layer = 0; layer < config.layers; ++layer) {

@@ -173,7 +173,7 @@ uint64_t GatheredProducts::multiply(std::span<const Product> products, float lam
     } else {
       team_.kernels().finish(finish_of(product.packed(), zeros_.data()), use.input, use.output);
     }
-    // The last task to arrive finishes the product, which saves a hand-over.
+    // The last task to arrive finishes the product, which saves a barrier.
     if (unfinished_[p].fetch_sub(1, std::memory_order_acq_rel) != 1) return;
     add_parts(sums, division.row_parts, product.packed().length());
     bytes += finish_product(team_.kernels(), product, use, sums[0], scratch_[thread].rotated.data(), early);

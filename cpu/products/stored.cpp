@@ -84,7 +84,10 @@ void StoredProducts::fill_panel(const Inputs& inputs, size_t panel, Scratch& scr
       for (size_t quad = 0; quad < chunk_weights / 4; ++quad)
         std::memcpy(to.values[quad][t], from.values + 4 * quad, 4);
       for (size_t g = 0; g < 16; ++g) to.short_totals[g][t] = from.short_totals[g];
-      for (size_t g = 0; g < 8; ++g) to.scales[g][t] = from.scales[g], to.totals[g][t] = from.totals[g];
+      for (size_t g = 0; g < 8; ++g) {
+        to.scales[g][t] = from.scales[g];
+        to.totals[g][t] = from.totals[g];
+      }
     }
   }
 }
@@ -152,9 +155,10 @@ void StoredProducts::run_rows(const Job& job, size_t first_row, size_t end_row, 
   const Inputs& inputs = *job.inputs;
   const DenseMatrix weights = output_range(job.weights, first_row, std::min(end_row, job.weights.outputs) - first_row);
   const size_t first_output = job.first_output + first_row;
-  if (takes_int8(weights)) {
-    inputs.panels != nullptr ? gemm(stored_rows(weights), inputs, first_output, scratch)
-                             : dot(stored_rows(weights), inputs, first_output);
+  if (takes_int8(weights) && inputs.panels != nullptr) {
+    gemm(stored_rows(weights), inputs, first_output, scratch);
+  } else if (takes_int8(weights)) {
+    dot(stored_rows(weights), inputs, first_output);
   } else if (!inputs.gemm && inputs.uses.size() == 1 && is_float(weights.type) && weights.is_plain()) {
     kernels.stored.dot_floats(stored_rows(weights), inputs.uses.front().input,
                               inputs.uses.front().output + first_output);
@@ -173,7 +177,8 @@ uint64_t StoredProducts::run() {
   bool many_uses = false;
   for (Job& job : jobs_) {
     job.first_unit = units;
-    job.end_unit = units += divide_up(job.weights.outputs, job.unit_rows);
+    units += divide_up(job.weights.outputs, job.unit_rows);
+    job.end_unit = units;
     stored_bytes += bytes_in(job.weights);
     bytes += bytes_in(job.weights) * job.inputs->uses.size();
     many_uses |= job.unit_rows == gemm_rows;

@@ -46,11 +46,11 @@ void VocabularyProducts::embed(Token token, float* out, size_t thread) {
   for (size_t i = 0; i < width; ++i) out[i] *= model_.config.embedding_scale;
 }
 
-VocabularyProducts::Query VocabularyProducts::prepare(const PackedVocabulary& head, const float* input, size_t slot,
+VocabularyProducts::Query VocabularyProducts::prepare(const PackedVocabulary& head, const float* input, size_t index,
                                                       size_t thread) {
   const size_t length = head.length();
   float *balanced = scratch_[2 * thread], *rotated = scratch_[2 * thread + 1];
-  Query query{inputs_.data() + slot * length, 0, 0, 0};
+  Query query{inputs_.data() + index * length, 0, 0, 0};
   std::fill_n(balanced, length, 0.F);
   for (size_t i = 0; i < head.header.width; ++i) {
     const float centred = input[i] - head.input_mean[i];

@@ -28,7 +28,7 @@ class VocabularyProducts {
     float shift;     // the mean row's part of every logit
   };
 
-  Query prepare(const PackedVocabulary& head, const float* input, size_t slot, size_t thread);
+  Query prepare(const PackedVocabulary& head, const float* input, size_t index, size_t thread);
   float coarse_pass(const PackedVocabulary& head, const Query& query, size_t first, float* logits) const;
   size_t refine(const PackedVocabulary& head, const Query& query, size_t first, float floor, float* logits) const;
   uint64_t predict_packed(const PackedVocabulary& head, std::span<const MatrixUse> uses);

@@ -16,9 +16,9 @@ extern "C" __global__ void __launch_bounds__(finish_threads) finish_product(Fini
   launch_dependents();
   if (args.uses.choices != nullptr) wait_for_previous_kernel();
 
-  const uint32_t slots = args.residual != nullptr ? args.uses.per_token : 1;
+  const uint32_t block_uses = args.residual != nullptr ? args.uses.per_token : 1;
   float energy = 0, total = 0;
-  for (uint32_t use = blockIdx.y * slots; use < (blockIdx.y + 1) * slots; ++use) {
+  for (uint32_t use = blockIdx.y * block_uses; use < (blockIdx.y + 1) * block_uses; ++use) {
     const MatrixView matrix = matrix_of(args.uses, use);
     const size_t row = size_t{use} * length;
     // This kernel's latency is on every token's path, so what it needs from DRAM is fetched before the wait.

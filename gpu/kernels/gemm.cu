@@ -61,12 +61,12 @@ __device__ __forceinline__ void unpack_step(const MatrixView& matrix, uint32_t p
 
 __device__ __forceinline__ void load_coefficients(const Coefficients& all, uint32_t plane, uint32_t first_row,
                                                   Shared& shared) {
-  const uint32_t slot = threadIdx.x / 4, half = threadIdx.x / 2 % 2, first_word = threadIdx.x % 2 * 4;
-  const size_t use = max(shared.uses[slot], shared.uses[0]);  // a spare slot repeats the first use
+  const uint32_t entry = threadIdx.x / 4, half = threadIdx.x / 2 % 2, first_word = threadIdx.x % 2 * 4;
+  const size_t use = max(shared.uses[entry], shared.uses[0]);  // a spare entry repeats the first use
   const CoefficientGroup& group = all.groups[(2 * use + plane) * all.count + first_row / coefficient_rows + half];
 #pragma unroll
-  for (uint32_t i = first_word; i < first_word + 4; ++i) shared.coefficients[slot][8 * half + i] = group.words[i];
-  if (first_word == 0) shared.scales[slot][half] = group.scale;
+  for (uint32_t i = first_word; i < first_word + 4; ++i) shared.coefficients[entry][8 * half + i] = group.words[i];
+  if (first_word == 0) shared.scales[entry][half] = group.scale;
 }
 
 // A thread has 4 uses by 8 outputs: a run of 4 in each half of the tile.
@@ -174,9 +174,9 @@ extern "C" __global__ void __launch_bounds__(block_threads, 2) gemm_int8(GemmArg
   const uint32_t values = min(gemm_uses, count - first_use) * codes::tile;
   hadamard_chunks(&shared.sums[0][0], values, args.chunk);
   for (uint32_t i = threadIdx.x; i < values; i += block_threads) {
-    const uint32_t slot = i / codes::tile, output = blockIdx.x * codes::tile + i % codes::tile;
+    const uint32_t entry = i / codes::tile, output = blockIdx.x * codes::tile + i % codes::tile;
     if (output < length)
-      args.sums[static_cast<size_t>(shared.uses[slot]) * length + output] = shared.sums[slot][i % codes::tile];
+      args.sums[static_cast<size_t>(shared.uses[entry]) * length + output] = shared.sums[entry][i % codes::tile];
   }
 }
 

@@ -6,9 +6,9 @@ namespace neurons {
 
 constexpr uint32_t warps = block_threads / warp_lanes;
 
-__device__ inline float dot_row(const StoredPart& part, uint32_t slot, uint32_t neuron, const PreparedInput& input) {
+__device__ inline float dot_row(const StoredPart& part, uint32_t entry, uint32_t neuron, const PreparedInput& input) {
   float sum[1];
-  blocks::dot_rows(part, slot, input, blockIdx.y, sum);
+  blocks::dot_rows(part, entry, input, blockIdx.y, sum);
   return sum[0] + (part.bias != nullptr ? __ldg(part.bias + neuron) : 0);
 }
 
@@ -17,9 +17,9 @@ __device__ __forceinline__ uint32_t output_of(WeightType type, uint32_t lane, ui
   return blockIdx.x * warp_lanes * group_inputs + (is_float(type) ? i * warp_lanes + lane : lane * group_inputs + i);
 }
 
-__device__ __forceinline__ void add_row(const NeuronArgs& args, uint32_t slot, float value,
+__device__ __forceinline__ void add_row(const NeuronArgs& args, uint32_t entry, float value,
                                         float (&sums)[group_inputs]) {
-  const uint8_t* row = args.down.rows + size_t{slot} * args.down.row_bytes;
+  const uint8_t* row = args.down.rows + size_t{entry} * args.down.row_bytes;
   const uint32_t lane = threadIdx.x % warp_lanes, index = blockIdx.x * warp_lanes + lane;
   if (is_float(args.down.type)) {
 #pragma unroll
@@ -39,21 +39,21 @@ __device__ __forceinline__ void add_row(const NeuronArgs& args, uint32_t slot, f
 extern "C" __global__ void __launch_bounds__(block_threads) dot_neurons_int8(NeuronArgs args) {
   launch_dependents();
   wait_for_previous_kernel();
-  const uint32_t slot = blockIdx.x * neurons::warps + threadIdx.x / warp_lanes;
-  if (slot >= args.count) return;
-  const uint32_t neuron = __ldg(args.ids + slot);
+  const uint32_t entry = blockIdx.x * neurons::warps + threadIdx.x / warp_lanes;
+  if (entry >= args.count) return;
+  const uint32_t neuron = __ldg(args.ids + entry);
   const float score = args.scores[size_t{blockIdx.y} * args.score_stride + neuron];
   float value = 0;
   unsigned long long bytes = 0;
   if (!(score < args.threshold)) {
-    const float first = neurons::dot_row(args.first, slot, neuron, args.input);
+    const float first = neurons::dot_row(args.first, entry, neuron, args.input);
     const bool reads_up = args.rule.gated && !(first <= 0);
-    value = args.rule(first, reads_up ? neurons::dot_row(args.up, slot, neuron, args.input) : 1) +
+    value = args.rule(first, reads_up ? neurons::dot_row(args.up, entry, neuron, args.input) : 1) +
             score * 0;  // keeps a NaN
     bytes = args.first.row_bytes + (reads_up ? args.up.row_bytes : 0) + (value != 0 ? args.down.row_bytes : 0);
   }
   if (threadIdx.x % warp_lanes != 0) return;
-  args.values[size_t{blockIdx.y} * args.count + slot] = value;
+  args.values[size_t{blockIdx.y} * args.count + entry] = value;
   if (bytes != 0) atomicAdd(args.bytes_read, bytes);
 }
 
@@ -66,8 +66,8 @@ extern "C" __global__ void __launch_bounds__(block_threads) sum_neurons(NeuronAr
   float sums[group_inputs] = {};
   // Neurons are dealt out in turn, so that each warp gets its share of the hot ones.
   for (uint32_t first = blockIdx.y * warps + warp; first < args.count; first += teams * warp_lanes) {
-    const uint32_t slot = first + lane * teams;
-    const float value = slot < args.count ? args.values[size_t{blockIdx.z} * args.count + slot] : 0;
+    const uint32_t entry = first + lane * teams;
+    const float value = entry < args.count ? args.values[size_t{blockIdx.z} * args.count + entry] : 0;
     for (uint32_t left = __ballot_sync(all_lanes, value != 0); left != 0; left &= left - 1) {
       const uint32_t owner = __ffs(left) - 1;
       add_row(args, first + owner * teams, __shfl_sync(all_lanes, value, owner), sums);

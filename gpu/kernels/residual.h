@@ -9,7 +9,10 @@ namespace hotrow::gpu {
 __device__ __forceinline__ void normalize_in_place(float* values, uint32_t width, const Norm& norm) {
   if (norm.weight == nullptr) return;
   float total = 0, energy = 0;
-  for (uint32_t i = threadIdx.x; i < width; i += blockDim.x) total += values[i], energy += values[i] * values[i];
+  for (uint32_t i = threadIdx.x; i < width; i += blockDim.x) {
+    total += values[i];
+    energy += values[i] * values[i];
+  }
   const Normalizer normalizer(norm, block_sum(energy), norm.bias != nullptr ? block_sum(total) : 0, width);
   for (uint32_t i = threadIdx.x; i < width; i += blockDim.x) values[i] = normalizer(values[i], i);
 }
@@ -30,8 +33,10 @@ __device__ __forceinline__ void add_to_residual(const BranchArgs& args, size_t t
   for (uint32_t i = threadIdx.x; i < args.width; i += blockDim.x) residual[i] += values[i] * args.residual_scale;
   normalize_in_place(residual, args.width, args.residual_norm);
   float total = 0, energy = 0;
-  for (uint32_t i = threadIdx.x; i < args.width; i += blockDim.x)
-    total += residual[i], energy += residual[i] * residual[i];
+  for (uint32_t i = threadIdx.x; i < args.width; i += blockDim.x) {
+    total += residual[i];
+    energy += residual[i] * residual[i];
+  }
   write_energy(args.energy, token, 0, 1, block_sum(energy), block_sum(total));
 }
 

@@ -16,16 +16,20 @@ struct Tile {
 
 __device__ __forceinline__ void unpack_step(const StoredPart& part, const uint8_t* row, const InputGroup* input,
                                             uint32_t group, uint32_t count, Tile& weights, Tile& inputs) {
-  const uint32_t column = threadIdx.x / step_groups, slot = threadIdx.x % step_groups;
+  const uint32_t column = threadIdx.x / step_groups, entry = threadIdx.x % step_groups;
   const blocks::Group w = group < count ? blocks::read_any_group(part.type, row, group) : blocks::Group{};
   const InputGroup x = group < count ? input[group] : InputGroup{};
 #pragma unroll
-  for (uint32_t i = 0; i < 8; ++i)
-    weights.words[8 * slot + i][column] = w.levels[i], inputs.words[8 * slot + i][column] = x.words[i];
+  for (uint32_t i = 0; i < 8; ++i) {
+    weights.words[8 * entry + i][column] = w.levels[i];
+    inputs.words[8 * entry + i][column] = x.words[i];
+  }
 #pragma unroll
   for (uint32_t half = 0; half < 2; ++half) {
-    weights.scales[2 * slot + half][column] = w.scales[half], weights.shifts[2 * slot + half][column] = w.shifts[half];
-    inputs.scales[2 * slot + half][column] = x.scale, inputs.shifts[2 * slot + half][column] = x.totals[half];
+    weights.scales[2 * entry + half][column] = w.scales[half];
+    weights.shifts[2 * entry + half][column] = w.shifts[half];
+    inputs.scales[2 * entry + half][column] = x.scale;
+    inputs.shifts[2 * entry + half][column] = x.totals[half];
   }
 }
 
@@ -157,8 +161,8 @@ extern "C" __global__ void __launch_bounds__(block_threads, 2) gemm_stored_int8(
                           : index == 1          ? given[1]
                                                 : given[2];
   if (first_use >= uses || first_row >= part.outputs) return;
-  const auto use_at = [&](uint32_t slot) {  // slots past the end repeat the last, as rows do
-    const uint32_t use = min(first_use + slot, uses - 1);
+  const auto use_at = [&](uint32_t entry) {  // entries past the end repeat the last, as rows do
+    const uint32_t use = min(first_use + entry, uses - 1);
     return args.counts != nullptr ? args.lists[expert * args.tokens + use] : use;
   };
   const uint32_t column = threadIdx.x / step_groups, count = args.input.count;
@@ -180,9 +184,9 @@ extern "C" __global__ void __launch_bounds__(block_threads, 2) gemm_stored_int8(
   }
 #pragma unroll
   for (uint32_t i = 0; i < 16; ++i) {
-    const uint32_t slot = threadIdx.x / 16 * 4 + i / 4;
-    if (first_use + slot < uses)
-      write_output(args, part, use_at(slot), first_row + threadIdx.x % 16 * 4 + i % 4, sums[i / 4][i % 4]);
+    const uint32_t entry = threadIdx.x / 16 * 4 + i / 4;
+    if (first_use + entry < uses)
+      write_output(args, part, use_at(entry), first_row + threadIdx.x % 16 * 4 + i % 4, sums[i / 4][i % 4]);
   }
   if (threadIdx.x != 0) return;
   const unsigned long long rows = min(stored_tile, part.outputs - first_row) * min(stored_tile, uses - first_use);

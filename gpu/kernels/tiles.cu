@@ -16,12 +16,12 @@ __device__ __forceinline__ void load_plane(const UnpackPackedArgs& args, const P
   if (word * 8 >= outputs) return;
 #pragma unroll
   for (uint32_t round = 0; round < 2; ++round) {
-    const uint32_t slot = round * 16 + threadIdx.x / 16, run = blockIdx.y * block_runs + slot % block_runs;
+    const uint32_t entry = round * 16 + threadIdx.x / 16, run = blockIdx.y * block_runs + entry % block_runs;
     CodeWord words[4];
     uint32_t present = 0, quads[8];
 #pragma unroll
     for (uint32_t i = 0; i < 4; ++i) {
-      const uint32_t row = (slot / block_runs * 4 + i) * (args.out.k / run_inputs) + run;
+      const uint32_t row = (entry / block_runs * 4 + i) * (args.out.k / run_inputs) + run;
       const uint8_t* codes = row < plane.resident_rows
                                  ? plane.resident + size_t{row} * args.row_bytes
                                  : plane.streamed + size_t{row - plane.resident_rows} * (args.outputs / 2);
@@ -32,7 +32,7 @@ __device__ __forceinline__ void load_plane(const UnpackPackedArgs& args, const P
 #pragma unroll
     for (uint32_t h = 0; h < 2; ++h) {
       const auto level = [&](int e) { return static_cast<int>(signed_levels(quads[4 * h + e]) & present); };
-      *reinterpret_cast<int4*>(&levels[slot][outputs_of_word(word, h, outputs)]) =
+      *reinterpret_cast<int4*>(&levels[entry][outputs_of_word(word, h, outputs)]) =
           make_int4(level(0), level(1), level(2), level(3));
     }
   }
@@ -83,8 +83,8 @@ extern "C" __global__ void __launch_bounds__(block_threads, 4) unpack_packed(Unp
     const uint32_t output = blockIdx.x * codes::tile + n;
     if (output >= args.outputs) return;
     const auto weight = [&](uint32_t i, int start) {
-      const uint32_t slot = i / 4 * block_runs + threadIdx.x % block_runs;
-      return __dp4a(coarse[slot][n], 16 << i % 4 * 8, __dp4a(fine[slot][n], 4 << i % 4 * 8, start));
+      const uint32_t entry = i / 4 * block_runs + threadIdx.x % block_runs;
+      return __dp4a(coarse[entry][n], 16 << i % 4 * 8, __dp4a(fine[entry][n], 4 << i % 4 * 8, start));
     };
     if (args.out.number != Number::int8) {
       float values[run_inputs];

@@ -37,12 +37,12 @@ std::span<const float> mixer_of(const Rotation& rotation) {
   return {rotation.mixer, rotation.blocks * rotation.blocks};
 }
 
-size_t slot_pieces(const Matrix& matrix) {
+size_t frame_pieces(const Matrix& matrix) {
   const auto* source = std::get_if<SourceMatrix>(&matrix);
   return source != nullptr ? source->parts.size() : 1;
 }
 
-Bytes slot_piece(const Matrix& matrix, size_t piece) {
+Bytes frame_piece(const Matrix& matrix, size_t piece) {
   if (const auto* packed = std::get_if<PackedMatrix>(&matrix))
     return std::as_bytes(packed->codes.first(packed->rows() * packed->row_bytes()));
   const DenseMatrix& weights = std::get<SourceMatrix>(matrix).parts[piece].weights;
@@ -78,19 +78,19 @@ uint64_t head(const Model& model) {
 
 uint64_t neuron(const NeuronFfn& ffn) { return ffn.neuron_bytes() + sizeof(uint32_t); }
 
-uint64_t slot(const Model& model, const ProductSpec& product) {
+uint64_t frame(const Model& model, const ProductSpec& product) {
   uint64_t most = 0;
   for (const Matrix& matrix : model.matrices(product)) {
     uint64_t bytes = 0;
-    for (size_t piece = 0; piece < slot_pieces(matrix); ++piece) bytes += padded(slot_piece(matrix, piece).size());
+    for (size_t piece = 0; piece < frame_pieces(matrix); ++piece) bytes += padded(frame_piece(matrix, piece).size());
     most = std::max(most, bytes);
   }
   return most;
 }
 
-uint64_t slot(const Model& model, size_t layer) {
+uint64_t frame(const Model& model, size_t layer) {
   uint64_t bytes = 0;
-  for (const ProductSpec& product : model.config.specs[layer].routed_products()) bytes += slot(model, product);
+  for (const ProductSpec& product : model.config.specs[layer].routed_products()) bytes += frame(model, product);
   return bytes;
 }
 

@@ -12,15 +12,15 @@ uint64_t layer(const Model& model, size_t layer);  // with no rows and no cache
 uint64_t head(const Model& model);
 uint64_t neuron(const NeuronFfn& ffn);
 // Room for any of a layer's experts: in one product, and in both.
-uint64_t slot(const Model& model, const ProductSpec& product);
-uint64_t slot(const Model& model, size_t layer);
+uint64_t frame(const Model& model, const ProductSpec& product);
+uint64_t frame(const Model& model, size_t layer);
 
 // The bytes that are copied. Arrays that lie one after another in a section go in one piece.
 Bytes constants_of(const PackedMatrix& matrix);
 Bytes all_of(const PackedVocabulary& head);
 std::span<const float> mixer_of(const Rotation& rotation);
-// What goes into a slot for one product: the coarse plane, or each part.
-size_t slot_pieces(const Matrix& matrix);
-Bytes slot_piece(const Matrix& matrix, size_t piece);
+// What goes into a frame for one product: the coarse plane, or each part.
+size_t frame_pieces(const Matrix& matrix);
+Bytes frame_piece(const Matrix& matrix, size_t piece);
 
 }  // namespace hotrow::gpu::footprint

@@ -21,7 +21,6 @@ bool Launcher::is_tiled(const ProductSpec& product) const {
 
 TiledProduct Launcher::tiled_product(const ProductSpec& product, size_t expert) const {
   const size_t view = weights_.product(product).first_view + expert;
-
   TiledProduct tiled{.matrix = &model_.matrices(product)[expert],
                      .packed = model_.packing ? &weights_.host_packed_view(view) : nullptr,
                      .stored = model_.packing ? nullptr : &weights_.host_stored_view(view),
@@ -69,7 +68,10 @@ void Launcher::stream_stored(const ProductSpec& product, size_t expert, const Ti
   args.input = prepared_;
   args.parts = max_parts;
   args.tokens = tokens_;
-  if (args.counts != nullptr) args.counts += expert, args.lists = tiled.list;
+  if (args.counts != nullptr) {
+    args.counts += expert;
+    args.lists = tiled.list;
+  }
   tiles_->for_each_tile(tiled, [&](const StoredView& view, uint32_t /*first*/, uint32_t count) {
     args.only_view = view;
     stream_.launch(kernels_.gemm_stored_int8,

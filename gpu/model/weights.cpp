@@ -88,8 +88,8 @@ Weights::Weights(Context& context, const Model& model, const Placement& placemen
   Loader loader(memory_.device(), uploader_, model);
   lay_out(loader);
   for (size_t layer = placement.first_gpu_layer; layer < layers_.size(); ++layer) {
-    const std::vector<uint32_t>& slots = placement.layers[layer].slots;
-    for (size_t slot = 0; slot < slots.size(); ++slot) copy_expert(layer, slot, slots[slot]);
+    const std::vector<uint32_t>& frames = placement.layers[layer].frames;
+    for (size_t frame = 0; frame < frames.size(); ++frame) copy_expert(layer, frame, frames[frame]);
   }
   finish_copies();
 }
@@ -115,7 +115,7 @@ void Weights::lay_out_layer(Loader& loader, size_t index) {
                          [&](const auto& vector) { return loader.copy(vector); });
   memory.router = loader.copy(Bytes(layer.router.data, bytes_in(layer.router)));
   memory.products.clear();
-  memory.slot_bytes = 0;
+  memory.frame_bytes = 0;
   for (const ProductSpec& product : config.specs[index].products) {
     const std::vector<Matrix>& matrices = layer.matrices[product];
     ProductMemory& where = memory.products.emplace_back();
@@ -127,17 +127,17 @@ void Weights::lay_out_layer(Loader& loader, size_t index) {
       std::visit([&](const auto& matrix) { lay_out_matrix(loader, matrix, split, product.routed); }, matrices[expert]);
     }
     if (!product.routed) continue;
-    where.offset_in_slot = memory.slot_bytes;
-    memory.slot_bytes += footprint::slot(model_, product);
+    where.offset_in_frame = memory.frame_bytes;
+    memory.frame_bytes += footprint::frame(model_, product);
   }
   if (layer.neurons) lay_out_neurons(loader, *layer.neurons, placed.neurons, memory);
-  loader.arena.take(memory.slots, placed.slots.size() * memory.slot_bytes);
+  loader.arena.take(memory.frames, placed.frames.size() * memory.frame_bytes);
 }
 
-void Weights::lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSplit split, bool in_slot) {
+void Weights::lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSplit split, bool in_frame) {
   const Bytes constants = footprint::constants_of(matrix);
   const uint8_t* copy = loader.copy(constants);
-  const uint8_t* coarse = in_slot ? nullptr : loader.move(plane_rows(matrix, codes::coarse, split.coarse));
+  const uint8_t* coarse = in_frame ? nullptr : loader.move(plane_rows(matrix, codes::coarse, split.coarse));
   const uint8_t* fine = loader.move(plane_rows(matrix, codes::fine, split.fine));
   const Thresholds thresholds = thresholds_for(matrix.header, model_.packing->lambda);
   packed_views_.push_back({.row_input = within<uint16_t>(copy, constants, matrix.row_input),
@@ -153,14 +153,14 @@ void Weights::lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSpli
                            .fixed_bytes = static_cast<uint32_t>(matrix.fixed_bytes())});
 }
 
-void Weights::lay_out_matrix(Loader& loader, const SourceMatrix& matrix, RowSplit split, bool in_slot) {
+void Weights::lay_out_matrix(Loader& loader, const SourceMatrix& matrix, RowSplit split, bool in_frame) {
   StoredView view{.outputs = split.coarse};
   uint32_t first = 0;
   for (size_t i = 0; i < matrix.parts.size(); ++i) {
     const DenseMatrix& weights = matrix.parts[i].weights;
     const auto size = static_cast<uint32_t>(weights.row_bytes()), end = static_cast<uint32_t>(first + weights.outputs);
     const uint32_t outputs = std::clamp(split.coarse, first, end) - first;
-    view.parts[i] = {in_slot ? nullptr : loader.move({weights.data, size_t{outputs} * size}),
+    view.parts[i] = {in_frame ? nullptr : loader.move({weights.data, size_t{outputs} * size}),
                      loader.copy(matrix.parts[i].bias),
                      size,
                      first,
@@ -207,21 +207,21 @@ void Weights::lay_out_head(Loader& loader) {
            .logit_scale = model_.config.logit_scale};
 }
 
-uint8_t* Weights::slot_piece(const ProductSpec& product, size_t slot, size_t expert, size_t piece) const {
+uint8_t* Weights::frame_piece(const ProductSpec& product, size_t frame, size_t expert, size_t piece) const {
   const LayerMemory& memory = layers_[product.layer];
-  uint8_t* at = memory.slots + slot * memory.slot_bytes + memory.products[product].offset_in_slot;
+  uint8_t* at = memory.frames + frame * memory.frame_bytes + memory.products[product].offset_in_frame;
   for (size_t before = 0; before < piece; ++before) {
-    at += round_up(footprint::slot_piece(model_.matrices(product)[expert], before).size(), Arena::alignment);
+    at += round_up(footprint::frame_piece(model_.matrices(product)[expert], before).size(), Arena::alignment);
   }
   return at;
 }
 
-void Weights::copy_expert(size_t layer, size_t slot, size_t expert) {
+void Weights::copy_expert(size_t layer, size_t frame, size_t expert) {
   for (const ProductSpec& product : model_.config.specs[layer].routed_products()) {
     const Matrix& matrix = model_.matrices(product)[expert];
-    for (size_t piece = 0; piece < footprint::slot_pieces(matrix); ++piece) {
-      uploader_.copy(slot_piece(product, slot, expert, piece), footprint::slot_piece(matrix, piece));
-      model_.surrender_pages(footprint::slot_piece(matrix, piece));
+    for (size_t piece = 0; piece < footprint::frame_pieces(matrix); ++piece) {
+      uploader_.copy(frame_piece(product, frame, expert, piece), footprint::frame_piece(matrix, piece));
+      model_.surrender_pages(footprint::frame_piece(matrix, piece));
     }
   }
 }
@@ -233,9 +233,9 @@ void Weights::update_view(const ProductSpec& product, size_t expert) {
   const size_t index = layers_[product.layer].products[product].first_view + expert;
 
   const auto piece_at = [&](size_t piece) {
-    const auto slot =
-        static_cast<size_t>(std::find(placed.slots.begin(), placed.slots.end(), expert) - placed.slots.begin());
-    return split.coarse > 0 ? slot_piece(product, slot, expert, piece) : nullptr;
+    const auto frame =
+        static_cast<size_t>(std::find(placed.frames.begin(), placed.frames.end(), expert) - placed.frames.begin());
+    return split.coarse > 0 ? frame_piece(product, frame, expert, piece) : nullptr;
   };
   if (model_.packing) {
     MatrixView& view = packed_views_[index];
@@ -246,7 +246,7 @@ void Weights::update_view(const ProductSpec& product, size_t expert) {
   } else if (product.routed) {
     StoredView& view = stored_views_[index];
     view.outputs = split.coarse;
-    for (size_t piece = 0; piece < footprint::slot_pieces(matrix); ++piece) {
+    for (size_t piece = 0; piece < footprint::frame_pieces(matrix); ++piece) {
       view.parts[piece].rows = piece_at(piece);
       view.parts[piece].outputs = split.coarse > 0 ? std::get<SourceMatrix>(matrix).parts[piece].weights.outputs : 0;
     }

@@ -16,7 +16,7 @@ class Weights {
   struct ProductMemory {
     size_t first_view = 0;            // among the packed views, or the stored ones
     const float* rotation = nullptr;  // the mixer of its Rotation, if it is packed
-    uint64_t offset_in_slot = 0;      // if it is routed
+    uint64_t offset_in_frame = 0;     // if it is routed
   };
   // What a layer lacks is null.
   struct LayerMemory {
@@ -25,8 +25,8 @@ class Weights {
     PerProduct<ProductMemory> products;
     NeuronArgs neurons{};       // with only the weights filled in
     size_t predictor_view = 0;  // reduce, then expand
-    uint8_t* slots = nullptr;
-    uint64_t slot_bytes = 0;
+    uint8_t* frames = nullptr;
+    uint64_t frame_bytes = 0;
   };
 
   // Copies everything, and releases the host's pages of the rows that it will no longer read. The layers from
@@ -47,21 +47,21 @@ class Weights {
   const StoredView* stored_head() const { return stored_view(stored_views_.size() - 1); }
   Bytes memory() const { return {memory_.device(), memory_.size()}; }
 
-  // Fills a slot that no view points to. It may run on another thread, beside a token.
-  void copy_expert(size_t layer, size_t slot, size_t expert);
+  // Fills a frame that no view points to. It may run on another thread, beside a token.
+  void copy_expert(size_t layer, size_t frame, size_t expert);
   void finish_copies() const { uploader_.finish(); }
-  // Makes the views follow the placement's slots and splits. No kernel may be running.
+  // Makes the views follow the placement's frames and splits. No kernel may be running.
   void update_views(Stream& stream);
 
  private:
   class Loader;
   void lay_out(Loader& loader);
   void lay_out_layer(Loader& loader, size_t index);
-  void lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSplit split, bool in_slot);
-  void lay_out_matrix(Loader& loader, const SourceMatrix& matrix, RowSplit split, bool in_slot);
+  void lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSplit split, bool in_frame);
+  void lay_out_matrix(Loader& loader, const SourceMatrix& matrix, RowSplit split, bool in_frame);
   void lay_out_neurons(Loader& loader, const NeuronFfn& ffn, std::span<const uint32_t> ids, LayerMemory& memory);
   void lay_out_head(Loader& loader);
-  uint8_t* slot_piece(const ProductSpec& product, size_t slot, size_t expert, size_t piece) const;
+  uint8_t* frame_piece(const ProductSpec& product, size_t frame, size_t expert, size_t piece) const;
   void update_view(const ProductSpec& product, size_t expert);
 
   const Model& model_;

@@ -25,7 +25,7 @@ double width_per_head(const GgufKeys& keys) {
 
 void amend_llama(GgufKeys& keys) {
   keys.assume("rope.freq_base", 10000);  // with experts too
-  // Ollama writes this even where heads have another size. RoPE turns the whole head in every Llama.
+  // Ollama writes this even where heads have another size. RoPE covers the whole head in every Llama.
   if (keys.number("attention.key_length") > 0 && keys.number("rope.dimension_count") == width_per_head(keys)) {
     keys.replace("rope.dimension_count", keys.number("attention.key_length"));
   }

@@ -60,7 +60,6 @@ class Loader {
   Loader(TensorStore& store, SourceKind kind, std::string prefix, Model& model)
       : store_(store),
         kind_(kind),
-
         prefix_(std::move(prefix)),
         model_(model),
         config_(model.config),

@@ -37,7 +37,10 @@ void apply_yarn(Rope& rope, const Settings& scaling, double theta, double origin
     return size * std::log(original / (turns * turn)) / (2 * std::log(theta));
   };
   double low = index_of(scaling.positive("beta_fast", 32)), high = index_of(scaling.positive("beta_slow", 1));
-  if (scaling.value("truncate", true)) low = std::floor(low), high = std::ceil(high);
+  if (scaling.value("truncate", true)) {
+    low = std::floor(low);
+    high = std::ceil(high);
+  }
   low = std::max(low, 0.0);
   high = std::min(high, size - 1);
   interpolate(rope, factor, [&](double i, double) { return 1 - (i - low) / (high != low ? high - low : 0.001); });

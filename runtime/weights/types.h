@@ -67,21 +67,48 @@ HOTROW_SHARED constexpr BlockFormat format_of(WeightType type) {
   using enum Scaling;
   // clang-format off
   switch (type) {
-    case WeightType::f32:    return {1, 4};
-    case WeightType::q4_0:   return {32, 18, 32, {2, 4, 16}, {}, 8};
-    case WeightType::q4_1:   return {32, 20, 32, {4, 4, 16}, {}, 0, half, 0, 0, true};
-    case WeightType::q5_0:   return {32, 22, 32, {6, 4, 16}, {2, 1, 1}, 16};
-    case WeightType::q5_1:   return {32, 24, 32, {8, 4, 16}, {4, 1, 1}, 0, half, 0, 0, true};
-    case WeightType::q8_0:   return {32, 34, 32, {2, 8, 32}, {}, 0, half, 0, 0, false, Levels::signed_bytes};
-    case WeightType::q2_k:   return {256, 84, 16, {16, 2, 32}, {}, 0, nibbles, 80, 0, true};
-    case WeightType::q3_k:   return {256, 110, 16, {32, 2, 32}, {0, 1, 32}, 4, six_bits, 108, 96};
-    case WeightType::q4_k:   return {256, 144, 32, {16, 4, 32}, {}, 0, six_bit_pairs, 0, 4, true};
-    case WeightType::q5_k:   return {256, 176, 32, {48, 4, 32}, {16, 1, 32}, 0, six_bit_pairs, 0, 4, true};
-    case WeightType::q6_k:   return {256, 210, 16, {0, 4, 64}, {128, 2, 32}, 32, bytes, 208, 192};
-    case WeightType::iq4_nl: return {32, 18, 32, {2, 4, 16}, {}, 0, half, 0, 0, false, Levels::iq4_table};
-    case WeightType::iq4_xs: return {256, 136, 32, {8, 4, 16}, {}, 0, iq4_six_bits, 0, 0, false, Levels::iq4_table};
-    case WeightType::mxfp4:  return {32, 17, 32, {1, 4, 16}, {}, 0, exponent, 0, 0, false, Levels::fp4_table};
-    default:                 return {1, 2};
+    case WeightType::f32:
+      return {.weights = 1, .bytes = 4};
+    case WeightType::q4_0:
+      return {.weights = 32, .bytes = 18, .low = {.at = 2, .bits = 4, .span = 16}, .offset = 8};
+    case WeightType::q4_1:
+      return {.weights = 32, .bytes = 20, .low = {.at = 4, .bits = 4, .span = 16}, .shifts = true};
+    case WeightType::q5_0:
+      return {.weights = 32, .bytes = 22, .low = {.at = 6, .bits = 4, .span = 16},
+              .high = {.at = 2, .bits = 1, .span = 1}, .offset = 16};
+    case WeightType::q5_1:
+      return {.weights = 32, .bytes = 24, .low = {.at = 8, .bits = 4, .span = 16},
+              .high = {.at = 4, .bits = 1, .span = 1}, .shifts = true};
+    case WeightType::q8_0:
+      return {.weights = 32, .bytes = 34, .low = {.at = 2, .bits = 8, .span = 32}, .levels = Levels::signed_bytes};
+    case WeightType::q2_k:
+      return {.weights = 256, .bytes = 84, .group = 16, .low = {.at = 16, .bits = 2, .span = 32}, .scaling = nibbles,
+              .scale_at = 80, .shifts = true};
+    case WeightType::q3_k:
+      return {.weights = 256, .bytes = 110, .group = 16, .low = {.at = 32, .bits = 2, .span = 32},
+              .high = {.at = 0, .bits = 1, .span = 32}, .offset = 4, .scaling = six_bits, .scale_at = 108,
+              .multipliers_at = 96};
+    case WeightType::q4_k:
+      return {.weights = 256, .bytes = 144, .low = {.at = 16, .bits = 4, .span = 32}, .scaling = six_bit_pairs,
+              .multipliers_at = 4, .shifts = true};
+    case WeightType::q5_k:
+      return {.weights = 256, .bytes = 176, .low = {.at = 48, .bits = 4, .span = 32},
+              .high = {.at = 16, .bits = 1, .span = 32}, .scaling = six_bit_pairs, .multipliers_at = 4,
+              .shifts = true};
+    case WeightType::q6_k:
+      return {.weights = 256, .bytes = 210, .group = 16, .low = {.at = 0, .bits = 4, .span = 64},
+              .high = {.at = 128, .bits = 2, .span = 32}, .offset = 32, .scaling = bytes, .scale_at = 208,
+              .multipliers_at = 192};
+    case WeightType::iq4_nl:
+      return {.weights = 32, .bytes = 18, .low = {.at = 2, .bits = 4, .span = 16}, .levels = Levels::iq4_table};
+    case WeightType::iq4_xs:
+      return {.weights = 256, .bytes = 136, .low = {.at = 8, .bits = 4, .span = 16}, .scaling = iq4_six_bits,
+              .levels = Levels::iq4_table};
+    case WeightType::mxfp4:
+      return {.weights = 32, .bytes = 17, .low = {.at = 1, .bits = 4, .span = 16}, .scaling = exponent,
+              .levels = Levels::fp4_table};
+    default:
+      return {.weights = 1, .bytes = 2};
   }
   // clang-format on
 }

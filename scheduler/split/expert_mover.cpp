@@ -33,7 +33,7 @@ void ExpertMover::start_moves() {
   in_transit_ = demand_.plan(placement_);
   for (const ExpertMove& move : in_transit_) {
     LayerPlacement& layer = placement_.layers[move.layer];
-    layer.set_resident(model_, move.layer, std::exchange(layer.slots[move.slot], move.expert), false);
+    layer.set_resident(model_, move.layer, std::exchange(layer.frames[move.frame], move.expert), false);
   }
   copying_ = !in_transit_.empty();
   changed_.notify_all();
@@ -55,7 +55,7 @@ void ExpertMover::copy_in_background() {
     changed_.wait(lock, [&] { return copying_ || stopping_; });
     if (stopping_) return;
     try {  // the other thread takes the lock only to wait for this
-      for (const ExpertMove& move : in_transit_) device_.weights().copy_expert(move.layer, move.slot, move.expert);
+      for (const ExpertMove& move : in_transit_) device_.weights().copy_expert(move.layer, move.frame, move.expert);
       device_.weights().finish_copies();
     } catch (...) {
       failure_ = std::current_exception();

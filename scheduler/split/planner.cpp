@@ -31,7 +31,7 @@ double steps_in(const LayerSpec& layer, size_t stage) {
 
 // Something that goes to the GPU whole or not at all.
 struct Item {
-  enum Kind : uint8_t { rows, slot, neurons, cache, head } kind;
+  enum Kind : uint8_t { rows, frame, neurons, cache, head } kind;
   uint32_t layer = 0;
   size_t stage = 0;
   uint64_t bytes = 0;
@@ -135,9 +135,9 @@ void add_layer(Items& all, const Model& model, uint32_t index, const CacheLayout
   }
   const size_t ffn_stage = stage_of(spec, spec.gate_up());
   if (layer.neurons) add_neurons(all, *layer.neurons, index, ffn_stage);
-  const uint64_t slot_bytes = gpu::footprint::slot(model, index);
+  const uint64_t frame_bytes = gpu::footprint::frame(model, index);
   for (uint32_t expert = 0; spec.has_router() && expert < spec.router().experts; ++expert) {
-    Item item{.kind = Item::slot, .layer = index, .stage = ffn_stage, .bytes = slot_bytes, .expert = expert};
+    Item item{.kind = Item::frame, .layer = index, .stage = ffn_stage, .bytes = frame_bytes, .expert = expert};
     for (const ProductSpec& product : spec.routed_products()) {
       const Matrix& matrix = layer.matrices[product][expert];
       item.reads += reads_of(matrix, codes::coarse, 0, rows_in(matrix, codes::coarse));
@@ -212,8 +212,8 @@ bool place(const Item& item, const Items& items, const Model& model, Placement& 
     layer.attention_on_gpu = true;
     return true;
   }
-  if (item.kind == Item::slot) {
-    layer.slots.push_back(item.expert);
+  if (item.kind == Item::frame) {
+    layer.frames.push_back(item.expert);
     layer.set_resident(model, item.layer, item.expert, true);
     return true;
   }
@@ -402,9 +402,9 @@ std::optional<Plan> Planner::whole_layers(uint64_t budget) const {
     Plan plan = empty_plan(budget);
     uint64_t contents = with_head ? sizes[layers] : 0;
     for (size_t& first = plan.placement.first_gpu_layer; first > 0; --first) {
-      const uint64_t frame = gpu::footprint::layer(model_, first - 1);
-      if (plan.gpu_bytes + contents + frame + sizes[first - 1] > budget) break;
-      plan.gpu_bytes += frame;
+      const uint64_t fixed = gpu::footprint::layer(model_, first - 1);
+      if (plan.gpu_bytes + contents + fixed + sizes[first - 1] > budget) break;
+      plan.gpu_bytes += fixed;
       contents += sizes[first - 1];
     }
     if (plan.placement.first_gpu_layer < layers) return fill(std::move(plan), budget, true, with_head);

@@ -34,8 +34,8 @@ SplitBackend::SplitBackend(gpu::Context& context, cpu::Team& team, const Model& 
            }) {
   record_token();
   const auto has_choice = [&](const LayerSpec& layer) {
-    const size_t slots = placement_.layers[layer.index].slots.size();
-    return slots > 0 && slots < layer.router().experts;
+    const size_t frames = placement_.layers[layer.index].frames.size();
+    return frames > 0 && frames < layer.router().experts;
   };
   if (std::ranges::any_of(config_.specs, has_choice)) mover_.emplace(model, placement_, gpu_);
 }

@@ -301,8 +301,8 @@ struct Panel {
     const LayerPlacement& placed = placement.layers[index];
     const LayerSpec& spec = model.config.specs[index];
     if (kind == experts) {
-      std::string mask(divide_up(size_t{spec.router().experts}, 4), 0);
-      for (const uint32_t expert : placed.slots) mask[expert / 4] |= 1 << expert % 4;
+      std::string mask(divide_up(spec.router().experts, 4), 0);
+      for (const uint32_t expert : placed.frames) mask[expert / 4] |= 1 << expert % 4;
       for (char& digit : mask) digit = "0123456789abcdef"[static_cast<uint8_t>(digit)];
       return mask;
     }

@@ -18,6 +18,7 @@ SIZES = {
 }
 # llama.cpp reads these, but not for the logits of a text.
 HARMLESS = {"pooling_type", "classifier.output_labels", "expert_group_used_count", "rope.scaling.alpha", "vocab_size"}
+HARMLESS |= {"rope.dimension_sections"}  # which of an image's coordinates each pair follows
 # Every architecture gets all of these, and must do with them what llama.cpp does.
 CHANGED = {
     **dict.fromkeys(["attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon"], 0.05),

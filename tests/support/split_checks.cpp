@@ -13,7 +13,7 @@ namespace hotrow::test {
 namespace {
 
 // The experts that were most used when the model was packed.
-Placement place_experts(const Model& model, size_t slots) {
+Placement place_experts(const Model& model, size_t frames) {
   Placement placement;
   for (const LayerSpec& layer : model.config.specs) {
     std::vector<uint32_t> experts(layer.router().experts);
@@ -21,8 +21,8 @@ Placement place_experts(const Model& model, size_t slots) {
     std::stable_sort(experts.begin(), experts.end(), [&](size_t a, size_t b) {
       return model.packed(layer.down(), a).header.use_frequency > model.packed(layer.down(), b).header.use_frequency;
     });
-    experts.resize(layer.has_router() ? slots : 0);
-    placement.layers.push_back({.slots = experts});
+    experts.resize(layer.has_router() ? frames : 0);
+    placement.layers.push_back({.frames = experts});
   }
   return placement;
 }
@@ -58,7 +58,7 @@ Placement random_placement(const Model& model, size_t context, unsigned seed) {
     }
     for (uint32_t expert = 0; spec.has_router() && expert < spec.router().experts; ++expert) {
       if (random() % 2 == 0) continue;
-      placed.slots.push_back(expert);
+      placed.frames.push_back(expert);
       placed.set_resident(model, index, expert, true);
     }
     if (!layer.neurons) continue;
@@ -85,13 +85,13 @@ double replayed_divergence(cpu::Team& team, const Model& model, SplitBackend& sp
   return total.mean_kl();
 }
 
-ExpertOutcome simulate_experts(const Model& model, std::span<const ExpertChoice> trace, size_t slots, bool moving) {
+ExpertOutcome simulate_experts(const Model& model, std::span<const ExpertChoice> trace, size_t frames, bool moving) {
   constexpr CostModel costs;
   constexpr double copy_bytes_per_second = 12e9, pcie_bytes_per_second = 25e9;
   const ModelConfig& config = model.config;
-  const auto bytes = static_cast<double>(gpu::footprint::slot(model, 0));
+  const auto bytes = static_cast<double>(gpu::footprint::frame(model, 0));
   const size_t tokens = trace.size() / config.layers / config.most_experts_used();
-  Placement placement = place_experts(model, slots);
+  Placement placement = place_experts(model, frames);
   ExpertDemand demand(model);
   std::span<const ExpertMove> in_transit;
   double hits = 0, moves = 0, seconds = 0;
@@ -99,7 +99,7 @@ ExpertOutcome simulate_experts(const Model& model, std::span<const ExpertChoice>
     for (size_t layer = 0; layer < config.layers; ++layer) {
       const auto chosen =
           trace.subspan((token * config.layers + layer) * config.most_experts_used(), config.most_experts_used());
-      const std::vector<uint32_t>& resident = placement.layers[layer].slots;
+      const std::vector<uint32_t>& resident = placement.layers[layer].frames;
       const auto found =
           static_cast<double>(std::count_if(chosen.begin(), chosen.end(), [&](const ExpertChoice& choice) {
             const auto arriving = [&](const ExpertMove& move) {
@@ -117,7 +117,7 @@ ExpertOutcome simulate_experts(const Model& model, std::span<const ExpertChoice>
     if (phase == ExpertDemand::transit_tokens) in_transit = {};
     if (phase != 0 || !moving) continue;
     in_transit = demand.plan(placement);
-    for (const ExpertMove& move : in_transit) placement.layers[move.layer].slots[move.slot] = move.expert;
+    for (const ExpertMove& move : in_transit) placement.layers[move.layer].frames[move.frame] = move.expert;
     moves += static_cast<double>(in_transit.size());
   }
   seconds += moves * bytes * (1 / copy_bytes_per_second + 1 / pcie_bytes_per_second);

@@ -24,9 +24,9 @@ struct ExpertOutcome {
   double seconds_per_token = 0;  // simulated
 };
 
-// Follows a trace of router choices, [tokens, layers, experts_used], with `slots` experts of each layer on the GPU.
+// Follows a trace of router choices, [tokens, layers, experts_used], with `frames` experts of each layer on the GPU.
 // Time is the CPU's reads and the GPU's, overlapped in each layer, plus every move in full: its copy into pinned
 // memory and its way over PCIe, as if neither overlapped anything.
-ExpertOutcome simulate_experts(const Model& model, std::span<const ExpertChoice> trace, size_t slots, bool moving);
+ExpertOutcome simulate_experts(const Model& model, std::span<const ExpertChoice> trace, size_t frames, bool moving);
 
 }  // namespace hotrow::test

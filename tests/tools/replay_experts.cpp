@@ -43,5 +43,5 @@ void replay_experts(const std::vector<std::string>& arguments) {
 }  // namespace hotrow::test
 
 int main(int argc, char** argv) {
-  return hotrow::test::run_tool(argc, argv, 4, "MODEL TEXT_FILE TOKENS SLOTS_PER_LAYER", hotrow::test::replay_experts);
+  return hotrow::test::run_tool(argc, argv, 4, "MODEL TEXT_FILE TOKENS FRAMES_PER_LAYER", hotrow::test::replay_experts);
 }
