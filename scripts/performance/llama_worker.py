@@ -10,7 +10,7 @@ import re
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import llama_cpp
 
@@ -26,8 +26,9 @@ def token_array(tokens: list[int]) -> Any:
 
 
 class Worker:
-    def __init__(self, gguf: str, threads: int, context: int) -> None:
+    def __init__(self, gguf: str, threads: int, context: int, cache: str = "f16") -> None:
         self.python_bytes = peak_bytes()  # not counted against llama.cpp
+        cache_type = getattr(llama_cpp, f"GGML_TYPE_{cache.upper()}")
         # A mapped file would count twice, beside its repacked copy.
         self.model = llama_cpp.Llama(
             gguf,
@@ -36,6 +37,8 @@ class Worker:
             n_threads=threads,
             n_threads_batch=threads,
             flash_attn=True,
+            type_k=cache_type,
+            type_v=cache_type,
             use_mmap=False,
             verbose=False,
         )
@@ -79,6 +82,9 @@ class Worker:
         read = llama_cpp.llama_state_seq_load_file(self.model.ctx, path.encode(), 0, saved, DEPTH, ctypes.byref(count))
         if not read or saved[: count.value] != tokens[:DEPTH]:
             sys.exit(f"{path} does not hold this context\n  fix: delete it")
+        return self._deep_rates(tokens, rounds)
+
+    def _deep_rates(self, tokens: list[int], rounds: int) -> list[float]:
         self._rate(tokens[DEPTH : DEPTH + 4], 1, DEPTH)
         return [self._rate(tokens[DEPTH : DEPTH + DEEP_TOKENS], 1, DEPTH) for _ in range(rounds)]
 
@@ -87,9 +93,20 @@ class Worker:
             for chunk in chunks:
                 self._rewind(0)
                 self._feed(chunk, all_logits_from=CHUNK // 2)
-                for position in range(CHUNK // 2, CHUNK // 2 + SCORED):
-                    row = llama_cpp.llama_get_logits_ith(self.model.ctx, position)
-                    file.write(ctypes.string_at(row, 4 * self.model.n_vocab()))
+                self._write_logits(range(CHUNK // 2, CHUNK // 2 + SCORED), file)
+
+    def score_deep(self, tokens: list[int], path: str, rounds: int) -> list[float]:
+        """Saves the logits that `hotrow perplexity -c DEPTH` would, and then times decoding."""
+        self._rate(tokens[: DEPTH // 2], CHUNK)
+        with open(path, "wb") as file:
+            for first in range(DEPTH // 2, DEPTH, CHUNK):
+                self._feed(tokens[first : first + CHUNK], all_logits_from=0)
+                self._write_logits(range(min(CHUNK, DEPTH - 1 - first)), file)
+        return self._deep_rates(tokens, rounds)
+
+    def _write_logits(self, rows: range, file: BinaryIO) -> None:
+        for row in rows:
+            file.write(ctypes.string_at(llama_cpp.llama_get_logits_ith(self.model.ctx, row), 4 * self.model.n_vocab()))
 
 
 if __name__ == "__main__":

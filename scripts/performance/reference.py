@@ -13,6 +13,25 @@ from .results import CHUNK, SCORED
 from .work import Failure
 
 
+def log_probabilities(logits: Path, rows: int) -> Iterator[NDArray[np.float64]]:
+    vocabulary = logits.stat().st_size // 4 // rows
+    with logits.open("rb") as file:
+        for _ in range(rows):
+            row = np.fromfile(file, np.float32, vocabulary).astype(np.float64)
+            row -= row.max()
+            yield row - np.log(np.exp(row).sum())
+
+
+def mean_kl(expected: Path, actual: Path, rows: int) -> float:
+    if actual.stat().st_size != expected.stat().st_size:
+        raise Failure("the logits do not have the source's shape\n  fix: give a GGUF of the same model")
+    pairs = zip(log_probabilities(expected, rows), log_probabilities(actual, rows), strict=True)
+    kl = fmean(float((np.exp(p) * (p - q)).sum()) for p, q in pairs)
+    if not np.isfinite(kl):
+        raise Failure("the logits are not finite")
+    return kl
+
+
 @dataclass
 class Reference:
     text: Path
@@ -27,28 +46,15 @@ class Reference:
     def vocabulary(self) -> int:
         return self.logits.stat().st_size // 4 // self.rows
 
-    def _log_probabilities(self, logits: Path) -> Iterator[NDArray[np.float64]]:
-        with logits.open("rb") as file:
-            for _ in range(self.rows):
-                row = np.fromfile(file, np.float32, self.vocabulary).astype(np.float64)
-                row -= row.max()
-                yield row - np.log(np.exp(row).sum())
-
     def kl_of(self, logits: Path) -> float:
-        if logits.stat().st_size != self.logits.stat().st_size:
-            raise Failure("the logits do not have the source's shape\n  fix: give a GGUF of the same model")
-        pairs = zip(self._log_probabilities(self.logits), self._log_probabilities(logits), strict=True)
-        kl = fmean(float((np.exp(p) * (p - q)).sum()) for p, q in pairs)
-        if not np.isfinite(kl):
-            raise Failure("the logits are not finite")
-        return kl
+        return mean_kl(self.logits, logits, self.rows)
 
     def write_base(self, path: Path) -> None:
         """For --kl-divergence-base: the tokens, then each row of logits as a step, a floor and 16-bit codes."""
         with path.open("wb") as file:
             file.write(b"_logits_" + struct.pack("<3i", CHUNK, self.vocabulary, len(self.chunks)))
             file.write(np.array(self.chunks, np.int32).tobytes())
-            for row in self._log_probabilities(self.logits):
+            for row in log_probabilities(self.logits, self.rows):
                 span = 24  # of log probabilities, below the greatest
                 step, floor = span / 65535, row.max() - span
                 codes = np.rint(np.maximum(row - floor, 0) / step).astype(np.uint16)
