@@ -20,11 +20,12 @@ SHAPE = {
     "max_position_embeddings": CONTEXT,
 }
 BUDGET = 0.005  # at the default, the packed rows of so small a model read no more than a predictor
-KINDS = {"opt": {}, "llama": {"hidden_act": "relu", "mlp_bias": True}}
+KINDS = {"opt": {}, "arcee": {"mlp_bias": True}, "llama": {"hidden_act": "relu", "mlp_bias": True}}
 
 
 def first_matrices(model) -> list[torch.nn.Linear]:
-    return [module for name, module in model.named_modules() if name.endswith(("fc1", "gate_proj"))]
+    first = "up_proj" if model.config.model_type == "arcee" else ("fc1", "gate_proj")
+    return [module for name, module in model.named_modules() if name.endswith(first)]
 
 
 def relu_model(kind: str, planted: list[bool]):
