@@ -3,16 +3,12 @@
 
 #include <algorithm>
 
+#include "apps/answer_flags.h"
 #include "apps/commands.h"
 #include "apps/line_reader.h"
-#include "apps/sampling_flags.h"
-#include "runtime/base/error.h"
+#include "runtime/base/json.h"
 #include "runtime/base/ordered_json.h"
-#include "runtime/base/units.h"
-#include "runtime/chat/reply_parser.h"
-#include "runtime/chat/session.h"
 #include "runtime/text/utf8.h"
-#include "scheduler/speculation.h"
 
 namespace hotrow::app {
 namespace {
@@ -22,9 +18,7 @@ constexpr std::string_view keys_help =
     "a message of several lines.";
 
 struct ChatSettings {
-  std::optional<std::string> prompt, file, system, chat_template, variables, schema, history;
-  int64_t max_tokens = -1;
-  bool json = false, no_speculation = false;
+  std::optional<std::string> prompt, file, system, chat_template, variables, history;
 };
 
 std::string message_json(std::string_view role, std::string_view content) {
@@ -44,15 +38,13 @@ std::string for_stream(int descriptor, std::string_view text) {
 
 class Chat {
  public:
-  Chat(Engine& engine, const ChatSettings& settings, const SamplingFlags& sampling, const Speculation& speculation,
-       TerminalReporter& reporter)
+  Chat(Engine& engine, const ChatSettings& settings, const AnswerFlags& flags, TerminalReporter& reporter)
       : engine_(engine),
         settings_(settings),
-        sampling_(sampling),
-        speculation_(speculation),
+        flags_(flags),
         reporter_(reporter),
         template_(engine.model(), engine.tokenizer(), settings.chat_template.value_or("")),
-        session_(engine.model(), engine.tokenizer(), engine.decoder()) {}
+        session_(engine.model(), engine.tokenizer(), engine.decoder(), engine.speculation()) {}
 
   void clear() { exchanges_.clear(); }
 
@@ -60,17 +52,14 @@ class Chat {
   void say(const std::string& text, FunctionRef<bool()> interrupted) {
     const std::string question = message_json("user", text);
     const ChatPrompt prompt = fit(question);
-    const SamplerOptions sampling = sampling_.options();
-    ReplyParser parser(prompt, engine_.tokenizer());
-    Reply reply;
+    const GenerationOptions options = flags_.options();
+    bool after_reasoning = false;
     const Turn turn = session_.answer(
-        prompt, static_cast<size_t>(settings_.max_tokens), sampling, speculation_,
-        [&](Token token) { show(parser.push(token), reply); }, interrupted);
-    show(parser.finish(), reply);
-    if (turn.end != Turn::End::interrupted || turn.answer_tokens > 0) {
-      exchanges_.push_back(question + ", " + message_json("assistant", reply.content));
+        prompt, options, [&](const Reply& piece) { show(piece, after_reasoning); }, interrupted);
+    if (turn.ending.reason != StopReason::interrupted || turn.ending.tokens > 0) {
+      exchanges_.push_back(question + ", " + message_json("assistant", turn.reply.content));
     }
-    summarize(turn, reply, sampling.seed);
+    summarize(turn, options);
   }
 
  private:
@@ -80,7 +69,7 @@ class Chat {
     std::string messages = settings_.system ? "[" + message_json("system", *settings_.system) + ", " : "[";
     for (size_t i = first_exchange; i < exchanges_.size(); ++i) messages += exchanges_[i] + ", ";
     return template_.prepare({.messages = messages + question + "]",
-                              .response_schema = settings_.schema.value_or(""),
+                              .response_schema = flags_.schema().value_or(""),
                               .variables = settings_.variables.value_or(""),
                               .now = started_,
                               .context = context()});
@@ -88,7 +77,7 @@ class Chat {
 
   // Dropping exchanges voids the KV cache, so when there is little room for an answer, half the context is freed.
   ChatPrompt fit(const std::string& question) {
-    const size_t room = std::min({context() / 4, size_t{1024}, static_cast<size_t>(settings_.max_tokens)});
+    const size_t room = std::min({context() / 4, size_t{1024}, flags_.max_tokens()});
     ChatPrompt prompt = prompt_from(0, question);
     if (prompt.tokens.size() + room <= context()) return prompt;
     const auto first_kept = std::partition_point(exchanges_.begin(), exchanges_.end(), [&](const std::string& first) {
@@ -105,42 +94,39 @@ class Chat {
   }
 
   // Reasoning goes to stderr, so that stdout has only the answer.
-  void show(const Reply& piece, Reply& whole) const {
-    if (!settings_.json) {
-      std::string reasoning = for_stream(STDERR_FILENO, piece.reasoning);
-      if (!reasoning.empty() && isatty(STDERR_FILENO) != 0) reasoning = "\033[2m" + reasoning + "\033[0m";
-      if (!whole.reasoning.empty() && whole.content.empty() && !piece.content.empty()) reasoning += "\n\n";
-      fmt::print(stderr, "{}", reasoning);
-      print(for_stream(STDOUT_FILENO, piece.content));
+  void show(const Reply& piece, bool& after_reasoning) const {
+    if (flags_.json()) return;
+    std::string reasoning = for_stream(STDERR_FILENO, piece.reasoning);
+    if (!reasoning.empty() && isatty(STDERR_FILENO) != 0) reasoning = "\033[2m" + reasoning + "\033[0m";
+    after_reasoning |= !piece.reasoning.empty();
+    if (after_reasoning && !piece.content.empty()) {
+      reasoning += "\n\n";
+      after_reasoning = false;
     }
-    whole.append(piece);
+    fmt::print(stderr, "{}", reasoning);
+    print(for_stream(STDOUT_FILENO, piece.content));
   }
 
-  void summarize(const Turn& turn, const Reply& reply, uint64_t seed) const {
-    constexpr const char* ends[] = {"end_of_text", "token_limit", "context_full", "interrupted"};
-    print(!settings_.json
-              ? "\n"
-              : fmt::format(R"({{"text":{},"reasoning":{},"stop":"{}","prompt_tokens":{},"cached_tokens":{},)"
-                            R"("answer_tokens":{},"guessed_tokens":{},"accepted_tokens":{},)"
-                            R"("seed":{},"prefill_s":{},"decode_s":{}}})"
-                            "\n",
-                            quote_json(reply.content), quote_json(reply.reasoning), ends[static_cast<size_t>(turn.end)],
-                            turn.prompt_tokens, turn.cached_tokens, turn.answer_tokens, turn.guesses.made,
-                            turn.guesses.accepted, seed, turn.prefill_seconds, turn.decode_seconds));
-    if (turn.end == Turn::End::context_full) {
-      reporter_.note(fmt::format("stopped: the context of {} tokens is full; -c raises it", context()));
-    }
-    if (turn.end == Turn::End::token_limit) reporter_.note("stopped: the answer has as many tokens as -n allows");
-    if (turn.end == Turn::End::interrupted) reporter_.note("stopped");
-    const double rate = turn.answer_tokens > 1 ? static_cast<double>(turn.answer_tokens - 1) / turn.decode_seconds : 0;
+  void summarize(const Turn& turn, const GenerationOptions& options) const {
+    const Ending& ending = turn.ending;
+    Json fields = turn_json(turn, options, engine_.tokenizer());
+    fields.update({{"reasoning", turn.reply.reasoning},
+                   {"cached_tokens", ending.cached_tokens},
+                   {"answer_tokens", ending.tokens},
+                   {"prefill_s", ending.prefill_seconds},
+                   {"decode_s", ending.decode_seconds}});
+    print((flags_.json() ? dump_json(fields) : "") + '\n');
+    note_full_context(ending, context(), reporter_);
+    if (ending.reason == StopReason::token_limit) reporter_.note("stopped: the answer has as many tokens as -n allows");
+    if (ending.reason == StopReason::interrupted) reporter_.note("stopped");
+    const double rate = turn.decoded_tokens > 0 ? static_cast<double>(turn.decoded_tokens) / ending.decode_seconds : 0;
     reporter_.note(fmt::format("[prompt {} tokens, {} cached; answer {} tokens at {:.1f} tok/s{}]", turn.prompt_tokens,
-                               turn.cached_tokens, turn.answer_tokens, rate, describe_guesses(turn.guesses)));
+                               ending.cached_tokens, ending.tokens, rate, describe_drafts(ending)));
   }
 
   Engine& engine_;
   const ChatSettings& settings_;
-  const SamplingFlags& sampling_;
-  Speculation speculation_;
+  const AnswerFlags& flags_;
   TerminalReporter& reporter_;
   ChatTemplate template_;
   Session session_;
@@ -170,7 +156,6 @@ void converse(Chat& chat, LineReader& reader, TerminalReporter& reporter) {
 
 // Refuses what is wrong before the model is loaded. With -f or -p, returns the one message of those and the pipe.
 std::optional<std::string> check_and_read(const ChatSettings& settings, Reporter& reporter) {
-  if (settings.schema) compile_json_schema(*settings.schema);
   if (settings.variables) parse_ordered_json(*settings.variables, "--chat-template-kwargs");
   if (!settings.file && !settings.prompt) return std::nullopt;
   return gather_prompt(settings.file, settings.prompt, settings.chat_template.value_or(""), reporter);
@@ -184,26 +169,21 @@ void chat_command(Flags& flags, Arguments arguments, TerminalReporter& reporter)
   flags.add_text("prompt,p", settings.prompt, "answer this one message, and exit; what is piped in comes before it");
   flags.add("file,f", "FILE", settings.file, "the same, from a file; with -p, that text follows the file's");
   flags.add_text("system", settings.system, "the system message");
-  flags.add_number("n-predict,n", settings.max_tokens, -1, 1 << 30, "tokens in an answer (default -1: no limit)");
-  flags.add("json-schema", "JSON", settings.schema, "make each answer JSON that satisfies this schema");
   flags.add("chat-template", "FILE", settings.chat_template,
             "a Jinja template in place of the model's own, or the name of another that it has");
   flags.add("chat-template-kwargs", "JSON", settings.variables, R"(its variables, such as {"enable_thinking": false})");
   flags.add("history", "FILE", settings.history, "keep typed lines in this file (default: only until the end)");
   flags.forbid_together("prompt", "history");
   flags.forbid_together("file", "history");
-  flags.add_engine(request);
-  SamplingFlags sampling(flags);
-  add_speculation_flag(flags, settings.no_speculation);
-  flags.add("json", settings.json, "print each answer and its figures as a line of JSON");
+  flags.add_generating_engine(request);
+  AnswerFlags answer_flags(flags);
   if (!flags.parse(arguments)) return;
+  answer_flags.check();
   const std::optional<std::string> only_message = check_and_read(settings, reporter);
 
   Engine engine(request, reporter);
-  const SpeculationPlan plan = plan_speculation(engine, settings.no_speculation);
-  reporter.show(engine.report());
-  reporter.show({plan.line, sampling.resolve(engine)});
-  Chat chat(engine, settings, sampling, plan.speculation, reporter);
+  answer_flags.resolve(engine, reporter);
+  Chat chat(engine, settings, answer_flags, reporter);
   if (only_message) return chat.say(*only_message, [] { return false; });
   LineReader reader(settings.history.value_or(""));
   converse(chat, reader, reporter);

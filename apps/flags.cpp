@@ -116,10 +116,21 @@ void Flags::add_text(const char* names, std::optional<std::string>& value, const
   add(names, "TEXT", store, help);
 }
 
+void Flags::add_texts(const char* names, std::vector<std::string>& values, const char* help) {
+  const auto store = [names, &values](const std::string& text) {
+    require_utf8<UsageError>(text, long_name(names));
+    if (text.empty()) throw UsageError(long_name(names) + " is empty", "give some text, or leave it out");
+    values.push_back(text);
+  };
+  add(names, "TEXT", store, help);
+  flags_.back().repeats = true;
+}
+
 void Flags::add_list(const char* names, const char* placeholder, std::vector<std::string>& values, const char* help) {
   add(
       names, placeholder, [&values](const std::string& text) { values.push_back(text); }, help);
-  flags_.back().list = true;
+  flags_.back().repeats = true;
+  flags_.back().takes_several = true;
 }
 
 long double Flags::parse_number(std::string_view names, const std::string& text, double low, double high, bool whole) {
@@ -201,6 +212,14 @@ void Flags::add_engine(EngineRequest& request) {
       "where `hotrow tune` keeps its results (default: HOTROW_ALGO_CACHE, or the user's cache)");
 }
 
+void Flags::add_generating_engine(EngineRequest& request) {
+  add_engine(request);
+  request.speculate = true;
+  add(
+      "no-speculation", nullptr, [&request](const std::string&) { request.speculate = false; },
+      "decode one token in each pass, with no draft tokens from the text so far");
+}
+
 void Flags::forbid_together(const char* first, const char* second) { conflicts_.emplace_back(first, second); }
 
 void Flags::add_machine(EngineRequest& request) {
@@ -221,18 +240,20 @@ bool Flags::parse(Arguments arguments) const {
   po::options_description description("flags", 110);
   description.add_options()("help,h", "show this help");
   for (const Flag& flag : flags_) {
-    if (flag.list) {
+    if (flag.repeats) {
       const auto store_each = [&flag](const std::vector<std::string>& texts) {
         std::for_each(texts.begin(), texts.end(), flag.store);
       };
-      description.add_options()(
-          flag.names,
-          po::value<std::vector<std::string>>()->multitoken()->value_name(flag.placeholder)->notifier(store_each),
-          flag.help.c_str());
+      auto* values = po::value<std::vector<std::string>>()->value_name(flag.placeholder)->notifier(store_each);
+      description.add_options()(flag.names, flag.takes_several ? values->multitoken() : values, flag.help.c_str());
       continue;
     }
     po::typed_value<std::string>* value = po::value<std::string>()->notifier(flag.store);
-    flag.placeholder != nullptr ? value->value_name(flag.placeholder) : value->zero_tokens()->implicit_value("");
+    if (flag.placeholder != nullptr) {
+      value->value_name(flag.placeholder);
+    } else {
+      value->zero_tokens()->implicit_value("");
+    }
     description.add_options()(flag.names, flag.required ? value->required() : value, flag.help.c_str());
   }
   try {

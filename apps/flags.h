@@ -22,6 +22,8 @@ class Flags {
   void add(const char* names, const char* placeholder, std::function<void(const std::string&)> store, std::string help);
   // Unlike a path, its value must be UTF-8.
   void add_text(const char* names, std::optional<std::string>& value, const char* help);
+  // The same, not empty, and it may be repeated.
+  void add_texts(const char* names, std::vector<std::string>& values, const char* help);
   // Takes several values, and may be repeated.
   void add_list(const char* names, const char* placeholder, std::vector<std::string>& values, const char* help);
 
@@ -37,11 +39,12 @@ class Flags {
   }
 
   // A command takes only the flags that it acts on.
-  void add_model(ModelRequest& request);      // -m, --refresh and --yes
-  void add_machine(EngineRequest& request);   // threads, ISA and devices
-  void add_packing(EngineRequest& request);   // both, and the quality
-  void add_planning(EngineRequest& request);  // those, and the context and placement
-  void add_engine(EngineRequest& request);    // those, and how the GPU runs it
+  void add_model(ModelRequest& request);               // -m, --refresh and --yes
+  void add_machine(EngineRequest& request);            // threads, ISA and devices
+  void add_packing(EngineRequest& request);            // both, and the quality
+  void add_planning(EngineRequest& request);           // those, and the context and placement
+  void add_engine(EngineRequest& request);             // those, and how the GPU runs it
+  void add_generating_engine(EngineRequest& request);  // those, and speculation
 
   // By their long names. The second would be ignored.
   void forbid_together(const char* first, const char* second);
@@ -58,7 +61,8 @@ class Flags {
     std::function<void(const std::string&)> store;
     std::string help;
     bool required = false;
-    bool list = false;
+    bool repeats = false;
+    bool takes_several = false;
   };
 
   std::string command_;

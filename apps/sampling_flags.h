@@ -1,7 +1,7 @@
 #pragma once
 
 #include "apps/flags.h"
-#include "runtime/sampling/defaults.h"
+#include "runtime/generation/sampling_defaults.h"
 
 namespace hotrow::app {
 
@@ -41,11 +41,5 @@ class SamplingFlags {
   SamplingDefaults defaults_;
   int64_t seed_ = -1;
 };
-
-// For the commands that answer one prompt at a time.
-inline void add_speculation_flag(Flags& flags, bool& off) {
-  flags.add("no-speculation", off,
-            "decode one token in each pass, without guessing the next ones from the text so far");
-}
 
 }  // namespace hotrow::app

@@ -101,13 +101,13 @@ void open_port(const Settings& settings, Step step) {
 }
 
 // A model whose own template is missing or unreadable still serves the endpoints that need none.
-void load_chat_template(const Settings& settings, const Engine& engine, Offer& offer, Reporter& reporter) {
+void load_chat_template(const Settings& settings, const Engine& engine, ServedModel& served, Reporter& reporter) {
   try {
-    offer.chat.emplace(engine.model(), engine.tokenizer(), settings.chat_template.value_or(""));
+    served.chat.emplace(engine.model(), engine.tokenizer(), settings.chat_template.value_or(""));
   } catch (const Error& error) {
     if (settings.chat_template) throw;
     reporter.note(fmt::format("/v1/chat/completions is off: {}; fix: {}", error.what(), error.fix()));
-    offer.why_no_chat =
+    served.why_no_chat =
         "this model has no usable chat template; use /v1/completions, or start the server with "
         "--chat-template";
   }
@@ -160,7 +160,7 @@ void serve_command(Flags& flags, Arguments arguments, TerminalReporter& reporter
   EngineRequest request{.sequences = 4};
   Settings settings;
   add_flags(flags, settings, request);
-  flags.add_engine(request);
+  flags.add_generating_engine(request);
   SamplingFlags sampling(flags);
   if (!flags.parse(arguments)) return;
   if (settings.host->empty()) throw UsageError("--host is empty", "give an address, such as 127.0.0.1");
@@ -172,15 +172,15 @@ void serve_command(Flags& flags, Arguments arguments, TerminalReporter& reporter
   Engine engine(request, reporter);
   reporter.show(engine.report());
   reporter.show({sampling.resolve(engine)});
-  const serving::Lexicon lexicon(engine.model(), engine.tokenizer());
-  Offer offer{.lexicon = lexicon,
-              .context = engine.backend().context(),
-              .names = split_list(settings.aliases),
-              .sampling = sampling.options(),
-              .has_repeat_penalty = sampling.has_repeat_penalty(),
-              .seeded = sampling.seeded()};
-  offer.names.insert(offer.names.end(), {engine.model().name, request.model.model});
-  load_chat_template(settings, engine, offer, reporter);
+  const TokenRules rules(engine.model(), engine.tokenizer());
+  ServedModel served{.rules = rules,
+                     .context = engine.backend().context(),
+                     .names = split_list(settings.aliases),
+                     .sampling = sampling.options(),
+                     .has_repeat_penalty = sampling.has_repeat_penalty(),
+                     .seeded = sampling.seeded()};
+  served.names.insert(served.names.end(), {engine.model().name, request.model.model});
+  load_chat_template(settings, engine, served, reporter);
   if (access.keys.empty() && !server->on_loopback()) {
     reporter.note("warning: anybody who can reach this address can use the model; --api-key restricts that");
   }
@@ -188,11 +188,11 @@ void serve_command(Flags& flags, Arguments arguments, TerminalReporter& reporter
   // By default this threshold rises with each large block that is freed, and every thread's heap then keeps its own.
   mallopt(M_MMAP_THRESHOLD, 128 * KiB);
   serving::Queue queue(request.sequences + settings.queue);
-  serving::Batcher batcher(engine.backend(), lexicon, queue);
-  Service service(offer, std::move(access), queue);
+  serving::Batcher batcher(engine.backend(), rules, engine.speculation(), queue);
+  Service service(served, std::move(access), queue);
   const StopSignals signals(*server);
   open_port(settings, [&] { server->listen(); });
-  reporter.note(fmt::format("serving {} at {}", offer.names.front(), server->url()));
+  reporter.note(fmt::format("serving {} at {}", served.names.front(), server->url()));
   serve(*server, service, batcher, queue);
 }
 

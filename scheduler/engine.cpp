@@ -45,6 +45,10 @@ Engine::Engine(const EngineRequest& request, Reporter& reporter)
   backend_ = &devices_.load(model_, capacity, machine_, team_, reporter);
   if (request.trace != nullptr) trace_into(*request.trace);
   decoder_.emplace(model_.config, *backend_);
+  if (request.speculate) {
+    speculation_ = *request.speculate ? plan_speculation(model_, *machine_.kernels, devices_.split() != nullptr)
+                                      : no_speculation("--no-speculation");
+  }
 }
 
 void Engine::trace_into(Trace& trace) {
@@ -58,6 +62,7 @@ void Engine::trace_into(Trace& trace) {
 
 std::vector<ReportLine> Engine::report() const {
   std::vector<ReportLine> lines = devices_.report(model_, machine_);
+  if (speculation_) lines.push_back({"drafts", speculation_->summary});
   if (profile_.empty()) return lines;
   lines.push_back({"profile", devices_.split() != nullptr ? "placed by " + profile_
                                                           : profile_ + " changes nothing, since no GPU is in use"});

@@ -3,6 +3,7 @@
 #include "runtime/decoder/decoder.h"
 #include "scheduler/devices.h"
 #include "scheduler/model_source.h"
+#include "scheduler/speculation.h"
 
 namespace hotrow {
 
@@ -18,8 +19,9 @@ struct EngineRequest {
   size_t default_context = 0;  // 0: as much as fits
   size_t sequences = 1;
   CacheTypes cache_types;
-  Path profile;            // whose counts decide the placement; empty for the model's own
-  Trace* trace = nullptr;  // it must outlive the engine
+  std::optional<bool> speculate;  // where that pays; unset for a command that generates no text
+  Path profile;                   // whose counts decide the placement; empty for the model's own
+  Trace* trace = nullptr;         // it must outlive the engine
 };
 
 // The context that the request comes to, or 0 for as much as fits. One over the model's limit is an Error.
@@ -42,6 +44,7 @@ class Engine {
   cpu::Team& team() const { return team_; }
   Backend& backend() { return *backend_; }
   Decoder& decoder() { return *decoder_; }
+  Speculation speculation() const { return speculation_ ? speculation_->speculation : Speculation(); }
   Traffic traffic() const { return decoder_->traffic(); }
 
   // What runs where, and why.
@@ -59,6 +62,7 @@ class Engine {
   Backend* backend_ = nullptr;
   std::unique_ptr<Backend> traced_;
   std::optional<Decoder> decoder_;
+  std::optional<SpeculationPlan> speculation_;
 };
 
 }  // namespace hotrow

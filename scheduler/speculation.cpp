@@ -17,39 +17,27 @@ constexpr IsaCosts avx2_costs{{3.3F, 7.1F}, {3.4F, 6.5F}, {2.8F, 5.6F}, {3.4F, 6
 // The costs with experts are those of tokens that use a quarter of them. With a smaller share, few would meet.
 constexpr size_t most_experts_per_use = 4;
 
-SpeculationPlan no_guesses(std::string_view reason) {
-  return {std::nullopt, {"guesses", fmt::format("off: {}", reason)}};
-}
-
 }  // namespace
+
+SpeculationPlan no_speculation(std::string_view reason) { return {.summary = fmt::format("off: {}", reason)}; }
 
 SpeculationPlan plan_speculation(const Model& model, const cpu::Kernels& kernels, bool on_gpu) {
   const size_t all_experts = model.config.most_experts(), used = model.config.most_experts_used();
-  if (model.exact) return no_guesses("--exact decodes one token at a time");
-  if (on_gpu) return no_guesses("the GPU's decode kernels take one token");
-  if (&kernels == &cpu::scalar_kernels) return no_guesses("scalar kernels gain nothing from a batch");
+  if (model.exact) return no_speculation("--exact decodes one token at a time");
+  if (on_gpu) return no_speculation("the GPU's decode kernels take one token");
+  if (&kernels == &cpu::scalar_kernels) return no_speculation("scalar kernels gain nothing from a batch");
   if (std::any_of(model.layers.begin(), model.layers.end(),
                   [](const Layer& layer) { return layer.neurons.has_value(); }))
-    return no_guesses("with neuron predictors, each token reads its own rows");
+    return no_speculation("with neuron predictors, each token reads its own rows");
   if (all_experts > most_experts_per_use * used)
-    return no_guesses(fmt::format("tokens that use {} of {} experts share few", used, all_experts));
+    return no_speculation(fmt::format("tokens that use {} of {} experts share few", used, all_experts));
 
   const IsaCosts& costs = &kernels == &cpu::avx512_kernels ? avx512_costs : avx2_costs;
   const PassCosts& dense = model.packing ? costs.packed : costs.stored;
   const PassCosts& experts = model.packing ? costs.packed_experts : costs.stored_experts;
-  return {
-      model.config.has_router() ? experts : dense,
-      {"guesses", fmt::format("up to {} tokens ahead where the text repeats itself; --no-speculation turns that off",
-                              guessing_passes.back() - 1)}};
-}
-
-SpeculationPlan plan_speculation(const Engine& engine, bool turned_off) {
-  if (turned_off) return no_guesses("--no-speculation");
-  return plan_speculation(engine.model(), *engine.machine().kernels, engine.devices().split() != nullptr);
-}
-
-std::string describe_guesses(const Guesses& guesses) {
-  return guesses.made == 0 ? "" : fmt::format("; {} of {} guessed tokens accepted", guesses.accepted, guesses.made);
+  return {speculate_by_lookup(model.config.has_router() ? experts : dense),
+          fmt::format("up to {} tokens ahead where the text repeats itself; --no-speculation turns that off",
+                      longest_pass - 1)};
 }
 
 }  // namespace hotrow

@@ -8,11 +8,9 @@
 #include "runtime/base/error.h"
 #include "runtime/base/ordered_json.h"
 #include "runtime/base/plain_text.h"
-#include "runtime/chat/reply_parser.h"
-#include "runtime/chat/session.h"
-#include "runtime/sampling/defaults.h"
-#include "runtime/text/text_stream.h"
-#include "scheduler/speculation.h"
+#include "runtime/generation/sampling_defaults.h"
+#include "runtime/generation/session.h"
+#include "scheduler/engine.h"
 
 namespace hotrow {
 namespace {
@@ -80,7 +78,9 @@ EngineRequest engine_request(const char* name, const hotrow_load_options& option
     throw UsageError("a load option is out of range",
                      fmt::format("start from zeros; threads go up to {}, and max_kl up to 10", max_threads));
   }
-  EngineRequest request{.model = {.model = name, .exact = options.exact}, .context = options.context};
+  EngineRequest request{.model = {.model = name, .exact = options.exact},
+                        .context = options.context,
+                        .speculate = !options.no_speculation};
   request.machine.threads = options.threads;
   request.devices.kind = device == HOTROW_DEVICE_CPU    ? Kind::cpu
                          : device == HOTROW_DEVICE_CUDA ? Kind::cuda
@@ -118,11 +118,44 @@ class Exclusive {
   std::atomic<bool>& busy_;
 };
 
-// Gives a plain continuation the interface of ReplyParser.
-struct PlainText {
-  TextStream stream;
-  Reply push(Token token) { return {stream.push(token)}; }
-  Reply finish() { return {stream.finish()}; }
+hotrow_stop stop_of(StopReason reason) {
+  switch (reason) {
+    case StopReason::end_of_text:
+      return HOTROW_STOP_END_OF_TEXT;
+    case StopReason::stop_string:
+      return HOTROW_STOP_STRING;
+    case StopReason::token_limit:
+      return HOTROW_STOP_TOKEN_LIMIT;
+    case StopReason::context_full:
+      return HOTROW_STOP_CONTEXT_FULL;
+    default:
+      return HOTROW_STOP_CALLBACK;
+  }
+}
+
+// An answer's log-probabilities, laid out for C. It may be moved, but a copy would point into the original.
+class LogprobArrays {
+ public:
+  LogprobArrays() = default;
+  LogprobArrays(const Tokenizer& tokenizer, std::span<const TokenLogprobs> given) {
+    const auto convert = [&](Logprob logprob) {
+      const std::string_view piece = tokenizer.piece(logprob.token);
+      return hotrow_logprob{
+          .token = logprob.token, .logprob = logprob.value, .bytes = piece.data(), .size = piece.size()};
+    };
+    tops_.reserve(given.size());
+    for (const TokenLogprobs& position : given) {
+      std::vector<hotrow_logprob>& top = tops_.emplace_back();
+      std::ranges::transform(position.top, std::back_inserter(top), convert);
+      positions_.push_back({.sampled = convert(position.sampled), .top = top.data(), .top_count = top.size()});
+    }
+  }
+
+  std::span<const hotrow_token_logprobs> positions() const { return positions_; }
+
+ private:
+  std::vector<std::vector<hotrow_logprob>> tops_;
+  std::vector<hotrow_token_logprobs> positions_;
 };
 
 }  // namespace
@@ -135,12 +168,9 @@ struct hotrow_model {
   hotrow_model(const char* name, const hotrow_load_options& options)
       : reporter_(options),
         engine_(engine_request(name, options), reporter_),
-        session_(engine_.model(), tokenizer(), engine_.decoder()),
+        session_(engine_.model(), tokenizer(), engine_.decoder(), engine_.speculation()),
         sampling_(sampling_defaults(engine_.model(), engine_.decoder().context())) {
-    const SpeculationPlan plan = plan_speculation(engine_, options.no_speculation);
-    speculation_ = plan.speculation;
     std::vector<ReportLine> lines = engine_.report();
-    lines.push_back(plan.line);
     lines.push_back({"sampling", sampling_.summary});
     report_ = format_report(lines) + '\n';
     if (options.chat_template != nullptr) template_.emplace(engine_.model(), tokenizer(), options.chat_template);
@@ -149,12 +179,22 @@ struct hotrow_model {
   const Tokenizer& tokenizer() const { return engine_.tokenizer(); }
   const std::string& report() const { return report_; }
   const SamplerOptions& sampling() const { return sampling_.options; }
+  std::span<const hotrow_token_logprobs> logprobs() const { return logprobs_.positions(); }
+
+  void set_stops(std::vector<std::string> stops) {
+    const Exclusive exclusive(busy_);
+    stops_ = std::move(stops);
+  }
+
+  void set_top_logprobs(std::optional<size_t> top) {
+    const Exclusive exclusive(busy_);
+    top_logprobs_ = top;
+  }
 
   hotrow_answer generate(const char* text, const hotrow_options& options) {
     const Exclusive exclusive(busy_);
-    ChatPrompt prompt{.tokens = tokenizer().encode(text, {.context = engine_.decoder().context()})};
-    if (options.json_schema != nullptr) prompt.grammar = compile_json_schema(options.json_schema);
-    return answer(prompt, options, PlainText{TextStream(tokenizer(), starts_text(tokenizer(), prompt.tokens))});
+    const auto schema = options.json_schema != nullptr ? compile_json_schema(options.json_schema) : nullptr;
+    return answer(plain_prompt(tokenizer().encode(text, {.context = engine_.decoder().context()}), schema), options);
   }
 
   hotrow_answer chat(std::span<const hotrow_message> messages, const hotrow_options& options) {
@@ -170,12 +210,11 @@ struct hotrow_model {
         template_->prepare({.messages = "[" + list + "]",
                             .response_schema = options.json_schema != nullptr ? options.json_schema : "",
                             .context = engine_.decoder().context()});
-    return answer(prompt, options, ReplyParser(prompt, tokenizer()));
+    return answer(prompt, options);
   }
 
  private:
-  template <class Parser>
-  hotrow_answer answer(const ChatPrompt& prompt, const hotrow_options& options, Parser parser) {
+  hotrow_answer answer(const ChatPrompt& prompt, const hotrow_options& options) {
     Reply reply{prompt.prefill.content, prompt.prefill.reasoning};
     bool stopped = false;
     const auto take = [&](const Reply& piece) {
@@ -184,32 +223,34 @@ struct hotrow_model {
       if (options.on_text == nullptr || piece.content.empty()) return;
       stopped = !options.on_text(piece.content.c_str(), piece.content.size(), options.user);
     };
-    const Turn turn = session_.answer(
-        prompt, options.max_tokens, sampler_options(sampling(), options), speculation_,
-        [&](Token token) { take(parser.push(token)); }, [&] { return stopped; });
-    take(parser.finish());
+    const GenerationOptions generation{.sampling = sampler_options(sampling(), options),
+                                       .max_tokens = options.max_tokens,
+                                       .stops = stops_,
+                                       .top_logprobs = top_logprobs_};
+    const Turn turn = session_.answer(prompt, generation, take, [&] { return stopped; });
+    logprobs_ = LogprobArrays(tokenizer(), turn.logprobs);
     reply_ = std::move(reply);
-    constexpr hotrow_stop stops[] = {HOTROW_STOP_END_OF_TEXT, HOTROW_STOP_TOKEN_LIMIT, HOTROW_STOP_CONTEXT_FULL,
-                                     HOTROW_STOP_CALLBACK};
     return {.text = reply_.content.c_str(),
             .text_size = reply_.content.size(),
             .reasoning = reply_.reasoning.c_str(),
-            .stop = stops[static_cast<size_t>(turn.end)],
+            .stop = stop_of(turn.ending.reason),
             .prompt_tokens = turn.prompt_tokens,
-            .cached_tokens = turn.cached_tokens,
-            .answer_tokens = turn.answer_tokens,
-            .guessed_tokens = turn.guesses.made,
-            .accepted_tokens = turn.guesses.accepted};
+            .cached_tokens = turn.ending.cached_tokens,
+            .answer_tokens = turn.ending.tokens,
+            .guessed_tokens = turn.ending.draft_tokens,
+            .accepted_tokens = turn.ending.accepted_tokens};
   }
 
   CallbackReporter reporter_;
   Engine engine_;
   Session session_;
   SamplingDefaults sampling_;
-  Speculation speculation_;
+  std::vector<std::string> stops_;
+  std::optional<size_t> top_logprobs_;
   std::optional<ChatTemplate> template_;
   std::string report_;
   Reply reply_;
+  LogprobArrays logprobs_;
   std::atomic<bool> busy_ = false;
 };
 
@@ -276,5 +317,33 @@ hotrow_status hotrow_chat(hotrow_model* model, const hotrow_message* messages, s
         required(model, "the model")
             ->chat({required(messages, "messages"), count}, options != nullptr ? *options : hotrow_default_options());
     if (answer != nullptr) *answer = result;
+  });
+}
+
+hotrow_status hotrow_set_stop_strings(hotrow_model* model, const char* const* stops, size_t count) {
+  return guarded([&] {
+    std::vector<std::string> copies;
+    for (size_t i = 0; i < count; ++i) {
+      copies.emplace_back(required_text(required(stops, "stops")[i], "a stop string"));
+      if (copies.back().empty()) throw UsageError("a stop string is empty", "leave it out");
+    }
+    required(model, "the model")->set_stops(std::move(copies));
+  });
+}
+
+hotrow_status hotrow_set_logprobs(hotrow_model* model, int top) {
+  return guarded([&] {
+    if (top < -1 || top > static_cast<int>(max_top_logprobs)) {
+      throw UsageError(fmt::format("top cannot be {}", top), fmt::format("give -1, or 0 to {}", max_top_logprobs));
+    }
+    required(model, "the model")->set_top_logprobs(top >= 0 ? std::optional<size_t>(top) : std::nullopt);
+  });
+}
+
+hotrow_status hotrow_logprobs(const hotrow_model* model, const hotrow_token_logprobs** positions, size_t* count) {
+  return guarded([&] {
+    const std::span<const hotrow_token_logprobs> all = required(model, "the model")->logprobs();
+    *required(positions, "positions") = all.data();
+    *required(count, "count") = all.size();
   });
 }

@@ -39,7 +39,7 @@ typedef struct {
   uint64_t vram_budget;      /* in bytes */
   double max_kl;             /* the quality budget to pack to */
   bool exact;                /* run the source weights, with nothing skipped */
-  bool no_speculation;       /* decode one token in each pass, without guessing the next ones */
+  bool no_speculation;       /* decode one token in each pass, with no draft tokens */
   const char* chat_template; /* a Jinja file in place of the model's own */
   /* Gets the notices that the command line prints, such as that a model is being packed. The library prints nothing. */
   void (*on_note)(const char* line, void* user);
@@ -86,7 +86,8 @@ typedef enum {
   HOTROW_STOP_END_OF_TEXT = 0,
   HOTROW_STOP_TOKEN_LIMIT = 1,
   HOTROW_STOP_CONTEXT_FULL = 2,
-  HOTROW_STOP_CALLBACK = 3
+  HOTROW_STOP_CALLBACK = 3,
+  HOTROW_STOP_STRING = 4 /* one of hotrow_set_stop_strings() */
 } hotrow_stop;
 
 /* The model keeps the strings until its next answer is complete. */
@@ -98,7 +99,7 @@ typedef struct {
   size_t prompt_tokens;
   size_t cached_tokens; /* the start of the prompt that was in the KV cache from the last call */
   size_t answer_tokens;
-  size_t guessed_tokens;  /* by speculative decoding */
+  size_t guessed_tokens;  /* draft tokens of speculative decoding */
   size_t accepted_tokens; /* of those */
 } hotrow_answer;
 
@@ -115,6 +116,32 @@ hotrow_status hotrow_generate(hotrow_model* model, const char* prompt, const hot
    message is the assistant's, it is continued: the answer's text starts with it, and on_text gets only what is new. */
 hotrow_status hotrow_chat(hotrow_model* model, const hotrow_message* messages, size_t count,
                           const hotrow_options* options, hotrow_answer* answer);
+
+/* From now on, an answer ends before the first of these strings in its text. They are copied; a count of 0 clears them.
+ */
+hotrow_status hotrow_set_stop_strings(hotrow_model* model, const char* const* stops, size_t count);
+
+/* Log-probabilities, as the model gives them: before penalties, the schema and the temperature */
+
+typedef struct {
+  int32_t token;
+  float logprob;
+  const char* bytes; /* the token's: perhaps part of a character, and not ended by a zero */
+  size_t size;
+} hotrow_logprob;
+
+typedef struct {
+  hotrow_logprob sampled;
+  const hotrow_logprob* top; /* the likeliest first */
+  size_t top_count;
+} hotrow_token_logprobs;
+
+/* From now on, answers keep each token's log-probability and those of the `top` likeliest, up to 20. -1 turns that off.
+ */
+hotrow_status hotrow_set_logprobs(hotrow_model* model, int top);
+
+/* Those of the last answer, without the tokens of a stop string. Valid until the next answer is complete. */
+hotrow_status hotrow_logprobs(const hotrow_model* model, const hotrow_token_logprobs** positions, size_t* count);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -16,16 +16,15 @@ using serving::Job;
 constexpr size_t max_answers = 32;
 constexpr size_t max_stops = 64;
 constexpr size_t max_stop_bytes = 256;
-constexpr size_t max_alternatives = 20;
 constexpr double max_count = 9e18;
 
 class CallReader {
  public:
-  CallReader(const Offer& offer, Dialect dialect, Fields& fields)
-      : offer_(offer), tokenizer_(offer.lexicon.tokenizer), fields_(fields), style_{dialect} {}
+  CallReader(const ServedModel& served, Dialect dialect, Fields& fields)
+      : served_(served), tokenizer_(served.rules.tokenizer), fields_(fields), style_{dialect} {}
 
   Call read() {
-    offer_.require_name(fields_.string("model"));
+    served_.require_name(fields_.string("model"));
     read_sampling();
     read_biases();
     read_stops();
@@ -45,8 +44,8 @@ class CallReader {
   }
 
   void read_sampling() {
-    SamplerOptions& options = job_.sampling = offer_.sampling;
-    if (style_.dialect == Dialect::powerinfer && !offer_.has_repeat_penalty) options.repeat_penalty = 1.1F;
+    SamplerOptions& options = job_.options.sampling = served_.sampling;
+    if (style_.dialect == Dialect::powerinfer && !served_.has_repeat_penalty) options.repeat_penalty = 1.1F;
     read_number("temperature", options.temperature, 0, 100);
     read_number("top_p", options.top_p, 0, 1);
     read_number("min_p", options.min_p, 0, 1);
@@ -56,12 +55,12 @@ class CallReader {
     read_number("presence_penalty", options.presence_penalty, -2, 2);
     read_number("frequency_penalty", options.frequency_penalty, -2, 2);
     const auto window = fields_.number<int64_t>("repeat_last_n", -1, max_count).value_or(options.repeat_last_n);
-    options.repeat_last_n = std::min(static_cast<size_t>(window), offer_.context);
+    options.repeat_last_n = std::min(static_cast<size_t>(window), served_.context);
     if (!fields_.flag("penalize_nl", true)) {
       const std::vector<Token> newline = tokenizer_.encode("\n", {.add_special = false});
       if (!newline.empty()) options.unpenalised = newline.back();
     }
-    job_.ignore_end = fields_.flag("ignore_eos", false);
+    job_.options.ignore_end = fields_.flag("ignore_eos", false);
     for (const char* name : {"tfs_z", "typical_p"}) fields_.allow_only(name, 1, "use top_p or min_p");
     fields_.allow_only("mirostat", 0, "use top_p or min_p");
     fields_.skip({"mirostat_tau", "mirostat_eta"});
@@ -70,7 +69,7 @@ class CallReader {
     const Json* seed = fields_.find("seed");
     if (seed != nullptr && !seed->is_number_integer()) fields_.refuse("seed", "must be a whole number of 64 bits");
     const bool given = seed != nullptr && (seed->is_number_unsigned() || *seed != -1);
-    const bool seeded = given || (seed == nullptr && offer_.seeded);
+    const bool seeded = given || (seed == nullptr && served_.seeded);
     if (given) options.seed = seed->get<uint64_t>();
     if (!seeded) options.seed = std::random_device()();
     job_.reuse = seeded || options.temperature == 0 ? serving::Reuse::prefilled : serving::Reuse::all;
@@ -78,8 +77,8 @@ class CallReader {
   }
 
   Token read_token(const char* name, const Json& id) const {
-    if (id.is_number_unsigned() && id.get<uint64_t>() < offer_.lexicon.size) return id.get<Token>();
-    fields_.refuse(name, fmt::format("needs token ids from 0 to {}", offer_.lexicon.size - 1));
+    if (id.is_number_unsigned() && id.get<uint64_t>() < served_.rules.vocabulary) return id.get<Token>();
+    fields_.refuse(name, fmt::format("needs token ids from 0 to {}", served_.rules.vocabulary - 1));
   }
 
   // OpenAI's {"id": bias}, or PowerInfer's [[id, bias]].
@@ -87,7 +86,7 @@ class CallReader {
     const Json* biases = fields_.find("logit_bias");
     if (biases == nullptr) return;
     const char* shape = R"(must be {"token id": bias} or [[token id, bias]], with biases from -100 to 100, or false)";
-    if (!biases->is_structured() || biases->size() > offer_.lexicon.size) fields_.refuse("logit_bias", shape);
+    if (!biases->is_structured() || biases->size() > served_.rules.vocabulary) fields_.refuse("logit_bias", shape);
     std::vector<TokenBias> given;
     std::set<Token> tokens;
     for (auto entry = biases->begin(); entry != biases->end(); ++entry) {
@@ -100,7 +99,7 @@ class CallReader {
       given.push_back({token, bias.is_number() ? bias.get<float>() : -INFINITY});
       tokens.insert(token);
     }
-    std::vector<TokenBias>& all = job_.sampling.biases;  // so far the model's, which the request's replace
+    std::vector<TokenBias>& all = job_.options.sampling.biases;  // so far the model's, which the request's replace
     std::erase_if(all, [&](TokenBias entry) { return tokens.contains(entry.token); });
     all.insert(all.end(), given.begin(), given.end());
   }
@@ -121,7 +120,7 @@ class CallReader {
         fields_.refuse("stop", fmt::format("must be a string of up to {} bytes, or a list of up to {} of them",
                                            max_stop_bytes, max_stops));
       }
-      if (!stop.get_ref<const std::string&>().empty()) job_.stops.push_back(stop);
+      if (!stop.get_ref<const std::string&>().empty()) job_.options.stops.push_back(stop);
     }
   }
 
@@ -132,7 +131,8 @@ class CallReader {
   }
 
   void read_limit(const char* name) {
-    if (const auto limit = fields_.number<int64_t>(name, -1, max_count)) job_.max_tokens = static_cast<size_t>(*limit);
+    if (const auto limit = fields_.number<int64_t>(name, -1, max_count))
+      job_.options.max_tokens = static_cast<size_t>(*limit);
   }
 
   std::string read_response_schema() {
@@ -204,13 +204,13 @@ class CallReader {
   }
 
   void read_chat() {
-    if (!offer_.chat) throw http::Refusal(400, offer_.why_no_chat);
+    if (!served_.chat) throw http::Refusal(400, served_.why_no_chat);
     read_limit("max_tokens");
     read_limit("max_completion_tokens");
     read_number("n", job_.answers_each, 1, max_answers);
-    const auto alternatives = fields_.number<size_t>("top_logprobs", 0, max_alternatives);
-    if (fields_.flag("logprobs", false)) job_.alternatives = alternatives.value_or(0);
-    if (alternatives > 0U && !job_.alternatives) fields_.refuse("top_logprobs", "needs `logprobs` to be true");
+    const auto top = fields_.number<size_t>("top_logprobs", 0, max_top_logprobs);
+    if (fields_.flag("logprobs", false)) job_.options.top_logprobs = top.value_or(0);
+    if (top > 0U && !job_.options.top_logprobs) fields_.refuse("top_logprobs", "needs `logprobs` to be true");
     fields_.allow_only("modalities", Json::array({"text"}), "answers are text");
     fields_.allow_only("verbosity", "medium", "ask for it in a message");
     fields_.allow_only("store", false, "this server stores nothing");
@@ -218,12 +218,12 @@ class CallReader {
     ChatRequest request{.messages = std::string(fields_.source("messages", Type::array)),
                         .response_schema = read_response_schema(),
                         .variables = std::string(fields_.source("chat_template_kwargs", Type::object))};
-    request.context = offer_.context;
+    request.context = served_.context;
     if (request.messages.empty()) fields_.refuse("messages", "is required");
     read_tools(request);
     request.reasoning_effort = fields_.string("reasoning_effort");
     fields_.refuse_unread();
-    ChatPrompt prompt = offer_.chat->prepare(request);
+    ChatPrompt prompt = served_.chat->prepare(request);
     prompt.text = std::string();
     add_prompt("messages", std::move(prompt));
   }
@@ -234,27 +234,28 @@ class CallReader {
     std::vector<Token> tokens;
     bool first = true;
     for (const Json& part : parts) {
-      const std::vector<Token> more =
-          part.is_string()
-              ? tokenizer_.encode(part.get_ref<const std::string&>(), {.add_special = first, .context = offer_.context})
-              : std::vector{read_token("prompt", part)};
+      const std::vector<Token> more = part.is_string()
+                                          ? tokenizer_.encode(part.get_ref<const std::string&>(),
+                                                              {.add_special = first, .context = served_.context})
+                                          : std::vector{read_token("prompt", part)};
       tokens.insert(tokens.end(), more.begin(), more.end());
-      require_countable(tokens.size(), offer_.context);
+      require_countable(tokens.size(), served_.context);
       first = false;
     }
-    add_prompt("prompt", {.tokens = std::move(tokens), .grammar = grammar});
+    add_prompt("prompt", plain_prompt(std::move(tokens), grammar));
   }
 
   void add_prompt(const char* name, ChatPrompt prompt) {
     if (prompt.tokens.empty()) fields_.refuse(name, "has no tokens");
-    if (prompt.tokens.size() > offer_.context) {
+    if (prompt.tokens.size() > served_.context) {
       throw http::Refusal(400,
                           fmt::format("the prompt has {} tokens, and the context holds {}; shorten it, or start the "
                                       "server with a larger -c",
-                                      prompt.tokens.size(), offer_.context),
+                                      prompt.tokens.size(), served_.context),
                           name, "context_length_exceeded");
     }
-    if (prompt.grammar && job_.ignore_end) fields_.refuse("ignore_eos", "cannot be used with a schema or with tools");
+    if (prompt.grammar && job_.options.ignore_end)
+      fields_.refuse("ignore_eos", "cannot be used with a schema or with tools");
     job_.prompts.push_back(std::move(prompt));
   }
 
@@ -272,14 +273,15 @@ class CallReader {
   }
 
   void read_completion() {
-    job_.max_tokens = 16;
+    job_.options.max_tokens = 16;
     read_limit("max_tokens");
     read_number("n", job_.answers_each, 1, max_answers);
     fields_.allow_only("best_of", job_.answers_each, "ask for `n` answers with `logprobs`, and pick the best");
     fields_.allow_only("suffix", "");
-    job_.alternatives = fields_.number<size_t>("logprobs", 0, max_alternatives);
+    job_.options.top_logprobs = fields_.number<size_t>("logprobs", 0, max_top_logprobs);
     style_.echo = fields_.flag("echo", false);
-    if (style_.echo && job_.alternatives) fields_.refuse("echo", "cannot be used with `logprobs`; leave one out");
+    if (style_.echo && job_.options.top_logprobs)
+      fields_.refuse("echo", "cannot be used with `logprobs`; leave one out");
     const std::string schema = read_response_schema();
     const Json& prompt = find_prompt();
     fields_.refuse_unread();
@@ -298,8 +300,8 @@ class CallReader {
 
   void read_powerinfer() {
     read_limit("n_predict");
-    if (const auto count = fields_.number<size_t>("n_probs", 0, max_alternatives); count > 0U)
-      job_.alternatives = count;
+    if (const auto count = fields_.number<size_t>("n_probs", 0, max_top_logprobs); count > 0U)
+      job_.options.top_logprobs = count;
     fields_.skip({"slot_id", "n_keep"});  // n_keep is for dropping tokens from a full context, where answers end here
     fields_.allow_only("image_data", Json::array());
     fields_.allow_only("system_prompt", nullptr, "put it at the start of `prompt`, where it is cached");
@@ -310,7 +312,7 @@ class CallReader {
     style_.prompts.push_back(prompt.dump());
   }
 
-  const Offer& offer_;
+  const ServedModel& served_;
   const Tokenizer& tokenizer_;
   Fields& fields_;
   Job job_;
@@ -319,7 +321,7 @@ class CallReader {
 
 }  // namespace
 
-void Offer::require_name(const std::string& name) const {
+void ServedModel::require_name(const std::string& name) const {
   const auto matches = [&](const std::string& own) { return boost::iequals(own, name); };
   if (name.empty() || std::any_of(names.begin(), names.end(), matches)) return;
   throw http::Refusal(404,
@@ -329,11 +331,11 @@ void Offer::require_name(const std::string& name) const {
                       "model", "model_not_found");
 }
 
-Call read_call(const Offer& offer, Dialect dialect, std::string_view body) {
+Call read_call(const ServedModel& served, Dialect dialect, std::string_view body) {
   const Json request = parse_json(body, "the request", "send a JSON object in UTF-8");
   if (!request.is_object()) throw http::Refusal(400, "the request must be a JSON object");
   Fields fields(request, body);
-  return CallReader(offer, dialect, fields).read();
+  return CallReader(served, dialect, fields).read();
 }
 
 }  // namespace hotrow::app

@@ -4,13 +4,13 @@
 #include <string>
 #include <vector>
 
-#include "scheduler/serving/answer.h"
+#include "scheduler/serving/job.h"
 
 namespace hotrow::app {
 
 // The model that is served, and the defaults of its requests.
-struct Offer {
-  const serving::Lexicon& lexicon;
+struct ServedModel {
+  const TokenRules& rules;
   size_t context;
   std::vector<std::string> names;  // that a request may call it; responses use the first
   std::optional<ChatTemplate> chat;
@@ -44,6 +44,6 @@ struct Call {
 };
 
 // Throws a Refusal that names the parameter, or an Error.
-Call read_call(const Offer& offer, Dialect dialect, std::string_view body);
+Call read_call(const ServedModel& served, Dialect dialect, std::string_view body);
 
 }  // namespace hotrow::app

@@ -4,40 +4,21 @@
 
 #include <random>
 
+#include "apps/logprobs_json.h"
 #include "runtime/base/json.h"
 #include "runtime/text/utf8.h"
 
 namespace hotrow::app {
 namespace {
 
-using serving::Ending;
-using serving::Piece;
-using serving::TokenOdds;
-
 std::string random_id(std::string_view prefix) {
   std::random_device random;
   return fmt::format("{}-{:08x}{:08x}{:08x}", prefix, random(), random(), random());
 }
 
-// A token that is not whole characters is spelled bytes:\xe2\x80, so that no two read alike.
-std::string spelling(const Tokenizer& tokenizer, Token token) {
-  const std::string_view piece = tokenizer.piece(token);
-  if (valid_utf8_length(piece) == piece.size()) return std::string(piece);
-  std::string text = "bytes:";
-  for (const char byte : piece) text += fmt::format("\\x{:02x}", static_cast<uint8_t>(byte));
-  return text;
-}
-
-Json chat_odds(const Tokenizer& tokenizer, TokenOdds::Entry entry) {
-  const std::string_view piece = tokenizer.piece(entry.token);
-  return {{"token", spelling(tokenizer, entry.token)},
-          {"logprob", entry.log_probability},
-          {"bytes", std::vector<uint8_t>(piece.begin(), piece.end())}};
-}
-
 Json finish_reason(const std::optional<Ending>& ending, bool has_calls) {
   if (!ending) return nullptr;
-  if (ending->reason == Ending::token_limit || ending->reason == Ending::context_full) return "length";
+  if (ending->reason == StopReason::token_limit || ending->reason == StopReason::context_full) return "length";
   return has_calls ? "tool_calls" : "stop";
 }
 
@@ -55,16 +36,16 @@ Json powerinfer_timings(size_t prompt_tokens, const Ending& ending) {
   return timings;
 }
 
-Json powerinfer_settings(const Offer& offer, const serving::Job& job, bool stream) {
-  const SamplerOptions& options = job.sampling;
+Json powerinfer_settings(const ServedModel& served, const serving::Job& job, bool stream) {
+  const SamplerOptions& options = job.options.sampling;
   Json biases = Json::array();
   for (const TokenBias& entry : options.biases) {
     biases.push_back({entry.token, std::isinf(entry.bias) ? Json(false) : Json(entry.bias)});
   }
-  return {{"model", offer.names.front()},
-          {"n_ctx", offer.context},
-          {"n_predict", static_cast<int64_t>(job.max_tokens)},
-          {"n_probs", job.alternatives.value_or(0)},
+  return {{"model", served.names.front()},
+          {"n_ctx", served.context},
+          {"n_predict", static_cast<int64_t>(job.options.max_tokens)},
+          {"n_probs", job.options.top_logprobs.value_or(0)},
           {"seed", options.seed},
           {"temp", options.temperature},
           {"top_k", options.top_k},
@@ -76,8 +57,8 @@ Json powerinfer_settings(const Offer& offer, const serving::Job& job, bool strea
           {"frequency_penalty", options.frequency_penalty},
           {"penalize_nl", options.unpenalised < 0},
           {"logit_bias", std::move(biases)},
-          {"ignore_eos", job.ignore_end},
-          {"stop", job.stops},
+          {"ignore_eos", job.options.ignore_end},
+          {"stop", job.options.stops},
           {"stream", stream}};
 }
 
@@ -87,8 +68,8 @@ Json describe_model(const std::string& name, std::time_t created) {
 
 }  // namespace
 
-Responder::Responder(const Offer& offer, const serving::Job& job, Style style)
-    : offer_(offer),
+Responder::Responder(const ServedModel& served, const serving::Job& job, Style style)
+    : served_(served),
       job_(job),
       style_(std::move(style)),
       id_(random_id(style_.dialect == Dialect::chat ? "chatcmpl" : "cmpl")),
@@ -127,32 +108,29 @@ Json Responder::chat_choice(const Piece& piece, Progress& progress) const {
     if (style_.stream) entry["index"] = progress.calls;
     ++progress.calls;
   }
-  if (job_.alternatives) logprobs = {{"content", Json::array()}, {"refusal", nullptr}};
-  for (const TokenOdds& odds : piece.odds) {
-    Json& others = logprobs["content"].emplace_back(chat_odds(offer_.lexicon.tokenizer, odds.sampled))["top_logprobs"];
-    others = Json::array();
-    for (const TokenOdds::Entry entry : odds.likeliest) others.push_back(chat_odds(offer_.lexicon.tokenizer, entry));
+  if (job_.options.top_logprobs) {
+    logprobs = {{"content", logprobs_json(served_.rules.tokenizer, piece.logprobs)}, {"refusal", nullptr}};
   }
   return {{style_.stream ? "delta" : "message", std::move(message)}, {"logprobs", std::move(logprobs)}};
 }
 
 Json Responder::completion_choice(const Piece& piece, Progress& progress) const {
-  const Tokenizer& tokenizer = offer_.lexicon.tokenizer;
+  const Tokenizer& tokenizer = served_.rules.tokenizer;
   const std::string& prompt = style_.prompts[piece.answer / job_.answers_each];
   if (!progress.begun) progress.characters = count_characters(prompt);
   Json logprobs;
-  if (job_.alternatives) {
+  if (job_.options.top_logprobs) {
     for (const char* list : {"tokens", "token_logprobs", "top_logprobs", "text_offset"}) logprobs[list] = Json::array();
   }
-  for (const TokenOdds& odds : piece.odds) {
-    const Token token = odds.sampled.token;
-    logprobs["tokens"].push_back(spelling(tokenizer, token));
-    logprobs["token_logprobs"].push_back(odds.sampled.log_probability);
+  for (const TokenLogprobs& position : piece.logprobs) {
+    const Token token = position.sampled.token;
+    logprobs["tokens"].push_back(token_spelling(tokenizer, token));
+    logprobs["token_logprobs"].push_back(position.sampled.value);
     logprobs["text_offset"].push_back(progress.characters);
     if (!tokenizer.is_control(token)) progress.characters += count_characters(tokenizer.piece(token));
     Json& others = logprobs["top_logprobs"].emplace_back();
-    for (const auto& entry : odds.likeliest) others.emplace(spelling(tokenizer, entry.token), entry.log_probability);
-    others[spelling(tokenizer, token)] = odds.sampled.log_probability;
+    for (const Logprob entry : position.top) others.emplace(token_spelling(tokenizer, entry.token), entry.value);
+    others[token_spelling(tokenizer, token)] = position.sampled.value;
   }
   return {{"text", (style_.echo && !progress.begun ? prompt : "") + piece.reply.content},
           {"logprobs", std::move(logprobs)}};
@@ -172,7 +150,7 @@ Json Responder::envelope(Json choices, bool with_usage) const {
   Json result = {{"id", id_},
                  {"object", style_.dialect == Dialect::chat ? chat_object : "text_completion"},
                  {"created", created_},
-                 {"model", offer_.names.front()},
+                 {"model", served_.names.front()},
                  {"system_fingerprint", "hotrow-" HOTROW_VERSION},
                  {"choices", std::move(choices)}};
   if (style_.stream_usage) result["usage"] = nullptr;
@@ -186,28 +164,27 @@ Json Responder::envelope(Json choices, bool with_usage) const {
 }
 
 Json Responder::powerinfer_result(const Piece& piece) const {
-  const Tokenizer& tokenizer = offer_.lexicon.tokenizer;
+  const Tokenizer& tokenizer = served_.rules.tokenizer;
   Json result = {{"content", piece.reply.content}, {"stop", piece.ending.has_value()}};
-  if (job_.alternatives) result["completion_probabilities"] = Json::array();
-  for (const TokenOdds& odds : piece.odds) {
+  if (job_.options.top_logprobs) result["completion_probabilities"] = Json::array();
+  for (const TokenLogprobs& position : piece.logprobs) {
     Json& token = result["completion_probabilities"].emplace_back();
-    token["content"] = spelling(tokenizer, odds.sampled.token);
-    for (const auto& entry : odds.likeliest) {
-      token["probs"].push_back(
-          {{"tok_str", spelling(tokenizer, entry.token)}, {"prob", std::exp(entry.log_probability)}});
+    token["content"] = token_spelling(tokenizer, position.sampled.token);
+    for (const Logprob entry : position.top) {
+      token["probs"].push_back({{"tok_str", token_spelling(tokenizer, entry.token)}, {"prob", std::exp(entry.value)}});
     }
   }
   if (!piece.ending) return result;
   const Ending& ending = *piece.ending;
   const size_t prompt_tokens = job_.prompts.front().tokens.size();
-  result.update({{"model", offer_.names.front()},
+  result.update({{"model", served_.names.front()},
                  {"prompt", Json::parse(style_.prompts.front())},
-                 {"generation_settings", powerinfer_settings(offer_, job_, style_.stream)},
+                 {"generation_settings", powerinfer_settings(served_, job_, style_.stream)},
                  {"slot_id", 0},  // the real one would show what other clients do
-                 {"stopped_eos", ending.reason == Ending::end_of_text},
-                 {"stopped_word", ending.reason == Ending::stop_string},
-                 {"stopped_limit", ending.reason == Ending::token_limit},
-                 {"truncated", ending.reason == Ending::context_full},
+                 {"stopped_eos", ending.reason == StopReason::end_of_text},
+                 {"stopped_word", ending.reason == StopReason::stop_string},
+                 {"stopped_limit", ending.reason == StopReason::token_limit},
+                 {"truncated", ending.reason == StopReason::context_full},
                  {"stopping_word", ending.stop},
                  {"tokens_cached", ending.cached_tokens},
                  {"tokens_evaluated", prompt_tokens},
@@ -219,19 +196,18 @@ Json Responder::powerinfer_result(const Piece& piece) const {
 std::string Responder::add(const Piece& piece) {
   Piece& whole = answers_[piece.answer].whole;
   whole.answer = piece.answer;
-  whole.ending = piece.ending;
   if (!style_.stream) {
-    whole.reply.append(piece.reply);
-    whole.odds.insert(whole.odds.end(), piece.odds.begin(), piece.odds.end());
+    whole.append(piece);
     return "";
   }
+  whole.ending = piece.ending;
   const auto write = [&](const Piece& part) {
     if (part.empty()) return std::string();
     const bool plain = style_.dialect == Dialect::powerinfer;
     return event(dump_json(plain ? powerinfer_result(part) : envelope(Json::array({choice(part)}), false)));
   };
   // The ending has an event of its own: some clients read no text from the one that has it.
-  const std::string text = write({piece.answer, piece.reply, piece.odds});
+  const std::string text = write({piece.answer, piece.reply, piece.logprobs});
   return text + write({.answer = piece.answer, .ending = piece.ending});
 }
 

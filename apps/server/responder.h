@@ -17,11 +17,11 @@ struct Usage {
 // Writes a job's pieces in the request's dialect.
 class Responder {
  public:
-  // `offer` and `job` must outlive it.
-  Responder(const Offer& offer, const serving::Job& job, Style style);
+  // `served` and `job` must outlive it.
+  Responder(const ServedModel& served, const serving::Job& job, Style style);
 
   // The events for this piece, if the response is a stream.
-  std::string add(const serving::Piece& piece);
+  std::string add(const Piece& piece);
   // After the last piece: the last events of a stream, or else the whole body.
   std::string finish();
 
@@ -32,19 +32,19 @@ class Responder {
 
   // One answer so far. A stream keeps only its counts and its ending.
   struct Progress {
-    serving::Piece whole;
+    Piece whole;
     bool begun = false;
     size_t calls = 0;
-    size_t characters = 0;  // of the tokens whose odds have been written
+    size_t characters = 0;  // of the tokens whose log-probabilities have been written
   };
 
-  Json chat_choice(const serving::Piece& piece, Progress& progress) const;
-  Json completion_choice(const serving::Piece& piece, Progress& progress) const;
-  Json choice(const serving::Piece& piece);
+  Json chat_choice(const Piece& piece, Progress& progress) const;
+  Json completion_choice(const Piece& piece, Progress& progress) const;
+  Json choice(const Piece& piece);
   Json envelope(Json choices, bool with_usage) const;
-  Json powerinfer_result(const serving::Piece& piece) const;
+  Json powerinfer_result(const Piece& piece) const;
 
-  const Offer& offer_;
+  const ServedModel& served_;
   const serving::Job& job_;
   Style style_;
   std::string id_;

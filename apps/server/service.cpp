@@ -66,8 +66,8 @@ struct Service::Visit {
   }
 };
 
-Service::Service(const Offer& offer, Access access, serving::Queue& queue)
-    : offer_(offer), access_(std::move(access)), queue_(queue), started_(std::time(nullptr)) {}
+Service::Service(const ServedModel& served, Access access, serving::Queue& queue)
+    : served_(served), access_(std::move(access)), queue_(queue), started_(std::time(nullptr)) {}
 
 // Any web page can send requests to this machine. The browser then names the page in Origin, or, if the page's own
 // name has been made to resolve to this machine, gives that name as the Host.
@@ -117,10 +117,10 @@ void Service::route(Visit& visit) {
   if (is("POST", "/v1/completions")) return generate(visit, Dialect::completion);
   if (is("POST", "/completion")) return generate(visit, Dialect::powerinfer);
   if (is("GET", "/metrics")) return visit.respond(metrics(visit), "text/plain; version=0.0.4");
-  if (is("GET", "/v1/models")) return visit.respond(model_list_body(offer_.names.front(), started_));
+  if (is("GET", "/v1/models")) return visit.respond(model_list_body(served_.names.front(), started_));
   if (is("GET", one_model)) {
-    offer_.require_name(percent_decode(std::string(exchange.path().substr(one_model.size()))));
-    return visit.respond(model_body(offer_.names.front(), started_));
+    served_.require_name(percent_decode(std::string(exchange.path().substr(one_model.size()))));
+    return visit.respond(model_body(served_.names.front(), started_));
   }
   throw Refusal(
       404,
@@ -134,7 +134,7 @@ Call Service::read(Visit& visit, Dialect dialect) {
   const ReadingTurns::Turn turn(reading_turns_, body.size());
   if (visit.exchange.client_left()) throw http::Disconnected();
   try {
-    return read_call(offer_, dialect, body);
+    return read_call(served_, dialect, body);
   } catch (const PromptTooLong& error) {
     throw Refusal(400, explain(error), dialect == Dialect::chat ? "messages" : "prompt", "context_length_exceeded");
   } catch (const Error& error) {
@@ -148,7 +148,7 @@ void Service::generate(Visit& visit, Dialect dialect) {
   const std::unique_ptr<serving::Queue::Ticket> ticket = queue_.submit(std::move(call.job));
   if (!ticket) throw Refusal(429, "the queue is full; try again, or raise --queue", "", "queue_full");
   const bool stream = call.style.stream;
-  Responder responder(offer_, ticket->job(), std::move(call.style));
+  Responder responder(served_, ticket->job(), std::move(call.style));
   if (stream) {
     visit.headers.insert(visit.headers.end(), {{"Content-Type", "text/event-stream"},
                                                {"Cache-Control", "no-cache"},
@@ -159,7 +159,7 @@ void Service::generate(Visit& visit, Dialect dialect) {
   while (!ticket->finished()) {
     if (visit.exchange.client_left()) throw http::Disconnected();
     std::string events;
-    for (const serving::Piece& piece : ticket->collect(disconnect_check)) {
+    for (const Piece& piece : ticket->collect(disconnect_check)) {
       if (!visit.first_piece_seconds) visit.first_piece_seconds = now_seconds() - visit.started;
       events += responder.add(piece);
     }
@@ -238,6 +238,8 @@ std::string Service::metrics(const Visit& visit) {
   add("cached_tokens_total", now.cached_tokens, "Prompt tokens that were reused.");
   add("sampled_tokens_total", now.sampled_tokens, "Tokens sampled.");
   add("decoded_tokens_total", now.decoded_tokens, "Tokens in decode batches.");
+  add("draft_tokens_total", now.draft_tokens, "Draft tokens among those.");
+  add("accepted_tokens_total", now.accepted_tokens, "Draft tokens that were accepted.");
   add("decode_batches_total", now.decode_batches, "Decode batches.");
   add("prefill_seconds_total", now.prefill_seconds, "Time spent on prompts.");
   add("decode_seconds_total", now.decode_seconds, "Time spent on decode batches.");

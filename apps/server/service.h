@@ -21,8 +21,8 @@ struct Access {
 // The endpoints. It logs a line for each request, with nothing in it that the client wrote.
 class Service final : public http::Handler {
  public:
-  // `offer` and `queue` must outlive it.
-  Service(const Offer& offer, Access access, serving::Queue& queue);
+  // `served` and `queue` must outlive it.
+  Service(const ServedModel& served, Access access, serving::Queue& queue);
 
   void handle(http::Exchange& exchange) override;
   void refuse(http::Exchange& exchange, const http::Refusal& refusal) override;
@@ -43,7 +43,7 @@ class Service final : public http::Handler {
   std::string metrics(const Visit& visit);
   void record(const Visit& visit);
 
-  const Offer& offer_;
+  const ServedModel& served_;
   Access access_;
   serving::Queue& queue_;
   std::time_t started_;

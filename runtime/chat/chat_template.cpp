@@ -189,7 +189,8 @@ ChatPrompt ChatTemplate::prepare(const ChatRequest& request) const {
           .tokens = state_->encoder.encode(text, request.context),
           .grammar = reply_grammar(format, conversation, request),
           .format = std::make_shared<ReplyFormat>(std::move(format)),
-          .prefill = prefill};
+          .prefill = prefill,
+          .has_schema = !request.response_schema.empty()};
 }
 
 }  // namespace hotrow

@@ -45,7 +45,13 @@ struct ChatPrompt {
   std::shared_ptr<const Grammar> grammar;     // if not null, the answer must be sampled under a Constraint
   std::shared_ptr<const ReplyFormat> format;  // for ReplyParser
   Prefill prefill;                            // in the prompt, so ReplyParser gives only what follows it
+  bool has_schema = false;                    // the grammar makes the content JSON
 };
+
+// For text that is continued without a template. `schema` is from compile_json_schema(), or null.
+inline ChatPrompt plain_prompt(std::vector<Token> tokens, const std::shared_ptr<const Grammar>& schema) {
+  return {.tokens = std::move(tokens), .grammar = schema, .has_schema = schema != nullptr};
+}
 
 // A model's Jinja chat template. Cheap to copy, and safe to share between threads.
 class ChatTemplate {

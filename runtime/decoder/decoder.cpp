@@ -22,8 +22,9 @@ Decoder::Decoder(const ModelConfig& config, Backend& backend, size_t sequence)
   state().release();
 }
 
-size_t Decoder::seamless_length() const {
-  return state().has_long_rope() ? context() : std::min(context(), backend_.cache().layout().short_rope_limit);
+// Equal batches: a short last one would read all the weights for a few tokens.
+size_t Decoder::first_batch(size_t count, size_t batch_size) const {
+  return divide_up(count, divide_up(count, std::min(batch_size, backend_.max_batch())));
 }
 
 std::span<const float> Decoder::prefill(std::span<const Token> tokens) {
@@ -43,7 +44,7 @@ void Decoder::feed(std::span<const Token> tokens, Reading reading, std::span<flo
     throw Error(fmt::format("{} tokens do not fit the context of {}", length, context()), "raise -c, or use less text");
   }
   require_in_vocabulary(config_, tokens);
-  if (length > seamless_length()) {
+  if (length > state().seamless_length()) {
     const std::vector<Token> earlier(state().tokens().begin(), state().tokens().end());
     state().expect(length);
     run(earlier, Reading::every_row, {}, SIZE_MAX);
@@ -53,8 +54,7 @@ void Decoder::feed(std::span<const Token> tokens, Reading reading, std::span<flo
 
 void Decoder::run(std::span<const Token> tokens, Reading reading, std::span<float> logits, size_t batch_size) {
   while (!tokens.empty()) {
-    // Equal batches: a short last one would read all the weights for a few tokens.
-    const size_t count = divide_up(tokens.size(), divide_up(tokens.size(), std::min(batch_size, backend_.max_batch())));
+    const size_t count = first_batch(tokens.size(), batch_size);
     const size_t later = std::min(logits.size(), (tokens.size() - count) * config_.vocabulary), start = position();
     try {
       backend_.run({.tokens = tokens.first(count),

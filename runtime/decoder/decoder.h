@@ -18,9 +18,6 @@ class Decoder {
   SequenceState& state() const { return backend_.cache().sequence(sequence_); }
   size_t position() const { return state().size(); }
   size_t context() const { return backend_.context(); }
-  // The length to which it can grow without being computed again: the context, or the limit of LongRoPE's short
-  // factors.
-  size_t seamless_length() const;
   Traffic traffic() const { return backend_.traffic(); }
 
   // Appends tokens, and returns the logits after the last one. They are valid until the next call.
@@ -29,6 +26,8 @@ class Decoder {
 
   // Appends tokens in batches of at most `batch_size`. `logits` is [n, vocabulary], for the last n of them.
   void feed(std::span<const Token> tokens, Reading reading, std::span<float> logits, size_t batch_size = SIZE_MAX);
+  // How many of `count` tokens feed() puts in its first batch.
+  size_t first_batch(size_t count, size_t batch_size = SIZE_MAX) const;
 
  private:
   void run(std::span<const Token> tokens, Reading reading, std::span<float> logits, size_t batch_size);

@@ -104,6 +104,10 @@ void SequenceState::checkpoint_messages(std::span<const Token> prompt, std::span
 // One of the first `among`. The very first is often a system message, which other conversations start with too.
 void SequenceState::drop_checkpoint(size_t among) { checkpoints_.erase(checkpoints_.begin() + (among > 2 ? 1 : 0)); }
 
+size_t SequenceState::seamless_length() const {
+  return long_rope_ ? layout_.capacity.context : std::min(layout_.capacity.context, layout_.short_rope_limit);
+}
+
 void SequenceState::expect(size_t length) {
   if (suits(length)) return;
   cut(0);

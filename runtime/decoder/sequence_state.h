@@ -48,6 +48,8 @@ class SequenceState {
   // LongRoPE turns all the tokens of a long sequence by other angles, so its pages and a short one's do not mix.
   bool has_long_rope() const { return long_rope_; }
   bool suits(size_t length) const { return long_rope_ == (length > layout_.short_rope_limit); }
+  // The length to which it can grow without being computed again: the context, or the limit of the short factors.
+  size_t seamless_length() const;
   // Prepares for logits at this length, and starts afresh if it does not suit that.
   void expect(size_t length);
 

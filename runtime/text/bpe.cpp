@@ -56,7 +56,7 @@ void merge_symbols(Bpe::Workspace& work, const Join& join) {
 
 }  // namespace
 
-Bpe::Bpe(Vocabulary vocabulary, std::vector<Merge> merges, const BpeOptions& options)
+Bpe::Bpe(TokenTable vocabulary, std::vector<Merge> merges, const BpeOptions& options)
     : vocabulary_(std::move(vocabulary)), options_(options), merges_(std::move(merges)) {
   // A pair listed twice takes its later rank, as in the tokenizers library.
   std::sort(merges_.begin(), merges_.end(), [](const Merge& a, const Merge& b) {
@@ -70,7 +70,7 @@ Bpe::Bpe(Vocabulary vocabulary, std::vector<Merge> merges, const BpeOptions& opt
   }
 }
 
-Bpe Bpe::by_score(Vocabulary vocabulary, std::vector<float> scores, const BpeOptions& options) {
+Bpe Bpe::by_score(TokenTable vocabulary, std::vector<float> scores, const BpeOptions& options) {
   Bpe model(std::move(vocabulary), {}, options);
   model.scores_ = std::move(scores);
   return model;

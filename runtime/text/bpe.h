@@ -2,7 +2,7 @@
 
 #include <array>
 
-#include "runtime/text/vocabulary.h"
+#include "runtime/text/token_table.h"
 
 namespace hotrow {
 
@@ -39,9 +39,9 @@ class Bpe {
     std::vector<uint32_t> offsets;  // [position]: where its character starts in the word; for joining by score
   };
 
-  Bpe(Vocabulary vocabulary, std::vector<Merge> merges, const BpeOptions& options);
+  Bpe(TokenTable vocabulary, std::vector<Merge> merges, const BpeOptions& options);
   // SentencePiece's variant: any pair that spells a token may join, and the highest of `scores` [id] goes first.
-  static Bpe by_score(Vocabulary vocabulary, std::vector<float> scores, const BpeOptions& options);
+  static Bpe by_score(TokenTable vocabulary, std::vector<float> scores, const BpeOptions& options);
 
   // Appends the tokens of `word`, which is valid UTF-8, in O(n log n).
   void encode(std::string_view word, Workspace& work, std::vector<Token>& tokens) const;
@@ -49,7 +49,7 @@ class Bpe {
   bool can_encode(std::string_view character) const {
     return vocabulary_.find(character) || has_byte_tokens(character);
   }
-  const Vocabulary& vocabulary() const { return vocabulary_; }
+  const TokenTable& vocabulary() const { return vocabulary_; }
 
  private:
   void split_into_symbols(std::string_view word, std::vector<Workspace::Symbol>& symbols) const;
@@ -57,7 +57,7 @@ class Bpe {
   bool has_byte_tokens(std::string_view character) const;
   const Merge* find_merge(Token left, Token right) const;
 
-  Vocabulary vocabulary_;
+  TokenTable vocabulary_;
   BpeOptions options_;
   std::vector<Merge> merges_;          // sorted by left, then right
   std::vector<uint32_t> first_merge_;  // [left]: where its merges start; one more entry marks the end

@@ -133,7 +133,7 @@ Token default_bos(const TokenList& tokens) { return tokens.is_sentencepiece() ? 
 Token default_eos(const TokenList& tokens) { return tokens.is_sentencepiece() ? 2 : 11; }
 
 // The tokens that merging can give. SentencePiece joins whatever spells one, so text could forge a control token.
-Vocabulary read_vocabulary(const TokenList& tokens) {
+TokenTable read_vocabulary(const TokenList& tokens) {
   StringList spellings;
   std::vector<Token> ids;
   ids.reserve(tokens.size());
@@ -194,7 +194,7 @@ const SplitRule& read_split_rule(const GgufHeader& header, const TokenList& toke
                 "use the model's Hugging Face folder, whose tokenizer.json spells the rule out");
 }
 
-std::vector<Bpe::Merge> read_merges(const GgufHeader& header, const Vocabulary& vocabulary, Reporter& reporter) {
+std::vector<Bpe::Merge> read_merges(const GgufHeader& header, const TokenTable& vocabulary, Reporter& reporter) {
   if (!header.has("tokenizer.ggml.merges")) header.refuse("it has no tokenizer.ggml.merges", convert_again);
   const std::vector<std::string_view> lines = header.texts("tokenizer.ggml.merges");
   std::vector<Bpe::Merge> merges;
@@ -217,7 +217,7 @@ std::vector<Bpe::Merge> read_merges(const GgufHeader& header, const Vocabulary& 
 }
 
 Pipeline read_byte_level(const GgufHeader& header, const TokenList& tokens, const SplitRule& rule, Reporter& reporter) {
-  Vocabulary vocabulary = read_vocabulary(tokens);
+  TokenTable vocabulary = read_vocabulary(tokens);
   std::vector<Bpe::Merge> merges = read_merges(header, vocabulary, reporter);
   Pipeline pipeline{.model = Bpe(std::move(vocabulary), std::move(merges), {.ignore_merges = rule.ignore_merges}),
                     .decoder = {.byte_alphabet = true, .plain_added_tokens = true}};

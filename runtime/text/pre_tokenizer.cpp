@@ -18,11 +18,11 @@ bool joins(Delimiter delimiter, bool left_is_delimiter, bool right_is_delimiter)
   }
 }
 
-void split_word(Word word, const Pattern& pattern, Delimiter delimiter, bool invert, const WordSink& sink) {
+void split_word(Word word, const Pattern& pattern, Delimiter delimiter, bool invert, const WordHandler& handle) {
   size_t start = 0, end = 0;  // of the word being gathered
   bool after_delimiter = false;
   const auto flush = [&] {
-    if (end > start) sink({word.text.substr(start, end - start), word.starts_input && start == 0});
+    if (end > start) handle({word.text.substr(start, end - start), word.starts_input && start == 0});
     start = end;
   };
   pattern.segment(word.text, [&](std::string_view segment, bool matched) {
@@ -38,8 +38,8 @@ void split_word(Word word, const Pattern& pattern, Delimiter delimiter, bool inv
 }  // namespace
 
 PreTokenizer split_on(Pattern pattern, Delimiter delimiter, bool invert) {
-  return [pattern = std::move(pattern), delimiter, invert](Word word, const WordSink& sink) {
-    split_word(word, pattern, delimiter, invert, sink);
+  return [pattern = std::move(pattern), delimiter, invert](Word word, const WordHandler& handle) {
+    split_word(word, pattern, delimiter, invert, handle);
   };
 }
 
@@ -54,22 +54,22 @@ PreTokenizer split_punctuation(Delimiter delimiter) {
 }
 
 PreTokenizer byte_level(bool prefix_space, bool split) {
-  return [words = Pattern::regex(gpt2_words), prefix_space, split](Word word, const WordSink& sink) {
+  return [words = Pattern::regex(gpt2_words), prefix_space, split](Word word, const WordHandler& handle) {
     std::string prefixed;
     if (prefix_space && !word.text.starts_with(' ')) word.text = prefixed.append(" ").append(word.text);
-    const auto respell = [&](Word part) { sink({to_byte_alphabet(part.text), part.starts_input}); };
+    const auto respell = [&](Word part) { handle({to_byte_alphabet(part.text), part.starts_input}); };
     split ? split_word(word, words, Delimiter::isolated, false, respell) : respell(word);
   };
 }
 
 PreTokenizer metaspace(std::string marker, SpacePrefix prefix, bool split) {
   const Pattern spaces = Pattern::literal(" "), markers = Pattern::literal(marker);
-  return [spaces, markers, marker = std::move(marker), prefix, split](Word word, const WordSink& sink) {
+  return [spaces, markers, marker = std::move(marker), prefix, split](Word word, const WordHandler& handle) {
     std::string marked = spaces.replace(word.text, marker);
     const bool wants_prefix = prefix == SpacePrefix::always || (prefix == SpacePrefix::first && word.starts_input);
     if (wants_prefix && !marked.starts_with(marker)) marked.insert(0, marker);
     word.text = marked;
-    split ? split_word(word, markers, Delimiter::merged_with_next, false, sink) : sink(word);
+    split ? split_word(word, markers, Delimiter::merged_with_next, false, handle) : handle(word);
   };
 }
 

@@ -12,9 +12,9 @@ struct Word {
   bool starts_input;
 };
 
-using WordSink = std::function<void(Word)>;
+using WordHandler = std::function<void(Word)>;
 // Cuts a word into smaller ones, and may respell them.
-using PreTokenizer = std::function<void(Word, const WordSink&)>;
+using PreTokenizer = std::function<void(Word, const WordHandler&)>;
 
 // What becomes of a match.
 enum class Delimiter { removed, isolated, merged_with_previous, merged_with_next, contiguous };

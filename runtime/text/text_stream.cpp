@@ -43,27 +43,4 @@ bool starts_text(const Tokenizer& tokenizer, std::span<const Token> prompt) {
   return std::all_of(prompt.begin(), prompt.end(), [&](Token token) { return tokenizer.is_control(token); });
 }
 
-std::string StopFilter::push(std::string_view text) {
-  held_ += text;
-  size_t end = held_.size();
-  for (const std::string& stop : stops_) {
-    const size_t found = held_.find(stop);
-    if (found >= end) continue;
-    end = found;
-    match_ = &stop;
-  }
-  const auto may_stop_at = [&](size_t start) {
-    const std::string_view rest = std::string_view(held_).substr(start);
-    return std::any_of(stops_.begin(), stops_.end(), [&](const std::string& stop) { return stop.starts_with(rest); });
-  };
-  if (match_ == nullptr) {
-    for (end = 0; end < held_.size() && !may_stop_at(end);) ++end;
-  }
-  std::string certain = held_.substr(0, end);
-  held_.erase(0, match_ != nullptr ? held_.size() : end);
-  return certain;
-}
-
-std::string StopFilter::finish() { return std::exchange(held_, {}); }
-
 }  // namespace hotrow

@@ -39,9 +39,9 @@ std::string normalize(std::string_view text, std::span<const Normalizer> steps) 
   return result;
 }
 
-void pre_tokenize(Word word, std::span<const PreTokenizer> steps, const WordSink& sink) {
-  if (steps.empty()) return sink(word);
-  steps.front()(word, [&](Word part) { pre_tokenize(part, steps.subspan(1), sink); });
+void pre_tokenize(Word word, std::span<const PreTokenizer> steps, const WordHandler& handle) {
+  if (steps.empty()) return handle(word);
+  steps.front()(word, [&](Word part) { pre_tokenize(part, steps.subspan(1), handle); });
 }
 
 AddedTokenMatcher make_matcher(const Pipeline& pipeline, bool normalized) {
@@ -78,7 +78,7 @@ Tokenizer::State::State(Pipeline described)
     spellings[id] = spelling;
     kinds[id] = kind;
   };
-  const Vocabulary& vocabulary = pipeline.model.vocabulary();
+  const TokenTable& vocabulary = pipeline.model.vocabulary();
   spellings.reserve(vocabulary.entries() + pipeline.added_tokens.size());
   for (size_t i = 0; i < vocabulary.entries(); ++i) {
     define(vocabulary.id(i), vocabulary.spelling(i), Kind::ordinary);
@@ -121,7 +121,7 @@ std::vector<Token> Tokenizer::encode(std::string_view text, EncodeOptions option
   };
   const size_t most = options.context ? most_counted_tokens(*options.context) : SIZE_MAX;
   const auto encodable = [&](std::string_view character) { return pipeline.model.can_encode(character); };
-  const WordSink add_word = [&](Word word) {
+  const WordHandler add_word = [&](Word word) {
     if (tokens.size() + word.text.size() > most) {
       require_at_most(tokens.size() + state_->count_bound.least_tokens(word.text, most + 1, encodable));
     }

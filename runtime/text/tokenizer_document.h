@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/base/json.h"
-#include "runtime/text/vocabulary.h"
+#include "runtime/text/token_table.h"
 
 namespace hotrow {
 

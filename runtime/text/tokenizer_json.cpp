@@ -108,13 +108,13 @@ PreTokenizer read_pre_tokenizer(const Json& step) {
   refuse("pre-tokenizer", type);
 }
 
-Token required_token(const Vocabulary& vocabulary, std::string_view spelling, std::string_view user) {
+Token required_token(const TokenTable& vocabulary, std::string_view spelling, std::string_view user) {
   if (const auto token = vocabulary.find(spelling)) return *token;
   throw Error(fmt::format("{} needs \"{:.100}\", which is not in the vocabulary", user, spelling),
               damaged_tokenizer_fix);
 }
 
-std::vector<Bpe::Merge> read_merges(const StringList& parts, const Vocabulary& vocabulary) {
+std::vector<Bpe::Merge> read_merges(const StringList& parts, const TokenTable& vocabulary) {
   std::vector<Bpe::Merge> merges(parts.size() / 2);
   const auto token = [&](std::string_view spelling) { return required_token(vocabulary, spelling, "a merge"); };
   for (uint32_t rank = 0; rank < merges.size(); ++rank) {
@@ -134,7 +134,7 @@ Bpe read_model(TokenizerDocument& document) {
     const Json& value = field(model, option);
     if (!value.is_null() && value != 0 && value != Json("")) refuse("BPE option", option);
   }
-  Vocabulary vocabulary(std::move(document.spellings), std::move(document.ids));
+  TokenTable vocabulary(std::move(document.spellings), std::move(document.ids));
   BpeOptions options{.byte_fallback = flag(model, "byte_fallback"),
                      .fuse_unknown = flag(model, "fuse_unk"),
                      .ignore_merges = flag(model, "ignore_merges")};
@@ -229,7 +229,7 @@ Pipeline read_pipeline(std::string_view tokenizer_json) {
   return pipeline;
 }
 
-Vocabulary read_vocabulary_file(const Json& ids_by_spelling) {
+TokenTable read_vocabulary_file(const Json& ids_by_spelling) {
   StringList spellings;
   std::vector<Token> ids;
   for (const auto& [spelling, id] : ids_by_spelling.get_ref<const Json::object_t&>()) {
@@ -239,7 +239,7 @@ Vocabulary read_vocabulary_file(const Json& ids_by_spelling) {
   return {std::move(spellings), std::move(ids)};
 }
 
-std::vector<Bpe::Merge> read_merges_file(std::string_view content, const Vocabulary& vocabulary) {
+std::vector<Bpe::Merge> read_merges_file(std::string_view content, const TokenTable& vocabulary) {
   content = without_bom(content);
   StringList parts;
   while (!content.empty()) {
@@ -336,7 +336,7 @@ Tokenizer Tokenizer::from_vocabulary_files(std::string_view vocab_json, std::str
   const std::string vocab_name = fmt::format("{}/vocab.json", origin);
   const std::string config_name = fmt::format("{}/tokenizer_config.json", origin);
   Json ids = parse_json(vocab_json, vocab_name, damaged_tokenizer_fix);
-  Vocabulary vocabulary = reading(vocab_name, [&] { return read_vocabulary_file(std::exchange(ids, {})); });
+  TokenTable vocabulary = reading(vocab_name, [&] { return read_vocabulary_file(std::exchange(ids, {})); });
   const std::string merges_name = fmt::format("{}/merges.txt", origin);
   require_utf8(merges_txt, merges_name);
   auto merges = reading(merges_name, [&] { return read_merges_file(merges_txt, vocabulary); });

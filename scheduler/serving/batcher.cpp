@@ -28,17 +28,17 @@ size_t cut(size_t left, size_t most) {
 
 }  // namespace
 
-Batcher::Sequence::Sequence(Queue::Task its_task)
-    : task(std::move(its_task)), tokens(job().prompt_of(task.answer).tokens), prefill_size(tokens.size()) {}
+Batcher::Sequence::Sequence(Queue::Task its_task) : task(std::move(its_task)), prefill_size(prompt().size()) {}
 
-Batcher::Batcher(Backend& backend, const Lexicon& lexicon, Queue& queue)
+Batcher::Batcher(Backend& backend, const TokenRules& rules, Speculation speculation, Queue& queue)
     : backend_(backend),
-      lexicon_(lexicon),
+      rules_(rules),
+      speculation_(std::move(speculation)),
       queue_(queue),
       slots_(backend),
       unsettled_(slots_.size()),
       added_(slots_.size()),
-      logits_(slots_.size() * lexicon.size) {}
+      logits_(std::max(slots_.size(), longest_pass) * rules.vocabulary) {}
 
 void Batcher::run() {
   try {
@@ -115,8 +115,8 @@ bool Batcher::pool_holds(const Sequence& joining, const Sequence* leaving) const
       if (earlier->job().owner != all[i]->job().owner || all[i]->job().reuse == Reuse::none) continue;
       shared = std::max(shared, reusable_length(earlier->to_prefill(), all[i]->to_prefill()));
     }
-    const size_t growth = std::min<size_t>(page_tokens, all[i]->job().max_tokens - all[i]->sampled());
-    pages += divide_up(all[i]->tokens.size() + growth, page_tokens) - shared / page_tokens;
+    const size_t growth = std::min<size_t>(page_tokens, all[i]->job().options.max_tokens - all[i]->sampled());
+    pages += divide_up(all[i]->tokens().size() + growth, page_tokens) - shared / page_tokens;
   }
   return all.size() == 1 || pages <= divide_up(backend_.cache().layout().capacity.pool_tokens, page_tokens);
 }
@@ -127,8 +127,10 @@ void Batcher::make_room() {
     for (const Sequence& running : running_) {
       if (prefilling(running) && awaits_shared_prefix(running)) continue;
       // A prompt's first token is decoded in the step that ends its prefill.
-      const size_t left = running.tokens.size() - computed(running) + (prefilling(running) ? 1 : 0);
-      pages += backend_.cache().pages_to_append(running.slot, std::min(left, prefill_alone + replay_tokens + 1));
+      const size_t left = running.tokens().size() - computed(running) + (prefilling(running) ? 1 : 0);
+      const size_t drafts = may_speculate() ? longest_pass - 1 : 0;
+      const size_t count = std::min(left, prefill_alone + replay_tokens + 1) + drafts;
+      pages += backend_.cache().pages_to_append(running.slot, std::min(count, backend_.context() - computed(running)));
     }
     return pages;
   };
@@ -142,9 +144,9 @@ void Batcher::make_room() {
 // An answer that has outgrown LongRoPE's short factors is prefilled again.
 void Batcher::change_to_long_rope() {
   for (Sequence& running : running_) {
-    if (slots_.state(running.slot).suits(running.tokens.size())) continue;
-    slots_.state(running.slot).expect(running.tokens.size());
-    running.prefill_size = running.tokens.size() - 1;
+    if (slots_.state(running.slot).suits(running.tokens().size())) continue;
+    slots_.state(running.slot).expect(running.tokens().size());
+    running.prefill_size = running.tokens().size() - 1;
   }
 }
 
@@ -152,14 +154,14 @@ std::vector<Contender> Batcher::contenders(const Sequences& sequences) const {
   std::vector<Contender> all;
   for (const Sequence& sequence : sequences) {
     const size_t held = &sequences == &running_ ? computed(sequence) : 0;
-    const size_t room = backend_.context() + 1 - sequence.tokens.size();
-    const size_t to_decode = sequence.tokens.size() - std::max(held, sequence.prefill_size);
+    const size_t room = backend_.context() + 1 - sequence.tokens().size();
+    const size_t to_decode = sequence.tokens().size() - std::max(held, sequence.prefill_size);
     all.push_back({.job = &sequence.job(),
-                   .new_job = sequence.task.answer == 0 && !sequence.answer,
+                   .new_job = sequence.task.answer == 0 && !sequence.generation,
                    .prompt_left = sequence.prefill_size - std::min(held, sequence.prefill_size),
-                   .answer_left = std::min(room, sequence.job().max_tokens - sequence.sampled()) + to_decode,
+                   .answer_left = std::min(room, sequence.job().options.max_tokens - sequence.sampled()) + to_decode,
                    .computed = held,
-                   .length = sequence.tokens.size(),
+                   .length = sequence.tokens().size(),
                    .suspensions = sequence.suspensions,
                    .recomputation = sequence.recomputation});
   }
@@ -168,10 +170,13 @@ std::vector<Contender> Batcher::contenders(const Sequences& sequences) const {
 
 void Batcher::resume(Sequences::iterator sequence) {
   const Job& job = sequence->job();
-  if (!sequence->answer) {
+  if (!sequence->generation) {
     const Queue::Task& task = sequence->task;
     try {
-      sequence->answer = std::make_unique<Answer>(lexicon_, job, task.answer, backend_.context());
+      GenerationOptions options = job.options;
+      options.sampling.seed += task.answer % job.answers_each;
+      sequence->generation =
+          std::make_unique<Generation>(rules_, job.prompt_of(task.answer), options, speculation_, backend_.context());
     } catch (...) {
       queue_.fail(task, std::current_exception());
       waiting_.erase(sequence);
@@ -180,8 +185,8 @@ void Batcher::resume(Sequences::iterator sequence) {
     sequence->started = now_seconds();
     if (task.answer + 1 < job.answers()) waiting_.emplace_back(Queue::Task{task.order, task.answer + 1});
   }
-  sequence->slot = slots_.claim(sequence->to_prefill(), sequence->tokens.size(), job);
-  slots_.state(sequence->slot).checkpoint_messages(job.prompt_of(sequence->task.answer).tokens, lexicon_.ends);
+  sequence->slot = slots_.claim(sequence->to_prefill(), sequence->tokens().size(), job);
+  slots_.state(sequence->slot).checkpoint_messages(sequence->prompt(), rules_.end_tokens);
   unsettled_[sequence->slot].clear();
   if (sequence->sampled() == 0) sequence->cached_tokens = computed(*sequence);
   queue_.set_running(sequence->task, true);
@@ -193,7 +198,7 @@ void Batcher::suspend(Sequences::iterator sequence) {
   ++sequence->suspensions;
   sequence->recomputation += computed(*sequence);
   // Prefill is the quick way back, but it rounds differently, so an answer that must repeat is decoded again.
-  if (job.reuse == Reuse::all && sequence->sampled() > 0) sequence->prefill_size = sequence->tokens.size() - 1;
+  if (job.reuse == Reuse::all && sequence->sampled() > 0) sequence->prefill_size = sequence->tokens().size() - 1;
   slots_.release(sequence->slot);
   queue_.set_running(sequence->task, false);
   queue_.count({&job.owner, 1}, [](Statistics& statistics, size_t answers) { statistics.suspensions += answers; });
@@ -250,26 +255,50 @@ void Batcher::prefill() {
       statistics.cached_tokens += running->cached_tokens;
     });
   }
-  advance(finishing);
+  advance_each(finishing);
 }
 
-// Decodes again some of the tokens that a resumed answer had decoded before.
+// Decodes again some of the tokens that a resumed answer had decoded before. With one slot, an answer is promised the
+// same text under any load. A batch's other tokens change its rounding, so it gets the very batches that it had.
 void Batcher::replay() {
   const auto behind = std::find_if(running_.begin(), running_.end(), [&](const Sequence& running) {
     return !running.ended && !prefilling(running) && !decoding(running);
   });
   if (behind == running_.end()) return;
-  // With one slot an answer is promised the same text under any load, so it needs the batches that it had at first.
+  const size_t position = computed(*behind);
+  const auto recorded = behind->speculative_passes.find(position);
+  if (recorded != behind->speculative_passes.end()) {
+    add(*behind, recorded->second.tokens);
+    compute(Reading::selected, 0);
+    slots_.state(behind->slot).truncate(position + recorded->second.kept);
+    return;
+  }
   const size_t most = slots_.size() == 1 ? 1 : std::min(replay_tokens, backend_.max_batch());
-  add_next(*behind, std::min(most, behind->tokens.size() - 1 - computed(*behind)));
+  add_next(*behind, std::min(most, behind->tokens().size() - 1 - position));
   compute(Reading::selected, 0);
 }
 
+void Batcher::decode_with_drafts(Sequence& running) {
+  const size_t position = computed(running);
+  const size_t room = std::min(slots_.state(running.slot).seamless_length() - position, backend_.max_batch());
+  const std::span<const Token> pass = running.generation->next_pass(room);
+  add(running, pass);
+  compute(Reading::selected, pass.size());
+  queue_.count({&running.job().owner, 1},
+               [&](Statistics& statistics, size_t /*answers*/) { statistics.draft_tokens += pass.size() - 1; });
+  const size_t kept = advance(running, logit_rows(0, pass.size()));
+  slots_.state(running.slot).truncate(position + kept);
+  if (pass.size() > 1 && slots_.size() == 1 && running.job().reuse != Reuse::all) {
+    running.speculative_passes[position] = {{pass.begin(), pass.end()}, kept};
+  }
+}
+
 void Batcher::decode() {
+  if (may_speculate() && decoding(running_.front())) return decode_with_drafts(running_.front());
   std::vector<Sequence*> all;
   for (Sequence& running : running_) {
-    // Rounding depends on which answers decode together. So that the cache has no say in that, the answers of a job
-    // that must repeat stand still while one of them is starting or ending. A suspension has upset them already.
+    // Rounding depends on which answers decode together, and a cached prompt starts decoding sooner. So in a job that
+    // must repeat, all answers wait while one is starting or ending. They do not wait for one that was suspended.
     const auto holds_back = [&](const Sequence& other) {
       const bool in_step = other.task.order == running.task.order && running.job().reuse != Reuse::all;
       return in_step && other.suspensions == 0 && !decoding(other);
@@ -281,7 +310,7 @@ void Batcher::decode() {
     left = left.subspan(batch.size());
     for (const Sequence* running : batch) add_next(*running, 1);
     compute(Reading::selected, batch.size());
-    advance(batch);
+    advance_each(batch);
   }
 }
 
@@ -305,18 +334,25 @@ void Batcher::add(size_t slot, Token token) {
   places_.push_back({static_cast<uint32_t>(slot), static_cast<uint32_t>(slots_.state(slot).size() + added_[slot]++)});
 }
 
+void Batcher::add(const Sequence& running, std::span<const Token> tokens) {
+  for (const Token token : tokens) add(running.slot, token);
+  owners_.insert(owners_.end(), tokens.size(), running.job().owner);
+}
+
 void Batcher::add_next(const Sequence& running, size_t count) {
-  const size_t first = computed(running) + added_[running.slot];
-  for (const Token token : std::span(running.tokens).subspan(first, count)) add(running.slot, token);
-  owners_.insert(owners_.end(), count, running.job().owner);
+  add(running, running.tokens().subspan(computed(running) + added_[running.slot], count));
+}
+
+std::span<float> Batcher::logit_rows(size_t first, size_t count) const {
+  return logits_.span().subspan(first * rules_.vocabulary, count * rules_.vocabulary);
 }
 
 // Runs the gathered batch.
-void Batcher::compute(Reading reading, size_t logit_rows) {
+void Batcher::compute(Reading reading, size_t rows_of_logits) {
   const double start = now_seconds();
   backend_.run({.tokens = tokens_,
                 .reading = reading,
-                .logits = logits_.span().first(logit_rows * lexicon_.size),
+                .logits = logit_rows(0, rows_of_logits),
                 .places = places_,
                 .batch_invariant = reading == Reading::every_row});
   const double seconds_per_token = (now_seconds() - start) / static_cast<double>(tokens_.size());
@@ -339,27 +375,36 @@ void Batcher::compute(Reading reading, size_t logit_rows) {
   std::fill(added_.begin(), added_.end(), 0);
 }
 
-void Batcher::advance(std::span<Sequence* const> batch) {
-  for (size_t i = 0; i < batch.size(); ++i) {
-    Sequence& running = *batch[i];
+void Batcher::advance_each(std::span<Sequence* const> batch) {
+  for (size_t i = 0; i < batch.size(); ++i) advance(*batch[i], logit_rows(i, 1));
+}
+
+// Samples and delivers. Returns how many tokens of its pass belong in the KV cache.
+size_t Batcher::advance(Sequence& running, std::span<float> logits) {
+  bool follows_draft = false;
+  const auto deliver = [&](Piece piece) {
     // First, so that a client who has its answer finds it counted.
-    queue_.count({&running.job().owner, 1},
-                 [](Statistics& statistics, size_t tokens) { statistics.sampled_tokens += tokens; });
-    try {
-      Piece piece = running.answer->advance(logits_.span().subspan(i * lexicon_.size, lexicon_.size));
-      if (piece.ending) {
-        running.ended = true;
-        piece.ending->cached_tokens = running.cached_tokens;
-        piece.ending->prefill_seconds = running.prefill_seconds;
-        piece.ending->decode_seconds = now_seconds() - running.started - running.prefill_seconds;
-      } else {
-        running.tokens.push_back(running.answer->token());
-      }
-      if (!piece.empty()) queue_.deliver(running.task, std::move(piece));
-    } catch (...) {  // such as a NaN logit: the other answers go on
+    queue_.count({&running.job().owner, 1}, [&](Statistics& statistics, size_t /*answers*/) {
+      ++statistics.sampled_tokens;
+      if (follows_draft) ++statistics.accepted_tokens;
+    });
+    follows_draft = true;
+    piece.answer = running.task.answer;
+    if (piece.ending) {
       running.ended = true;
-      queue_.fail(running.task, std::current_exception());
+      piece.ending->cached_tokens = running.cached_tokens;
+      piece.ending->prefill_seconds = running.prefill_seconds;
+      piece.ending->decode_seconds = now_seconds() - running.started - running.prefill_seconds;
     }
+    if (!piece.empty()) queue_.deliver(running.task, std::move(piece));
+    return true;
+  };
+  try {
+    return running.generation->advance(logits, deliver);
+  } catch (...) {  // such as a NaN logit: the other answers go on
+    running.ended = true;
+    queue_.fail(running.task, std::current_exception());
+    return 1;
   }
 }
 

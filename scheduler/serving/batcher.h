@@ -1,9 +1,9 @@
 #pragma once
 
 #include <list>
+#include <map>
 
 #include "runtime/base/buffer.h"
-#include "scheduler/serving/answer.h"
 #include "scheduler/serving/fair_share.h"
 #include "scheduler/serving/queue.h"
 #include "scheduler/serving/slots.h"
@@ -14,8 +14,8 @@ namespace hotrow::serving {
 // empty.
 class Batcher {
  public:
-  // All three must outlive it.
-  Batcher(Backend& backend, const Lexicon& lexicon, Queue& queue);
+  // `backend`, `rules` and `queue` must outlive it.
+  Batcher(Backend& backend, const TokenRules& rules, Speculation speculation, Queue& queue);
 
   // Works until the queue is closed. If the backend fails, it closes the queue with that failure and throws it.
   void run();
@@ -27,15 +27,21 @@ class Batcher {
   bool settle();
 
  private:
+  struct SpeculativePass {
+    std::vector<Token> tokens;
+    size_t kept;
+  };
+
   // An answer, with all that is needed to rebuild its KV cache.
   struct Sequence {
     explicit Sequence(Queue::Task its_task);
 
     Queue::Task task;
-    std::vector<Token> tokens;       // the prompt, then each sampled token
-    size_t prefill_size;             // the first so many are prefilled, and the others decoded
-    std::unique_ptr<Answer> answer;  // null until it first runs
-    size_t slot = 0;                 // while it runs
+    size_t prefill_size;                     // the first so many tokens are prefilled, and the others decoded
+    std::unique_ptr<Generation> generation;  // null until it first runs
+    // By position, its passes that had draft tokens, rejected ones too. Kept only if it must be recomputed exactly.
+    std::map<size_t, SpeculativePass> speculative_passes;
+    size_t slot = 0;  // while it runs
     size_t suspensions = 0;
     size_t recomputation = 0;  // tokens that those discarded
     size_t cached_tokens = 0;
@@ -44,8 +50,11 @@ class Batcher {
     bool ended = false;
 
     const Job& job() const { return task.job(); }
-    size_t sampled() const { return tokens.size() - job().prompt_of(task.answer).tokens.size(); }
-    std::span<const Token> to_prefill() const { return std::span(tokens).first(prefill_size); }
+    std::span<const Token> prompt() const { return job().prompt_of(task.answer).tokens; }
+    // The prompt, then each sampled token.
+    std::span<const Token> tokens() const { return generation ? generation->tokens() : prompt(); }
+    size_t sampled() const { return tokens().size() - prompt().size(); }
+    std::span<const Token> to_prefill() const { return tokens().first(prefill_size); }
   };
   using Sequences = std::list<Sequence>;
 
@@ -64,7 +73,7 @@ class Batcher {
   size_t computed(const Sequence& running) const { return slots_.state(running.slot).size(); }
   bool prefilling(const Sequence& running) const { return computed(running) < running.prefill_size; }
   bool decoding(const Sequence& running) const {
-    return !running.ended && !prefilling(running) && computed(running) + 1 == running.tokens.size();
+    return !running.ended && !prefilling(running) && computed(running) + 1 == running.tokens().size();
   }
   void change_to_long_rope();
   bool awaits_shared_prefix(const Sequence& running) const;
@@ -72,13 +81,20 @@ class Batcher {
   void prefill();
   void replay();
   void decode();
+  // Draft tokens pay only in a batch that is nearly empty, and would hold up other answers.
+  bool may_speculate() const { return speculation_.is_on() && running_.size() == 1; }
+  void decode_with_drafts(Sequence& running);
   void add(size_t slot, Token token);
+  void add(const Sequence& running, std::span<const Token> tokens);
   void add_next(const Sequence& running, size_t count);
-  void compute(Reading reading, size_t logit_rows);
-  void advance(std::span<Sequence* const> batch);
+  void compute(Reading reading, size_t rows_of_logits);
+  std::span<float> logit_rows(size_t first, size_t count) const;
+  void advance_each(std::span<Sequence* const> batch);
+  size_t advance(Sequence& running, std::span<float> logits);
 
   Backend& backend_;
-  const Lexicon& lexicon_;
+  const TokenRules& rules_;
+  Speculation speculation_;
   Queue& queue_;
   Slots slots_;
   Sequences running_;                          // oldest first
@@ -89,7 +105,7 @@ class Batcher {
   std::vector<Place> places_;
   std::vector<Owner> owners_;  // of its tokens; empty for idle work, which is not counted
   std::vector<size_t> added_;  // [slots] its tokens in each
-  Buffer<float> logits_;       // [slots, vocabulary]
+  Buffer<float> logits_;       // [slots or longest_pass, vocabulary]
 };
 
 }  // namespace hotrow::serving

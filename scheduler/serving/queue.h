@@ -25,6 +25,8 @@ struct Statistics {
   uint64_t sampled_tokens = 0;
   uint64_t decode_batches = 0;
   uint64_t decoded_tokens = 0;
+  uint64_t draft_tokens = 0;     // of those
+  uint64_t accepted_tokens = 0;  // of those
   double prefill_seconds = 0;
   double decode_seconds = 0;
 };

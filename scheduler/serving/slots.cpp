@@ -10,7 +10,7 @@ size_t reusable_length(std::span<const Token> cached, std::span<const Token> pro
   return std::mismatch(most.begin(), most.end(), cached.begin(), cached.end()).first - most.begin();
 }
 
-size_t Slots::offers(size_t slot, std::span<const Token> prompt, bool long_rope, const Job& job) const {
+size_t Slots::reusable(size_t slot, std::span<const Token> prompt, bool long_rope, const Job& job) const {
   const SequenceState& held = state(slot);
   if (job.reuse == Reuse::none || job.owner != slots_[slot].owner || held.has_long_rope() != long_rope) return 0;
   const size_t usable = job.reuse == Reuse::all ? held.size() : prefilled(slot);
@@ -23,15 +23,15 @@ size_t Slots::claim(std::span<const Token> prompt, size_t length, const Job& job
   // message, must not destroy that conversation: it takes the slot that has been free longest, and borrows the start.
   const auto rank = [&](size_t index) {
     const Slot& slot = slots_[index];
-    const size_t offered = offers(index, prompt, long_rope, job);
-    const bool continues = 8 * (offered + min_prefill) >= 7 * std::min(slot.prompt_size, state(index).size());
-    return std::tuple(!slot.busy, continues ? offered : 0, releases_ - slot.released);
+    const size_t reused = reusable(index, prompt, long_rope, job);
+    const bool continues = 8 * (reused + min_prefill) >= 7 * std::min(slot.prompt_size, state(index).size());
+    return std::tuple(!slot.busy, continues ? reused : 0, releases_ - slot.released);
   };
   size_t best = 0;
   for (size_t index = 1; index < size(); ++index) {
     if (rank(index) > rank(best)) best = index;
   }
-  if (state(best).truncate(offers(best, prompt, long_rope, job)) == 0) state(best).release();
+  if (state(best).truncate(reusable(best, prompt, long_rope, job)) == 0) state(best).release();
   state(best).expect(length);
   slots_[best] = {.owner = job.owner, .prefilled = prefilled(best), .prompt_size = prompt.size(), .busy = true};
   return best;
@@ -40,7 +40,7 @@ size_t Slots::claim(std::span<const Token> prompt, size_t length, const Job& job
 size_t Slots::borrow(size_t slot, std::span<const Token> prompt, const Job& job) {
   const size_t before = state(slot).size();
   for (size_t source = 0; source < size(); ++source) {
-    const size_t length = offers(source, prompt, state(slot).has_long_rope(), job);
+    const size_t length = reusable(source, prompt, state(slot).has_long_rope(), job);
     if (length <= state(slot).size()) continue;
     state(slot).fork(state(source), length);
     slots_[slot].prefilled = std::min(prefilled(source), length);

@@ -46,7 +46,7 @@ class Slots {
     bool busy = false;
   };
 
-  size_t offers(size_t slot, std::span<const Token> prompt, bool long_rope, const Job& job) const;
+  size_t reusable(size_t slot, std::span<const Token> prompt, bool long_rope, const Job& job) const;
 
   Backend& backend_;
   std::vector<Slot> slots_;

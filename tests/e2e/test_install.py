@@ -54,6 +54,8 @@ Answer = structure(
     guessed=c_size_t,
     accepted=c_size_t,
 )
+Logprob = structure(token=ctypes.c_int32, logprob=c_float, bytes=POINTER(ctypes.c_char), size=c_size_t)
+TokenLogprobs = structure(sampled=Logprob, top=POINTER(Logprob), top_count=c_size_t)
 
 
 def run(*command) -> str:
@@ -138,6 +140,32 @@ def test_the_library_tokenizes_streams_constrains_and_reports_errors(library, sm
     library.hotrow_free(model)
 
 
+def test_the_library_stops_at_strings_and_gives_the_log_probabilities_that_run_does(library, smollm, hotrow):
+    text, model, answer, options = "One, two, three,", c_void_p(), Answer(), library.hotrow_default_options()
+    flags = ["--exact", "-t", 1, "-p", text, "--temp", 0, "-n", 6, "--logprobs", 2]
+    expected = hotrow.json("run", "-m", smollm, *flags, "--stop", ", fi")
+    loading = LoadOptions(context=64, threads=1, device=1, exact=True)
+    assert library.hotrow_load(bytes(smollm), byref(loading), byref(model)) == 0
+    assert library.hotrow_set_stop_strings(model, (c_char_p * 1)(b""), c_size_t(1)) == 2
+    assert library.hotrow_set_logprobs(model, 21) == 2
+    assert library.hotrow_set_stop_strings(model, (c_char_p * 2)(b"never", b", fi"), c_size_t(2)) == 0
+    assert library.hotrow_set_logprobs(model, 2) == 0
+    options.temperature, options.max_tokens = 0, 6
+    positions, count = POINTER(TokenLogprobs)(), c_size_t()
+    assert library.hotrow_generate(model, text.encode(), byref(options), byref(answer)) == 0
+    assert library.hotrow_logprobs(model, byref(positions), byref(count)) == 0
+    assert (answer.text, answer.stop, count.value) == (b" four", 4, 1)
+    (theirs,), ours = expected["logprobs"], positions[0]
+    assert [(list(one.bytes[: one.size]), one.logprob) for one in [ours.sampled, *ours.top[: ours.top_count]]] == [
+        (one["bytes"], pytest.approx(one["logprob"], abs=1e-4)) for one in [theirs, *theirs["top_logprobs"]]
+    ]
+    assert library.hotrow_set_stop_strings(model, None, c_size_t(0)) == library.hotrow_set_logprobs(model, -1) == 0
+    assert library.hotrow_generate(model, text.encode(), byref(options), byref(answer)) == 0
+    assert library.hotrow_logprobs(model, byref(positions), byref(count)) == 0
+    assert (answer.stop, answer.tokens, count.value) == (1, 6, 0)
+    library.hotrow_free(model)
+
+
 def test_the_library_samples_as_the_model_says_unless_told_otherwise(library, own_llama, hotrow):
     edit_json(own_llama / "generation_config.json", temperature=1.5, top_k=0, repetition_penalty=1.5)
     model, answer, options = c_void_p(), Answer(), library.hotrow_default_options()
@@ -169,8 +197,8 @@ def test_the_library_continues_the_assistants_last_message(library, own_llama):
     library.hotrow_free(model)
 
 
-def test_the_library_guesses_ahead_unless_told_not_to(library, smollm_pack, hotrow):
-    can_guess = hotrow.json("doctor")["cpu"]["isa"] != "scalar"
+def test_the_library_speculates_unless_told_not_to(library, smollm_pack, hotrow):
+    can_speculate = hotrow.json("doctor")["cpu"]["isa"] != "scalar"
     sentence = b" The old fox jumps over a dog."  # eight tokens
     for off in (False, True):
         model, answer, options = c_void_p(), Answer(), library.hotrow_default_options()
@@ -179,7 +207,7 @@ def test_the_library_guesses_ahead_unless_told_not_to(library, smollm_pack, hotr
         options.temperature, options.max_tokens = 0, 32
         assert library.hotrow_generate(model, sentence * 6, byref(options), byref(answer)) == 0
         assert answer.text == sentence * 4
-        assert (0 < answer.accepted <= answer.guessed) == (can_guess and not off)
+        assert (0 < answer.accepted <= answer.guessed) == (can_speculate and not off)
         library.hotrow_free(model)
 
 

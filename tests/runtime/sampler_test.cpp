@@ -1,4 +1,4 @@
-#include "runtime/sampling/sampler.h"
+#include "runtime/generation/sampler.h"
 
 #include <doctest/doctest.h>
 

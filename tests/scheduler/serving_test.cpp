@@ -36,31 +36,47 @@ class HashingBackend final : public Backend {
     if (broken) throw Error("the device fell off", "put it back");
     const size_t count = batch.tokens.size(), first_logits = count - batch.logits.size() / vocabulary;
     REQUIRE(count <= max_batch());
-    const uint64_t kernel = batch.reading == Reading::selected ? 1 : count < min_prefill ? 2 : 3;
+    uint64_t kernel = batch.reading == Reading::selected ? 1 : count < min_prefill ? 2 : 3;
+    if (rounds_by_batch && batch.reading == Reading::selected) {
+      for (const Token token : batch.tokens) kernel = kernel * 257 + token;
+    }
     (batch.reading == Reading::selected ? decodes : prefills).push_back(count);
     std::fill(batch.logits.begin(), batch.logits.end(), 0.F);
     const std::vector<uint64_t> hashes = pages_.run(batch, kernel);
     for (size_t i = first_logits; i < count; ++i) {
-      batch.logits[(i - first_logits) * vocabulary + 'a' + (hashes[i] >> 32) % 26] =
+      batch.logits[(i - first_logits) * vocabulary + 'a' + (hashes[i] >> 32) % letters] =
           batch.tokens[i] == poison ? NAN : 1;
     }
   }
 
   std::vector<size_t> prefills, decodes;  // the size of each batch
   bool broken = false;
+  size_t letters = 26;
+  bool rounds_by_batch = false;  // a decoded position also depends on the other tokens of its batch
 
  private:
   mutable HashedCache pages_;
 };
 
-const Lexicon& byte_lexicon() {
+const TokenRules& byte_rules() {
   static const Tokenizer tokenizer = Tokenizer::from_json(tiny_tokenizer(), "tiny");
-  static const Lexicon lexicon = [] {
+  static const TokenRules rules = [] {
     Model model;
     model.config.vocabulary = vocabulary;
-    return Lexicon(model, tokenizer);
+    return TokenRules(model, tokenizer);
   }();
-  return lexicon;
+  return rules;
+}
+
+// Always sure that the text goes on with the letter a.
+Speculation drafting_a() {
+  struct LetterA final : Drafter {
+    size_t propose(std::span<const Token> /*history*/, std::span<DraftToken> draft) override {
+      std::ranges::fill(draft, DraftToken{'a', 1});
+      return draft.size();
+    }
+  };
+  return {[](size_t /*prompt_size*/) { return std::make_unique<LetterA>(); }, {2, 3}};
 }
 
 struct Outcome {
@@ -69,7 +85,8 @@ struct Outcome {
 };
 
 struct Rig {
-  explicit Rig(CacheLayout layout) : backend(std::move(layout)), queue(8), batcher(backend, byte_lexicon(), queue) {}
+  explicit Rig(CacheLayout layout, Speculation speculation = {})
+      : backend(std::move(layout)), queue(8), batcher(backend, byte_rules(), std::move(speculation), queue) {}
   explicit Rig(size_t slots) : Rig(bare_layout({.context = 2000, .sequences = slots})) {}
 
   std::unique_ptr<Queue::Ticket> submit(const std::string& prompt, size_t tokens, Reuse reuse = Reuse::prefilled) {
@@ -80,8 +97,7 @@ struct Rig {
                                            Reuse reuse = Reuse::prefilled) {
     return queue.submit({.prompts = {{.tokens = {prompt.begin(), prompt.end()}}},
                          .answers_each = answers,
-                         .sampling = {.temperature = 0},
-                         .max_tokens = tokens,
+                         .options = {.sampling = {.temperature = 0}, .max_tokens = tokens},
                          .reuse = reuse,
                          .owner = owner});
   }
@@ -228,7 +244,7 @@ TEST_CASE("a job's answers decode in the same batches whether or not their promp
   for (int repeat = 0; repeat < 2; ++repeat) {
     rig.finish(*rig.queue.submit({.prompts = {{.tokens = std::vector<Token>(150, 'p')}},
                                   .answers_each = 5,
-                                  .max_tokens = 3,
+                                  .options = {.max_tokens = 3},
                                   .reuse = Reuse::prefilled}));
     CHECK(std::exchange(rig.backend.decodes, {}) == std::vector<size_t>{3, 3, 2, 2});
   }
@@ -371,18 +387,60 @@ TEST_CASE("a backend's failure reaches running, waiting and later jobs") {
   CHECK(contains(error_of([&] { rig.submit("three", 5); }), "fell off"));
 }
 
-TEST_CASE("a stop string is found however the text is cut, and nothing else is lost") {
-  const std::vector<std::string> stops = {"aab", "é!"};
-  for (const auto& [text, expected] :
-       {std::pair<std::string, std::string>("xaaaby", "xa"), {"éé!aab", "é"}, {"abaa", "abaa"}}) {
-    for (size_t size = 1; size <= text.size(); ++size) {
-      StopFilter filter(stops);
-      std::string given;
-      for (size_t i = 0; i < text.size() && filter.match() == nullptr; i += size)
-        given += filter.push(text.substr(i, size));
-      CHECK(given + filter.finish() == expected);
+// With two letters, half of drafting_a()'s first tokens are right.
+struct TwoLetterRig : Rig {
+  explicit TwoLetterRig(CacheLayout layout, Speculation speculation = {})
+      : Rig(std::move(layout), std::move(speculation)) {
+    backend.letters = 2;
+  }
+};
+
+TEST_CASE(
+    "drafts change no answer: in a full pool, behind a window, across LongRoPE's limit and at the context's end") {
+  const auto layout = [](size_t slots) {
+    return bare_layout({.context = 512, .sequences = slots, .pool_tokens = 512}, {0, 20}, 200);
+  };
+  TwoLetterRig rig(layout(3), drafting_a());
+  std::mt19937 random(3);
+  for (unsigned round = 0; round < 30; ++round) {
+    std::vector<std::tuple<std::unique_ptr<Queue::Ticket>, std::string, size_t>> open;
+    for (size_t n = 1 + random() % 3; n > 0; --n) {
+      const std::string prompt = random_text(60, 0) + random_text(1 + random() % 200, round);
+      const size_t tokens = 1 + random() % 500;
+      open.emplace_back(rig.submit(prompt, tokens), prompt, tokens);
+      rig.steps(random() % 60);
+    }
+    for (auto& [ticket, prompt, tokens] : open) {
+      CHECK(rig.finish(*ticket).text == TwoLetterRig(layout(1)).answer(prompt, tokens).text);
     }
   }
+  const Statistics counted = rig.queue.statistics();
+  CHECK((counted.suspensions > 0 && counted.accepted_tokens > 500 && counted.draft_tokens > counted.accepted_tokens));
+}
+
+TEST_CASE("with drafts and one slot, an answer repeats when it is cached and when it is suspended") {
+  const std::string prompt = random_text(50, 1);
+  TwoLetterRig rig(bare_layout({.context = 2000}), drafting_a());
+  rig.backend.rounds_by_batch = true;
+  const std::string first = rig.answer(prompt, 150).text;
+  const Outcome again = rig.answer(prompt, 150);
+  CHECK((again.text == first && again.cached > 0));
+  for (const size_t delay : {1, 10, 25}) {
+    const auto suspended = rig.submit(prompt, 150);
+    for (int times = 0; times < 2; ++times) {
+      rig.steps(delay);
+      rig.answer("a short question", 1);
+    }
+    CHECK(rig.finish(*suspended).text == first);
+  }
+  CHECK(rig.queue.statistics().suspensions == 6);
+}
+
+TEST_CASE("an answer has draft tokens only while it runs alone") {
+  TwoLetterRig rig(bare_layout({.context = 2000, .sequences = 4}), drafting_a());
+  const auto brief = rig.submit("one prompt", 11), longer = rig.submit("and another", 99);
+  rig.steps(12);
+  CHECK(rig.backend.decodes == std::vector<size_t>{2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 8, 8});
 }
 
 }  // namespace

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "cpu/machine/isa.h"
-#include "runtime/chat/session.h"
-#include "runtime/decoder/generation.h"
+#include "runtime/generation/prompt_lookup.h"
+#include "runtime/generation/session.h"
 #include "tests/support/allocations.h"
 #include "tests/support/hashed_cache.h"
 #include "tests/support/helpers.h"
@@ -18,10 +18,11 @@ namespace {
 using Tokens = std::vector<Token>;
 
 constexpr size_t copier_vocabulary = 256, copy_distance = 40;
-constexpr PassCosts usual_costs{2.1F, 3.6F};
+const Speculation by_lookup = speculate_by_lookup({2.1F, 3.6F});
 
 // Favours the letter that came `copy_distance` places earlier, except at about one place in `slip_period`, where it
-// favours any. Every logit depends on a hash of the whole sequence, so a stale guess in the cache changes the answer.
+// favours any. Every logit depends on a hash of the whole sequence, so a stale draft token in the cache changes the
+// answer.
 class Copier final : public Backend {
  public:
   Copier(size_t context, size_t slip_period)
@@ -69,9 +70,13 @@ Tokens random_letters(size_t count, unsigned seed) {
 struct CopyRig {
   explicit CopyRig(size_t context = 400, size_t slip_period = 30) : backend(context, slip_period) {}
 
-  Generation run(const Speculation& speculation, size_t max_tokens,
-                 const SamplerOptions& sampling = {.temperature = 0}) {
-    return generate(model, tokenizer, decoder, prompt, max_tokens, sampling, speculation, [](std::string_view) {});
+  Turn run(const Speculation& speculation, const GenerationOptions& options) {
+    Session session(model, tokenizer, decoder, speculation);
+    return session.answer(
+        {.tokens = prompt}, options, [](const Reply&) {}, [] { return false; });
+  }
+  Turn run(const Speculation& speculation, size_t max_tokens, const SamplerOptions& sampling = {.temperature = 0}) {
+    return run(speculation, {.sampling = sampling, .max_tokens = max_tokens});
   }
 
   Tokenizer tokenizer = Tokenizer::from_json(tiny_tokenizer(), "tiny");
@@ -82,51 +87,55 @@ struct CopyRig {
 };
 
 TEST_CASE("a lookup continues the longest match, and a text that runs into itself") {
-  const auto guesses = [](std::string_view text) {
-    const PromptLookup lookup(Tokens(text.begin(), text.end()), text.size());
-    std::string guessed;
-    for (size_t ahead = 0; ahead < 5 && lookup.chance(ahead) > 0; ++ahead)
-      guessed += static_cast<char>(lookup.guess(ahead));
-    return guessed;
+  const auto drafted = [](std::string_view text) {
+    std::array<DraftToken, 5> draft{};
+    const size_t count = PromptLookup(text.size()).propose(Tokens(text.begin(), text.end()), draft);
+    std::string letters;
+    for (const DraftToken proposed : std::span(draft).first(count)) letters += static_cast<char>(proposed.token);
+    return letters;
   };
-  CHECK(guesses("a").empty());
-  CHECK(guesses("abcde-ab").empty());
-  CHECK(guesses("abc12345-abc67890+abc") == "67890");
-  CHECK(guesses("stuvwabc12345-abc67890+stu-stuvwabc") == "12345");
-  CHECK(guesses("-xyxyx") == "yxyxy");
+  CHECK(drafted("a").empty());
+  CHECK(drafted("abcde-ab").empty());
+  CHECK(drafted("abc12345-abc67890+abc") == "67890");
+  CHECK(drafted("stuvwabc12345-abc67890+stu-stuvwabc") == "12345");
+  CHECK(drafted("-xyxyx") == "yxyxy");
 }
 
-TEST_CASE("guessing changes no token, greedy or sampled, and saves passes") {
+TEST_CASE("speculation changes no token, greedy or sampled, and saves passes") {
   const SamplerOptions samplers[] = {
       {.temperature = 0},
       {.temperature = 1.2F, .top_p = 1, .min_p = 0, .seed = 1},
       {.temperature = 1.2F, .top_p = 1, .min_p = 0, .repeat_penalty = 1.1F, .seed = 2, .frequency_penalty = 0.1F}};
   for (const SamplerOptions& sampling : samplers) {
-    CopyRig plain, guessing;
-    const Generation expected = plain.run({}, 300, sampling), actual = guessing.run(usual_costs, 300, sampling);
+    CopyRig plain, drafting;
+    const Turn expected = plain.run({}, 300, sampling), actual = drafting.run(by_lookup, 300, sampling);
     CHECK((actual.tokens == expected.tokens));
-    CHECK((expected.guesses.made == 0 && plain.backend.passes == 299 && actual.decoded_tokens == 299));
-    CHECK(actual.guesses.accepted > 60);
-    CHECK(actual.guesses.accepted < actual.guesses.made);
-    CHECK(guessing.backend.passes == 299 - actual.guesses.accepted);
-    CHECK(actual.decode_traffic.bytes() == guessing.backend.passes + actual.guesses.made);
+    CHECK((expected.ending.draft_tokens == 0 && plain.backend.passes == 299 && actual.decoded_tokens == 299));
+    CHECK(actual.ending.accepted_tokens > 60);
+    CHECK(actual.ending.accepted_tokens < actual.ending.draft_tokens);
+    CHECK(drafting.backend.passes == 299 - actual.ending.accepted_tokens);
+    CHECK(actual.decode_traffic.bytes() == drafting.backend.passes + actual.ending.draft_tokens);
   }
 }
 
-TEST_CASE("text that does not repeat, or a dear batch, gets no guesses") {
-  CHECK(CopyRig(2000, 1).run(usual_costs, 1900).guesses.made == 0);
-  CHECK(CopyRig().run(PassCosts{3.9F, 7.9F}, 300).guesses.made == 0);
+TEST_CASE("text that does not repeat, or a dear batch, gets no drafts") {
+  CHECK(CopyRig(2000, 1).run(by_lookup, 1900).ending.draft_tokens == 0);
+  CHECK(CopyRig().run(speculate_by_lookup({3.9F, 7.9F}), 300).ending.draft_tokens == 0);
 }
 
-TEST_CASE("the chance of a guess follows how its like have fared") {
-  PromptLookup right({}, 500), wrong({}, 500);
-  for (Token round = 0; round < 50; ++round) {
-    for (const Token token : {1, 2, 3, 4, 100 + round, 200 + round}) right.append(token);
-    for (const Token token : {1, 2, 3, 100 + round, 200 + round}) wrong.append(token);
-  }
-  for (const Token token : {1, 2, 3}) right.append(token), wrong.append(token);
-  CHECK(right.chance(0) > 0.9F);
-  CHECK((wrong.chance(0) > 0 && wrong.chance(0) < 0.1F));
+TEST_CASE("the chance of a draft token follows how its like have fared") {
+  const auto chance_after = [](bool fourth_repeats) {
+    Tokens text;
+    for (Token round = 0; round < 50; ++round) {
+      text.insert(text.end(), {1, 2, 3, fourth_repeats ? 4 : 300 + round, 100 + round, 200 + round});
+    }
+    text.insert(text.end(), {1, 2, 3});
+    DraftToken next{};
+    REQUIRE(PromptLookup(0).propose(text, {&next, 1}) == 1);
+    return next.chance;
+  };
+  CHECK(chance_after(true) > 0.9F);
+  CHECK((chance_after(false) > 0 && chance_after(false) < 0.1F));
 }
 
 TEST_CASE("an answer ends at the same token, wherever in a batch its end falls") {
@@ -134,76 +143,102 @@ TEST_CASE("an answer ends at the same token, wherever in a batch its end falls")
   for (size_t length = 56; length < 66; ++length) {
     const Tokens expected(whole.begin(), whole.begin() + length);
     CopyRig limited(400, 1000);
-    const Generation by_limit = limited.run(usual_costs, length);
-    CHECK((by_limit.tokens == expected && by_limit.reason == StopReason::token_limit && by_limit.guesses.accepted > 0));
+    const Turn by_limit = limited.run(by_lookup, length);
+    CHECK((by_limit.tokens == expected && by_limit.ending.reason == StopReason::token_limit &&
+           by_limit.ending.accepted_tokens > 0));
     CHECK(limited.decoder.position() == copy_distance + length - 1);
 
-    const Generation by_context = CopyRig(copy_distance + length - 1, 1000).run(usual_costs, SIZE_MAX);
-    CHECK((by_context.tokens == expected && by_context.reason == StopReason::context_full));
+    const Turn by_context = CopyRig(copy_distance + length - 1, 1000).run(by_lookup, SIZE_MAX);
+    CHECK((by_context.tokens == expected && by_context.ending.reason == StopReason::context_full));
   }
   for (size_t length = 25; length < 35; ++length) {
     CopyRig rig(400, SIZE_MAX);
     rig.prompt[length] = '.';
     rig.model.documents["config.json"] = R"({"eos_token_id": 46})";
-    const Generation ended = rig.run(usual_costs, 100);
+    const Turn ended = rig.run(by_lookup, 100);
     CHECK((ended.tokens == Tokens(rig.prompt.begin(), rig.prompt.begin() + length)));
-    CHECK((ended.reason == StopReason::end_of_text && ended.guesses.accepted > 0));
+    CHECK((ended.ending.reason == StopReason::end_of_text && ended.ending.accepted_tokens > 0));
     CHECK(rig.decoder.position() == copy_distance + length);
   }
 }
 
-TEST_CASE("a session answers the same with guesses: interrupted, from its cache, and under a schema") {
+TEST_CASE("a session answers the same with drafts: interrupted, from its cache, and under a schema") {
   const auto converse = [](const Speculation& speculation, size_t stop_after) {
     CopyRig rig;
-    Session session(rig.model, rig.tokenizer, rig.decoder);
+    Session session(rig.model, rig.tokenizer, rig.decoder, speculation);
     ChatPrompt prompt{.tokens = rig.prompt};
     for (size_t round = 0; round < 3; ++round) {
       if (round == 2) prompt.grammar = compile_json_schema(R"({"type": "string", "pattern": "^[a-y]{100}$"})");
-      Tokens answer;
+      std::string answer;
       const Turn turn = session.answer(
-          prompt, 90, {.seed = round}, speculation, [&](Token token) { answer.push_back(token); },
+          prompt, {.sampling = {.seed = round}, .max_tokens = 90}, [&](const Reply& piece) { answer += piece.content; },
           [&] { return round == 0 && answer.size() == stop_after; });
       CHECK(answer.size() == (round == 0 ? stop_after : 90));
-      CHECK(turn.cached_tokens == (round == 0 ? 0 : prompt.tokens.size() - 1));
-      CHECK((turn.guesses.accepted > 0) == speculation.has_value());
-      prompt.tokens.insert(prompt.tokens.end(), answer.begin(), answer.end());
+      CHECK(turn.ending.cached_tokens == (round == 0 ? 0 : prompt.tokens.size() - 1));
+      CHECK((turn.ending.accepted_tokens > 0) == speculation.is_on());
+      prompt.tokens.insert(prompt.tokens.end(), turn.tokens.begin(), turn.tokens.end());
     }
     return prompt.tokens;
   };
   for (size_t stop_after = 50; stop_after < 58; ++stop_after)
-    CHECK((converse(usual_costs, stop_after) == converse({}, stop_after)));
+    CHECK((converse(by_lookup, stop_after) == converse({}, stop_after)));
 }
 
-TEST_CASE("guessing on a packed model gives a single token's logits but for rounding, and allocates nothing") {
+TEST_CASE("speculation on a packed model gives a single token's logits but for rounding, and allocates nothing") {
   const TemporaryFolder folder;
   write_tiny_model(folder.path() / "source", {});
   const Model model = pack_tiny_model(folder.path() / "source", folder.path() / "packed");
   const size_t at_start = allocation_count();
   cpu::Team team(cpu::choose_kernels("auto"), 1);
   cpu::Device device(team, model, {.context = 128, .sequences = 2}, 16);
-  Decoder plain(model.config, device, 0), guessing(model.config, device, 1);
-  const Tokens prompt = random_letters(50, 2);
-  Tokens answer = prompt;
-  answer[30] = '.';
-  plain.prefill(prompt);
-  guessing.prefill(prompt);
-  Speculator speculator(guessing, model.config.vocabulary, prompt, usual_costs);
+  Decoder plain(model.config, device, 0), drafting(model.config, device, 1);
+  Tokens text = random_letters(50, 2);
+  plain.prefill(text);
+  drafting.prefill(text);
+  text.resize(100);
+  std::copy_n(text.begin(), 50, text.begin() + 50);
+  text[80] = '.';
+  const size_t width = model.config.vocabulary;
+  const Buffer<float> logits(longest_pass * width);
+  Speculator speculator(by_lookup, 50);
   const size_t ready = allocation_count();
   double worst = 0;
-  for (const Token token : answer)
-    worst = std::max(worst, relative_error(speculator.decode(token), plain.decode(token)));
+  size_t accepted = 0;
+  for (size_t position = 50; position < text.size();) {
+    const std::span<const Token> pass = speculator.next_pass(std::span(text).first(position + 1), longest_pass);
+    drafting.feed(pass, Reading::selected, logits.span().first(pass.size() * width));
+    const size_t kept = std::ranges::mismatch(pass, std::span(text).subspan(position)).in1 - pass.begin();
+    for (size_t row = 0; row < kept; ++row) {
+      worst = std::max(worst, relative_error(logits.span().subspan(row * width, width), plain.decode(pass[row])));
+    }
+    position = drafting.state().truncate(position + kept);
+    accepted += kept - 1;
+  }
   const size_t at_end = allocation_count();
   CHECK((ready > at_start && at_end == ready));
   CHECK(worst < 0.15);  // rounding also tips rows over their threshold
-  CHECK(speculator.guesses().accepted > 20);
+  CHECK(accepted > 20);
 }
 
-TEST_CASE("guessing is off, with its reason, wherever a batch shares too little") {
+TEST_CASE("a stop string ends an answer at the same text and log-probabilities, wherever in a pass it falls") {
+  const std::string whole = CopyRig(400, 1000).run({}, 100).reply.content;
+  for (size_t start = 20; start < 32; ++start) {
+    const GenerationOptions options{
+        .sampling = {.temperature = 0}, .stops = {whole.substr(start, 6)}, .top_logprobs = 2};
+    const Turn turn = CopyRig(400, 1000).run(by_lookup, options), plain = CopyRig(400, 1000).run({}, options);
+    CHECK((turn.reply.content == whole.substr(0, start) && turn.ending.reason == StopReason::stop_string));
+    CHECK((turn.ending.tokens == start + 6 && turn.ending.accepted_tokens > 0));
+    REQUIRE((turn.logprobs.size() == start && plain.logprobs.size() == start));
+    for (size_t i = 0; i < start; ++i) CHECK(turn.logprobs[i].top[1].value == plain.logprobs[i].top[1].value);
+  }
+}
+
+TEST_CASE("speculation is off, with its reason, wherever a batch shares too little") {
   Model model;
   model.layers.resize(2);
   const auto reason = [&](const cpu::Kernels& kernels = cpu::avx512_kernels, bool on_gpu = false) {
     const SpeculationPlan plan = plan_speculation(model, kernels, on_gpu);
-    return plan.speculation ? "on" : plan.line.text;
+    return plan.speculation.is_on() ? "on" : plan.summary;
   };
   CHECK((reason() == "on" && reason(cpu::avx2_kernels) == "on"));
   CHECK(contains(reason(cpu::scalar_kernels), "scalar"));

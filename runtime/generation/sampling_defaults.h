@@ -4,7 +4,7 @@
 #include <string>
 #include <variant>
 
-#include "runtime/sampling/sampler.h"
+#include "runtime/generation/sampler.h"
 
 // How a model samples unless a request says otherwise: the flags, then the model's own files, then hotrow's defaults.
 namespace hotrow {

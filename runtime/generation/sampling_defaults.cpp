@@ -1,4 +1,4 @@
-#include "runtime/sampling/defaults.h"
+#include "runtime/generation/sampling_defaults.h"
 
 #include <fmt/ranges.h>
 
@@ -61,7 +61,6 @@ constexpr MissingSampler missing_samplers[] = {{"bad_words_ids"},
                                                {"num_beams", 1},
                                                {"penalty_alpha", 0},
                                                {"sequence_bias"},
-                                               {"stop_strings"},
                                                {"top_h"},
                                                {"typ_p", 1},
                                                {"typical_p", 1},

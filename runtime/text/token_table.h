@@ -11,9 +11,9 @@ namespace hotrow {
 constexpr Token token_id_limit = 1 << 22;
 
 // Tokens as the model file spells them, in the file's order. Ids may have gaps.
-class Vocabulary {
+class TokenTable {
  public:
-  Vocabulary(StringList spellings, std::vector<Token> ids);  // of equal length
+  TokenTable(StringList spellings, std::vector<Token> ids);  // of equal length
 
   std::optional<Token> find(std::string_view spelling) const;
   size_t entries() const { return ids_.size(); }
@@ -21,11 +21,11 @@ class Vocabulary {
   Token id(size_t entry) const { return ids_[entry]; }
 
  private:
-  size_t slot_of(std::string_view spelling) const;
+  size_t bucket_of(std::string_view spelling) const;
 
   StringList spellings_;
   std::vector<Token> ids_;
-  std::vector<uint32_t> slots_;  // open addressing: an entry, or `vacant`
+  std::vector<uint32_t> buckets_;  // open addressing: an entry, or `vacant`
 };
 
 }  // namespace hotrow
