@@ -4,6 +4,7 @@
 
 #include "apps/logprobs_json.h"
 #include "runtime/base/json.h"
+#include "runtime/constraint/schema_rule.h"
 
 namespace hotrow::app {
 namespace {
@@ -29,7 +30,8 @@ AnswerFlags::AnswerFlags(Flags& flags) : sampling_(flags) {
   flags.add_number("n-predict,n", max_tokens_, -1, 1 << 30, "the most tokens in an answer (default -1: no limit)");
   flags.add_texts("stop", stops_, "end an answer before this text; may be repeated");
   flags.add_texts("reverse-prompt,r", stops_, "the same, as llama.cpp calls it");
-  flags.add("json-schema", "JSON", schema_, "make each answer JSON that satisfies this schema");
+  const auto store_schema = [this](const std::string& text) { schema_ = parse_schema(text); };
+  flags.add("json-schema", "JSON", store_schema, "make each answer JSON that satisfies this schema");
   flags.add("json", json_, "print each answer and its figures as a line of JSON, once it is complete");
   const auto store_logprobs = [this](const std::string& text) {
     top_logprobs_ = static_cast<size_t>(Flags::parse_number("logprobs", text, 0, max_top_logprobs, true));
@@ -39,7 +41,7 @@ AnswerFlags::AnswerFlags(Flags& flags) : sampling_(flags) {
 
 void AnswerFlags::check() {
   if (top_logprobs_ && !json_) throw UsageError("--logprobs has no effect without --json", "add --json");
-  if (schema_) grammar_ = compile_json_schema(*schema_);
+  if (schema_) grammar_ = compile_parsed_schema(*schema_);
 }
 
 void AnswerFlags::resolve(Engine& engine, TerminalReporter& reporter) {

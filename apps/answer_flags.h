@@ -1,9 +1,8 @@
 #pragma once
 
-#include <nlohmann/json_fwd.hpp>
-
 #include "apps/sampling_flags.h"
 #include "apps/terminal.h"
+#include "runtime/base/ordered_json.h"
 #include "runtime/generation/session.h"
 
 // What `run` and `chat` share: the flags that shape an answer, and its figures.
@@ -21,8 +20,8 @@ class AnswerFlags {
   // Without --seed, each call has a new one.
   GenerationOptions options() const;
   size_t max_tokens() const { return static_cast<size_t>(max_tokens_); }
-  const std::optional<std::string>& schema() const { return schema_; }
-  // Null without a schema.
+  // Both are null without --json-schema.
+  const std::shared_ptr<const OrderedJson>& schema() const { return schema_; }
   const std::shared_ptr<const Grammar>& grammar() const { return grammar_; }
   bool json() const { return json_; }
 
@@ -30,7 +29,7 @@ class AnswerFlags {
   SamplingFlags sampling_;
   int64_t max_tokens_ = -1;
   std::vector<std::string> stops_;
-  std::optional<std::string> schema_;
+  std::shared_ptr<const OrderedJson> schema_;
   std::shared_ptr<const Grammar> grammar_;
   std::optional<size_t> top_logprobs_;
   bool json_ = false;

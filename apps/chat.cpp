@@ -7,7 +7,7 @@
 #include "apps/commands.h"
 #include "apps/line_reader.h"
 #include "runtime/base/json.h"
-#include "runtime/base/ordered_json.h"
+#include "runtime/chat/chat_request.h"
 #include "runtime/text/utf8.h"
 
 namespace hotrow::app {
@@ -18,12 +18,14 @@ constexpr std::string_view keys_help =
     "a message of several lines.";
 
 struct ChatSettings {
-  std::optional<std::string> prompt, file, system, chat_template, variables, history;
+  std::optional<std::string> prompt, file, system, chat_template, history;
+  OrderedJson variables = OrderedJson::object();
 };
 
-std::string message_json(std::string_view role, std::string_view content) {
-  return fmt::format(R"({{"role": "{}", "content": {}}})", role, quote_json(content));
-}
+struct Exchange {
+  std::string question;
+  std::string answer;
+};
 
 // A model must not be able to send commands to a terminal.
 std::string for_stream(int descriptor, std::string_view text) {
@@ -49,15 +51,14 @@ class Chat {
   void clear() { exchanges_.clear(); }
 
   // After a UsageError, the conversation is as it was.
-  void say(const std::string& text, FunctionRef<bool()> interrupted) {
-    const std::string question = message_json("user", text);
+  void say(const std::string& question, FunctionRef<bool()> interrupted) {
     const ChatPrompt prompt = fit(question);
     const GenerationOptions options = flags_.options();
     bool after_reasoning = false;
     const Turn turn = session_.answer(
         prompt, options, [&](const Reply& piece) { show(piece, after_reasoning); }, interrupted);
     if (turn.ending.reason != StopReason::interrupted || turn.ending.tokens > 0) {
-      exchanges_.push_back(question + ", " + message_json("assistant", turn.reply.content));
+      exchanges_.push_back({question, turn.reply.content});
     }
     summarize(turn, options);
   }
@@ -66,13 +67,15 @@ class Chat {
   size_t context() const { return engine_.decoder().context(); }
 
   ChatPrompt prompt_from(size_t first_exchange, const std::string& question) const {
-    std::string messages = settings_.system ? "[" + message_json("system", *settings_.system) + ", " : "[";
-    for (size_t i = first_exchange; i < exchanges_.size(); ++i) messages += exchanges_[i] + ", ";
-    return template_.prepare({.messages = messages + question + "]",
-                              .response_schema = flags_.schema().value_or(""),
-                              .variables = settings_.variables.value_or(""),
-                              .now = started_,
-                              .context = context()});
+    ChatRequest request{
+        .response_schema = flags_.schema(), .variables = settings_.variables, .now = started_, .context = context()};
+    if (settings_.system) request.messages.push_back({Speaker::system, settings_.system});
+    for (const Exchange& exchange : std::span(exchanges_).subspan(first_exchange)) {
+      request.messages.push_back({Speaker::user, exchange.question});
+      request.messages.push_back({Speaker::assistant, exchange.answer});
+    }
+    request.messages.push_back({Speaker::user, question});
+    return template_.prepare(request);
   }
 
   // Dropping exchanges voids the KV cache, so when there is little room for an answer, half the context is freed.
@@ -80,7 +83,7 @@ class Chat {
     const size_t room = std::min({context() / 4, size_t{1024}, flags_.max_tokens()});
     ChatPrompt prompt = prompt_from(0, question);
     if (prompt.tokens.size() + room <= context()) return prompt;
-    const auto first_kept = std::partition_point(exchanges_.begin(), exchanges_.end(), [&](const std::string& first) {
+    const auto first_kept = std::partition_point(exchanges_.begin(), exchanges_.end(), [&](const Exchange& first) {
       return prompt_from(&first - exchanges_.data(), question).tokens.size() > context() / 2;
     });
     const size_t dropped = first_kept - exchanges_.begin();
@@ -130,7 +133,7 @@ class Chat {
   TerminalReporter& reporter_;
   ChatTemplate template_;
   Session session_;
-  std::vector<std::string> exchanges_;        // each a question and its answer, as JSON
+  std::vector<Exchange> exchanges_;
   std::time_t started_ = std::time(nullptr);  // a date that changed at midnight would void the KV cache
 };
 
@@ -154,9 +157,8 @@ void converse(Chat& chat, LineReader& reader, TerminalReporter& reporter) {
   }
 }
 
-// Refuses what is wrong before the model is loaded. With -f or -p, returns the one message of those and the pipe.
-std::optional<std::string> check_and_read(const ChatSettings& settings, Reporter& reporter) {
-  if (settings.variables) parse_ordered_json(*settings.variables, "--chat-template-kwargs");
+// With -f or -p, the one message that those and the pipe make.
+std::optional<std::string> read_only_message(const ChatSettings& settings, Reporter& reporter) {
   if (!settings.file && !settings.prompt) return std::nullopt;
   return gather_prompt(settings.file, settings.prompt, settings.chat_template.value_or(""), reporter);
 }
@@ -171,7 +173,10 @@ void chat_command(Flags& flags, Arguments arguments, TerminalReporter& reporter)
   flags.add_text("system", settings.system, "the system message");
   flags.add("chat-template", "FILE", settings.chat_template,
             "a Jinja template in place of the model's own, or the name of another that it has");
-  flags.add("chat-template-kwargs", "JSON", settings.variables, R"(its variables, such as {"enable_thinking": false})");
+  const auto store_variables = [&](const std::string& text) {
+    settings.variables = parse_ordered_json(text, "--chat-template-kwargs");
+  };
+  flags.add("chat-template-kwargs", "JSON", store_variables, R"(its variables, such as {"enable_thinking": false})");
   flags.add("history", "FILE", settings.history, "keep typed lines in this file (default: only until the end)");
   flags.forbid_together("prompt", "history");
   flags.forbid_together("file", "history");
@@ -179,7 +184,7 @@ void chat_command(Flags& flags, Arguments arguments, TerminalReporter& reporter)
   AnswerFlags answer_flags(flags);
   if (!flags.parse(arguments)) return;
   answer_flags.check();
-  const std::optional<std::string> only_message = check_and_read(settings, reporter);
+  const std::optional<std::string> only_message = read_only_message(settings, reporter);
 
   Engine engine(request, reporter);
   answer_flags.resolve(engine, reporter);

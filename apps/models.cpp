@@ -4,8 +4,8 @@
 
 #include "apps/commands.h"
 #include "runtime/base/error.h"
+#include "runtime/base/json.h"
 #include "runtime/base/memo.h"
-#include "runtime/base/ordered_json.h"
 #include "runtime/base/units.h"
 #include "scheduler/pack_by_name.h"
 
@@ -19,15 +19,15 @@ const char* state_name(State state) {
 }
 
 void print_entries(const std::vector<CacheEntry>& entries, bool json, bool removed) {
-  std::vector<std::string> objects;
+  Json objects = Json::array();
   for (const CacheEntry& entry : entries) {
     const char* state = removed ? "removed" : state_name(entry.state);
-    objects.push_back(fmt::format(R"({{"model":{},"path":{},"bytes":{},"state":"{}"}})", quote_json(entry.model),
-                                  quote_json(entry.path.native()), entry.bytes, state));
+    objects.push_back(
+        {{"model", entry.model}, {"path", entry.path.native()}, {"bytes", entry.bytes}, {"state", state}});
     if (!json)
       print(fmt::format("{:10} {:>10}  {}\n", state, format_bytes(entry.bytes), entry.path.filename().native()));
   }
-  if (json) print(fmt::format("[{}]\n", fmt::join(objects, ",")));
+  if (json) print_json(objects);
 }
 
 }  // namespace

@@ -6,8 +6,9 @@
 #include <atomic>
 
 #include "runtime/base/error.h"
-#include "runtime/base/ordered_json.h"
 #include "runtime/base/plain_text.h"
+#include "runtime/chat/openai_format.h"
+#include "runtime/constraint/schema_rule.h"
 #include "runtime/generation/sampling_defaults.h"
 #include "runtime/generation/session.h"
 #include "scheduler/engine.h"
@@ -199,18 +200,15 @@ struct hotrow_model {
 
   hotrow_answer chat(std::span<const hotrow_message> messages, const hotrow_options& options) {
     const Exclusive exclusive(busy_);
-    std::string list;
+    ChatRequest request{.context = engine_.decoder().context()};
     for (const hotrow_message& message : messages) {
-      list += fmt::format(R"({}{{"role": {}, "content": {}}})", list.empty() ? "" : ",",
-                          quote_json(required_text(message.role, "a role")),
-                          quote_json(required_text(message.content, "a content")));
+      const std::string place = fmt::format("messages[{}]", request.messages.size());
+      request.messages.push_back({.role = read_role(required_text(message.role, "a role"), place),
+                                  .content = required_text(message.content, "a content")});
     }
+    if (options.json_schema != nullptr) request.response_schema = parse_schema(options.json_schema);
     if (!template_) template_.emplace(engine_.model(), tokenizer());
-    const ChatPrompt prompt =
-        template_->prepare({.messages = "[" + list + "]",
-                            .response_schema = options.json_schema != nullptr ? options.json_schema : "",
-                            .context = engine_.decoder().context()});
-    return answer(prompt, options);
+    return answer(template_->prepare(request), options);
   }
 
  private:

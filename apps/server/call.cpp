@@ -5,12 +5,13 @@
 #include <random>
 
 #include "apps/server/fields.h"
+#include "runtime/chat/openai_format.h"
+#include "runtime/constraint/schema_rule.h"
 #include "runtime/text/prompt_limit.h"
 
 namespace hotrow::app {
 namespace {
 
-using Type = Json::value_t;
 using serving::Job;
 
 constexpr size_t max_answers = 32;
@@ -66,7 +67,7 @@ class CallReader {
     fields_.skip({"mirostat_tau", "mirostat_eta"});
     fields_.allow_only("grammar", "", "give a JSON Schema instead");
 
-    const Json* seed = fields_.find("seed");
+    const OrderedJson* seed = fields_.find("seed");
     if (seed != nullptr && !seed->is_number_integer()) fields_.refuse("seed", "must be a whole number of 64 bits");
     const bool given = seed != nullptr && (seed->is_number_unsigned() || *seed != -1);
     const bool seeded = given || (seed == nullptr && served_.seeded);
@@ -76,14 +77,14 @@ class CallReader {
     if (!fields_.flag("cache_prompt", true)) job_.reuse = serving::Reuse::none;
   }
 
-  Token read_token(const char* name, const Json& id) const {
+  Token read_token(const char* name, const OrderedJson& id) const {
     if (id.is_number_unsigned() && id.get<uint64_t>() < served_.rules.vocabulary) return id.get<Token>();
     fields_.refuse(name, fmt::format("needs token ids from 0 to {}", served_.rules.vocabulary - 1));
   }
 
   // OpenAI's {"id": bias}, or PowerInfer's [[id, bias]].
   void read_biases() {
-    const Json* biases = fields_.find("logit_bias");
+    const OrderedJson* biases = fields_.find("logit_bias");
     if (biases == nullptr) return;
     const char* shape = R"(must be {"token id": bias} or [[token id, bias]], with biases from -100 to 100, or false)";
     if (!biases->is_structured() || biases->size() > served_.rules.vocabulary) fields_.refuse("logit_bias", shape);
@@ -92,7 +93,7 @@ class CallReader {
     for (auto entry = biases->begin(); entry != biases->end(); ++entry) {
       const bool pair = biases->is_array();
       if (pair && (!entry->is_array() || entry->size() != 2)) fields_.refuse("logit_bias", shape);
-      const Json& bias = pair ? (*entry)[1] : *entry;
+      const OrderedJson& bias = pair ? (*entry)[1] : *entry;
       if (bias != false && !(bias.is_number() && std::abs(bias.get<double>()) <= 100))
         fields_.refuse("logit_bias", shape);
       const Token token = pair ? read_token("logit_bias", (*entry)[0]) : read_token_key(entry.key());
@@ -107,20 +108,20 @@ class CallReader {
   Token read_token_key(const std::string& key) const {
     uint64_t id = 0;
     const auto parsed = std::from_chars(key.data(), key.data() + key.size(), id);
-    return read_token("logit_bias",
-                      parsed.ec == std::errc() && parsed.ptr == key.data() + key.size() ? Json(id) : Json());
+    return read_token("logit_bias", parsed.ec == std::errc() && parsed.ptr == key.data() + key.size() ? OrderedJson(id)
+                                                                                                      : OrderedJson());
   }
 
   void read_stops() {
-    const Json* stops = fields_.find("stop");
+    const OrderedJson* stops = fields_.find("stop");
     if (stops == nullptr) return;
-    for (const Json& stop : *stops) {  // a string iterates as itself
+    for (const OrderedJson& stop : *stops) {  // a string iterates as itself
       if (stops->is_object() || stops->size() > max_stops || !stop.is_string() ||
           stop.get_ref<const std::string&>().size() > max_stop_bytes) {
         fields_.refuse("stop", fmt::format("must be a string of up to {} bytes, or a list of up to {} of them",
                                            max_stop_bytes, max_stops));
       }
-      if (!stop.get_ref<const std::string&>().empty()) job_.options.stops.push_back(stop);
+      if (!stop.get_ref<const std::string&>().empty()) job_.options.stops.emplace_back(string_in(stop));
     }
   }
 
@@ -135,23 +136,25 @@ class CallReader {
       job_.options.max_tokens = static_cast<size_t>(*limit);
   }
 
-  std::string read_response_schema() {
-    if (fields_.find("response_format") == nullptr) return "";
+  // Null for free text.
+  std::shared_ptr<const OrderedJson> read_response_schema() {
+    if (fields_.find("response_format") == nullptr) return nullptr;
     Fields format = fields_.object("response_format");
     const std::string type = format.string("type");
-    std::string_view schema;
+    const OrderedJson* schema = nullptr;
     if (type == "json_schema") {
       Fields named = format.object("json_schema");
-      schema = named.source("schema", Type::object);
+      schema = named.find("schema", JsonType::object);
       named.skip({"name", "description", "strict"});
       named.refuse_unread();
     } else if (type == "json_object") {
-      schema = format.source("schema", Type::object);
+      schema = format.find("schema", JsonType::object);
     } else if (type != "text") {
       format.refuse("type", "must be text, json_object or json_schema");
     }
     format.refuse_unread();
-    return std::string(schema.empty() && type != "text" ? R"({"type": "object"})" : schema);
+    if (schema != nullptr) return std::make_shared<OrderedJson>(*schema);
+    return type == "text" ? nullptr : parse_schema(R"({"type": "object"})");
   }
 
   ToolChoice read_tool_mode(Fields& owner, const char* name) const {
@@ -165,30 +168,27 @@ class CallReader {
   // Keeps those of the request's tools that `allowed` lists.
   void restrict_tools(Fields allowed, ChatRequest& request) {
     request.tool_choice = read_tool_mode(allowed, "mode");
-    const auto name_of = [&](const Json& tool) {
-      const Json::json_pointer name("/function/name");
-      if (!tool.contains(name) || !tool[name].is_string()) allowed.refuse("tools", "and `tools` must name functions");
-      return tool[name].get<std::string>();
-    };
     std::set<std::string> names;
-    const Json* listed = allowed.find("tools", Type::array);
+    const OrderedJson* listed = allowed.find("tools", JsonType::array);
     if (listed == nullptr || listed->empty()) allowed.refuse("tools", "is required");
-    for (const Json& tool : *listed) names.insert(name_of(tool));
-    std::string kept;
-    for (const std::string_view tool : json_children(request.tools)) {
-      if (names.erase(name_of(Json::parse(tool))) > 0) kept.append(kept.empty() ? "[" : ",").append(tool);
+    for (const OrderedJson& tool : *listed) {
+      const OrderedJson* function = find_member(tool, "function");
+      const OrderedJson* name = function != nullptr ? find_member(*function, "name", JsonType::string) : nullptr;
+      if (name == nullptr) allowed.refuse("tools", "must name functions");
+      names.emplace(string_in(*name));
     }
+    std::erase_if(request.tools, [&](const Tool& tool) { return !names.contains(tool.name); });
+    for (const Tool& tool : request.tools) names.erase(tool.name);
     if (!names.empty()) allowed.refuse("tools", fmt::format("names {:.100}, which is not in `tools`", *names.begin()));
-    request.tools = kept + "]";
   }
 
   void read_tools(ChatRequest& request) {
     for (const char* name : {"functions", "function_call"})
       fields_.allow_only(name, nullptr, "use tools and tool_choice");
-    const Json* tools = fields_.find("tools", Type::array);
-    if (tools != nullptr && !tools->empty()) request.tools = fields_.source("tools", Type::array);
+    const OrderedJson* tools = fields_.find("tools", JsonType::array);
+    if (tools != nullptr) request.tools = read_openai_tools(*tools);
     request.parallel_tool_calls = fields_.flag("parallel_tool_calls", true);
-    const Json* given = fields_.find("tool_choice");
+    const OrderedJson* given = fields_.find("tool_choice");
     if (given == nullptr) return;
     if (given->is_string()) {
       request.tool_choice = read_tool_mode(fields_, "tool_choice");
@@ -211,29 +211,29 @@ class CallReader {
     const auto top = fields_.number<size_t>("top_logprobs", 0, max_top_logprobs);
     if (fields_.flag("logprobs", false)) job_.options.top_logprobs = top.value_or(0);
     if (top > 0U && !job_.options.top_logprobs) fields_.refuse("top_logprobs", "needs `logprobs` to be true");
-    fields_.allow_only("modalities", Json::array({"text"}), "answers are text");
+    fields_.allow_only("modalities", OrderedJson::array({"text"}), "answers are text");
     fields_.allow_only("verbosity", "medium", "ask for it in a message");
     fields_.allow_only("store", false, "this server stores nothing");
 
-    ChatRequest request{.messages = std::string(fields_.source("messages", Type::array)),
-                        .response_schema = read_response_schema(),
-                        .variables = std::string(fields_.source("chat_template_kwargs", Type::object))};
-    request.context = served_.context;
-    if (request.messages.empty()) fields_.refuse("messages", "is required");
+    const OrderedJson* messages = fields_.find("messages", JsonType::array);
+    ChatRequest request{.response_schema = read_response_schema(), .context = served_.context};
+    if (const OrderedJson* given = fields_.find("chat_template_kwargs", JsonType::object)) request.variables = *given;
+    if (messages == nullptr) fields_.refuse("messages", "is required");
     read_tools(request);
     request.reasoning_effort = fields_.string("reasoning_effort");
     fields_.refuse_unread();
+    request.messages = read_openai_messages(*messages);
     ChatPrompt prompt = served_.chat->prepare(request);
     prompt.text = std::string();
     add_prompt("messages", std::move(prompt));
   }
 
   // A text, or a list of texts and token ids. Only one that starts with text gets the tokenizer's BOS.
-  void add_plain_prompt(const Json& parts, const std::shared_ptr<const Grammar>& grammar) {
+  void add_plain_prompt(const OrderedJson& parts, const std::shared_ptr<const Grammar>& grammar) {
     if (!parts.is_string() && !parts.is_array()) fields_.refuse("prompt", "must be text or token ids");
     std::vector<Token> tokens;
     bool first = true;
-    for (const Json& part : parts) {
+    for (const OrderedJson& part : parts) {
       const std::vector<Token> more = part.is_string()
                                           ? tokenizer_.encode(part.get_ref<const std::string&>(),
                                                               {.add_special = first, .context = served_.context})
@@ -259,8 +259,8 @@ class CallReader {
     job_.prompts.push_back(std::move(prompt));
   }
 
-  const Json& find_prompt() {
-    const Json* prompt = fields_.find("prompt");
+  const OrderedJson& find_prompt() {
+    const OrderedJson* prompt = fields_.find("prompt");
     if (prompt == nullptr) fields_.refuse("prompt", "is required");
     return *prompt;
   }
@@ -282,8 +282,8 @@ class CallReader {
     style_.echo = fields_.flag("echo", false);
     if (style_.echo && job_.options.top_logprobs)
       fields_.refuse("echo", "cannot be used with `logprobs`; leave one out");
-    const std::string schema = read_response_schema();
-    const Json& prompt = find_prompt();
+    const auto schema = read_response_schema();
+    const OrderedJson& prompt = find_prompt();
     fields_.refuse_unread();
 
     const bool several = prompt.is_array() && !prompt.empty() && !prompt.front().is_number();
@@ -291,8 +291,8 @@ class CallReader {
     if (count * job_.answers_each > max_answers) {
       fields_.refuse("prompt", fmt::format("and `n` ask for over {} answers; send several requests", max_answers));
     }
-    const auto grammar = schema.empty() ? nullptr : compile_json_schema(schema);
-    for (const Json& one : std::span(several ? &prompt.front() : &prompt, count)) {
+    const auto grammar = schema != nullptr ? compile_parsed_schema(*schema) : nullptr;
+    for (const OrderedJson& one : std::span(several ? &prompt.front() : &prompt, count)) {
       add_plain_prompt(one, grammar);
       style_.prompts.push_back(one.is_string() ? one.get<std::string>() : spell(job_.prompts.back().tokens));
     }
@@ -303,13 +303,16 @@ class CallReader {
     if (const auto count = fields_.number<size_t>("n_probs", 0, max_top_logprobs); count > 0U)
       job_.options.top_logprobs = count;
     fields_.skip({"slot_id", "n_keep"});  // n_keep is for dropping tokens from a full context, where answers end here
-    fields_.allow_only("image_data", Json::array());
+    fields_.allow_only("image_data", OrderedJson::array());
     fields_.allow_only("system_prompt", nullptr, "put it at the start of `prompt`, where it is cached");
-    const std::string_view schema = fields_.source("json_schema", Type::object);
-    const Json& prompt = find_prompt();
+    const OrderedJson* schema = fields_.find("json_schema", JsonType::object);
+    const OrderedJson& prompt = find_prompt();
     fields_.refuse_unread();
-    add_plain_prompt(prompt, schema.empty() ? nullptr : compile_json_schema(schema));
-    style_.prompts.push_back(prompt.dump());
+    add_plain_prompt(prompt, schema != nullptr ? compile_parsed_schema(*schema) : nullptr);
+    style_.given_prompt = prompt.is_string() ? Json(string_in(prompt)) : Json::array();
+    for (size_t i = 0; prompt.is_array() && i < prompt.size(); ++i) {
+      style_.given_prompt.push_back(prompt[i].is_string() ? Json(string_in(prompt[i])) : Json(prompt[i].get<Token>()));
+    }
   }
 
   const ServedModel& served_;
@@ -332,9 +335,12 @@ void ServedModel::require_name(const std::string& name) const {
 }
 
 Call read_call(const ServedModel& served, Dialect dialect, std::string_view body) {
-  const Json request = parse_json(body, "the request", "send a JSON object in UTF-8");
+  // A chat's values cost far more memory once they are a template's. `logit_bias` may have three for each token.
+  const size_t max_values =
+      dialect == Dialect::chat ? 2 * usual_max_json_values + 3 * served.rules.vocabulary : SIZE_MAX;
+  const OrderedJson request = parse_ordered_json(body, "the request", max_values);
   if (!request.is_object()) throw http::Refusal(400, "the request must be a JSON object");
-  Fields fields(request, body);
+  Fields fields(request);
   return CallReader(served, dialect, fields).read();
 }
 

@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/base/json.h"
 #include "scheduler/serving/job.h"
 
 namespace hotrow::app {
@@ -35,7 +36,8 @@ struct Style {
   bool stream = false;
   bool stream_usage = false;
   bool echo = false;
-  std::vector<std::string> prompts;  // completion: each as text; powerinfer: the one, as JSON
+  std::vector<std::string> prompts;  // completion: each as text
+  Json given_prompt;                 // powerinfer
 };
 
 struct Call {

@@ -178,7 +178,7 @@ Json Responder::powerinfer_result(const Piece& piece) const {
   const Ending& ending = *piece.ending;
   const size_t prompt_tokens = job_.prompts.front().tokens.size();
   result.update({{"model", served_.names.front()},
-                 {"prompt", Json::parse(style_.prompts.front())},
+                 {"prompt", style_.given_prompt},
                  {"generation_settings", powerinfer_settings(served_, job_, style_.stream)},
                  {"slot_id", 0},  // the real one would show what other clients do
                  {"stopped_eos", ending.reason == StopReason::end_of_text},

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <ctime>
-#include <nlohmann/json_fwd.hpp>
 
 #include "apps/server/call.h"
 #include "apps/server/http.h"
@@ -28,8 +27,6 @@ class Responder {
   Usage usage() const;
 
  private:
-  using Json = nlohmann::json;
-
   // One answer so far. A stream keeps only its counts and its ending.
   struct Progress {
     Piece whole;

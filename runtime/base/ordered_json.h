@@ -1,36 +1,38 @@
 #pragma once
 
+#include <nlohmann/json.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
+
+#include "runtime/base/insertion_ordered_map.h"
 
 namespace hotrow {
 
-// JSON from a request, as it was written: keys keep their order and numbers their spelling. nlohmann's ordered_json
-// takes quadratic time to read a large object.
-struct OrderedJson {
-  enum class Kind { null, boolean, integer, real, string, array, object };
+// JSON from a request. Keys keep their order, which templates and schemas depend on. An integer of over 64 bits keeps
+// its digits, as in Python: it is a binary value, which only the functions below understand.
+using OrderedJson = nlohmann::basic_json<InsertionOrderedMap>;
+using JsonType = OrderedJson::value_t;
 
-  Kind kind = Kind::null;
-  std::string text = "null";  // a string's content; the spelling of any other scalar
-  double number = 0;
-  std::vector<OrderedJson> items;
-  std::vector<std::string> keys;  // of an object: keys[i] names items[i]
-
-  bool is(Kind other) const { return kind == other; }
-  bool is_number() const { return is(Kind::integer) || is(Kind::real); }
-  bool is_true() const { return is(Kind::boolean) && text == "true"; }
-  bool is_false() const { return is(Kind::boolean) && text == "false"; }
-  // Null if this is not an object with that key.
-  const OrderedJson* find(std::string_view key) const;
-  // Null also if the value is of another kind.
-  const OrderedJson* find(std::string_view key, Kind wanted) const;
-  // On one line, with a space after each comma and colon.
-  std::string dump() const;
-};
+constexpr size_t usual_max_json_values = 250'000;
 
 // A UsageError that names `what` if the text is not JSON, nests deeper than 64 levels or has too many values.
-OrderedJson parse_ordered_json(std::string_view text, std::string_view what, size_t max_values = 250'000);
+OrderedJson parse_ordered_json(std::string_view text, std::string_view what, size_t max_values = usual_max_json_values);
+
+// Null if `json` is not an object with that key.
+const OrderedJson* find_member(const OrderedJson& json, std::string_view key);
+// Null also if the value is of another type.
+const OrderedJson* find_member(const OrderedJson& json, std::string_view key, JsonType type);
+
+// Empty if it is not a string.
+std::string_view string_in(const OrderedJson& json);
+// The digits of an integer of over 64 bits, with any sign; or else empty.
+std::string_view long_integer(const OrderedJson& json);
+// Of any size, rounded.
+std::optional<double> number_in(const OrderedJson& json);
+
+// On one line, with a space after each comma and colon, as models write it.
+std::string dump_spaced(const OrderedJson& json);
 
 // How JSON writes this byte of a string; empty if as it is.
 std::string json_escape(char byte);

@@ -9,6 +9,7 @@
 #include "runtime/base/units.h"
 #include "runtime/chat/fitting.h"
 #include "runtime/chat/jinja/template.h"
+#include "runtime/chat/openai_format.h"
 #include "runtime/chat/prompt_encoder.h"
 #include "runtime/chat/reply_grammar.h"
 #include "runtime/chat/template_source.h"
@@ -28,18 +29,21 @@ constexpr auto probe_tools = R"([{"type": "function", "function": {"name": "prob
     "parameters": {"type": "object", "properties": {"text": {"type": "string", "description": "Any text"}},
     "required": ["text"]}}}])";
 
+// The names by which templates take tools. The second is SmolLM3's, for calls in <tool_call> tags.
+constexpr std::string_view tools_variables[] = {"tools", "xml_tools"};
+
 // From the least to the most.
 constexpr std::string_view effort_levels[] = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
 
 bool has(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
 
 // One template, and what trying it has shown.
-class Dialect {
+class ProbedTemplate {
  public:
-  Dialect(std::string_view source, const std::string& origin, const TemplateSource& documents)
+  ProbedTemplate(std::string_view source, const std::string& origin, const TemplateSource& documents)
       : source_(without_bom(source)), template_(source_, origin), special_tokens_(documents.special_tokens) {
-    const std::string with_system = probe({system_probe}), plain = probe({plain_probe});
-    const std::string with_tools = probe({plain_probe, probe_tools}), with_call = probe({call_probe, probe_tools});
+    const std::string with_system = probe(system_probe), plain = probe(plain_probe);
+    const std::string with_tools = find_tools_variable(), with_call = probe(call_probe, probe_tools);
     traits_.shows_calls = has(with_call, "probe_call");
     traits_.knows_developer = has(source_, "'developer'") || has(source_, "\"developer\"");
     traits_.knows_tools = has(with_tools, "probe_tool") && recognize_calls(with_tools + with_call);
@@ -47,8 +51,9 @@ class Dialect {
     known_text_ = source_ + with_system + plain + with_tools + with_call;
     if (!traits_.knows_tools) known_text_ += tool_instructions;
     for (size_t level = 0; level < std::size(effort_levels) && has(source_, "reasoning_effort"); ++level) {
-      const std::string variables = fmt::format(R"({{"reasoning_effort": "{}"}})", effort_levels[level]);
-      if (!probe({.messages = plain_probe, .variables = variables}).empty()) accepted_efforts_.push_back(level);
+      jinja::Dict variables;
+      variables.set("reasoning_effort", jinja::Text(effort_levels[level]));
+      if (!probe(plain_probe, "[]", variables).empty()) accepted_efforts_.push_back(level);
     }
   }
 
@@ -77,7 +82,8 @@ class Dialect {
     jinja::List messages;
     for (const jinja::Dict& message : transcript.messages) messages.add(message);
     all.set("messages", std::move(messages));
-    all.set("tools", transcript.tools);
+    all.set("tools", jinja::None());
+    if (!transcript.tools.is<jinja::None>()) all.set(tools_variable_, transcript.tools);
     return template_.render(all, now);
   }
 
@@ -90,9 +96,21 @@ class Dialect {
     }
   }
 
-  std::string probe(const ChatRequest& request) const {
-    const Conversation conversation(request);
-    return probe(conversation.transcript(), conversation.variables());
+  std::string probe(const char* messages, const char* tools = "[]", const jinja::Dict& variables = {}) const {
+    const ChatRequest request{.messages = read_openai_messages(parse_ordered_json(messages, "a probe")),
+                              .tools = read_openai_tools(parse_ordered_json(tools, "a probe"))};
+    return probe(Conversation(request).transcript(), variables);
+  }
+
+  // Returns what the template makes of a tool, under the first name by which it takes tools.
+  std::string find_tools_variable() {
+    for (const std::string_view name : tools_variables) {
+      tools_variable_ = name;
+      std::string shown = probe(plain_probe, probe_tools);
+      if (has(shown, "probe_tool")) return shown;
+    }
+    tools_variable_ = tools_variables[0];
+    return probe(plain_probe, probe_tools);
   }
 
   bool writes_empty_thought() const {
@@ -130,13 +148,25 @@ class Dialect {
   std::string source_;
   jinja::Template template_;
   std::map<std::string, std::string> special_tokens_;
+  std::string_view tools_variable_ = tools_variables[0];
   TemplateTraits traits_;
   std::string known_text_;
   std::vector<size_t> accepted_efforts_;  // indices of effort_levels
 };
 
+// Of the messages that a template must show. Each counts as a few bytes more, for its frame.
+size_t shown_bytes(std::span<const Message> messages) {
+  constexpr size_t frame_bytes = 16;
+  size_t bytes = 0;
+  for (const Message& message : messages) {
+    bytes += frame_bytes + (message.content ? message.content->size() : 0);
+    for (const PastCall& call : message.calls) bytes += frame_bytes + dump_spaced(call.arguments).size();
+  }
+  return bytes;
+}
+
 // The usual one, and then any that is for tools.
-std::vector<Dialect> read_dialects(const Model& model, const Path& file) {
+std::vector<ProbedTemplate> read_probed_templates(const Model& model, const Path& file) {
   const TemplateSource source = find_templates(model.documents, model.path);
   const auto named = [&](const std::string& name) {
     const auto found = source.templates.find(name);
@@ -147,11 +177,11 @@ std::vector<Dialect> read_dialects(const Model& model, const Path& file) {
   const std::vector<std::string> texts = is_file        ? std::vector{read_file(file, 1 * MiB)}
                                          : file.empty() ? std::vector{named("default"), named("tool_use")}
                                                         : std::vector{named(file)};
-  std::vector<Dialect> dialects;
+  std::vector<ProbedTemplate> templates;
   for (const std::string& text : texts) {
-    if (!text.empty()) dialects.emplace_back(text, origin, source);
+    if (!text.empty()) templates.emplace_back(text, origin, source);
   }
-  if (!dialects.empty()) return dialects;
+  if (!templates.empty()) return templates;
   const Path& owner = is_file ? file : model.path;
   if (!is_file && !source.templates.empty()) {
     throw Error(
@@ -165,32 +195,32 @@ std::vector<Dialect> read_dialects(const Model& model, const Path& file) {
 }  // namespace
 
 struct ChatTemplate::State {
-  State(std::vector<Dialect> all, const Tokenizer& vocabulary)
+  State(std::vector<ProbedTemplate> all, const Tokenizer& vocabulary)
       : tokenizer(vocabulary),
-        dialects(std::move(all)),
-        encoder(vocabulary, dialects.front().known_text() + dialects.back().known_text()) {}
+        templates(std::move(all)),
+        encoder(vocabulary, templates.front().known_text() + templates.back().known_text()) {}
 
   const Tokenizer& tokenizer;
-  std::vector<Dialect> dialects;
+  std::vector<ProbedTemplate> templates;
   PromptEncoder encoder;
 };
 
 ChatTemplate::ChatTemplate(const Model& model, const Tokenizer& tokenizer, const Path& file)
-    : state_(std::make_shared<State>(read_dialects(model, file), tokenizer)) {}
+    : state_(std::make_shared<State>(read_probed_templates(model, file), tokenizer)) {}
 
 ChatPrompt ChatTemplate::prepare(const ChatRequest& request) const {
-  if (request.context) state_->tokenizer.require_room(request.messages.size(), *request.context);
+  if (request.context) state_->tokenizer.require_room(shown_bytes(request.messages), *request.context);
   const Conversation conversation(request);
-  const Dialect& dialect = conversation.tools().empty() ? state_->dialects.front() : state_->dialects.back();
-  auto [text, traits] = dialect.render(conversation, request);
-  ReplyFormat format = reply_format(traits, dialect.source(), conversation, text.bytes(), state_->tokenizer);
+  const ProbedTemplate& chosen = conversation.tools().empty() ? state_->templates.front() : state_->templates.back();
+  auto [text, traits] = chosen.render(conversation, request);
+  ReplyFormat format = reply_format(traits, chosen.source(), conversation, text.bytes(), state_->tokenizer);
   const Prefill prefill = write_prefill(conversation.prefill(), traits, format, text);
   return {.text = std::string(text.bytes()),
           .tokens = state_->encoder.encode(text, request.context),
           .grammar = reply_grammar(format, conversation, request),
           .format = std::make_shared<ReplyFormat>(std::move(format)),
           .prefill = prefill,
-          .has_schema = !request.response_schema.empty()};
+          .has_schema = request.response_schema != nullptr};
 }
 
 }  // namespace hotrow

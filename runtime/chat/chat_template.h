@@ -1,8 +1,6 @@
 #pragma once
 
-#include <ctime>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,27 +9,10 @@
 
 namespace hotrow {
 
+struct ChatRequest;
 struct Grammar;
 struct Model;
 struct ReplyFormat;
-
-enum class ToolChoice { automatic, none, required };
-
-// A conversation as OpenAI's API states it. JSON is passed as text, in which the order of keys matters.
-struct ChatRequest {
-  // An array. Content is a string, null, or a list of text parts; a call's `arguments` are JSON in a string.
-  std::string messages;
-  std::string tools;  // an array of {"type": "function", "function": {...}}, or empty
-  ToolChoice tool_choice = ToolChoice::automatic;
-  std::string tool_name;  // if not empty, the answer is one call of this tool
-  bool parallel_tool_calls = true;
-  std::string response_schema;     // a JSON Schema for the content, such as {"type": "object"}; empty for free text
-  std::string variables;           // an object of further template variables, such as enable_thinking, or empty
-  std::optional<std::time_t> now;  // what the template's strftime_now sees, in place of the clock
-  std::string reasoning_effort;    // OpenAI's level, or empty. The template gets the nearest one that it accepts
-  std::optional<size_t> context;   // as in EncodeOptions: a far longer conversation throws PromptTooLong
-  bool allows_prefill = true;      // if not, a last message of the assistant's is a finished turn
-};
 
 // The start of the answer: a last message that is the assistant's and calls no tool.
 struct Prefill {

@@ -30,7 +30,7 @@ class ReplyGrammar {
 
   std::shared_ptr<const Grammar> build() {
     const StateId start = builder_.add_state();
-    const bool continues_json = continues_content() && !must_call() && !request_.response_schema.empty();
+    const bool continues_json = continues_content() && !must_call() && request_.response_schema != nullptr;
     const StateId answer = continues_content() && !continues_json ? start : after_reasoning(start);
     if (!format_.tools.empty()) add_calls(answer);
     if (!must_call()) add_content(answer);
@@ -108,8 +108,8 @@ class ReplyGrammar {
   void add_content(StateId from) {
     if (is_harmony() && !continues_content())
       from = after(from, format_.harmony.channel + "final" + format_.harmony.message);
-    if (!request_.response_schema.empty()) {
-      const StateId rule = add_schema_rule(syntax_, parse_ordered_json(request_.response_schema, "the schema"));
+    if (request_.response_schema != nullptr) {
+      const StateId rule = add_schema_rule(syntax_, *request_.response_schema);
       builder_.require_satisfiable(rule, "the schema");
       return builder_.call(from, rule, Grammar::end);
     }
@@ -128,19 +128,18 @@ class ReplyGrammar {
   }
 
   StateId any_object_rule() {
-    if (any_object_ == Grammar::end)
-      any_object_ = add_schema_rule(syntax_, parse_ordered_json("{}", ""), Types::object);
+    if (any_object_ == Grammar::end) any_object_ = add_schema_rule(syntax_, OrderedJson::object(), Types::object);
     return any_object_;
   }
 
   // The schema of a tool that is not strict is followed as far as it can be, and only for a call that is required.
   StateId arguments_rule(const Tool& tool) {
     static const OrderedJson none = parse_ordered_json(R"({"properties": {}})", "");
-    if (tool.parameters == nullptr) return add_schema_rule(syntax_, none, Types::object);
+    if (tool.parameters() == nullptr) return add_schema_rule(syntax_, none, Types::object);
     if (!tool.strict && !follows_loose_schemas_) return any_object_rule();
     try {
-      if (tool.strict) return add_schema_rule(syntax_, *tool.parameters, Types::object);
-      return loose_rules_.emplace_back(add_schema_rule(syntax_, *tool.parameters, Types::object, Strictness::loose));
+      if (tool.strict) return add_schema_rule(syntax_, *tool.parameters(), Types::object);
+      return loose_rules_.emplace_back(add_schema_rule(syntax_, *tool.parameters(), Types::object, Strictness::loose));
     } catch (const UsageError& error) {
       if (!tool.strict) return any_object_rule();
       throw UsageError(fmt::format("the tool {}: {}", tool.name, error.what()), error.fix());
@@ -227,10 +226,10 @@ class ReplyGrammar {
 
 std::shared_ptr<const Grammar> reply_grammar(const ReplyFormat& format, const Conversation& conversation,
                                              const ChatRequest& request) {
-  const std::vector<Tool>& tools = conversation.tools();
+  const std::span<const Tool> tools = conversation.tools();
   const bool limits_calls = requires_call(request) || !request.parallel_tool_calls ||
                             std::any_of(tools.begin(), tools.end(), [](const Tool& tool) { return tool.strict; });
-  if (request.response_schema.empty() && (tools.empty() || !limits_calls)) return nullptr;
+  if (request.response_schema == nullptr && (tools.empty() || !limits_calls)) return nullptr;
   try {
     return ReplyGrammar(format, conversation, request, requires_call(request)).build();
   } catch (const UsageError&) {

@@ -11,8 +11,6 @@
 namespace hotrow {
 namespace {
 
-using Kind = OrderedJson::Kind;
-
 constexpr size_t npos = std::string::npos;
 constexpr std::string_view spaces = " \t\r\n";
 constexpr size_t max_header_bytes = 256;  // between a call's marker and its JSON
@@ -270,17 +268,20 @@ class ReplyParser::State {
     }
     std::vector<ToolCall> calls;
     const auto add = [&](std::string_view name, const OrderedJson* arguments) {
-      if (!format_->tools.contains(name) || (arguments != nullptr && !arguments->is(Kind::object))) return false;
-      calls.push_back({new_call_id(), std::string(name), arguments != nullptr ? arguments->dump() : "{}"});
+      if (!format_->tools.contains(name) || (arguments != nullptr && !arguments->is_object())) return false;
+      calls.push_back({new_call_id(), std::string(name), arguments != nullptr ? dump_spaced(*arguments) : "{}"});
       return true;
     };
     if (is_harmony() || format_->style == CallStyle::named) {
       add(without_leading_space(recipient_), &json);
       return calls;
     }
-    for (const OrderedJson& call : json.is(Kind::array) ? std::span(json.items) : std::span(&json, 1)) {
-      const OrderedJson *name = call.find("name", Kind::string), *arguments = call.find("arguments");
-      if (name == nullptr || !add(name->text, arguments != nullptr ? arguments : call.find("parameters"))) return {};
+    if (!json.is_array()) json = OrderedJson::array({std::move(json)});
+    for (const OrderedJson& call : json) {
+      const OrderedJson *name = find_member(call, "name", JsonType::string),
+                        *arguments = find_member(call, "arguments");
+      if (name == nullptr || !add(string_in(*name), arguments != nullptr ? arguments : find_member(call, "parameters")))
+        return {};
     }
     return calls;
   }

@@ -10,7 +10,6 @@
 namespace hotrow {
 namespace {
 
-using Kind = OrderedJson::Kind;
 using Templates = std::map<std::string, std::string>;
 
 constexpr size_t max_values = 2'000'000;  // each added token takes seven
@@ -31,22 +30,23 @@ OrderedJson read_document(const Documents& documents, const char* name, const Pa
 void read_special_tokens(const OrderedJson& document, std::map<std::string, std::string>& tokens) {
   for (const char* name :
        {"bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"}) {
-    const OrderedJson* token = document.find(name);
-    if (token != nullptr && token->is(Kind::object)) token = token->find("content");
-    if (token != nullptr && token->is(Kind::string)) tokens.emplace(name, token->text);
+    const OrderedJson* token = find_member(document, name);
+    if (token != nullptr && token->is_object()) token = find_member(*token, "content");
+    if (token != nullptr && token->is_string()) tokens.emplace(name, string_in(*token));
   }
 }
 
 // A template, a list of {"name": ..., "template": ...}, or an object of templates by name.
 Templates read_templates(const OrderedJson* entry) {
   if (entry == nullptr) return {};
-  if (entry->is(Kind::string)) return {{"default", entry->text}};
+  if (entry->is_string()) return {{"default", entry->get<std::string>()}};
   Templates templates;
-  for (size_t i = 0; i < entry->items.size(); ++i) {
-    const OrderedJson& item = entry->items[i];
-    if (entry->is(Kind::object) && item.is(Kind::string)) templates[entry->keys[i]] = item.text;
-    const OrderedJson *name = item.find("name", Kind::string), *text = item.find("template", Kind::string);
-    if (name != nullptr && text != nullptr) templates[name->text] = text->text;
+  for (const auto& member : entry->items()) {
+    const OrderedJson& item = member.value();
+    if (entry->is_object() && item.is_string()) templates[member.key()] = string_in(item);
+    const OrderedJson *name = find_member(item, "name", JsonType::string),
+                      *text = find_member(item, "template", JsonType::string);
+    if (name != nullptr && text != nullptr) templates[name->get<std::string>()] = string_in(*text);
   }
   return templates;
 }
@@ -59,10 +59,10 @@ Templates folder_templates(const Documents& documents, const OrderedJson& config
     templates.emplace("default", file->second);
     return templates;
   }
-  templates.merge(read_templates(config.find("chat_template")));
+  templates.merge(read_templates(find_member(config, "chat_template")));
   if (templates.contains("default")) return templates;
   const OrderedJson older = read_document(documents, processor_template_document, folder);
-  templates.merge(read_templates(older.find("chat_template")));
+  templates.merge(read_templates(find_member(older, "chat_template")));
   return templates;
 }
 

@@ -11,8 +11,6 @@
 namespace hotrow {
 namespace {
 
-using Kind = OrderedJson::Kind;
-
 constexpr size_t max_height = 32;
 constexpr uint32_t max_step = 1000;
 
@@ -40,13 +38,14 @@ void expect(bool valid, std::string_view keyword, std::string_view what) {
 }
 
 bool has_no_effect(std::string_view keyword, const OrderedJson& value) {
-  return (keyword == "uniqueItems" && value.is_false()) || (keyword == "minProperties" && value.text == "0") ||
-         (keyword == "propertyNames" && value.dump() == R"({"type": "string"})");
+  return (keyword == "uniqueItems" && value == false) || (keyword == "minProperties" && value == 0) ||
+         (keyword == "propertyNames" && dump_spaced(value) == R"({"type": "string"})");
 }
 
 uint32_t read_count(std::string_view keyword, const OrderedJson& value) {
-  expect(Types::of(value) == Types::whole && value.number >= 0, keyword, "a whole number that is not negative");
-  return static_cast<uint32_t>(std::min<double>(value.number, UINT32_MAX));
+  const double count = number_in(value).value_or(0);
+  expect(Types::of(value) == Types::whole && count >= 0, keyword, "a whole number that is not negative");
+  return static_cast<uint32_t>(std::min<double>(count, UINT32_MAX));
 }
 
 unsigned read_types(const OrderedJson& value) {
@@ -54,27 +53,32 @@ unsigned read_types(const OrderedJson& value) {
       {"null", Types::null},     {"boolean", Types::boolean}, {"integer", Types::whole}, {"number", Types::number},
       {"string", Types::string}, {"array", Types::array},     {"object", Types::object}};
   unsigned types = 0;
-  if (value.is(Kind::array)) {
-    for (const OrderedJson& item : value.items) types |= read_types(item);
+  if (value.is_array()) {
+    for (const OrderedJson& item : value) types |= read_types(item);
   }
-  for (const auto& [name, type] : names) types |= value.is(Kind::string) && value.text == name ? type : 0;
+  for (const auto& [name, type] : names) types |= string_in(value) == name ? type : 0;
   expect(types != 0, "type", "null, boolean, integer, number, string, array or object, or a list of those");
   return types;
 }
 
 unsigned read_number_keyword(NumberRange& range, std::string_view keyword, const OrderedJson& value) {
+  const double number = number_in(value).value_or(0);
   if (keyword == "multipleOf") {
-    expect(Types::of(value) == Types::whole && value.number >= 1 && value.number <= max_step, keyword,
+    expect(Types::of(value) == Types::whole && number >= 1 && number <= max_step, keyword,
            fmt::format("a whole number from 1 to {} to be enforced", max_step));
-    range.step = static_cast<uint32_t>(value.number);
+    range.step = static_cast<uint32_t>(number);
     return Types::number;
   }
   const bool lower = keyword == "minimum" || keyword == "exclusiveMinimum";
   if (!lower && keyword != "maximum" && keyword != "exclusiveMaximum") return 0;
-  expect(value.is_number(), keyword, "a number");
-  const bool was_rounded = value.is(Kind::integer) && std::abs(value.number) >= 0x1p53;
+  expect(number_in(value).has_value(), keyword, "a number");
+  const bool was_rounded = !value.is_number_float() && std::abs(number) >= 0x1p53;
   const bool or_equal = !keyword.starts_with("exclusive") && !was_rounded;
-  lower ? range.require_above(value.number, or_equal) : range.require_below(value.number, or_equal);
+  if (lower) {
+    range.require_above(number, or_equal);
+  } else {
+    range.require_below(number, or_equal);
+  }
   return Types::number;
 }
 
@@ -82,8 +86,8 @@ unsigned read_string_keyword(Schema& schema, std::string_view keyword, const Ord
   if (keyword == "minLength" || keyword == "maxLength") {
     (keyword == "minLength" ? schema.min_length : schema.max_length) = read_count(keyword, value);
   } else if (keyword == "pattern" || keyword == "format") {
-    expect(value.is(Kind::string), keyword, "a string");
-    (keyword == "pattern" ? schema.pattern : schema.format) = value.text;
+    expect(value.is_string(), keyword, "a string");
+    (keyword == "pattern" ? schema.pattern : schema.format) = string_in(value);
   } else {
     return 0;
   }
@@ -109,10 +113,10 @@ std::string unescape(std::string_view text) {
 }  // namespace
 
 unsigned Types::of(const OrderedJson& value) {
-  if (value.is_number()) return value.number == std::floor(value.number) ? whole : fraction;
-  if (value.is(Kind::array)) return array;
-  if (value.is(Kind::object)) return object;
-  return value.is(Kind::string) ? string : value.is(Kind::boolean) ? boolean : null;
+  if (const std::optional<double> number = number_in(value)) return *number == std::floor(*number) ? whole : fraction;
+  if (value.is_array()) return array;
+  if (value.is_object()) return object;
+  return value.is_string() ? string : value.is_boolean() ? boolean : null;
 }
 
 const Schema* Schema::property(std::string_view name) const {
@@ -133,8 +137,8 @@ SchemaDocument::SchemaDocument(const OrderedJson& root, Strictness strictness, G
 
 const Schema* SchemaDocument::schema_at(const OrderedJson& json) {
   constexpr size_t schema_cost = 50;
-  if (!json.is(Kind::object) && !json.is(Kind::boolean)) {
-    throw UsageError(fmt::format("the schema has {:.60} where a schema should be", json.dump()),
+  if (!json.is_object() && !json.is_boolean()) {
+    throw UsageError(fmt::format("the schema has {:.60} where a schema should be", dump_spaced(json)),
                      "write an object there; for a list of items by position, use \"prefixItems\"");
   }
   const auto [entry, is_new] = schemas_.try_emplace(&json);
@@ -146,50 +150,51 @@ const Schema* SchemaDocument::schema_at(const OrderedJson& json) {
 }
 
 Schema::List SchemaDocument::schemas_in(std::string_view keyword, const OrderedJson& list) {
-  expect(list.is(Kind::array) && !list.items.empty(), keyword, "a list of schemas");
+  expect(list.is_array() && !list.empty(), keyword, "a list of schemas");
   Schema::List schemas;
-  for (const OrderedJson& item : list.items) schemas.push_back(schema_at(item));
+  for (const OrderedJson& item : list) schemas.push_back(schema_at(item));
   return schemas;
 }
 
 const OrderedJson& SchemaDocument::resolve(const OrderedJson& reference) {
-  std::string_view path = reference.text;
+  std::string_view path = string_in(reference);
   const OrderedJson* target = path == "#" || path.starts_with("#/") ? &root_ : nullptr;
   for (size_t slash = 0; target != nullptr && (slash = path.find('/')) != path.npos;) {
     path.remove_prefix(slash + 1);
     const std::string step = unescape(path.substr(0, path.find('/')));
-    budget_.spend(1 + target->keys.size() / 16);
+    budget_.spend(1);
     size_t index = SIZE_MAX;
     std::from_chars(step.data(), step.data() + step.size(), index);
-    target = target->is(Kind::array) && index < target->items.size() ? &target->items[index] : target->find(step);
+    target = target->is_array() && index < target->size() ? &(*target)[index] : find_member(*target, step);
   }
   if (target != nullptr) return *target;
-  throw UsageError(fmt::format("the schema's \"$ref\": {:.100} is not a place in it", reference.dump()),
+  throw UsageError(fmt::format("the schema's \"$ref\": {:.100} is not a place in it", dump_spaced(reference)),
                    "put the definition under \"$defs\", and refer to it as \"#/$defs/NAME\"");
 }
 
 void SchemaDocument::read(const OrderedJson& json) {
   Schema& schema = schemas_.at(&json);
-  if (json.is_false()) schema.types = 0;
-  for (size_t i = 0; i < json.keys.size(); ++i) {
+  if (json == false) schema.types = 0;
+  if (!json.is_object()) return;
+  for (const auto& member : json.items()) {
     try {
-      read_keyword(json, json.keys[i], json.items[i]);
+      read_keyword(json, member.key(), member.value());
     } catch (const UsageError&) {
       if (strictness_ == Strictness::strict) throw;
     }
   }
   // "additionalProperties" does not apply to the names that the patterns match.
-  if (json.find("patternProperties") != nullptr) schema.additional_properties = nullptr;
+  if (find_member(json, "patternProperties") != nullptr) schema.additional_properties = nullptr;
 }
 
 void SchemaDocument::read_keyword(const OrderedJson& json, std::string_view keyword, const OrderedJson& value) {
-  const bool moves_references = keyword == "$id" && &json != &root_ && !value.text.starts_with('#');
+  const bool moves_references = keyword == "$id" && &json != &root_ && !string_in(value).starts_with('#');
   if (moves_references ||
       (std::count(std::begin(unenforced), std::end(unenforced), keyword) > 0 && !has_no_effect(keyword, value))) {
     throw UsageError(fmt::format("the schema's \"{}\" cannot be enforced", keyword),
                      "remove that keyword, and check for it after the answer");
   }
-  const bool is_draft_7_tuple = keyword == "items" && value.is(Kind::array);
+  const bool is_draft_7_tuple = keyword == "items" && value.is_array();
   if (is_draft_7_tuple && strictness_ == Strictness::loose) keyword = "prefixItems";
   Schema& schema = schemas_.at(&json);
   schema.described |= read_number_keyword(schema.range, keyword, value) | read_string_keyword(schema, keyword, value) |
@@ -212,15 +217,15 @@ unsigned SchemaDocument::read_array_keyword(Schema& schema, std::string_view key
 
 unsigned SchemaDocument::read_object_keyword(Schema& schema, std::string_view keyword, const OrderedJson& value) {
   if (keyword == "properties") {
-    expect(value.is(Kind::object), keyword, "an object");
+    expect(value.is_object(), keyword, "an object");
     schema.lists_properties = true;
-    schema.property_order.assign(value.keys.begin(), value.keys.end());
-    for (size_t i = 0; i < value.keys.size(); ++i) schema.properties[value.keys[i]] = schema_at(value.items[i]);
+    for (const auto& member : value.items()) schema.property_order.emplace_back(member.key());
+    for (const auto& member : value.items()) schema.properties[member.key()] = schema_at(member.value());
   } else if (keyword == "required") {
-    expect(value.is(Kind::array), keyword, "a list of names");
-    for (const OrderedJson& name : value.items) {
-      expect(name.is(Kind::string), keyword, "a list of names");
-      schema.required.insert(name.text);
+    expect(value.is_array(), keyword, "a list of names");
+    for (const OrderedJson& name : value) {
+      expect(name.is_string(), keyword, "a list of names");
+      schema.required.insert(string_in(name));
     }
   } else if (keyword == "additionalProperties") {
     schema.additional_properties = schema_at(value);
@@ -236,9 +241,9 @@ void SchemaDocument::read_general_keyword(Schema& schema, std::string_view keywo
   } else if (keyword == "const") {
     schema.enums.push_back({&value});
   } else if (keyword == "enum") {
-    expect(value.is(Kind::array), keyword, "a list");
+    expect(value.is_array(), keyword, "a list");
     schema.enums.emplace_back();
-    for (const OrderedJson& item : value.items) schema.enums.back().push_back(&item);
+    for (const OrderedJson& item : value) schema.enums.back().push_back(&item);
   } else if (keyword == "$ref") {
     schema.all_of.push_back(schema_at(resolve(value)));
   } else if (keyword == "allOf") {

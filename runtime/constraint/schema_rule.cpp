@@ -162,16 +162,16 @@ class Compiler {
 
   // Equal for values that are equal, however they are written.
   static std::string loose_key(const OrderedJson& value) {
-    if (value.is_number()) return fmt::format("{}", value.number + 0.0);
-    return value.items.empty() ? value.dump() : "compound";
+    if (const std::optional<double> number = number_in(value)) return fmt::format("{}", *number + 0.0);
+    return value.is_structured() && !value.empty() ? "compound" : dump_spaced(value);
   }
 
   // The values that are in every "enum" and "const", if there is one.
   std::optional<Values> listed_values(const Demands& demands) {
     const auto key = [&](const OrderedJson* value) {
-      std::string text = value->dump();
+      std::string text = dump_spaced(*value);
       builder_.spend(1 + text.size() / 4);
-      return value->is_number() && std::abs(value->number) < 0x1p53 ? loose_key(*value) : text;
+      return value->is_number() && std::abs(value->get<double>()) < 0x1p53 ? loose_key(*value) : text;
     };
     std::optional<Values> values;
     for (const Schema* part : demands.parts) {
@@ -191,7 +191,7 @@ class Compiler {
     for (const OrderedJson* value : values) {
       if (!satisfies(*value, demands)) continue;
       StateId state = rule;
-      for (const char byte : value->dump()) {
+      for (const char byte : dump_spaced(*value)) {
         const auto [child, is_new] = trie.try_emplace({state, byte});
         if (is_new) child->second = builder_.after_text(state, {&byte, 1});
         state = child->second;
@@ -206,7 +206,7 @@ class Compiler {
     if ((type & demands.types()) == 0) return false;
     const auto describes = [&](const Schema* part) { return (part->described & type) != 0; };
     if (std::none_of(demands.parts.begin(), demands.parts.end(), describes)) return true;
-    if (value.is_number()) return number_range(demands).contains(value.number);
+    if (const std::optional<double> number = number_in(value)) return number_range(demands).contains(*number);
     if (type != Types::string) {
       if (!is_strict_) return true;
       throw UsageError(
@@ -214,7 +214,7 @@ class Compiler {
           "keywords for their items or properties",
           "keep only the list of values");
     }
-    const Language word = Language::only(value.text, builder_).intersect(string_language(demands), builder_);
+    const Language word = Language::only(string_in(value), builder_).intersect(string_language(demands), builder_);
     const uint32_t length = word.distances()[Language::start];
     return length != Language::unreachable && length <= max_length(demands);
   }
@@ -365,13 +365,21 @@ StateId add_schema_rule(JsonSyntax& syntax, const OrderedJson& schema, unsigned 
   return Compiler(syntax, strictness).compile({&document.root(), &limit});
 }
 
-std::shared_ptr<const Grammar> compile_json_schema(std::string_view schema) {
+std::shared_ptr<const Grammar> compile_parsed_schema(const OrderedJson& schema) {
   GrammarBuilder builder;
   JsonSyntax syntax(builder);
-  const StateId start = builder.add_state(), rule = add_schema_rule(syntax, parse_ordered_json(schema, "the schema"));
+  const StateId start = builder.add_state(), rule = add_schema_rule(syntax, schema);
   builder.require_satisfiable(rule, "the schema");
   builder.call(syntax.after_space(start), rule, Grammar::end);
   return builder.finish(start);
+}
+
+std::shared_ptr<const Grammar> compile_json_schema(std::string_view schema) {
+  return compile_parsed_schema(*parse_schema(schema));
+}
+
+std::shared_ptr<const OrderedJson> parse_schema(std::string_view text) {
+  return std::make_shared<OrderedJson>(parse_ordered_json(text, "the schema"));
 }
 
 }  // namespace hotrow

@@ -10,4 +10,8 @@ namespace hotrow {
 StateId add_schema_rule(JsonSyntax& syntax, const OrderedJson& schema, unsigned types = Types::all,
                         Strictness strictness = Strictness::strict);
 
+// The two halves of compile_json_schema().
+std::shared_ptr<const OrderedJson> parse_schema(std::string_view text);
+std::shared_ptr<const Grammar> compile_parsed_schema(const OrderedJson& schema);
+
 }  // namespace hotrow

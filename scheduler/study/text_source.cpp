@@ -10,17 +10,15 @@
 #include <utility>
 
 #include "runtime/base/error.h"
-#include "runtime/base/ordered_json.h"
 #include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
 #include "runtime/chat/chat_template.h"
+#include "runtime/chat/openai_format.h"
 #include "runtime/text/builtin_text.h"
 #include "runtime/text/utf8.h"
 
 namespace hotrow {
 namespace {
-
-using Kind = OrderedJson::Kind;
 
 constexpr size_t text_window = 512;  // tokens; longer ones would cost time in attention, and read the same rows
 constexpr size_t piece_bytes = 16 * KiB;
@@ -165,12 +163,12 @@ void read_plain(TextFile& file, Cutter& cutter) {
   }
 }
 
-bool is_message(const OrderedJson& value) { return value.find("role", Kind::string) != nullptr; }
+bool is_message(const OrderedJson& value) { return find_member(value, "role", JsonType::string) != nullptr; }
 
 // Null if the record is not a whole conversation.
 const OrderedJson* messages_in(const OrderedJson& record) {
-  if (!record.is(Kind::array)) return record.find("messages", Kind::array);
-  return !record.items.empty() && is_message(record.items.front()) ? &record : nullptr;
+  if (!record.is_array()) return find_member(record, "messages", JsonType::array);
+  return !record.empty() && is_message(record.front()) ? &record : nullptr;
 }
 
 // By its name, or else by its first line, since a pipe or a .log has no telling name.
@@ -183,7 +181,8 @@ bool is_json_lines(TextFile& file, const Path& path) {
   if (start == ahead.npos || (ahead[start] != '{' && ahead[start] != '[')) return false;
   try {
     const OrderedJson record = parse_ordered_json(file.peek_line(start), "");
-    return messages_in(record) != nullptr || is_message(record) || record.find("text", Kind::string) != nullptr;
+    return messages_in(record) != nullptr || is_message(record) ||
+           find_member(record, "text", JsonType::string) != nullptr;
   } catch (const UsageError&) {
     return false;
   }
@@ -201,7 +200,7 @@ class JsonLines {
         refuse(number, fmt::format("it is longer than the limit of {}", format_bytes(max_line_bytes)), line_forms);
       }
       const std::string_view line = without_bom(file.take(size));  // files that were joined
-      if (line.find_first_not_of(blank) != line.npos) add_record(parse(line, number), number);
+      if (line.find_first_not_of(blank) != line.npos) add_record(parse(line, number), number, line.size());
     }
     end_loose_messages();
     return template_ ? "a chat log" : "JSON Lines text";
@@ -220,44 +219,42 @@ class JsonLines {
     }
   }
 
-  void add_record(const OrderedJson& record, size_t line) {
-    const OrderedJson *messages = messages_in(record), *text = record.find("text", Kind::string);
-    if (messages == nullptr && is_message(record)) return add_loose_message(record, line);
+  void add_record(const OrderedJson& record, size_t line, size_t bytes) {
+    const OrderedJson *messages = messages_in(record), *text = find_member(record, "text", JsonType::string);
+    if (messages == nullptr && is_message(record)) return add_loose_message(record, line, bytes);
     end_loose_messages();
-    if (messages != nullptr) {
-      const OrderedJson* tools = record.find("tools", Kind::array);
-      return add_conversation(messages->dump(), tools != nullptr ? tools->dump() : "", line);
-    }
+    if (messages != nullptr) return add_conversation(*messages, find_member(record, "tools", JsonType::array), line);
     if (text == nullptr) refuse(line, "it has no messages, role or text", line_forms);
-    cutter_.add_text(text->text);
+    cutter_.add_text(string_in(*text));
     cutter_.end_sequence();
   }
 
   // A system message starts a new conversation, unless it follows another.
-  void add_loose_message(const OrderedJson& message, size_t line) {
-    const std::string& role = message.find("role")->text;
+  void add_loose_message(const OrderedJson& message, size_t line, size_t bytes) {
+    const std::string_view role = string_in(*find_member(message, "role"));
     const bool follows_system = std::exchange(after_system_, role == "system");
-    if ((role == "system" && !follows_system) || (role == "user" && loose_.size() > max_loose_bytes) ||
-        loose_.size() > max_line_bytes) {
+    if ((role == "system" && !follows_system) || (role == "user" && loose_bytes_ > max_loose_bytes) ||
+        loose_bytes_ > max_line_bytes) {
       end_loose_messages();
     }
     if (loose_.empty()) loose_line_ = line;
-    loose_ += (loose_.empty() ? "[" : ",") + message.dump();
+    loose_.push_back(message);
+    loose_bytes_ += bytes;
   }
 
   void end_loose_messages() {
-    if (!loose_.empty()) add_conversation(std::exchange(loose_, {}) + "]", "", loose_line_);
+    if (!loose_.empty()) add_conversation(std::exchange(loose_, nullptr), nullptr, loose_line_);
+    loose_bytes_ = 0;
   }
 
-  void add_conversation(std::string messages, std::string tools, size_t line) {
+  void add_conversation(const OrderedJson& messages, const OrderedJson* tools, size_t line) {
     if (!template_) template_.emplace(model_, tokenizer_, request_.chat_template);
     std::vector<Token> tokens;
     try {
       // Some templates write the date, which would make the counts differ from day to day.
-      tokens =
-          template_
-              ->prepare({.messages = std::move(messages), .tools = std::move(tools), .now = 0, .allows_prefill = false})
-              .tokens;
+      ChatRequest chat{.messages = read_openai_messages(messages), .now = 0, .allows_prefill = false};
+      if (tools != nullptr) chat.tools = read_openai_tools(*tools);
+      tokens = template_->prepare(chat).tokens;
     } catch (const UsageError& error) {
       refuse(line, error.what(), error.fix());
     }
@@ -269,7 +266,8 @@ class JsonLines {
   const Tokenizer& tokenizer_;
   Cutter& cutter_;
   std::optional<ChatTemplate> template_;
-  std::string loose_;  // an unclosed JSON list
+  OrderedJson loose_;  // a list, or null
+  size_t loose_bytes_ = 0;
   size_t loose_line_ = 0;
   bool after_system_ = false;
 };

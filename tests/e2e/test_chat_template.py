@@ -165,6 +165,41 @@ def test_named_templates_are_read_as_transformers_saves_them(folder):
     assert_as_transformers(folder, HELLO, TOOLS)
 
 
+@pytest.mark.parametrize("thinks", [True, False])
+def test_a_template_that_takes_xml_tools_and_forgets_calls_keeps_its_own_tool_prompt(folder, thinks):
+    template = (
+        "{% for tool in xml_tools or [] %}Own tool: {{ tool | string }}\n{% endfor %}"
+        '{% if xml_tools %}Write <tool_call>{"name": N, "arguments": A}</tool_call>{% endif %}'
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+        "<|im_start|>assistant\n{% if not enable_thinking %}<think>\n\n</think>\n{% endif %}"
+    )
+    call = f'<tool_call>\n{{"name": "get_weather", "arguments": {ARGUMENTS}}}\n</tool_call>'
+    variables, thought = {"enable_thinking": thinks}, "<think>\nHm.\n</think>\n" if thinks else ""
+    history = [*HELLO, calling(ARGUMENTS), RESULT]
+    ours = ask(folder, template, history, reply=thought + call, tools=TOOLS, variables=variables)
+    theirs = PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
+        [*HELLO, {"role": "assistant", "content": call}, RESULT],
+        chat_template=template,
+        tokenize=False,
+        xml_tools=TOOLS,
+        **variables,
+    )
+    assert ours["text"] == theirs and "Own tool" in theirs
+    assert ours["reply"] == {"content": "", "reasoning": "Hm." if thinks else "", "calls": [OSLO]}
+
+
+def test_keys_and_numbers_reach_a_template_as_in_transformers(folder):
+    numbers = {"z": 1.0, "a": [1e-7, 1e16, -0.0, 2**64 - 1, -(2**63), 10**25]}
+    call = {"function": {"name": "get_weather", "arguments": numbers}, "type": "function", "id": "a1b2c3d4e"}
+    messages = [{"name": "Ann", "content": "Hi", "role": "user"}, {"tool_calls": [call], "role": "assistant"}, RESULT]
+    tools = [{"function": {"parameters": {"const": numbers}, "name": "get_weather"}, "type": "function"}]
+    template = '{{ messages | tojson }}{{ messages }}{{ tools | tojson }}{{ z }}<tool_call>"arguments": </tool_call>'
+    theirs = PreTrainedTokenizerFast.from_pretrained(folder).apply_chat_template(
+        messages, tools=tools, chat_template=template, tokenize=False, z=numbers
+    )
+    assert ask(folder, template, messages, tools=tools, variables={"z": numbers})["text"] == theirs
+
+
 def test_a_template_without_tools_is_told_of_them(folder):
     messages = [{"role": "developer", "content": "Be brief."}, *HELLO, calling(ARGUMENTS), RESULT, RESULT]
     text = ask(folder, PLAIN, messages, tools=TOOLS)["text"]

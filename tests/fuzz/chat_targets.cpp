@@ -8,6 +8,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/chat/jinja/template.h"
+#include "runtime/chat/openai_format.h"
 #include "runtime/chat/reply_parser.h"
 #include "runtime/constraint/constraint.h"
 #include "runtime/model/model.h"
@@ -98,7 +99,9 @@ void fuzz_chat(const std::vector<std::string_view>& files) {
   static const std::vector<ChatTemplate> templates = template_of_each_style();
   if (files.size() < 4 || files[0].empty()) return;
   const ChatPrompt prompt = templates[static_cast<uint8_t>(files[0][0]) % templates.size()].prepare(
-      {.messages = std::string(files[1]), .tools = std::string(files[2]), .parallel_tool_calls = files[0].size() == 1});
+      {.messages = read_openai_messages(parse_ordered_json(files[1], "it")),
+       .tools = read_openai_tools(parse_ordered_json(files[2].empty() ? "[]" : files[2], "it")),
+       .parallel_tool_calls = files[0].size() == 1});
   require(std::count(prompt.tokens.begin(), prompt.tokens.end(), end_token) == 0, "a message made a control token");
   if (prompt.grammar) walk(prompt.grammar);
 

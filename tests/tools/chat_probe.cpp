@@ -12,8 +12,10 @@
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
 #include "runtime/chat/jinja/template.h"
+#include "runtime/chat/openai_format.h"
 #include "runtime/chat/reply_parser.h"
 #include "runtime/constraint/constraint.h"
+#include "runtime/constraint/schema_rule.h"
 #include "runtime/files/model_folder.h"
 #include "runtime/model/documents.h"
 #include "runtime/text/utf8.h"
@@ -25,6 +27,26 @@ namespace {
 constexpr std::time_t now = 1'700'000'000;
 constexpr size_t max_walk = 20'000;
 
+std::string text_of(const OrderedJson& test, const char* key) {
+  const OrderedJson* value = find_member(test, key);
+  return std::string(value != nullptr ? string_in(*value) : "");
+}
+
+ChatRequest request_of(const OrderedJson& test) {
+  ChatRequest request{.messages = read_openai_messages(*find_member(test, "messages")),
+                      .tool_name = text_of(test, "tool_name"),
+                      .now = now,
+                      .reasoning_effort = text_of(test, "effort")};
+  if (const OrderedJson* tools = find_member(test, "tools")) request.tools = read_openai_tools(*tools);
+  if (text_of(test, "tool_choice") == "none") request.tool_choice = ToolChoice::none;
+  if (text_of(test, "tool_choice") == "required") request.tool_choice = ToolChoice::required;
+  if (const OrderedJson* parallel = find_member(test, "parallel")) request.parallel_tool_calls = *parallel != false;
+  if (const OrderedJson* schema = find_member(test, "schema"))
+    request.response_schema = std::make_shared<OrderedJson>(*schema);
+  if (const OrderedJson* variables = find_member(test, "variables")) request.variables = *variables;
+  return request;
+}
+
 class Probe {
  public:
   Probe(const Path& folder, const std::string& end_token)
@@ -34,37 +56,30 @@ class Probe {
         trie_(tokenizer_, {end_}) {}
 
   std::string answer(const OrderedJson& test) {
-    const auto text = [&](const char* key) { return test.find(key) != nullptr ? test.find(key)->text : ""; };
-    const auto json = [&](const char* key) { return test.find(key) != nullptr ? test.find(key)->dump() : ""; };
-    if (const OrderedJson* context = test.find("context")) {
+    if (const OrderedJson* context = find_member(test, "context")) {
       const jinja::Value variables = jinja::Value::from_json(*context, jinja::Origin::request);
-      const jinja::Text rendered = jinja::Template(text("template"), "it").render(*variables.as<jinja::Dict>(), now);
+      const jinja::Text rendered =
+          jinja::Template(text_of(test, "template"), "it").render(*variables.as<jinja::Dict>(), now);
       return "\"text\": " + quote_json(rendered.bytes());
     }
     ChatPrompt prompt;
-    if (test.find("messages") != nullptr) {
+    if (find_member(test, "messages") != nullptr) {
       Model model = model_;
-      if (const OrderedJson* source = test.find("template")) model.documents["chat_template.jinja"] = source->text;
-      const std::string choice = text("tool_choice");
-      prompt = ChatTemplate(model, tokenizer_)
-                   .prepare({json("messages"), json("tools"),
-                             choice == "none"       ? ToolChoice::none
-                             : choice == "required" ? ToolChoice::required
-                                                    : ToolChoice::automatic,
-                             text("tool_name"), text("parallel") != "false", json("schema"), json("variables"), now,
-                             text("effort")});
+      if (const OrderedJson* source = find_member(test, "template"))
+        model.documents["chat_template.jinja"] = string_in(*source);
+      prompt = ChatTemplate(model, tokenizer_).prepare(request_of(test));
     } else {
-      prompt.grammar = compile_json_schema(json("schema"));
+      prompt.grammar = compile_parsed_schema(*find_member(test, "schema"));
     }
     std::string result = fmt::format(R"("text": {}, "tokens": {})", quote_json(prompt.text), prompt.tokens);
-    if (const OrderedJson* reply = test.find("reply")) {
+    if (const OrderedJson* reply = find_member(test, "reply")) {
       std::vector<Token> tokens;
-      for (const OrderedJson& token : reply->items) tokens.push_back(static_cast<Token>(token.number));
+      for (const OrderedJson& token : *reply) tokens.push_back(token.get<Token>());
       if (prompt.format) result += ", \"reply\": " + parse(prompt, tokens);
       if (prompt.grammar) result += fmt::format(", \"allowed\": {}", allows(prompt, tokens));
     }
     std::vector<std::string> walks;
-    for (int i = 0; test.find("walks") != nullptr && i < test.find("walks")->number; ++i) {
+    for (int i = 0; find_member(test, "walks") != nullptr && i < *number_in(*find_member(test, "walks")); ++i) {
       walks.push_back(prompt.format ? parse(prompt, walk(prompt)) : spell(walk(prompt)));
     }
     return result + fmt::format(", \"walks\": [{}]", fmt::join(walks, ", "));
@@ -146,7 +161,7 @@ int main(int argc, char** argv) {
   return test::run_tool(argc, argv, 3, "MODEL_FOLDER END_TOKEN CASES", [](const auto& arguments) {
     test::Probe probe(arguments[0], arguments[1]);
     const OrderedJson cases = parse_ordered_json(read_file(arguments[2], 256 * MiB), arguments[2], SIZE_MAX);
-    for (const OrderedJson& each : cases.items) {
+    for (const OrderedJson& each : cases) {
       try {
         fmt::print("{{{}}}\n", probe.answer(each));
       } catch (const Error& error) {

@@ -40,19 +40,21 @@ Value::Value(Macro macro) : held_(std::make_shared<const Macro>(std::move(macro)
 Value::Value(Method method) : held_(std::make_shared<const Method>(std::move(method))) {}
 
 Value Value::from_json(const OrderedJson& json, Origin origin) {
-  if (json.is(OrderedJson::Kind::string)) return Text(json.text, origin);
-  if (json.is(OrderedJson::Kind::boolean)) return boolean(json.is_true());
-  if (json.is(OrderedJson::Kind::integer) && json.text.size() <= max_integer_digits)
-    return integer(read_integer(json.text));
-  if (json.is_number()) return real(json.number);
-  if (json.is(OrderedJson::Kind::array)) {
+  if (json.is_string()) return Text(string_in(json), origin);
+  if (json.is_boolean()) return boolean(json.get<bool>());
+  if (json.is_number_unsigned()) return integer(json.get<uint64_t>());
+  if (json.is_number_integer()) return integer(json.get<int64_t>());
+  const std::string_view digits = long_integer(json);
+  if (!digits.empty() && digits.size() <= max_integer_digits) return integer(read_integer(digits));
+  if (const std::optional<double> number = number_in(json)) return real(*number);
+  if (json.is_null()) return None();
+  if (json.is_array()) {
     List list;
-    for (const OrderedJson& item : json.items) list.add(from_json(item, origin));
+    for (const OrderedJson& item : json) list.add(from_json(item, origin));
     return list;
   }
-  if (json.is(OrderedJson::Kind::null)) return None();
   Dict dict;
-  for (size_t i = 0; i < json.keys.size(); ++i) dict.set(Text(json.keys[i], origin), from_json(json.items[i], origin));
+  for (const auto& member : json.items()) dict.set(Text(member.key(), origin), from_json(member.value(), origin));
   return dict;
 }
 
