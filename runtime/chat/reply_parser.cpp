@@ -101,7 +101,7 @@ class ReplyParser::State {
   }
 
  private:
-  enum class Mode { opening, header, reasoning, content, call, after_call };
+  enum class Mode { opening, header, reasoning, after_reasoning, content, call, after_call };
 
   bool is_harmony() const { return format_->style == CallStyle::harmony; }
   bool expects(CallStyle style) const { return format_->style == style && !format_->tools.empty(); }
@@ -126,6 +126,8 @@ class ReplyParser::State {
         return read_header();
       case Mode::reasoning:
         return read_reasoning();
+      case Mode::after_reasoning:
+        return skip_repeated_think_end();
       case Mode::content:
         return read_content();
       case Mode::call:
@@ -216,7 +218,16 @@ class ReplyParser::State {
     const std::string& end = is_harmony() ? format_->harmony.end : format_->think_end;
     if (emit_until({&end, 1}) == 0) return false;
     text_.erase(0, end.size());
-    return begin(is_harmony() ? Mode::header : expects(CallStyle::bare) ? Mode::opening : Mode::content);
+    return begin(is_harmony() ? Mode::header : Mode::after_reasoning);
+  }
+
+  // SmolLM3 sometimes closes its reasoning twice.
+  bool skip_repeated_think_end() {
+    const std::string_view rest = without_leading_space(text_);
+    if (may_become(rest, format_->think_end)) return false;
+    if (!rest.starts_with(format_->think_end)) return begin(expects(CallStyle::bare) ? Mode::opening : Mode::content);
+    text_ = std::string(rest.substr(format_->think_end.size()));
+    return true;
   }
 
   bool read_content() {

@@ -344,6 +344,12 @@ def test_a_tool_that_is_not_strict_is_held_to_what_can_be_enforced_and_never_ref
         assert all(walk["calls"][0][0] == "f" for walk in walks(parameters)["walks"])
 
 
+def test_reasoning_that_is_closed_twice_leaves_no_tag_in_the_content(folder):
+    for rest, content in [("\n</think>\nYes </think>", "Yes </think>"), ("\n</thin", "</thin"), ("</think>", "")]:
+        reply = ask(folder, reply="<think>Hm.</think>" + rest)["reply"]
+        assert (reply["reasoning"], reply["content"]) == ("Hm.", content)
+
+
 def test_reasoning_and_content_are_kept_apart_from_calls(folder):
     def parsed(reply: str, template: str = HERMES) -> list:
         return list(ask(folder, template, reply=reply, tools=TOOLS)["reply"].values())
