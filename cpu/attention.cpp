@@ -13,6 +13,7 @@ constexpr size_t tile_rows = 128;  // at most, unless one token has more. They r
 constexpr size_t tasks_per_thread = 3;
 constexpr size_t least_split_pages = 2;
 constexpr size_t most_split_tokens = 16;
+constexpr size_t prefetch_tokens = 4;
 
 size_t wanted_tasks(size_t threads) { return threads == 1 ? 1 : tasks_per_thread * threads; }
 
@@ -32,8 +33,14 @@ size_t largest_head(const ModelConfig& config) {
   return config.max_over_layers([](const LayerSpec& layer) { return layer.attention().head_size; });
 }
 
-void copy_padded(const float* from, size_t count, size_t padded, float* to) {
-  std::fill(std::copy_n(from, count, to), to + padded, 0.F);
+// In a batch, another core has often written a token's row, and the rows lie too far apart for the hardware to guess.
+void prefetch_floats(const float* values, size_t count) {
+  for (size_t i = 0; i < count; i += 64 / sizeof(float)) __builtin_prefetch(values + i);
+}
+
+void copy_scaled(const float* from, size_t count, float scale, float* to) {
+#pragma omp simd
+  for (size_t i = 0; i < count; ++i) to[i] = from[i] * scale;
 }
 
 }  // namespace
@@ -117,27 +124,29 @@ void CachedAttention::apply_rope(size_t token, float* head) const {
 }
 
 void CachedAttention::apply_rope_to_queries(const Run& run, size_t kv_head, RowsView qkv) const {
-  for (size_t token = run.first_token; token < run.first_token + run.tokens; ++token) {
-    for (size_t head = kv_head * sharing(); head < (kv_head + 1) * sharing(); ++head) {
-      apply_rope(token, qkv[token] + head * spec_->head_size);
-    }
+  const size_t size = spec_->head_size, end = run.first_token + run.tokens;
+  const RowsView queries = qkv.from_column(kv_head * sharing() * size);
+  for (size_t token = run.first_token; token < end; ++token) {
+    if (token + prefetch_tokens < end) prefetch_floats(queries[token + prefetch_tokens], sharing() * size);
+    for (size_t head = 0; head < sharing(); ++head) apply_rope(token, queries[token] + head * size);
   }
 }
 
-void CachedAttention::append(size_t layer, const Run& run, size_t kv_head, RowsView qkv) const {
+void CachedAttention::append(size_t layer, size_t kv_head, Part part, RowsView qkv) const {
   const CacheLayout::Layer& shape = cache_.layout().layers[layer];
-  const std::span<const Page> table = cache_.sequence(run.place.sequence).pages(shape.group);
-  const size_t size = spec_->head_size;
-  std::array<float, max_head_size> padded;
-  for (size_t i = 0; i < run.tokens; ++i) {
-    const size_t token = run.first_token + i, position = run.place.position + i;
-    uint8_t* start = pages_.head(layer, table[position / page_tokens], kv_head);
-    float* key = qkv[token] + (spec_->heads + kv_head) * size;
-    apply_rope(token, key);
-    copy_padded(key, size, shape.head.keys.size, padded.data());
-    store_vector(team_.kernels(), shape.head.keys, padded.data(), position, start);
-    copy_padded(key + spec_->kv_heads * size, size, shape.head.values.size, padded.data());
-    store_vector(team_.kernels(), shape.head.values, padded.data(), position, start + shape.head.keys.bytes());
+  const bool keys = part == Part::keys;
+  const VectorFormat& format = keys ? shape.head.keys : shape.head.values;
+  const size_t size = spec_->head_size, offset = keys ? 0 : shape.head.keys.bytes();
+  const RowsView vectors = qkv.from_column(spec_->queries() + (keys ? 0 : spec_->keys()) + kv_head * size);
+  for (const Run& run : runs_) {
+    const std::span<const Page> table = cache_.sequence(run.place.sequence).pages(shape.group);
+    for (size_t i = 0; i < run.tokens; ++i) {
+      const size_t token = run.first_token + i, position = run.place.position + i;
+      if (token + prefetch_tokens < tokens_) prefetch_floats(vectors[token + prefetch_tokens], size);
+      if (keys) apply_rope(token, vectors[token]);
+      uint8_t* start = pages_.head(layer, table[position / page_tokens], kv_head) + offset;
+      store_vector(team_.kernels(), format, {vectors[token], size}, position, start);
+    }
   }
 }
 
@@ -148,9 +157,9 @@ void CachedAttention::load_queries(const Tile& tile, RowsView qkv, Scratch& scra
     const auto position = static_cast<uint32_t>(tile.run.place.position + row / sharing());
     const float scale = spec_->scale * spec_->temperature.at(position);
     float* query = scratch.queries[row];
-    std::fill_n(query, format.keys.size, 0.F);
-    team_.kernels().add_scaled(query, qkv[tile.run.first_token + row / sharing()] + head * spec_->head_size, scale,
-                               spec_->head_size);
+    const size_t size = spec_->head_size;
+    copy_scaled(qkv[tile.run.first_token + row / sharing()] + head * size, size, scale, query);
+    std::fill(query + size, query + format.keys.size, 0.F);
     if (format.keys.quantized()) team_.kernels().rotate_head(format.keys, query);
     std::fill_n(scratch.mixes[row], format.values.size, 0.F);
     scratch.softmaxes[row] = {.mix = scratch.mixes[row]};
@@ -240,9 +249,7 @@ void CachedAttention::write_output(const Tile& tile, size_t row, RunningSoftmax&
   const std::vector<float>& null_logits = model_.layers[tile.layer].vectors[Vector::null_logits];
   if (!null_logits.empty()) softmax.total += std::exp(null_logits[head] - softmax.peak);
   if (format.quantized()) team_.kernels().rotate_head(format, softmax.mix);
-  float* output = out[tile.run.first_token + row / sharing()] + head * size;
-  std::fill_n(output, size, 0.F);
-  team_.kernels().add_scaled(output, softmax.mix, 1 / softmax.total, size);
+  copy_scaled(softmax.mix, size, 1 / softmax.total, out[tile.run.first_token + row / sharing()] + head * size);
 }
 
 uint64_t CachedAttention::attend(size_t layer, RowsView qkv, RowsView out) {
@@ -255,15 +262,16 @@ uint64_t CachedAttention::attend(size_t layer, RowsView qkv, RowsView out) {
     });
   }
   // A single token is appended by the task that reads it, which saves a job and the fetch of its page.
-  if (tokens_ == 1) {
-    for (size_t kv_head = 0; kv_head < kv_heads; ++kv_head) apply_rope_to_queries(runs_[0], kv_head, qkv);
-  } else {
-    team_.run(kv_heads, [&](size_t kv_head, size_t /*thread*/) {
-      for (const Run& run : runs_) {
-        apply_rope_to_queries(run, kv_head, qkv);
-        append(layer, run, kv_head, qkv);
-      }
+  const bool appends_in_tile = tokens_ == 1;
+  if (!appends_in_tile) {
+    team_.run(2 * kv_heads, [&](size_t task, size_t /*thread*/) {
+      append(layer, task % kv_heads, task < kv_heads ? Part::keys : Part::values, qkv);
     });
+  }
+  if (splits > 1) {  // several tiles then read each query
+    for (const Run& run : runs_) {
+      for (size_t kv_head = 0; kv_head < kv_heads; ++kv_head) apply_rope_to_queries(run, kv_head, qkv);
+    }
   }
 
   const auto tile_of = [&](size_t index, size_t split) {
@@ -273,7 +281,11 @@ uint64_t CachedAttention::attend(size_t layer, RowsView qkv, RowsView out) {
   team_.run(kv_heads * runs * splits, [&](size_t task, size_t thread) {
     const Tile tile = tile_of(task / splits, task % splits);
     Scratch& scratch = scratch_[thread];
-    if (tokens_ == 1 && tile.split + 1 == splits) append(layer, tile.run, tile.kv_head, qkv);
+    if (appends_in_tile && tile.split + 1 == splits) {
+      append(layer, tile.kv_head, Part::keys, qkv);
+      append(layer, tile.kv_head, Part::values, qkv);
+    }
+    if (splits == 1) apply_rope_to_queries(tile.run, tile.kv_head, qkv);
     attend_tile(tile, qkv, scratch);
     if (splits > 1) return save_partials(tile, scratch);
     for (size_t row = 0; row < tile.run.tokens * sharing(); ++row) write_output(tile, row, scratch.softmaxes[row], out);

@@ -18,18 +18,23 @@ void scatter(const VectorFormat& format, const Element* vector, uint32_t positio
 
 }  // namespace
 
-void store_vector(const Kernels& kernels, const VectorFormat& format, float* vector, size_t position, uint8_t* start) {
+void store_vector(const Kernels& kernels, const VectorFormat& format, std::span<const float> given, size_t position,
+                  uint8_t* start) {
   const auto in_page = static_cast<uint32_t>(position % page_tokens);
-  if (format.type == CacheType::f32) return scatter(format, vector, in_page, start);
   std::array<Half, max_head_size> halves;
   if (format.type == CacheType::f16) {
-    kernels.to_halves(vector, format.size, halves.data());
+    std::fill_n(&halves[format.size - 16], 16, Half{});
+    kernels.to_halves(given.data(), given.size(), halves.data());
     return scatter(format, halves.data(), in_page, start);
   }
-  kernels.rotate_head(format, vector);
+  std::array<float, max_head_size> vector;
+  std::fill(std::ranges::copy(given, vector.begin()).out, vector.begin() + format.size, 0.F);
+  if (format.type == CacheType::f32) return scatter(format, vector.data(), in_page, start);
+  kernels.rotate_head(format, vector.data());
   const uint32_t groups = format.size / cache_group;
   std::array<float, max_head_size / cache_group> scales;
-  for (uint32_t group = 0; group < groups; ++group) scales[group] = format.quantize(vector, group, in_page, start);
+  for (uint32_t group = 0; group < groups; ++group)
+    scales[group] = format.quantize(vector.data(), group, in_page, start);
   kernels.to_halves(scales.data(), groups, halves.data());
   for (uint32_t group = 0; group < groups; ++group) {
     *reinterpret_cast<Half*>(start + format.scale_at(in_page, group)) = halves[group];

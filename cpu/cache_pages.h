@@ -6,9 +6,9 @@
 
 namespace hotrow::cpu {
 
-// Writes the key or the value of one position, given as format.size floats, which it may change. `start` is that of
-// the head's keys or values in the position's page.
-void store_vector(const Kernels& kernels, const VectorFormat& format, float* vector, size_t position, uint8_t* start);
+// Writes the key or the value of one position. `start` is that of the head's keys or values in the position's page.
+void store_vector(const Kernels& kernels, const VectorFormat& format, std::span<const float> given, size_t position,
+                  uint8_t* start);
 
 // The host's bytes of a KV cache. A page costs memory once it is written.
 class CachePages {
