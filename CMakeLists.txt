@@ -54,9 +54,9 @@ file(GLOB_RECURSE app_sources CONFIGURE_DEPENDS apps/*.cpp)
 list(FILTER app_sources EXCLUDE REGEX "/apps/capi/[^/]+$")
 add_executable(hotrow ${app_sources})
 target_link_libraries(hotrow PRIVATE hotrow_scheduler PkgConfig::Edit Boost::program_options)
-file(GLOB page_files CONFIGURE_DEPENDS apps/page/*)
-set_source_files_properties(apps/profile_page.cpp PROPERTIES OBJECT_DEPENDS "${page_files}"
-  COMPILE_DEFINITIONS "HOTROW_PAGE_FOLDER=\"${PROJECT_SOURCE_DIR}/apps/page\"")
+file(GLOB page_files CONFIGURE_DEPENDS apps/profile/page/*)
+set_source_files_properties(apps/profile/profile_page.cpp PROPERTIES OBJECT_DEPENDS "${page_files}"
+  COMPILE_DEFINITIONS "HOTROW_PAGE_FOLDER=\"${PROJECT_SOURCE_DIR}/apps/profile/page\"")
 
 # Only these files may use more than baseline x86-64, so one binary runs everywhere. GCC 12 warns about the
 # undefined vectors in its own AVX-512 header, and drops vector types' alignment from template arguments.

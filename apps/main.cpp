@@ -4,7 +4,7 @@
 #include <csignal>
 #include <cstring>
 
-#include "apps/commands.h"
+#include "apps/cli/commands.h"
 #include "runtime/base/error.h"
 #include "runtime/base/mapped_file.h"
 

@@ -1,13 +1,13 @@
 #pragma once
 
 #include "cpu/attention.h"
-#include "cpu/product_list.h"
 #include "cpu/products/batched.h"
 #include "cpu/products/gathered.h"
 #include "cpu/products/neurons.h"
+#include "cpu/products/product_list.h"
 #include "cpu/products/stored.h"
 #include "cpu/products/vocabulary.h"
-#include "predictor/replay.h"
+#include "predictor/placement/replay.h"
 #include "runtime/decoder/backend.h"
 #include "runtime/decoder/layer_steps.h"
 

@@ -11,7 +11,7 @@
 #include "runtime/constraint/schema_rule.h"
 #include "runtime/generation/sampling_defaults.h"
 #include "runtime/generation/session.h"
-#include "scheduler/engine.h"
+#include "scheduler/engine/engine.h"
 
 namespace hotrow {
 namespace {

@@ -7,7 +7,7 @@
 #include "apps/server/fields.h"
 #include "runtime/chat/openai_format.h"
 #include "runtime/constraint/schema_rule.h"
-#include "runtime/text/prompt_limit.h"
+#include "runtime/tokenizer/prompt_limit.h"
 
 namespace hotrow::app {
 namespace {

@@ -4,9 +4,9 @@
 
 #include <random>
 
-#include "apps/logprobs_json.h"
+#include "apps/server/logprobs_json.h"
 #include "runtime/base/json.h"
-#include "runtime/text/utf8.h"
+#include "runtime/tokenizer/utf8.h"
 
 namespace hotrow::app {
 namespace {

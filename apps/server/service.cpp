@@ -10,7 +10,7 @@
 #include "apps/server/responder.h"
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
-#include "runtime/text/prompt_limit.h"
+#include "runtime/tokenizer/prompt_limit.h"
 
 namespace hotrow::app {
 namespace {

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "cpu/kernels/stored.h"
-#include "predictor/selection.h"
+#include "predictor/selection/selection.h"
 #include "runtime/decoder/page_format.h"
 #include "runtime/model/activation.h"
 #include "runtime/weights/codes.h"

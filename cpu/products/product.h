@@ -4,7 +4,7 @@
 #include <span>
 
 #include "cpu/kernels/kernels.h"
-#include "predictor/placement.h"
+#include "predictor/placement/placement.h"
 
 namespace hotrow::cpu {
 

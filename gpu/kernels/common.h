@@ -2,7 +2,7 @@
 
 #include "gpu/kernels/device.h"
 #include "gpu/kernels/operands.h"
-#include "predictor/selection.h"
+#include "predictor/selection/selection.h"
 #include "runtime/weights/codes.h"
 
 // Device functions that several kernels use. What an earlier kernel wrote is never read through __ldg: with

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "predictor/router.h"
+#include "predictor/selection/router.h"
 #include "runtime/base/token.h"
 #include "runtime/model/activation.h"
 

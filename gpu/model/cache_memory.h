@@ -3,7 +3,7 @@
 #include "gpu/driver/arena.h"
 #include "gpu/driver/memory.h"
 #include "gpu/driver/stream.h"
-#include "predictor/placement.h"
+#include "predictor/placement/placement.h"
 #include "runtime/decoder/kv_cache.h"
 
 namespace hotrow::gpu {

@@ -7,7 +7,7 @@
 #include "gpu/model/weights.h"
 #include "gpu/model/workspace.h"
 #include "gpu/prefill/tiled_products.h"
-#include "predictor/replay.h"
+#include "predictor/placement/replay.h"
 #include "runtime/decoder/backend.h"
 
 namespace hotrow::gpu {

@@ -5,7 +5,7 @@
 
 #include "gpu/driver/arena.h"
 #include "gpu/model/footprint.h"
-#include "predictor/selection.h"
+#include "predictor/selection/selection.h"
 #include "runtime/weights/codes.h"
 
 namespace hotrow::gpu {

@@ -6,7 +6,7 @@
 #include "gpu/kernels/head.h"
 #include "gpu/kernels/stored.h"
 #include "gpu/model/cache_memory.h"
-#include "predictor/placement.h"
+#include "predictor/placement/placement.h"
 
 namespace hotrow::gpu {
 

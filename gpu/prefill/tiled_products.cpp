@@ -7,7 +7,7 @@
 
 #include "gpu/driver/error.h"
 #include "gpu/kernels/device.h"
-#include "predictor/placement.h"
+#include "predictor/placement/placement.h"
 #include "runtime/weights/codes.h"
 #include "runtime/weights/row_codec.h"
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "runtime/base/file.h"
-#include "runtime/text/tokenizer.h"
+#include "runtime/tokenizer/tokenizer.h"
 
 namespace hotrow {
 

@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "runtime/base/error.h"
-#include "runtime/text/added_tokens.h"
-#include "runtime/text/prompt_limit.h"
-#include "runtime/text/utf8.h"
+#include "runtime/tokenizer/added_tokens.h"
+#include "runtime/tokenizer/prompt_limit.h"
+#include "runtime/tokenizer/utf8.h"
 
 namespace hotrow {
 namespace {

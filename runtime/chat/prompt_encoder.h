@@ -5,7 +5,7 @@
 #include <set>
 
 #include "runtime/chat/jinja/text.h"
-#include "runtime/text/tokenizer.h"
+#include "runtime/tokenizer/tokenizer.h"
 
 namespace hotrow {
 

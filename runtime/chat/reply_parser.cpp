@@ -6,7 +6,7 @@
 #include "runtime/base/error.h"
 #include "runtime/chat/reply_format.h"
 #include "runtime/constraint/grammar.h"
-#include "runtime/text/text_stream.h"
+#include "runtime/tokenizer/text_stream.h"
 
 namespace hotrow {
 namespace {

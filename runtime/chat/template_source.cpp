@@ -3,8 +3,8 @@
 #include <fmt/core.h>
 
 #include "runtime/base/error.h"
-#include "runtime/base/gguf_header.h"
 #include "runtime/base/ordered_json.h"
+#include "runtime/formats/gguf_header.h"
 #include "runtime/model/documents.h"
 
 namespace hotrow {

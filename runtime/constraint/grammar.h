@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "runtime/text/tokenizer.h"
+#include "runtime/tokenizer/tokenizer.h"
 
 namespace hotrow {
 

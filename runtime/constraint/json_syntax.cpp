@@ -1,7 +1,7 @@
 #include "runtime/constraint/json_syntax.h"
 
 #include "runtime/base/ordered_json.h"
-#include "runtime/text/utf8.h"
+#include "runtime/tokenizer/utf8.h"
 
 namespace hotrow {
 namespace {

@@ -4,7 +4,7 @@
 #include <deque>
 #include <map>
 
-#include "runtime/text/utf8.h"
+#include "runtime/tokenizer/utf8.h"
 
 namespace hotrow {
 namespace {

@@ -9,7 +9,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/constraint/determinize.h"
-#include "runtime/text/utf8.h"
+#include "runtime/tokenizer/utf8.h"
 
 namespace hotrow {
 namespace {

@@ -8,7 +8,7 @@
 #include "runtime/generation/speculator.h"
 #include "runtime/generation/stop_strings.h"
 #include "runtime/generation/token_rules.h"
-#include "runtime/text/text_stream.h"
+#include "runtime/tokenizer/text_stream.h"
 
 namespace hotrow {
 

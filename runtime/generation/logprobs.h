@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "runtime/text/tokenizer.h"
+#include "runtime/tokenizer/tokenizer.h"
 
 namespace hotrow {
 

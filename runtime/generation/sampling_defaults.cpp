@@ -7,9 +7,9 @@
 #include <boost/algorithm/string/split.hpp>
 #include <cmath>
 
-#include "runtime/base/gguf_header.h"
 #include "runtime/base/json.h"
 #include "runtime/base/plain_text.h"
+#include "runtime/formats/gguf_header.h"
 #include "runtime/model/documents.h"
 
 namespace hotrow {

@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include "runtime/base/units.h"
-#include "runtime/text/prompt_limit.h"
+#include "runtime/tokenizer/prompt_limit.h"
 
 namespace hotrow {
 

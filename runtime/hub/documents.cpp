@@ -4,7 +4,7 @@
 
 #include "runtime/base/json.h"
 #include "runtime/base/plain_text.h"
-#include "runtime/files/safetensors.h"
+#include "runtime/formats/safetensors.h"
 #include "runtime/hub/names.h"
 
 namespace hotrow::hub {

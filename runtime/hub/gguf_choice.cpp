@@ -8,7 +8,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/plain_text.h"
-#include "runtime/text/pattern.h"
+#include "runtime/tokenizer/pattern.h"
 
 namespace hotrow::hub {
 namespace {

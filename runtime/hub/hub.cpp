@@ -8,11 +8,11 @@
 #include "runtime/base/error.h"
 #include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
-#include "runtime/files/model_folder.h"
 #include "runtime/hub/cache.h"
 #include "runtime/hub/client.h"
 #include "runtime/hub/damage.h"
 #include "runtime/hub/gguf_choice.h"
+#include "runtime/loading/model_folder.h"
 
 namespace hotrow {
 namespace hub {

@@ -3,7 +3,7 @@
 #include <fmt/core.h>
 
 #include "runtime/base/error.h"
-#include "runtime/text/gguf_tokenizer.h"
+#include "runtime/tokenizer/gguf_tokenizer.h"
 
 namespace hotrow {
 namespace {

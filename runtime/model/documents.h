@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/model/model.h"
-#include "runtime/text/tokenizer.h"
+#include "runtime/tokenizer/tokenizer.h"
 
 // The document that holds a GGUF file's header, and so its tokenizer.
 constexpr auto gguf_document = "header.gguf";

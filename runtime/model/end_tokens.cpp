@@ -5,8 +5,8 @@
 
 #include "runtime/model/documents.h"
 #include "runtime/model/settings.h"
-#include "runtime/text/end_spellings.h"
-#include "runtime/text/gguf_tokenizer.h"
+#include "runtime/tokenizer/end_spellings.h"
+#include "runtime/tokenizer/gguf_tokenizer.h"
 
 namespace hotrow {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "runtime/model/model.h"
-#include "runtime/text/tokenizer.h"
+#include "runtime/tokenizer/tokenizer.h"
 
 namespace hotrow {
 

@@ -74,7 +74,7 @@ struct PredictorScore {
 // What packing chose and measured.
 struct Packing {
   uint64_t source_fingerprint = 0;
-  float lambda = 0;  // the price of reading a row (predictor/selection.h)
+  float lambda = 0;  // the price of reading a row (predictor/selection/selection.h)
   double kl = 0;
   double bits_read_per_weight = 0;
   bool prefill_merges_planes = true;       // unless that would break the budget

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "scheduler/engine.h"
+#include "scheduler/engine/engine.h"
 
 namespace hotrow {
 

@@ -2,8 +2,8 @@
 
 #include <optional>
 
-#include "scheduler/comparison.h"
-#include "scheduler/engine.h"
+#include "scheduler/engine/engine.h"
+#include "scheduler/observe/comparison.h"
 
 namespace hotrow {
 

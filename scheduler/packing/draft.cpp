@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/files/packed_file.h"
+#include "runtime/loading/packed_file.h"
 #include "scheduler/packing/draft_files.h"
 #include "scheduler/packing/layer_encoder.h"
 #include "scheduler/packing/neuron_encoder.h"

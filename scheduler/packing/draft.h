@@ -1,8 +1,8 @@
 #pragma once
 
 #include "cpu/team.h"
-#include "runtime/files/container.h"
-#include "scheduler/packing/passages.h"
+#include "runtime/formats/container.h"
+#include "scheduler/observe/passages.h"
 
 namespace hotrow {
 

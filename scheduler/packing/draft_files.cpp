@@ -6,8 +6,8 @@
 #include <cmath>
 
 #include "runtime/base/error.h"
-#include "runtime/files/packed_file.h"
-#include "scheduler/packing/head_gradient.h"
+#include "runtime/loading/packed_file.h"
+#include "scheduler/packing/gradient/head_gradient.h"
 #include "scheduler/packing/layer_encoder.h"
 #include "scheduler/packing/vocabulary_encoder.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "scheduler/packing/passages.h"
+#include "scheduler/observe/passages.h"
 
 // The long part of packing: two passes over the layers, which leave a draft's files in the work folder.
 namespace hotrow {

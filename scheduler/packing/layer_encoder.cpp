@@ -4,8 +4,8 @@
 #include <cmath>
 #include <numeric>
 
-#include "runtime/files/packed_file.h"
-#include "scheduler/packing/layer_gradient.h"
+#include "runtime/loading/packed_file.h"
+#include "scheduler/packing/gradient/layer_gradient.h"
 #include "scheduler/packing/matrix_encoder.h"
 
 namespace hotrow {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "runtime/files/container.h"
-#include "scheduler/packing/passages.h"
+#include "runtime/formats/container.h"
+#include "scheduler/observe/passages.h"
 
 namespace hotrow {
 

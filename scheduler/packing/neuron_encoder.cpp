@@ -8,9 +8,9 @@
 #include "cpu/products/batched.h"
 #include "cpu/products/dense.h"
 #include "cpu/products/neurons.h"
-#include "predictor/neuron_fit.h"
+#include "predictor/calibration/neuron_fit.h"
 #include "runtime/base/units.h"
-#include "runtime/files/packed_file.h"
+#include "runtime/loading/packed_file.h"
 #include "runtime/weights/row_codec.h"
 #include "scheduler/packing/matrix_encoder.h"
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "cpu/team.h"
-#include "predictor/calibration.h"
-#include "runtime/files/container.h"
+#include "predictor/calibration/calibration.h"
+#include "runtime/formats/container.h"
 #include "runtime/model/model.h"
 
 namespace hotrow {

@@ -7,14 +7,14 @@
 #include <cmath>
 
 #include "cpu/products/dense.h"
-#include "predictor/read_counts.h"
+#include "predictor/calibration/builtin_text.h"
+#include "predictor/placement/read_counts.h"
 #include "runtime/base/disk_space.h"
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
-#include "runtime/files/gguf_model.h"
-#include "runtime/files/packed_file.h"
+#include "runtime/loading/gguf_model.h"
+#include "runtime/loading/packed_file.h"
 #include "runtime/model/documents.h"
-#include "runtime/text/builtin_text.h"
 #include "scheduler/packing/matrix_encoder.h"
 #include "scheduler/packing/neuron_encoder.h"
 #include "scheduler/packing/predictors.h"

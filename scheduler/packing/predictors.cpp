@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "runtime/files/packed_file.h"
+#include "runtime/loading/packed_file.h"
 #include "scheduler/packing/neuron_encoder.h"
 
 namespace hotrow {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "scheduler/packing/passages.h"
+#include "scheduler/observe/passages.h"
 
 namespace hotrow {
 

@@ -1,7 +1,7 @@
 #include "scheduler/packing/scorer.h"
 
 #include "runtime/base/hash.h"
-#include "scheduler/comparison.h"
+#include "scheduler/observe/comparison.h"
 
 namespace hotrow {
 namespace {

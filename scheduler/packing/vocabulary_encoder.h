@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cpu/team.h"
-#include "predictor/calibration.h"
+#include "predictor/calibration/calibration.h"
 #include "runtime/base/buffer.h"
 
 namespace hotrow {

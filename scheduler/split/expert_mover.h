@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "gpu/model/device.h"
-#include "predictor/expert_demand.h"
+#include "predictor/placement/expert_demand.h"
 
 namespace hotrow {
 

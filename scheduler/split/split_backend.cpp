@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "runtime/decoder/decoder.h"
-#include "scheduler/profile/watched_steps.h"
+#include "scheduler/observe/watched_steps.h"
 
 namespace hotrow {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "cpu/device.h"
 #include "gpu/model/device.h"
-#include "scheduler/profile/trace.h"
+#include "scheduler/observe/trace.h"
 #include "scheduler/split/expert_mover.h"
 
 namespace hotrow {

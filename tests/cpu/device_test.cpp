@@ -8,7 +8,7 @@
 
 #include "cpu/machine/isa.h"
 #include "runtime/decoder/decoder.h"
-#include "runtime/files/model_folder.h"
+#include "runtime/loading/model_folder.h"
 #include "tests/support/allocations.h"
 #include "tests/support/helpers.h"
 #include "tests/support/tiny_model.h"

@@ -12,7 +12,7 @@
 #include "runtime/chat/reply_parser.h"
 #include "runtime/constraint/constraint.h"
 #include "runtime/model/model.h"
-#include "runtime/text/utf8.h"
+#include "runtime/tokenizer/utf8.h"
 #include "tests/fuzz/targets.h"
 
 namespace hotrow::test {

@@ -1,4 +1,4 @@
-#include "predictor/calibration.h"
+#include "predictor/calibration/calibration.h"
 
 #include <doctest/doctest.h>
 

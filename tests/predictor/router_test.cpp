@@ -1,4 +1,4 @@
-#include "predictor/router.h"
+#include "predictor/selection/router.h"
 
 #include <doctest/doctest.h>
 

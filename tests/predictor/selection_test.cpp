@@ -1,10 +1,10 @@
-#include "predictor/selection.h"
+#include "predictor/selection/selection.h"
 
 #include <doctest/doctest.h>
 
 #include <cmath>
 
-#include "predictor/read_counts.h"
+#include "predictor/placement/read_counts.h"
 #include "runtime/base/buffer.h"
 
 namespace hotrow::test {

@@ -1,4 +1,4 @@
-#include "predictor/sensitivity.h"
+#include "predictor/calibration/sensitivity.h"
 
 #include <doctest/doctest.h>
 

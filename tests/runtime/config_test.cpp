@@ -3,7 +3,7 @@
 #include <doctest/doctest.h>
 #include <fmt/core.h>
 
-#include "runtime/files/gguf_keys.h"
+#include "runtime/loading/gguf_keys.h"
 #include "runtime/model/end_tokens.h"
 #include "tests/support/gguf_vocabulary.h"
 #include "tests/support/helpers.h"

@@ -1,4 +1,4 @@
-#include "runtime/files/container.h"
+#include "runtime/formats/container.h"
 
 #include <doctest/doctest.h>
 

@@ -1,9 +1,9 @@
-#include "runtime/files/model_folder.h"
+#include "runtime/loading/model_folder.h"
 
 #include <doctest/doctest.h>
 
 #include "runtime/base/units.h"
-#include "runtime/files/safetensors.h"
+#include "runtime/formats/safetensors.h"
 #include "tests/support/helpers.h"
 #include "tests/support/tiny_model.h"
 

@@ -1,4 +1,4 @@
-#include "runtime/files/packed_file.h"
+#include "runtime/loading/packed_file.h"
 
 #include <doctest/doctest.h>
 

@@ -1,11 +1,11 @@
-#include "runtime/text/tokenizer.h"
+#include "runtime/tokenizer/tokenizer.h"
 
 #include <doctest/doctest.h>
 
 #include "runtime/base/units.h"
-#include "runtime/text/gguf_tokenizer.h"
-#include "runtime/text/text_stream.h"
-#include "runtime/text/token_count_bound.h"
+#include "runtime/tokenizer/gguf_tokenizer.h"
+#include "runtime/tokenizer/text_stream.h"
+#include "runtime/tokenizer/token_count_bound.h"
 #include "tests/support/gguf_vocabulary.h"
 #include "tests/support/helpers.h"
 

@@ -5,11 +5,11 @@
 #include <numeric>
 
 #include "cpu/machine/isa.h"
-#include "runtime/files/model_folder.h"
+#include "runtime/loading/model_folder.h"
 #include "runtime/model/documents.h"
-#include "scheduler/comparison.h"
-#include "scheduler/packing/head_gradient.h"
-#include "scheduler/packing/layer_gradient.h"
+#include "scheduler/observe/comparison.h"
+#include "scheduler/packing/gradient/head_gradient.h"
+#include "scheduler/packing/gradient/layer_gradient.h"
 #include "tests/support/helpers.h"
 #include "tests/support/tiny_model.h"
 

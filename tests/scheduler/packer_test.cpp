@@ -7,9 +7,9 @@
 #include "cpu/machine/isa.h"
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
-#include "runtime/files/model_folder.h"
-#include "runtime/files/packed_file.h"
-#include "runtime/files/safetensors.h"
+#include "runtime/formats/safetensors.h"
+#include "runtime/loading/model_folder.h"
+#include "runtime/loading/packed_file.h"
 #include "tests/support/helpers.h"
 #include "tests/support/tiny_model.h"
 

@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "cpu/machine/isa.h"
-#include "runtime/files/model_folder.h"
+#include "predictor/calibration/builtin_text.h"
+#include "runtime/loading/model_folder.h"
 #include "runtime/model/documents.h"
-#include "runtime/text/builtin_text.h"
 #include "tests/support/helpers.h"
 #include "tests/support/tiny_model.h"
 

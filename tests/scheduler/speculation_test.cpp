@@ -1,4 +1,4 @@
-#include "scheduler/speculation.h"
+#include "scheduler/engine/speculation.h"
 
 #include <doctest/doctest.h>
 

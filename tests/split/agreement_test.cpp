@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "runtime/decoder/decoder.h"
-#include "runtime/files/model_folder.h"
-#include "scheduler/comparison.h"
+#include "runtime/loading/model_folder.h"
+#include "scheduler/observe/comparison.h"
 #include "tests/split/models.h"
 #include "tests/standin/fixture.h"
 #include "tests/support/allocations.h"

@@ -1,7 +1,7 @@
 #include <doctest/doctest.h>
 
 #include "runtime/decoder/decoder.h"
-#include "scheduler/devices.h"
+#include "scheduler/engine/devices.h"
 #include "tests/split/models.h"
 #include "tests/standin/fixture.h"
 

@@ -6,9 +6,9 @@
 #include <sstream>
 
 #include "gpu/model/footprint.h"
-#include "predictor/row_reads.h"
+#include "predictor/selection/row_reads.h"
 #include "runtime/decoder/decoder.h"
-#include "runtime/files/packed_file.h"
+#include "runtime/loading/packed_file.h"
 #include "tests/split/models.h"
 #include "tests/standin/fixture.h"
 #include "tests/support/generated_model.h"

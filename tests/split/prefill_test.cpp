@@ -2,9 +2,9 @@
 #include <doctest/doctest.h>
 
 #include "runtime/decoder/decoder.h"
-#include "runtime/files/model_folder.h"
-#include "scheduler/devices.h"
-#include "scheduler/split/prefill_planner.h"
+#include "runtime/loading/model_folder.h"
+#include "scheduler/engine/devices.h"
+#include "scheduler/plan/prefill_planner.h"
 #include "tests/split/models.h"
 #include "tests/standin/fixture.h"
 #include "tests/support/generated_model.h"

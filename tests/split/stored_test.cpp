@@ -4,8 +4,8 @@
 #include <fstream>
 
 #include "runtime/decoder/decoder.h"
-#include "scheduler/comparison.h"
-#include "scheduler/engine.h"
+#include "scheduler/engine/engine.h"
+#include "scheduler/observe/comparison.h"
 #include "tests/split/models.h"
 #include "tests/standin/fixture.h"
 #include "tests/support/generated_model.h"

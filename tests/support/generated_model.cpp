@@ -6,8 +6,8 @@
 #include <numeric>
 #include <random>
 
-#include "predictor/selection.h"
-#include "runtime/files/packed_file.h"
+#include "predictor/selection/selection.h"
+#include "runtime/loading/packed_file.h"
 #include "runtime/model/documents.h"
 
 namespace hotrow::test {

@@ -2,7 +2,7 @@
 
 #include "runtime/model/documents.h"
 #include "runtime/model/end_tokens.h"
-#include "runtime/text/gguf_tokenizer.h"
+#include "runtime/tokenizer/gguf_tokenizer.h"
 
 namespace hotrow::test {
 

@@ -6,8 +6,8 @@
 
 #include "gpu/model/footprint.h"
 #include "runtime/decoder/decoder.h"
-#include "runtime/files/packed_file.h"
-#include "scheduler/comparison.h"
+#include "runtime/loading/packed_file.h"
+#include "scheduler/observe/comparison.h"
 
 namespace hotrow::test {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "scheduler/split/planner.h"
+#include "scheduler/plan/planner.h"
 #include "scheduler/split/split_backend.h"
 
 // Measurements of a split that both the tests and the tools for real models make.

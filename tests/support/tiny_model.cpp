@@ -8,8 +8,8 @@
 
 #include "cpu/machine/isa.h"
 #include "runtime/base/json.h"
-#include "runtime/files/model_folder.h"
-#include "runtime/files/packed_file.h"
+#include "runtime/loading/model_folder.h"
+#include "runtime/loading/packed_file.h"
 #include "tests/support/helpers.h"
 
 namespace hotrow::test {

@@ -16,9 +16,9 @@
 #include "runtime/chat/reply_parser.h"
 #include "runtime/constraint/constraint.h"
 #include "runtime/constraint/schema_rule.h"
-#include "runtime/files/model_folder.h"
+#include "runtime/loading/model_folder.h"
 #include "runtime/model/documents.h"
-#include "runtime/text/utf8.h"
+#include "runtime/tokenizer/utf8.h"
 #include "tests/tools/tool.h"
 
 namespace hotrow::test {

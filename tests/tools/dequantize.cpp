@@ -1,6 +1,6 @@
 // Writes one tensor of a GGUF file as raw floats, for comparing with another reader's.
 #include "runtime/base/mapped_file.h"
-#include "runtime/files/gguf_model.h"
+#include "runtime/loading/gguf_model.h"
 #include "tests/tools/tool.h"
 
 int main(int argc, char** argv) {

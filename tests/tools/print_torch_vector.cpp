@@ -2,7 +2,7 @@
 #include <fmt/ranges.h>
 
 #include "runtime/base/mapped_file.h"
-#include "runtime/files/torch_tensor.h"
+#include "runtime/formats/torch_tensor.h"
 #include "tests/tools/tool.h"
 
 int main(int argc, char** argv) {

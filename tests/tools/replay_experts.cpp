@@ -3,7 +3,7 @@
 
 #include "runtime/base/plain_text.h"
 #include "runtime/base/units.h"
-#include "scheduler/engine.h"
+#include "scheduler/engine/engine.h"
 #include "tests/support/split_checks.h"
 #include "tests/tools/tool.h"
 

@@ -1,7 +1,7 @@
 // Prints the KL between the CPU and a split that replays its choices, with a share of the weights on the GPU.
 #include <fmt/core.h>
 
-#include "scheduler/engine.h"
+#include "scheduler/engine/engine.h"
 #include "tests/standin/fixture.h"
 #include "tests/support/split_checks.h"
 #include "tests/tools/tool.h"

@@ -6,7 +6,7 @@
 #include <charconv>
 
 #include "runtime/chat/jinja/text.h"
-#include "runtime/text/utf8.h"
+#include "runtime/tokenizer/utf8.h"
 
 namespace hotrow::jinja {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "runtime/chat/jinja/library.h"
 #include "runtime/chat/jinja/operators.h"
-#include "runtime/text/utf8.h"
+#include "runtime/tokenizer/utf8.h"
 
 namespace hotrow::jinja {
 namespace {

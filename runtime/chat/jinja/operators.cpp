@@ -7,7 +7,7 @@
 
 #include "runtime/chat/jinja/library.h"
 #include "runtime/chat/jinja/printing.h"
-#include "runtime/text/utf8.h"
+#include "runtime/tokenizer/utf8.h"
 
 namespace hotrow::jinja {
 namespace {

@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "runtime/chat/jinja/operators.h"
-#include "runtime/text/utf8.h"
+#include "runtime/tokenizer/utf8.h"
 
 namespace hotrow::jinja {
 namespace {

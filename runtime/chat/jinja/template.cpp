@@ -12,7 +12,7 @@
 #include "runtime/chat/jinja/operators.h"
 #include "runtime/chat/jinja/parser.h"
 #include "runtime/chat/jinja/printing.h"
-#include "runtime/text/utf8.h"
+#include "runtime/tokenizer/utf8.h"
 
 namespace hotrow::jinja {
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "runtime/chat/jinja/printing.h"
-#include "runtime/text/utf8.h"
+#include "runtime/tokenizer/utf8.h"
 
 namespace hotrow::jinja {
 namespace {

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "predictor/selection/router.h"
+#include "runtime/base/buffer.h"
+#include "runtime/decoder/cache_layout.h"
+#include "runtime/model/model.h"
+
+// Where each row lives, and what the two devices hand each other.
+namespace hotrow {
+
+// The leading rows that are on the GPU; the CPU has the rest. In a packed matrix they are the hottest of each plane.
+// In a source matrix, `coarse` counts outputs.
+struct RowSplit {
+  uint32_t coarse = 0;
+  uint32_t fine = 0;
+
+  static RowSplit all_of(const Matrix& matrix) {
+    const auto* packed = std::get_if<PackedMatrix>(&matrix);
+    if (packed == nullptr) return {static_cast<uint32_t>(std::get<SourceMatrix>(matrix).outputs())};
+    return {static_cast<uint32_t>(packed->rows()), packed->header.fine_rows};
+  }
+  bool leaves_rows_of(const Matrix& matrix) const {
+    const RowSplit all = all_of(matrix);
+    return coarse < all.coarse || fine < all.fine;
+  }
+};
+
+struct LayerPlacement {
+  PerProduct<std::vector<RowSplit>> rows;  // for each of the layer's matrices
+  bool attention_on_gpu = false;           // with its KV cache
+  // With a router, an expert's coarse rows are on the GPU whole or not at all. A frame is room there for any one of the
+  // layer's experts, and this is the expert in each.
+  std::vector<uint32_t> frames;
+  std::vector<uint32_t> neurons;  // of a NeuronFfn: those with all their rows on the GPU
+
+  // Everything on the CPU.
+  static LayerPlacement on_cpu(const Layer& layer) {
+    LayerPlacement placement;
+    for (const std::vector<Matrix>& matrices : layer.matrices) placement.rows.emplace_back(matrices.size());
+    return placement;
+  }
+  bool leaves_rows_of(const Layer& layer, const ProductSpec& product) const {
+    if (layer.uses_neurons_for(product)) return neurons.size() < layer.neurons->down.weights.outputs;
+    for (size_t expert = 0; expert < rows[product].size(); ++expert) {
+      if (rows[product][expert].leaves_rows_of(layer.matrices[product][expert])) return true;
+    }
+    return false;
+  }
+  void set_resident(const Model& model, size_t layer, uint32_t expert, bool resident) {
+    for (const ProductSpec& product : model.config.specs[layer].routed_products()) {
+      rows[product][expert].coarse = resident ? RowSplit::all_of(model.matrices(product)[expert]).coarse : 0;
+    }
+  }
+};
+
+// The CPU embeds the tokens and runs the first layers alone. From `first_gpu_layer` on, the residual stays on the GPU,
+// which leads: the CPU is handed the input of each product that it has rows of.
+struct Placement {
+  Capacity capacity;
+  size_t max_batch = 0;
+  size_t first_gpu_layer = 0;
+  bool head_on_gpu = false;
+  std::vector<LayerPlacement> layers;  // all of the model's
+
+  size_t gpu_attention_layers() const { return std::ranges::count(layers, true, &LayerPlacement::attention_on_gpu); }
+};
+
+// The CPU's share of one product, in memory that both devices reach.
+struct Handover {
+  RowsView inputs;                        // a row for each token; from neurons, for each use
+  std::span<const ExpertChoice> choices;  // [uses]; empty without a router
+  const bool* sinks = nullptr;            // [tokens]
+  RowsView sums;  // [uses, length] for the answer. From a packed matrix it is rotated back, but not yet scaled
+};
+
+// The same for a NeuronFfn, whose predictor has run.
+struct NeuronHandover {
+  RowsView inputs;  // [tokens, width]
+  RowsView scores;  // [tokens, neurons]
+  RowsView sums;    // [tokens, width] for the answer, without the bias
+};
+
+}  // namespace hotrow

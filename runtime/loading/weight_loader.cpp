@@ -1,0 +1,292 @@
+#include "runtime/loading/weight_loader.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "runtime/base/error.h"
+#include "runtime/model/tensors.h"
+
+namespace hotrow {
+namespace {
+
+using Part = SourceMatrix::Part;
+
+Part slice(const Part& part, size_t first, size_t count) {
+  Part range{part.name, output_range(part.weights, first, count)};
+  if (!part.bias.empty()) range.bias.assign(&part.bias[first], &part.bias[first] + count);
+  return range;
+}
+
+// The even outputs, or the odd ones.
+Part alternate(const Part& part, size_t first) {
+  Part half{part.name, output_range(part.weights, first, part.weights.outputs / 2)};
+  half.weights.output_step = 2;
+  for (size_t n = first; n < part.bias.size(); n += 2) half.bias.push_back(part.bias[n]);
+  return half;
+}
+
+// From `groups` runs, each with its share of every part.
+std::vector<Part> split_parts(const Part& fused, const ProductSpec& product, size_t groups) {
+  std::vector<Part> parts;
+  size_t first = 0;
+  for (const size_t outputs : product.parts) {
+    for (size_t group = 0; group < groups; ++group) {
+      parts.push_back(slice(fused, (group * product.outputs + first) / groups, outputs / groups));
+    }
+    first += outputs;
+  }
+  return parts;
+}
+
+struct NamedPart {
+  std::string_view name;
+  size_t outputs;
+};
+
+// The tensors that hold a product under that naming.
+std::vector<NamedPart> named_parts(const MatrixNaming& naming, const ProductSpec& product) {
+  if (naming.parts.size() == 1) return {{naming.parts.front(), product.outputs}};
+  std::vector<NamedPart> parts;
+  for (size_t i = 0; i < naming.parts.size(); ++i) {
+    if (product.parts[i] > 0) parts.push_back({naming.parts[i], product.parts[i]});
+  }
+  return parts;
+}
+
+class Loader {
+ public:
+  Loader(TensorStore& store, SourceKind kind, std::string prefix, Model& model)
+      : store_(store),
+        kind_(kind),
+        prefix_(std::move(prefix)),
+        model_(model),
+        config_(model.config),
+        architecture_(*config_.architecture) {}
+
+  void take_all() {
+    take_vocabulary();
+    for (const OuterTensor& tensor : registry_.outer) {
+      const auto [outputs, inputs] = tensor.shape(config_);
+      if (outputs > 0) model_.*tensor.matrix = store_.take(choose(prefix_, in_source(tensor.names)), {outputs, inputs});
+    }
+    if (config_.has_final_norm) {
+      const std::string name = choose(prefix_, in_source(registry_.final_norm));
+      model_.final_norm = take_norm(name, config_.width);
+      if (architecture_.layer_norm) model_.final_norm_bias = store_.take_floats(name + ".bias", {config_.width});
+    }
+    const auto has_layer = [&](std::string_view layers) {
+      const VectorTensor& first_norm = registry_.vectors.front();
+      return store_.has(choose(fmt::format("{}{}.0.", prefix_, layers), in_source(first_norm.names)));
+    };
+    const Names& layer_names = in_source(registry_.layers);
+    const std::string_view layers = *std::find_if(layer_names.begin(), layer_names.end() - 1, has_layer);
+    const auto prefix_of = [&](size_t layer) { return fmt::format("{}{}.{}.", prefix_, layers, layer); };
+    for (const LayerSpec& spec : config_.specs) model_.layers.push_back(take_layer(prefix_of(spec.index), spec));
+    for (size_t mtp = 0; mtp < config_.mtp_layers; ++mtp) store_.discard_starting_with(prefix_of(config_.layers + mtp));
+  }
+
+ private:
+  template <class T>
+  const T& in_source(const BySource<T>& names) const {
+    return kind_ == SourceKind::folder ? names.folder : names.gguf;
+  }
+
+  // The name that is there. If none is, the one to report as missing: as in earlier layers, or the usual one.
+  std::string choose(const std::string& prefix, const Names& names) {
+    for (const std::string_view name : names) {
+      if (store_.has(prefix + std::string(name))) return prefix + std::string(*chosen_.insert(name).first);
+    }
+    return prefix + std::string(*std::find_if(names.begin(), names.end() - 1,
+                                              [&](std::string_view name) { return chosen_.contains(name); }));
+  }
+
+  std::vector<float> take_norm(const std::string& name, size_t size) {
+    std::vector<float> weight = store_.take_floats(name, {size});
+    if (architecture_.norms_add_one && kind_ == SourceKind::folder) {
+      for (float& value : weight) value += 1;
+    }
+    return weight;
+  }
+
+  void take_vocabulary() {
+    const TensorStore::Shape shape = {config_.vocabulary, config_.vocabulary_width};
+    const DenseMatrix embedding = store_.take(choose(prefix_, in_source(registry_.embedding)), shape);
+    DenseMatrix head = embedding;
+    if (const std::string name = choose("", in_source(registry_.head)); !config_.tied_head || store_.has(name)) {
+      head = store_.take_matrix(name, shape, config_.scale_block);
+      config_.tied_head = config_.tied_head && head.type == embedding.type && head.is_plain() &&
+                          std::equal(head.data, head.data + bytes_in(head), embedding.data);
+    }
+    model_.embedding = embedding;
+    model_.head = config_.tied_head ? embedding : head;
+  }
+
+  // One part for each of `stacked` experts; or just one, from a tensor without that axis, if `stacked` is 0.
+  std::vector<Part> take_parts(const std::string& name, size_t stacked, size_t outputs, size_t inputs,
+                               bool transposed) {
+    const auto shape = [&](TensorStore::Shape axes) {
+      if (stacked > 0) axes.insert(axes.begin(), stacked);
+      return axes;
+    };
+    const bool split_fp4 = store_.has(name + "_blocks");
+    transposed = transposed && !split_fp4;
+    const std::string full_name = split_fp4 ? name : store_.full_name(name);
+    const DenseMatrix all = split_fp4    ? store_.take_split_fp4(name, shape({outputs, inputs}))
+                            : transposed ? store_.take(name, shape({inputs, outputs}))
+                                         : store_.take_matrix(name, shape({outputs, inputs}), config_.scale_block);
+    const std::string bias_name = name + (store_.has(name + "_bias") ? "_bias" : ".bias");
+    const auto bias = store_.has(bias_name) ? store_.take_floats(bias_name, shape({outputs})) : std::vector<float>();
+
+    std::vector<Part> parts(std::max<size_t>(stacked, 1));
+    const size_t rows = all.outputs / parts.size();
+    for (size_t expert = 0; expert < parts.size(); ++expert) {
+      Part& part = parts[expert] = {full_name, output_range(all, expert * rows, rows)};
+      if (transposed) part.weights = {part.weights.data, all.type, outputs, inputs, 1, outputs};
+      if (!bias.empty()) part.bias.assign(&bias[expert * outputs], &bias[expert * outputs] + outputs);
+    }
+    return parts;
+  }
+
+  const MatrixNaming& choose_naming(const std::string& prefix, const ProductSpec& product) const {
+    const std::vector<MatrixNaming>& namings = in_source(product.tensor->namings);
+    return *std::find_if(namings.begin(), namings.end() - 1, [&](const MatrixNaming& naming) {
+      const std::string name = prefix + fmt::format(fmt::runtime(named_parts(naming, product).front().name), 0);
+      return store_.has(name) || store_.has(name + "_blocks");
+    });
+  }
+
+  // transformers would leave such a bias out, so the folder contradicts itself. Zeros change nothing.
+  void refuse_undeclared_bias(const Part& part, BiasGroup group) const {
+    if (kind_ != SourceKind::folder || config_.biased[group]) return;
+    if (std::ranges::all_of(part.bias, [](float value) { return value == 0; })) return;
+    const char* setting = architecture_.bias_settings[group];
+    store_.refuse(fmt::format("tensor {} has a bias, but {}", part.name,
+                              architecture_.reads(setting)
+                                  ? fmt::format("{} is not true in config.json", setting)
+                                  : fmt::format("a {} model has none there", architecture_.name)));
+  }
+
+  // Stored products read rows that follow one another, so a GGUF file's alternating rows are copied.
+  Part with_adjacent_rows(Part part) {
+    DenseMatrix& weights = part.weights;
+    std::vector<std::byte> rows(weights.outputs * weights.row_bytes());
+    for (size_t output = 0; output < weights.outputs; ++output) {
+      std::copy_n(output_range(weights, output, 1).data, weights.row_bytes(), &rows[output * weights.row_bytes()]);
+    }
+    weights.data = model_.own(std::move(rows)).data();
+    weights.output_step = 1;
+    return part;
+  }
+
+  // Where one tensor holds all the parts. Gate and up may stay together, since both halves have the same size.
+  std::vector<Part> separate(const Part& fused, const ProductSpec& product, MatrixNaming::Layout layout) {
+    if (product.to == Port::mixer) {
+      const bool grouped = layout == MatrixNaming::by_kv_head;
+      return split_parts(fused, product, grouped ? config_.specs[product.layer].attention().kv_heads : 1);
+    }
+    if (product.to != Port::neurons || !architecture_.gate_and_up_alternate) return {fused};
+    if (kind_ == SourceKind::folder) return {alternate(fused, 0), alternate(fused, 1)};
+    return {with_adjacent_rows(alternate(fused, 0)), with_adjacent_rows(alternate(fused, 1))};
+  }
+
+  std::vector<Matrix> take_matrices(const std::string& prefix, const ProductSpec& product) {
+    const MatrixNaming& naming = choose_naming(prefix, product);
+    const bool transposed = naming.layout == MatrixNaming::transposed ||
+                            (product.routed && architecture_.experts_by_input && kind_ == SourceKind::folder);
+    const bool stacked = product.routed && naming.parts.front().find("{}") == std::string_view::npos;
+    const float frequency = static_cast<float>(product.uses_per_token) / static_cast<float>(product.matrices);
+    std::vector<SourceMatrix> matrices(product.matrices, {.use_frequency = frequency});
+    for (const NamedPart& named : named_parts(naming, product)) {
+      for (size_t expert = 0; expert < product.matrices;) {
+        const std::string name = prefix + fmt::format(fmt::runtime(named.name), expert);
+        for (Part& part : take_parts(name, stacked ? product.matrices : 0, named.outputs, product.inputs, transposed)) {
+          refuse_undeclared_bias(part, product.tensor->bias);
+          matrices[expert++].parts.push_back(std::move(part));
+        }
+      }
+    }
+    if (naming.parts.size() == 1) {
+      for (SourceMatrix& matrix : matrices) matrix.parts = separate(matrix.parts.front(), product, naming.layout);
+    }
+    return {std::make_move_iterator(matrices.begin()), std::make_move_iterator(matrices.end())};
+  }
+
+  NeuronFfn take_neurons(const std::string& prefix, const LayerSpec& spec) {
+    const size_t neurons = spec.ffns.front().neurons;
+    const TensorStore::Shape& first = store_.shape_of(prefix + "fc1");
+    const size_t rank = std::clamp<size_t>(first.empty() ? 0 : first.front(), 1, neurons + spec.width);
+    NeuronFfn ffn{.reduce = {take_parts(prefix + "fc1", 0, rank, spec.width, false)},
+                  .expand = {take_parts(prefix + "fc2", 0, neurons, rank, false)},
+                  .trained = true};
+    for (const char* name : {"ffn_gate", "ffn_up"}) {
+      if (!spec.ffns.front().gated && name == std::string_view("ffn_gate")) continue;
+      ffn.gate_up.parts.push_back(take_parts(prefix + name, 0, neurons, spec.width, false).front());
+    }
+    const std::string down = prefix + "ffn_down_t";
+    ffn.down = {store_.full_name(down), store_.take(down, {neurons, spec.width})};
+    if (store_.has(down + ".bias")) ffn.down.bias = store_.take_floats(down + ".bias", {spec.width});
+    return ffn;
+  }
+
+  DenseMatrix take_router(const std::string& prefix, const LayerSpec& spec) {
+    std::vector<float> weights;  // checked, since a NaN would never be chosen
+    DenseMatrix router =
+        store_.take_checked(choose(prefix, in_source(registry_.router)), {spec.router().experts, spec.width}, weights);
+    if (is_float(router.type)) return router;
+    // Near ties deserve better than int8 inputs.
+    router.data = std::as_bytes(std::span(model_.own(std::move(weights)))).data();
+    router.type = WeightType::f32;
+    return router;
+  }
+
+  PerVector<std::vector<float>> take_vectors(const std::string& prefix, const LayerSpec& spec) {
+    PerVector<std::vector<float>> vectors;
+    PerVector<std::string> names;
+    bool one_norm = false;  // parallel branches may share theirs
+    for (const VectorTensor& tensor : registry_.vectors) {
+      const size_t size = tensor.size(spec);
+      if (size == 0 || (one_norm && tensor.bias_of == Vector::ffn_norm)) continue;
+      std::string& name = names[tensor.vector];
+      name = tensor.bias_of ? names[*tensor.bias_of] + ".bias" : choose(prefix, in_source(tensor.names));
+      if (tensor.vector == Vector::ffn_norm && spec.parallel_branches && !store_.has(name)) {
+        one_norm = true;
+        vectors[Vector::ffn_norm] = vectors[Vector::attention_norm];
+        vectors[Vector::ffn_norm_bias] = vectors[Vector::attention_norm_bias];
+      } else {
+        vectors[tensor.vector] = tensor.is_norm ? take_norm(name, size) : store_.take_floats(name, {size});
+      }
+    }
+    return vectors;
+  }
+
+  Layer take_layer(const std::string& prefix, const LayerSpec& spec) {
+    Layer layer{.vectors = take_vectors(prefix, spec)};
+    if (spec.has_router()) layer.router = take_router(prefix, spec);
+    if (kind_ == SourceKind::powerinfer) layer.neurons = take_neurons(prefix, spec);
+    for (const ProductSpec& product : spec.products) {
+      layer.matrices.push_back(layer.uses_neurons_for(product) ? std::vector<Matrix>()
+                                                               : take_matrices(prefix, product));
+    }
+    return layer;
+  }
+
+  TensorStore& store_;
+  SourceKind kind_;
+  const TensorRegistry& registry_ = tensor_registry();
+  std::string prefix_;
+  Model& model_;
+  ModelConfig& config_;
+  const Architecture& architecture_;
+  std::set<std::string_view> chosen_;
+};
+
+}  // namespace
+
+void take_weights(TensorStore& store, SourceKind kind, const std::string& prefix, Model& model) {
+  Loader(store, kind, prefix, model).take_all();
+  store.require_all_taken();
+}
+
+}  // namespace hotrow

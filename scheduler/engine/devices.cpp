@@ -1,0 +1,144 @@
+#include "scheduler/engine/devices.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+#include "scheduler/plan/host_memory.h"
+#include "scheduler/plan/prefill_planner.h"
+
+namespace hotrow {
+namespace {
+
+// Left free by default, for the desktop and the driver's own needs.
+constexpr uint64_t default_margin = 512 * MiB;
+// The driver rounds each of our two allocations up to 2 MiB.
+constexpr uint64_t rounding_margin = 4 * MiB;
+
+// Larger batches unpack the weights less often, but activations should stay small beside the model. Beside a small one,
+// the program itself has used up most of that allowance.
+size_t cpu_batch_for(const Model& model, size_t context) {
+  const uint64_t allowance = std::max(model.file_bytes() / 16, 5 * MiB) - 5 * MiB;
+  return std::min(context, std::clamp<size_t>(allowance / cpu::Device::activation_bytes(model.config, 1), 66, 512));
+}
+
+}  // namespace
+
+Devices::Devices(const DeviceRequest& request, bool exact) : request_(request) {
+  const bool cpu = request.kind == DeviceRequest::Kind::cpu, no_budget = request.vram_budget == uint64_t{0};
+  const bool cpu_only = cpu || no_budget || request.gpu_layers == 0;
+  if (cpu_only && request.demands_gpu()) {
+    throw UsageError("--device, --vram-budget, -ngl and --gemm contradict each other about the GPU",
+                     "leave one of them out");
+  }
+  if (cpu_only) {
+    why_no_gpu_ = cpu ? "--device cpu" : no_budget ? "--vram-budget 0" : "-ngl 0";
+  } else if (exact) {
+    do_without_gpu("there are no GPU kernels for --exact", "leave out --exact to use the GPU");
+  } else {
+    open_gpu();
+  }
+}
+
+void Devices::do_without_gpu(const std::string& problem, const std::string& fix) {
+  if (request_.demands_gpu()) throw Error("the GPU cannot be used: " + problem, fix);
+  why_no_gpu_ = fmt::format("{}; fix: {}", problem, fix);
+  prefill_ = {};
+  context_.reset();
+  plan_.reset();
+  budget_ = 0;
+}
+
+void Devices::open_gpu() {
+  gpu::ProbeResult result = gpu::probe(request_.probe);
+  if (result.diagnosis) {
+    const gpu::Diagnosis& diagnosis = *result.diagnosis;
+    const std::string details =
+        request_.demands_gpu() ? fmt::format("\n  evidence: {}", fmt::join(diagnosis.evidence, "; ")) : "";
+    return do_without_gpu(fmt::format("{} ({}, at the step \"{}\"){}", diagnosis.problem, diagnosis.cause,
+                                      gpu::step_name(diagnosis.step), details),
+                          diagnosis.fix);
+  }
+  context_ = std::move(result.context);
+  facts_ = context_->facts();
+  gpu::require_card_for(request_.gemm.kind, facts_);
+  const uint64_t free = result.free_bytes;
+  const uint64_t margin =
+      std::min(free, request_.vram_budget ? rounding_margin : std::clamp(free / 8, rounding_margin, default_margin));
+  budget_ = std::min(free - margin, request_.vram_budget.value_or(UINT64_MAX));
+  budget_reason_ = budget_ == request_.vram_budget ? "set by --vram-budget"
+                                                   : fmt::format("{} free, less a margin", format_bytes(free));
+}
+
+void Devices::load_split(const Model& model, const CapacityRequest& request, const Machine& machine, cpu::Team& team,
+                         Reporter& reporter) {
+  if (const std::optional<std::string> missing = gpu::missing_kernel(model))
+    return do_without_gpu(*missing, "use --device cpu");
+  try {
+    prefill_ = gpu::choose_prefill_path(*context_, model, request_.gemm, reporter);
+  } catch (const gpu::DriverError& error) {
+    return do_without_gpu(error.what(), error.fix());
+  }
+  PlanRequest split{.budget = budget_, .split_neurons = request_.split_neurons, .gpu_layers = request_.gpu_layers};
+  capacity_ = choose_capacity(model, request, machine.limits.memory(), &split);
+  split.capacity = capacity_.capacity;
+  plan_ = plan_with_prefill(model, split, prefill_, StreamingCosts::for_threads(team.threads()));
+  if (!plan_) {
+    return do_without_gpu(fmt::format("a VRAM budget of {} ({}) is too small: this model needs at least {}",
+                                      format_bytes(budget_), budget_reason_, format_bytes(least_budget(model))),
+                          "raise --vram-budget, close other GPU programs, or use --device cpu");
+  }
+  const uint64_t cpu_only_bytes =
+      model.file_bytes() + host_memory(model, split.capacity, plan_->placement.max_batch).total();
+  if (!request_.demands_gpu() && plan_->cpu_bytes_per_token > 0 && plan_->seconds > plan_->cpu_only_seconds &&
+      cpu_only_bytes <= machine.limits.memory()) {
+    return do_without_gpu(
+        fmt::format("with {} of VRAM, handing over would cost more than it saves", format_bytes(budget_)),
+        "--device cuda uses it all the same");
+  }
+  try {
+    guarded_ = std::make_unique<GuardedBackend>(
+        std::move(context_), team, model, plan_->placement, std::move(prefill_),
+        GuardedBackend::Recovery{!request_.demands_gpu(), cpu_only_bytes, machine.limits.memory()}, reporter);
+  } catch (const gpu::DriverError& error) {
+    do_without_gpu(fmt::format("loading the model failed: {}", error.what()), error.fix());
+  }
+}
+
+Backend& Devices::load(const Model& model, const CapacityRequest& request, const Machine& machine, cpu::Team& team,
+                       Reporter& reporter) {
+  const Capacity& capacity = capacity_.capacity;
+  if (context_) load_split(model, request, machine, team, reporter);
+  if (!guarded_) {
+    capacity_ = choose_capacity(model, request, machine.limits.memory(), nullptr);
+    cpu_ = std::make_unique<cpu::Device>(team, model, capacity, cpu_batch_for(model, capacity.context));
+  }
+  const uint64_t needed = host_memory(model, capacity, backend().max_batch(), plan_ ? &*plan_ : nullptr).total();
+  if (needed > machine.limits.memory()) {
+    throw Error(fmt::format("the KV cache and the activations need {} of host memory, and this process may use {}",
+                            format_bytes(needed), format_bytes(machine.limits.memory())),
+                "lower -c, or halve the cache with -ctk q8_0 -ctv q8_0");
+  }
+  return guarded_ ? static_cast<Backend&>(*guarded_) : *cpu_;
+}
+
+std::vector<ReportLine> Devices::report(const Model& model, const Machine& machine) const {
+  std::vector<ReportLine> lines = describe_model(model);
+  lines.push_back(describe_cpu(machine));
+  const Plan* plan = split() != nullptr ? &*plan_ : nullptr;
+  if (plan != nullptr) {
+    lines.push_back({"gpu", fmt::format("{}: {} of a budget of {} ({})", describe_gpu(facts_),
+                                        format_bytes(plan->gpu_bytes), format_bytes(budget_), budget_reason_)});
+    lines.push_back(describe_prefill(model, split()->gpu(), facts_));
+  } else {
+    lines.push_back({"gpu", "not used: " + (guarded_ ? "it failed in mid-run" : why_no_gpu_)});
+  }
+  lines.push_back(describe_context(backend().cache().layout(), capacity_.reason));
+  for (const auto& part : {describe_operations(model, backend(), plan, split()),
+                           describe_memory(model, backend(), plan, machine.limits.memory())}) {
+    lines.insert(lines.end(), part.begin(), part.end());
+  }
+  return lines;
+}
+
+}  // namespace hotrow

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "gpu/probe/probe.h"
+#include "scheduler/engine/machine.h"
+#include "scheduler/engine/report.h"
+#include "scheduler/plan/capacity.h"
+#include "scheduler/plan/planner.h"
+#include "scheduler/split/guarded_backend.h"
+
+namespace hotrow {
+
+struct DeviceRequest {
+  enum class Kind { automatic, cpu, cuda };
+  Kind kind = Kind::automatic;
+  std::optional<uint64_t> vram_budget;  // bytes
+  gpu::ProbeOptions probe;
+  bool split_neurons = true;     // --disable-gpu-index turns it off
+  bool recount_neurons = false;  // --reset-gpu-index
+  gpu::GemmRequest gemm;
+  size_t gpu_layers = SIZE_MAX;  // -ngl
+
+  bool demands_gpu() const {
+    return kind == Kind::cuda || vram_budget.value_or(0) > 0 || gemm.kind != gpu::GemmRequest::automatic;
+  }
+};
+
+// Decides which devices run a model. Wherever the GPU drops out, that is an Error if the request demands it, and
+// otherwise a line in the report.
+class Devices {
+ public:
+  // Probes at once, so that a demand that cannot be met fails before a download or a pack.
+  Devices(const DeviceRequest& request, bool exact);
+
+  uint64_t vram_budget() const { return budget_; }
+
+  // Binds every operation to a device and a kernel. Everything given must outlive this object. Call it once.
+  Backend& load(const Model& model, const CapacityRequest& request, const Machine& machine, cpu::Team& team,
+                Reporter& reporter);
+
+  std::vector<ReportLine> report(const Model& model, const Machine& machine) const;
+  // Null unless the GPU is in use.
+  SplitBackend* split() const { return guarded_ ? guarded_->split() : nullptr; }
+  const gpu::DeviceFacts& gpu_facts() const { return facts_; }
+
+ private:
+  void do_without_gpu(const std::string& problem, const std::string& fix);
+  void open_gpu();
+  void load_split(const Model& model, const CapacityRequest& request, const Machine& machine, cpu::Team& team,
+                  Reporter& reporter);
+  const Backend& backend() const { return guarded_ ? static_cast<Backend&>(*guarded_) : *cpu_; }
+
+  DeviceRequest request_;
+  std::string why_no_gpu_;
+  std::unique_ptr<gpu::Context> context_;  // until the backend takes it
+  gpu::PrefillPath prefill_;               // likewise
+  gpu::DeviceFacts facts_;
+  uint64_t budget_ = 0;
+  std::string budget_reason_;
+  CapacityChoice capacity_;
+  std::optional<Plan> plan_;
+  std::unique_ptr<GuardedBackend> guarded_;
+  std::unique_ptr<cpu::Device> cpu_;
+};
+
+}  // namespace hotrow

@@ -1,0 +1,182 @@
+#include "scheduler/engine/report.h"
+
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <map>
+
+#include "scheduler/packing/rounding_cost.h"
+#include "scheduler/plan/host_memory.h"
+
+namespace hotrow {
+namespace {
+
+std::string describe_split(const Model& model, const Plan& plan, const SplitBackend& split) {
+  const ModelConfig& config = model.config;
+  const Placement& placement = plan.placement;
+  std::string text = fmt::format(
+      "the gpu leads {} of {} layers ({}), attends in {}, and is predicted to read {:.0f}% of a token's bytes; head on "
+      "the {}",
+      config.layers - placement.first_gpu_layer, config.layers,
+      split.replays_graph() ? "as one CUDA graph" : "sharing them with the cpu", placement.gpu_attention_layers(),
+      100 * plan.gpu_bytes_per_token / (plan.gpu_bytes_per_token + plan.cpu_bytes_per_token),
+      placement.head_on_gpu ? "gpu" : "cpu");
+  if (split.moves_experts()) {
+    size_t frames = 0, experts = 0;
+    for (const LayerPlacement& layer : placement.layers) frames += layer.frames.size();
+    for (const LayerSpec& layer : config.specs) experts += layer.has_router() ? layer.router().experts : 0;
+    text += fmt::format("; room for {} of {} experts, which move with demand", frames, experts);
+  }
+  size_t placed = 0, neurons = 0;
+  for (size_t layer = 0; layer < config.layers; ++layer) {
+    placed += placement.layers[layer].neurons.size();
+    neurons += model.layers[layer].neurons ? config.specs[layer].ffns.front().neurons : 0;
+  }
+  if (neurons > 0) text += fmt::format("; {} of {} predicted neurons on the gpu", placed, neurons);
+  return text;
+}
+
+// "Q4_K 78%, Q6_K 22%", by bytes.
+std::string describe_types(const Model& model) {
+  std::map<WeightType, double> bytes;
+  double total = 0;
+  for (const SourceMatrix::Part& part : model.source_matrices()) {
+    bytes[part.weights.type] += static_cast<double>(bytes_in(part.weights));
+    total += static_cast<double>(bytes_in(part.weights));
+  }
+  std::vector<std::string> shares;
+  shares.reserve(bytes.size());
+  for (const auto& [type, size] : bytes) shares.push_back(fmt::format("{} {:.3g}%", name_of(type), 100 * size / total));
+  return fmt::format("{}", fmt::join(shares, ", "));
+}
+
+std::string describe_packing(const Model& model) {
+  const Packing& packing = *model.packing;
+  std::string text = fmt::format("KL {:.4f} from the source, measured when packed", packing.kl);
+  if (packing.source_rounding_kl > 0) {
+    text += fmt::format(", on top of an estimated {:.2g} from the source's own rounding", packing.source_rounding_kl);
+  }
+  text += fmt::format("; {:.2f} bits read and {:.2f} stored for each weight", packing.bits_read_per_weight,
+                      model.bits_stored_per_weight());
+  const auto predicted = std::count_if(model.layers.begin(), model.layers.end(),
+                                       [](const Layer& layer) { return layer.neurons.has_value(); });
+  if (predicted > 0) text += fmt::format("; neuron predictors in {} of {} layers", predicted, model.layers.size());
+  return text;
+}
+
+std::string describe_cache(const HeadFormat& format) {
+  const std::string_view keys = name_of(format.keys.type), values = name_of(format.values.type);
+  if (keys != values) return fmt::format("{} keys and {} values", keys, values);
+  return fmt::format("{} {} cache", format.keys.quantized() ? "a" : "an", keys);
+}
+
+// `integers` names the device's int8 arithmetic.
+std::string describe_products(const Model& model, std::string_view integers, const char* batches) {
+  std::string text = fmt::format("sparse {0} gather to decode, {0} GEMM {1}", integers, batches);
+  if (model.exact) {
+    text = "dense f32 products";
+  } else if (!model.packing) {
+    text = fmt::format("{0} dot products to decode, {0} GEMM {1}", is_rounded(model) ? integers : "f32", batches);
+  }
+  return text + (model.largest_rank() > 0 ? ", gathered rows for the predicted neurons" : "");
+}
+
+}  // namespace
+
+std::string format_report(const std::vector<ReportLine>& lines) {
+  std::string text;
+  for (const ReportLine& line : lines)
+    text += fmt::format("{}{:8} {}", text.empty() ? "" : "\n", line.topic, line.text);
+  return text;
+}
+
+std::vector<ReportLine> describe_model(const Model& model) {
+  const ModelConfig& config = model.config;
+  const auto parameters = static_cast<double>(config.parameters());
+  const std::string size =
+      parameters < 1e9 ? fmt::format("{:.3g}M", parameters / 1e6) : fmt::format("{:.3g}B", parameters / 1e9);
+  const std::string experts =
+      config.has_router() ? fmt::format(", {} of {} experts", config.most_experts_used(), config.most_experts()) : "";
+  std::string quality =
+      model.exact ? "exact: the source weights" : fmt::format("the weights as stored ({})", describe_types(model));
+  quality += model.largest_rank() > 0 ? ", with the neurons that the file's predictors pick" : ", nothing skipped";
+  if (model.packing) quality = describe_packing(model);
+  return {{"model", fmt::format("{} ({}, {} parameters, {} layers{})", model.name, config.architecture->name, size,
+                                config.layers, experts)},
+          {"quality", quality}};
+}
+
+ReportLine describe_cpu(const Machine& machine) {
+  return {"cpu", fmt::format("{}: {} ({}), {} threads ({})", machine.topology.name, machine.kernels->description,
+                             machine.kernels_reason, machine.threads, machine.threads_reason)};
+}
+
+std::string describe_gpu(const gpu::DeviceFacts& facts) {
+  return fmt::format("{} (sm_{}, {}, driver for CUDA {}.{})", facts.name, facts.sm, format_bytes(facts.total_bytes),
+                     facts.driver_version / 1000, facts.driver_version % 1000 / 10);
+}
+
+ReportLine describe_prefill(const Model& model, const gpu::Device& device, const gpu::DeviceFacts& facts) {
+  const gpu::PrefillPath& path = device.prefill_path();
+  std::string text = fmt::format("gpu: {} ({})", describe(path, facts), path.reason);
+  if (path.library) {
+    text += fmt::format(", from {} tokens on; {} of {} shapes tuned", path.least_tokens, device.tuned_gemms(),
+                        device.library_gemms().size());
+    const auto routed = std::ranges::find_if(model.config.specs, &LayerSpec::has_router);
+    if (routed != model.config.specs.end()) {
+      text += routed->down().weights() < path.least_expert_weights ? "; experts are small, and keep the dp4a GEMM"
+                                                                   : "; experts count their own tokens";
+    }
+  }
+  if (path.streams())
+    text += fmt::format("; from {} tokens on, the cpu's rows are streamed to the gpu", path.streams_from);
+  return {"prefill", text};
+}
+
+ReportLine describe_context(const CacheLayout& layout, const std::string& reason) {
+  const Capacity& capacity = layout.capacity;
+  const std::string pool = capacity.sequences == 1 ? ""
+                                                   : fmt::format(" for each of {} sequences, from a pool of {}",
+                                                                 capacity.sequences, capacity.pool_tokens);
+  return {"context", fmt::format("{} tokens{} ({})", capacity.context, pool, reason)};
+}
+
+std::vector<ReportLine> describe_operations(const Model& model, const Backend& backend, const Plan* plan,
+                                            const SplitBackend* split) {
+  const auto kernels = [&](const char* device, const char* integers, bool attention, bool router, bool head) {
+    const bool library = device == std::string_view("gpu") && split->gpu().prefill_path().library;
+    std::string text =
+        fmt::format("{}: {}", device, describe_products(model, integers, library ? "for short batches" : "to prefill"));
+    if (attention) text += ", attention over " + describe_cache(backend.cache().layout().layers.front().head);
+    if (router && model.config.has_router()) text += ", f32 router";
+    if (head) text += model.packing ? fmt::format(", two-pass {} head", integers) : ", dense head";
+    return ReportLine{"kernels", text};
+  };
+  if (plan == nullptr) return {kernels("cpu", "int8", true, true, true)};
+  const Placement& placement = plan->placement;
+  const size_t gpu_attention = placement.gpu_attention_layers();
+  const bool cpu_layers = placement.first_gpu_layer > 0;
+  const bool cpu_idle = !cpu_layers && split->replays_graph() && placement.head_on_gpu;
+  return {{"split", describe_split(model, *plan, *split)},
+          kernels("gpu", "int8 dp4a", gpu_attention > 0, true, placement.head_on_gpu),
+          cpu_idle ? ReportLine{"kernels", "cpu: the embedding only"}
+                   : kernels("cpu", "int8", gpu_attention < model.config.layers, cpu_layers, !placement.head_on_gpu)};
+}
+
+std::vector<ReportLine> describe_memory(const Model& model, const Backend& backend, const Plan* plan, uint64_t limit) {
+  const HostMemory memory = host_memory(model, backend.cache().layout().capacity, backend.max_batch(), plan);
+  const uint64_t weights =
+      model.file_bytes() - std::min(model.file_bytes(), plan != nullptr ? plan->gpu_weight_bytes : 0);
+  std::vector<ReportLine> lines = {
+      {"memory", fmt::format("host: {} of mapped weights, up to {} of KV cache, {} of activations",
+                             format_bytes(weights), format_bytes(memory.cache), format_bytes(memory.activations))}};
+  if (weights + memory.total() > limit) {
+    lines.push_back(
+        {"notice", fmt::format("that is over the {} that this process may use, so weights will be read from disk "
+                               "again and again; a lower --bits or -c would help",
+                               format_bytes(limit))});
+  }
+  return lines;
+}
+
+}  // namespace hotrow

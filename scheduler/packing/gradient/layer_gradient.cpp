@@ -1,0 +1,196 @@
+#include "scheduler/packing/gradient/layer_gradient.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "cpu/products/dense.h"
+#include "scheduler/packing/gradient/attention_gradient.h"
+
+namespace hotrow {
+namespace {
+
+void clear(RowsView rows, size_t count, size_t width) {
+  for (size_t row = 0; row < count; ++row) std::fill_n(rows[row], width, 0.F);
+}
+
+}  // namespace
+
+LayerGradient::LayerGradient(cpu::Device& device, size_t layer, ProductObserver& inputs)
+    : device_(device),
+      model_(device.model()),
+      spec_(model_.config.specs[layer]),
+      inputs_(inputs),
+      router_inputs_(device.max_batch(), spec_.width),
+      at_weights_(device.max_batch() * spec_.router().used) {
+  size_t most_outputs = 0;
+  for (const ProductSpec& product : spec_.products) {
+    const size_t most_uses = device.max_batch() * product.uses_per_token;
+    records_.push_back({.residual = {device.max_batch(), spec_.width}, .outputs = {most_uses, product.outputs}});
+    at_inputs_.emplace_back(most_uses, product.inputs);
+    most_outputs = std::max(most_outputs, product.outputs);
+  }
+  at_outputs_ = Rows(at_weights_.size(), most_outputs);
+}
+
+void LayerGradient::observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) {
+  inputs_.observe(product, expert, uses);
+}
+
+void LayerGradient::observe_outputs(const ProductSpec& product, const Handover& handover) {
+  order_.push_back(&product);
+  const Record& record = records_[product];
+  for (size_t t = 0; t < device_.batch_tokens(); ++t) {
+    std::copy_n(device_.residual(t).data(), spec_.width, record.residual[t]);
+  }
+  for (size_t use = 0; use < uses(product); ++use) {
+    std::copy_n(handover.sums[use], product.outputs, record.outputs[use]);
+  }
+  sinks_ = handover.sinks;
+  if (product.to == Port::mixer) rotated_qkv_ = handover.sums;
+  if (!product.routed || product.from != Port::residual) return;
+  choices_.assign(handover.choices.begin(), handover.choices.begin() + uses(product));
+  for (size_t t = 0; t < device_.batch_tokens(); ++t) std::copy_n(handover.inputs[t], spec_.width, router_inputs_[t]);
+}
+
+std::span<const ExpertChoice> LayerGradient::choices(const ProductSpec& product) const {
+  return std::span(choices_).first(product.routed ? choices_.size() : 0);
+}
+
+// Undoes the adding of a branch to the residual.
+void LayerGradient::back_through_sum(const ProductSpec& product, RowsView gradient) {
+  const cpu::Kernels& kernels = device_.team().kernels();
+  const ModelConfig& config = model_.config;
+  const Record& record = records_[product];
+
+  const std::vector<float>& norm = model_.layers[spec_.index].vectors[norms_of(product.branch()).output];
+  const size_t per_token = product.uses_per_token, width = spec_.width;
+  device_.team().run(device_.batch_tokens(), [&](size_t t, size_t /*thread*/) {
+    const auto weight = [&](size_t use) { return product.routed ? choices_[use].weight : 1; };
+    for (size_t use = t * per_token; use < (t + 1) * per_token; ++use) {
+      float* added = at_outputs_[use];
+      std::copy_n(record.outputs[use], width, added);
+      if (!norm.empty()) kernels.normalize(added, device_.norm_of(norm, {}), added);
+      kernels.add_scaled(record.residual[t], added, weight(use) * config.residual_scale, width);
+    }
+    if (config.norms_after) {
+      back_through_norm(device_.norm_of(spec_.index, product.branch()), record.residual[t], gradient[t]);
+    }
+    for (size_t use = t * per_token; use < (t + 1) * per_token; ++use) {
+      float* out = at_outputs_[use];
+      if (product.routed)
+        at_weights_[use] = config.residual_scale * std::inner_product(out, out + width, gradient[t], 0.F);
+      std::fill_n(out, width, 0.F);
+      kernels.add_scaled(out, gradient[t], weight(use) * config.residual_scale, width);
+      if (!norm.empty()) back_through_norm(device_.norm_of(norm, {}), record.outputs[use], out);
+    }
+  });
+}
+
+void LayerGradient::back_through_mixer(const AttentionSpec& /*attention*/) {
+  const ProductSpec& qkv = spec_.mixer_input();
+  clear(at_outputs_, uses(qkv), qkv.outputs);
+  const AttentionRecord record{.layer = spec_.index,
+                               .tokens = uses(qkv),
+                               .long_rope = device_.cache().sequence(0).has_long_rope(),
+                               .projected = records_[qkv].outputs,
+                               .rotated = rotated_qkv_};
+  back_through_attention(device_.team(), model_, record, at_inputs_[spec_.mixer_output()], at_outputs_);
+}
+
+// By central differences, which serve every activation.
+void LayerGradient::back_through_activation(const ProductSpec& gate_up) {
+  constexpr float step = 1.F / 256;
+  const size_t neurons = spec_.ffns[gate_up.ffn].neurons;
+  const Rows scratch(2 * device_.team().threads(), gate_up.outputs);
+  device_.team().run(uses(gate_up), [&](size_t use, size_t thread) {
+    for (size_t first = 0; first < gate_up.outputs; first += neurons) {
+      float *above = scratch[2 * thread], *below = scratch[2 * thread + 1];
+      for (float* moved : {above, below}) {
+        std::copy_n(records_[gate_up].outputs[use], gate_up.outputs, moved);
+        const float change = moved == above ? step : -step;
+#pragma omp simd
+        for (size_t n = first; n < first + neurons; ++n) moved[n] += change;
+        device_.team().kernels().activate(model_.config.neuron, moved, moved + neurons, neurons);
+      }
+      const float* given = at_inputs_[spec_.down(gate_up.ffn)][use];
+      float* out = at_outputs_[use] + first;
+#pragma omp simd
+      for (size_t n = 0; n < neurons; ++n) out[n] = given[n] * (above[n] - below[n]) / (2 * step);
+    }
+  });
+}
+
+void LayerGradient::back_through_product(const ProductSpec& product) {
+  const size_t inputs = product.inputs, outputs = product.outputs;
+  const auto add = [&](size_t expert, RowsView rows, size_t count, RowsView sums) {
+    clear(sums, count, inputs);
+    for (const SourceMatrix::Part& part : std::get<SourceMatrix>(model_.matrices(product)[expert]).parts) {
+      cpu::add_transposed_product(device_.team(), part.weights, rows, count, sums);
+      rows = rows.from_column(part.weights.outputs);
+    }
+  };
+  if (!product.routed) return add(0, at_outputs_, uses(product), at_inputs_[product]);
+  const Rows rows(device_.batch_tokens(), outputs), sums(device_.batch_tokens(), inputs);
+  for (size_t expert = 0; expert < product.matrices; ++expert) {
+    std::vector<size_t> users;
+    for (size_t use = 0; use < choices_.size(); ++use) {
+      if (choices_[use].expert == expert) users.push_back(use);
+    }
+    if (users.empty()) continue;
+    for (size_t i = 0; i < users.size(); ++i) std::copy_n(at_outputs_[users[i]], outputs, rows[i]);
+    add(expert, rows, users.size(), sums);
+    for (size_t i = 0; i < users.size(); ++i) std::copy_n(sums[i], inputs, at_inputs_[product][users[i]]);
+  }
+}
+
+// Leaves out the experts that were not chosen, whose logits count only in a softmax that is not renormalised.
+void LayerGradient::back_through_router(const ProductSpec& gate_up) {
+  const RouterRule rule = spec_.router();
+  const bool sigmoid = rule.score == RouterRule::sigmoid;
+  std::vector<float> row(spec_.width);
+  for (size_t token = 0; token < device_.batch_tokens(); ++token) {
+    const size_t first = token * rule.used, end = first + rule.used;
+    float through_total = 0;  // a higher score lowers every weight, if they are divided by the scores' sum
+    if (rule.renormalizes || !sigmoid) {
+      for (size_t use = first; use < end; ++use) through_total += choices_[use].weight / rule.scale * at_weights_[use];
+    }
+    for (size_t use = first; use < end; ++use) {
+      read_weights(model_.layers[spec_.index].router, choices_[use].expert, 0, row.size(), row.data());
+      float at_logit = choices_[use].weight * (at_weights_[use] - through_total);
+      if (sigmoid)
+        at_logit *= 1 - RouterRule::logistic(std::inner_product(row.begin(), row.end(), router_inputs_[token], 0.F));
+      device_.team().kernels().add_scaled(at_inputs_[gate_up][use], row.data(), at_logit, row.size());
+    }
+  }
+}
+
+// Undoes the step from the residual to a branch's input.
+void LayerGradient::back_through_branch_norm(const ProductSpec& product, RowsView gradient) {
+  const cpu::Kernels& kernels = device_.team().kernels();
+  const cpu::Norm norm = device_.norm_of(spec_.index, product.branch());
+  const size_t per_token = product.uses_per_token;
+  device_.team().run(device_.batch_tokens(), [&](size_t t, size_t /*thread*/) {
+    float* sum = at_inputs_[product][t * per_token];
+    for (size_t i = 1; i < per_token; ++i)
+      kernels.add_scaled(sum, at_inputs_[product][t * per_token + i], 1, spec_.width);
+    if (!model_.config.norms_after) back_through_norm(norm, records_[product].residual[t], sum);
+    kernels.add_scaled(gradient[t], sum, 1, spec_.width);
+  });
+}
+
+void LayerGradient::take_back(RowsView gradient, Visit visit) {
+  for (; !order_.empty(); order_.pop_back()) {
+    const ProductSpec& product = *order_.back();
+    if (product.to == Port::mixer) std::visit([&](const auto& mixer) { back_through_mixer(mixer); }, spec_.mixer);
+    if (product.to == Port::neurons) back_through_activation(product);
+    if (product.to == Port::residual) back_through_sum(product, gradient);
+    back_through_product(product);
+    visit(product, {.rows = at_outputs_, .uses = uses(product), .choices = choices(product), .sinks = sinks_});
+    if (product.from != Port::residual) continue;
+    if (product.routed) back_through_router(product);
+    back_through_branch_norm(product, gradient);
+  }
+}
+
+}  // namespace hotrow

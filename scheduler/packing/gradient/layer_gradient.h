@@ -1,0 +1,57 @@
+#pragma once
+
+#include "cpu/device.h"
+#include "predictor/calibration/sensitivity.h"
+
+namespace hotrow {
+
+// Watches a source model take a passage through one layer, then takes a gradient back through the same products. So
+// it follows run_layers(), and knows only how to undo each kind of step.
+class LayerGradient final : public ProductObserver {
+ public:
+  using Visit = FunctionRef<void(const ProductSpec& product, const OutputGradients& gradients)>;
+
+  // `inputs` sees the products too.
+  LayerGradient(cpu::Device& device, size_t layer, ProductObserver& inputs);
+
+  void observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) override;
+  void observe_outputs(const ProductSpec& product, const Handover& handover) override;
+
+  // `gradient` is [tokens, width]: at the layer's output before, and at its input afterwards.
+  void take_back(RowsView gradient, Visit visit);
+
+ private:
+  struct Record {
+    Rows residual;  // [tokens, width] when the product ran
+    Rows outputs;   // [uses, outputs]
+  };
+
+  size_t uses(const ProductSpec& product) const { return device_.batch_tokens() * product.uses_per_token; }
+  std::span<const ExpertChoice> choices(const ProductSpec& product) const;
+  void back_through_sum(const ProductSpec& product, RowsView gradient);
+  void back_through_mixer(const AttentionSpec& attention);
+  void back_through_activation(const ProductSpec& gate_up);
+  void back_through_product(const ProductSpec& product);
+  void back_through_router(const ProductSpec& gate_up);
+  void back_through_branch_norm(const ProductSpec& product, RowsView gradient);
+
+  cpu::Device& device_;
+  const Model& model_;
+
+  const LayerSpec& spec_;
+  ProductObserver& inputs_;
+
+  std::vector<const ProductSpec*> order_;
+  PerProduct<Record> records_;
+  RowsView rotated_qkv_;  // the device's qkv, which attention changes in place
+  const bool* sinks_ = nullptr;
+  std::vector<ExpertChoice> choices_;
+  Rows router_inputs_;  // [tokens, width]
+
+  // Gradients, with a row for each use.
+  Rows at_outputs_;
+  PerProduct<Rows> at_inputs_;
+  std::vector<float> at_weights_;  // those of the router
+};
+
+}  // namespace hotrow
