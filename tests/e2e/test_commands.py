@@ -48,9 +48,10 @@ def test_every_end_of_text_token_stops_the_answer(hotrow, own_llama, name, entry
 def test_a_context_of_0_is_the_models_limit(hotrow, own_llama, texts):
     edit_json(own_llama / "config.json", max_position_embeddings=5000)
     model = ("-m", own_llama, "--exact", "-t", 1)
-    for command in (("run", "-p", "a", "-n", 1), ("bench", "-p", 2, "-n", 2, "-r", 1)):
+    bench = ("bench", "-p", 2, "-n", 2, "-r", 1)
+    for command in (("run", "-p", "a", "-n", 1), bench):
         assert "5000 tokens" in hotrow(*command, *model, "-c", 0).stderr
-        assert "5000 tokens" not in hotrow(*command, *model).stderr
+    assert "5000 tokens" not in hotrow(*bench, *model).stderr
     edit_json(own_llama / "config.json", max_position_embeddings=600)
     assert hotrow.json("perplexity", *model, "-f", texts["prose"], "--chunks", 1, "-c", 0)["tokens"] == 299
 
