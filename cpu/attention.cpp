@@ -132,11 +132,11 @@ void CachedAttention::apply_rope_to_queries(const Run& run, size_t kv_head, Rows
   }
 }
 
-void CachedAttention::append(size_t layer, size_t kv_head, Part part, RowsView qkv) const {
+void CachedAttention::append(size_t layer, size_t kv_head, CachePart part, RowsView qkv) const {
   const CacheLayout::Layer& shape = cache_.layout().layers[layer];
-  const bool keys = part == Part::keys;
-  const VectorFormat& format = keys ? shape.head.keys : shape.head.values;
-  const size_t size = spec_->head_size, offset = keys ? 0 : shape.head.keys.bytes();
+  const bool keys = part == CachePart::keys;
+  const VectorFormat& format = format_of(shape.head, part);
+  const size_t size = spec_->head_size;
   const RowsView vectors = qkv.from_column(spec_->queries() + (keys ? 0 : spec_->keys()) + kv_head * size);
   for (const Run& run : runs_) {
     const std::span<const Page> table = cache_.sequence(run.place.sequence).pages(shape.group);
@@ -144,7 +144,7 @@ void CachedAttention::append(size_t layer, size_t kv_head, Part part, RowsView q
       const size_t token = run.first_token + i, position = run.place.position + i;
       if (token + prefetch_tokens < tokens_) prefetch_floats(vectors[token + prefetch_tokens], size);
       if (keys) apply_rope(token, vectors[token]);
-      uint8_t* start = pages_.head(layer, table[position / page_tokens], kv_head) + offset;
+      uint8_t* start = pages_.at(layer, part, kv_head, table[position / page_tokens]);
       store_vector(team_.kernels(), format, {vectors[token], size}, position, start);
     }
   }
@@ -171,7 +171,9 @@ void CachedAttention::attend_span(const Tile& tile, size_t first_page, size_t en
   const std::span<const Page> table = cache_.sequence(tile.run.place.sequence).pages(shape.group);
   Attention task{.format = shape.head};
   for (size_t page = first_page; page <= end_page; ++page) {
-    task.pages[page - first_page] = pages_.head(tile.layer, table[std::min(page, table.size() - 1)], tile.kv_head);
+    const Page held = table[std::min(page, table.size() - 1)];
+    task.keys[page - first_page] = pages_.at(tile.layer, CachePart::keys, tile.kv_head, held);
+    if (page < end_page) task.values[page - first_page] = pages_.at(tile.layer, CachePart::values, tile.kv_head, held);
   }
   const size_t first = first_page * page_tokens, heads = sharing();
   for (size_t token = 0; token < tile.run.tokens; ++token) {
@@ -265,7 +267,7 @@ uint64_t CachedAttention::attend(size_t layer, RowsView qkv, RowsView out) {
   const bool appends_in_tile = tokens_ == 1;
   if (!appends_in_tile) {
     team_.run(2 * kv_heads, [&](size_t task, size_t /*thread*/) {
-      append(layer, task % kv_heads, task < kv_heads ? Part::keys : Part::values, qkv);
+      append(layer, task % kv_heads, task < kv_heads ? CachePart::keys : CachePart::values, qkv);
     });
   }
   if (splits > 1) {  // several tiles then read each query
@@ -282,8 +284,8 @@ uint64_t CachedAttention::attend(size_t layer, RowsView qkv, RowsView out) {
     const Tile tile = tile_of(task / splits, task % splits);
     Scratch& scratch = scratch_[thread];
     if (appends_in_tile && tile.split + 1 == splits) {
-      append(layer, tile.kv_head, Part::keys, qkv);
-      append(layer, tile.kv_head, Part::values, qkv);
+      append(layer, tile.kv_head, CachePart::keys, qkv);
+      append(layer, tile.kv_head, CachePart::values, qkv);
     }
     if (splits == 1) apply_rope_to_queries(tile.run, tile.kv_head, qkv);
     attend_tile(tile, qkv, scratch);

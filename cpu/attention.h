@@ -37,7 +37,6 @@ class CachedAttention {
     size_t split;
     size_t splits;
   };
-  enum class Part { keys, values };
   struct Scratch {
     Rows queries;  // [rows]
     Rows mixes;    // [rows]
@@ -49,7 +48,7 @@ class CachedAttention {
   void normalize(size_t layer, float* qkv) const;
   void apply_rope(size_t token, float* head) const;
   void apply_rope_to_queries(const Run& run, size_t kv_head, RowsView qkv) const;
-  void append(size_t layer, size_t kv_head, Part part, RowsView qkv) const;
+  void append(size_t layer, size_t kv_head, CachePart part, RowsView qkv) const;
   void load_queries(const Tile& tile, RowsView qkv, Scratch& scratch) const;
   void attend_span(const Tile& tile, size_t first_page, size_t end_page, Scratch& scratch) const;
   void attend_tile(const Tile& tile, RowsView qkv, Scratch& scratch) const;

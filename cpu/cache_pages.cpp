@@ -3,8 +3,12 @@
 #include <algorithm>
 #include <array>
 
+#include "runtime/base/units.h"
+
 namespace hotrow::cpu {
 namespace {
+
+constexpr size_t slab_pages = 16;
 
 template <class Element>
 void scatter(const VectorFormat& format, const Element* vector, uint32_t position, uint8_t* start) {
@@ -42,18 +46,32 @@ void store_vector(const Kernels& kernels, const VectorFormat& format, std::span<
 }
 
 CachePages::CachePages(const CacheLayout& layout) : layout_(layout) {
-  for (size_t layer = 0; layer < layout.layers.size(); ++layer) layers_.emplace_back(layout.bytes(layer));
+  for (const CacheLayout::Layer& layer : layout.layers) {
+    const size_t pages = layout.groups[layer.group].pages, slab_bytes = slab_pages * layer.page_bytes();
+    const Buffer<uint8_t>& bytes = layers_.emplace_back(divide_up(pages, slab_pages) * slab_bytes);
+    // Not in the first slab, so that a short sequence takes little memory, nor in a last one that is never filled.
+    if (pages >= 2 * slab_pages) prefer_huge_pages(bytes.data() + slab_bytes, (pages / slab_pages - 1) * slab_bytes);
+  }
 }
 
-uint8_t* CachePages::head(size_t layer, Page page, size_t kv_head) const {
+uint8_t* CachePages::at(size_t layer, CachePart part, size_t kv_head, Page page) const {
   const CacheLayout::Layer& shape = layout_.layers[layer];
-  return layers_[layer].data() + page * shape.page_bytes() + kv_head * shape.head.bytes();
+  const size_t skipped = part == CachePart::keys ? 0 : shape.kv_heads * shape.head.keys.bytes();
+  const size_t start = (page / slab_pages * shape.page_bytes() + skipped) * slab_pages;
+  return layers_[layer].data() + start +
+         (kv_head * slab_pages + page % slab_pages) * format_of(shape.head, part).bytes();
 }
 
 void CachePages::copy(size_t layer, std::span<const PageCopy> copies) const {
   const CacheLayout::Layer& shape = layout_.layers[layer];
   for (const PageCopy& copy : copies) {
-    if (copy.group == shape.group) std::copy_n(head(layer, copy.from, 0), shape.page_bytes(), head(layer, copy.to, 0));
+    if (copy.group != shape.group) continue;
+    for (const CachePart part : {CachePart::keys, CachePart::values}) {
+      for (size_t head = 0; head < shape.kv_heads; ++head) {
+        std::copy_n(at(layer, part, head, copy.from), format_of(shape.head, part).bytes(),
+                    at(layer, part, head, copy.to));
+      }
+    }
   }
 }
 

@@ -10,17 +10,26 @@ namespace hotrow::cpu {
 void store_vector(const Kernels& kernels, const VectorFormat& format, std::span<const float> given, size_t position,
                   uint8_t* start);
 
+enum class CachePart { keys, values };
+
 // The host's bytes of a KV cache. A page costs memory once it is written.
+//
+// A layer is [slabs, keys then values, kv_heads, slab_pages]. A sequence mostly takes consecutive pages, so a head is
+// read in long runs, which is a third faster than page by page. Slabs keep the part in use together, for huge pages.
 class CachePages {
  public:
   explicit CachePages(const CacheLayout& layout);
 
-  uint8_t* head(size_t layer, Page page, size_t kv_head) const;
+  uint8_t* at(size_t layer, CachePart part, size_t kv_head, Page page) const;
   void copy(size_t layer, std::span<const PageCopy> copies) const;
 
  private:
   const CacheLayout& layout_;
-  std::vector<Buffer<uint8_t>> layers_;  // each [pages, kv_heads] of HeadFormat
+  std::vector<Buffer<uint8_t>> layers_;
 };
+
+inline const VectorFormat& format_of(const HeadFormat& head, CachePart part) {
+  return part == CachePart::keys ? head.keys : head.values;
+}
 
 }  // namespace hotrow::cpu

@@ -121,7 +121,9 @@ struct RunningSoftmax {
 // Queries that share one head of the KV cache. Positions count from the start of the first page.
 struct Attention {
   HeadFormat format;
-  const uint8_t* pages[span_pages + 1];  // the head's part of each. The one after the last is only prefetched
+  // The head's part of each page. The one after the last is only prefetched.
+  const uint8_t* keys[span_pages + 1];
+  const uint8_t* values[span_pages];
   size_t count;
   const float* queries[max_queries];  // [keys.size] each, scaled, and rotated as the keys are
   RunningSoftmax* softmaxes[max_queries];

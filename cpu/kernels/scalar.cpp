@@ -11,7 +11,6 @@
 namespace hotrow::cpu {
 namespace {
 
-
 // Returns the scale.
 float quantize(const float* values, size_t count, int8_t* out) {
   float largest = 0;
@@ -202,16 +201,17 @@ void attend(const Attention& task) {
   for (size_t q = 0; q < task.count; ++q) {
     RunningSoftmax& softmax = *task.softmaxes[q];
     for (size_t p = task.starts[q]; p < task.ends[q]; ++p) {
-      const uint8_t* page = task.pages[p / page_tokens];
+      const size_t page = p / page_tokens;
       float score = 0;
-      for (size_t d = 0; d < keys.size; ++d) score += task.queries[q][d] * read_cached(keys, page, p % page_tokens, d);
+      for (size_t d = 0; d < keys.size; ++d)
+        score += task.queries[q][d] * read_cached(keys, task.keys[page], p % page_tokens, d);
       score -= task.slopes[q] * static_cast<float>(task.positions[q] - p);
       const float peak = std::max(softmax.peak, score);
       const float kept = std::exp(softmax.peak - peak), weight = std::exp(score - peak);
       softmax.peak = peak;
       softmax.total = softmax.total * kept + weight;
       for (size_t d = 0; d < values.size; ++d) {
-        softmax.mix[d] = softmax.mix[d] * kept + weight * read_cached(values, page + keys.bytes(), p % page_tokens, d);
+        softmax.mix[d] = softmax.mix[d] * kept + weight * read_cached(values, task.values[page], p % page_tokens, d);
       }
     }
   }

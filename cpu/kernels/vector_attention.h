@@ -147,8 +147,8 @@ template <class V, CacheType Type, size_t Queries>
 void score_pages(const Attention& shared, size_t pages, float* scores) {
   const Attention task = shared;  // a local copy, which stores cannot alias
   for (size_t page = 0; page < pages; ++page) {
-    const uint8_t* later = page + 1 < pages ? task.pages[page + 1] : task.pages[0] + task.format.keys.bytes();
-    score_page<V, Type, Queries>(task, task.pages[page], later, scores + page * page_tokens);
+    const uint8_t* later = page + 1 < pages ? task.keys[page + 1] : task.values[0];
+    score_page<V, Type, Queries>(task, task.keys[page], later, scores + page * page_tokens);
   }
 }
 
@@ -156,10 +156,10 @@ template <class V, CacheType Type, size_t Queries>
 void mix_pages(const Attention& shared, size_t pages, float* weights) {
   const Attention task = shared;
   constexpr size_t wide = attention_vectors<V, Queries>, narrow = 16 / V::lanes;
-  const size_t values_at = task.format.keys.bytes(), size = task.format.values.size;
+  const size_t size = task.format.values.size;
   for (size_t page = 0; page < pages; ++page) {
-    const uint8_t* values = task.pages[page] + values_at;
-    const uint8_t* later = page + 1 < pages ? task.pages[page + 1] + values_at : task.pages[pages];
+    const uint8_t* values = task.values[page];
+    const uint8_t* later = page + 1 < pages ? task.values[page + 1] : task.keys[pages];
     const size_t count = smaller(page_tokens, task.ends[Queries - 1] - page * page_tokens);
     const float* of_page = weights + page * page_tokens;
     prefetch_scales(task.format.values, later);

@@ -36,4 +36,10 @@ Pages allocate_pages(size_t bytes) {
 
 #endif
 
+void prefer_huge_pages(void* start, size_t bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(start);
+  const uintptr_t first = round_up(address, 2 * MiB);
+  if (first < address + bytes) madvise(reinterpret_cast<void*>(first), address + bytes - first, MADV_HUGEPAGE);
+}
+
 }  // namespace hotrow

@@ -15,6 +15,8 @@ using Pages = std::unique_ptr<void, PageReleaser>;
 
 // Throws an Error if the system refuses.
 Pages allocate_pages(size_t bytes);
+// A hint, for part of what allocate_pages() gave.
+void prefer_huge_pages(void* start, size_t bytes);
 
 // A page-aligned array of zeros. It costs memory only where it is touched, so the worst case can be reserved at load.
 template <class T>

@@ -4,7 +4,7 @@
 
 #include "runtime/base/shared.h"
 
-// The bytes of the KV cache, which are the same on both devices.
+// The bytes of one head in one page of the KV cache, which are the same on both devices.
 namespace hotrow {
 
 constexpr uint32_t page_tokens = 64;
@@ -80,7 +80,7 @@ struct VectorFormat {
   }
 };
 
-// One head's part of a page: its keys, and then its values.
+// One head's part of a page. The GPU keeps its keys and then its values together.
 struct HeadFormat {
   VectorFormat keys;
   VectorFormat values;
