@@ -113,7 +113,7 @@ std::string unescape(std::string_view text) {
 }  // namespace
 
 unsigned Types::of(const OrderedJson& value) {
-  if (const std::optional<double> number = number_in(value)) return *number == std::floor(*number) ? whole : fraction;
+  if (const std::optional<double> amount = number_in(value)) return *amount == std::floor(*amount) ? whole : fraction;
   if (value.is_array()) return array;
   if (value.is_object()) return object;
   return value.is_string() ? string : value.is_boolean() ? boolean : null;

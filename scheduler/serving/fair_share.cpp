@@ -21,7 +21,7 @@ struct Share {
   size_t of_owner = 0;
   size_t of_job = 0;
 
-  auto operator<=>(const Share&) const = default;
+  auto operator<=>(const Share&) const = default;  // NOLINT(modernize-use-nullptr): misread by version 14
 };
 
 std::vector<Share> shares_of(std::span<const Contender> contenders, std::span<const Contender> running) {

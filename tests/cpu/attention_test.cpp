@@ -1,5 +1,7 @@
 #include "cpu/attention.h"
 
+#include <fmt/core.h>
+
 #include <cmath>
 #include <numeric>
 
@@ -121,7 +123,9 @@ TEST_CASE("each cache type costs what its bits allow, and every ISA reads it ali
       {{f16, f16}, 1e-3}, {{q8_0, q8_0}, 0.012}, {{q4_0, q4_0}, 0.17}, {{q8_0, q4_0}, 0.1}, {{q4_0, f16}, 0.15}};
   for (const auto& [types, bound] : costs) {
     for (const auto& [heads, head_size] : {std::pair<size_t, size_t>(1, 128), {2, 20}, {3, 80}, {4, 64}}) {
-      INFO(std::string(name_of(*types.keys)), " ", std::string(name_of(*types.values)), ", heads of ", head_size);
+      const std::string label =
+          fmt::format("{} {}, heads of {}", name_of(*types.keys), name_of(*types.values), head_size);
+      INFO(label);
       AttentionRig rig({.heads = heads,
                         .kv_heads = 1,
                         .head_size = head_size,

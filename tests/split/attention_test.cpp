@@ -65,6 +65,7 @@ TEST_CASE("tiled attention matches the CPU for each cache type, with and without
                         {shape(2, 2, 48, 0), {q4_0, f16}},
                         {shape(2, 1, 20, 0), {f16, q8_0}}};
   for (const auto& [tiny, types] : cases) {
+    const size_t head_size = tiny.head_size;
     const FloatModel source(tiny);
     const Model& model = source.model;
     Placement placement = place_share(model, 256, 1);
@@ -72,7 +73,7 @@ TEST_CASE("tiled attention matches the CPU for each cache type, with and without
     cpu::Device cpu(test_team(), model, placement.capacity, 256);
     const std::vector<float> expected = logits_of_a_busy_cache(model, cpu);
     for (const int sm : {61, 89}) {
-      INFO("sm_", sm, ", heads of ", tiny.head_size);
+      INFO("sm_", sm, ", heads of ", head_size);
       const auto gpu = open_gpu({.sm = sm, .sm_count = 3});
       SplitBackend split(*gpu, test_team(), model, placement);
       // Queries and weights are halves on the card. A code that rounding tips costs more.
