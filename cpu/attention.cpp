@@ -22,16 +22,20 @@ size_t tasks_per_head(const AttentionSpec& spec, size_t threads) {
   return divide_up(wanted_tasks(threads), spec.kv_heads);
 }
 
-size_t most_partials(const ModelConfig& config, size_t threads, size_t max_batch) {
-  const auto for_token = [&](const LayerSpec& layer) {
-    return layer.attention().heads * tasks_per_head(layer.attention(), threads);
-  };
-  return std::min(max_batch, most_split_tokens) * config.max_over_layers(for_token);
+// The most that `size` gives for any layer that attends, and at least 1.
+template <class Size>
+size_t max_over_attention(const ModelConfig& config, Size size) {
+  return config.max_over_layers([&](const LayerSpec& layer) -> size_t {
+    return layer.is_recurrent() ? 1 : std::invoke(size, layer.attention());
+  });
 }
 
-size_t largest_head(const ModelConfig& config) {
-  return config.max_over_layers([](const LayerSpec& layer) { return layer.attention().head_size; });
+size_t most_partials(const ModelConfig& config, size_t threads, size_t max_batch) {
+  const auto for_token = [&](const AttentionSpec& spec) { return spec.heads * tasks_per_head(spec, threads); };
+  return std::min(max_batch, most_split_tokens) * max_over_attention(config, for_token);
 }
+
+size_t largest_head(const ModelConfig& config) { return max_over_attention(config, &AttentionSpec::head_size); }
 
 // In a batch, another core has often written a token's row, and the rows lie too far apart for the hardware to guess.
 void prefetch_floats(const float* values, size_t count) {
@@ -50,10 +54,9 @@ CachedAttention::CachedAttention(Team& team, const Model& model, const KvCache& 
       model_(model),
       config_(model.config),
       cache_(cache),
-      most_sharing_(
-          config_.max_over_layers([](const LayerSpec& layer) { return layer.attention().heads_per_kv_head(); })),
-      most_tasks_per_head_(config_.max_over_layers(
-          [&](const LayerSpec& layer) { return tasks_per_head(layer.attention(), team.threads()); })),
+      most_sharing_(max_over_attention(config_, &AttentionSpec::heads_per_kv_head)),
+      most_tasks_per_head_(
+          max_over_attention(config_, [&](const AttentionSpec& spec) { return tasks_per_head(spec, team.threads()); })),
       pages_(cache.layout()),
       angles_(max_batch, config_.angle_count()),
       partial_mixes_(most_partials(config_, team.threads(), max_batch), largest_head(config_)),

@@ -10,12 +10,24 @@
 namespace hotrow::cpu {
 namespace {
 
-ProductLimits product_limits(const ModelConfig& config, size_t rank, size_t tokens) {
+size_t most_parts(const Model& model) {
+  size_t most = 0;
+  for (const Layer& layer : model.layers) {
+    for (const std::vector<Matrix>& matrices : layer.matrices) {
+      const auto* source = matrices.empty() ? nullptr : std::get_if<SourceMatrix>(&matrices.front());
+      if (source != nullptr) most = std::max(most, source->parts.size());
+    }
+  }
+  return most;
+}
+
+ProductLimits product_limits(const ModelConfig& config, size_t rank, size_t parts, size_t tokens) {
   return {.inputs = std::max(rank, config.max_over_products(&ProductSpec::inputs)),
           .length = config.max_over_products([](const ProductSpec& product) { return padded_length(product.outputs); }),
           .products = config.most_experts(),
           .tokens = tokens,
-          .uses_per_token = config.most_experts_used()};
+          .uses_per_token = config.most_experts_used(),
+          .parts = parts};
 }
 
 size_t mixer_input_floats(const LayerSpec& layer) { return layer.mixer_input().outputs; }
@@ -36,7 +48,7 @@ Device::Device(Team& team, const Model& model, const Capacity& capacity, size_t 
       model_(model),
       config_(model.config),
       cache_(CacheLayout(model, capacity, max_batch)),
-      limits_(product_limits(config_, model.largest_rank(), max_batch)),
+      limits_(product_limits(config_, model.largest_rank(), most_parts(model), max_batch)),
       residual_(max_batch, config_.width),
       normed_(max_batch, config_.width),
       qkv_(max_batch, config_.max_over_layers(mixer_input_floats)),
@@ -52,7 +64,8 @@ Device::Device(Team& team, const Model& model, const Capacity& capacity, size_t 
       stored_(team, limits_, model.exact),
       neurons_(team, model),
       vocabulary_(team, model),
-      attention_(team, model, cache_, max_batch) {
+      attention_(team, model, cache_, max_batch),
+      delta_net_(team, model, cache_) {
   for (size_t ffn = 0; ffn < max_ffns; ++ffn)
     neuron_sums_[ffn] = Buffer<float>(max_batch * neuron_floats(config_, ffn));
 }
@@ -61,7 +74,7 @@ uint64_t Device::activation_bytes(const ModelConfig& config, size_t tokens) {
   size_t floats =
       2 * config.width + config.max_over_layers(mixer_input_floats) + config.max_over_layers(mixer_output_floats);
   for (size_t ffn = 0; ffn < max_ffns; ++ffn) floats += neuron_floats(config, ffn);
-  const ProductLimits limits = product_limits(config, 0, tokens);
+  const ProductLimits limits = product_limits(config, 0, 0, tokens);
   const size_t for_each_use = config.width * sizeof(float) + 2 * limits.inputs;  // inputs in int8, with their scales
   return tokens * (floats * sizeof(float) + limits.uses_per_token * for_each_use);
 }
@@ -201,7 +214,14 @@ void Device::attend(size_t layer) { attend(layer, qkv_, attended_); }
 
 void Device::attend(size_t layer, RowsView qkv, RowsView attended) {
   traffic_.other_bytes += attention_.attend(layer, qkv, attended);
+  const AttentionSpec& spec = config_.specs[layer].attention();
+  if (!spec.has_output_gate) return;
+  for_each_token(batch_.tokens.size(), [&](size_t token, size_t /*thread*/) {
+    team_.kernels().gate(attended[token], qkv[token] + spec.first_gate(), spec.queries());
+  });
 }
+
+void Device::run_delta_net(size_t layer) { traffic_.other_bytes += delta_net_.run(layer, qkv_, attended_); }
 
 void Device::route(size_t layer) {
   const RouterRule rule = config_.specs[layer].router();

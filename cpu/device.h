@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpu/attention.h"
+#include "cpu/delta_net.h"
 #include "cpu/products/batched.h"
 #include "cpu/products/gathered.h"
 #include "cpu/products/neurons.h"
@@ -31,6 +32,7 @@ class Device final : public Backend, public LayerSteps {
   void normalize(size_t layer, Branch branch) override;
   void multiply(const ProductSpec& product) override;
   void attend(size_t layer) override;
+  void run_delta_net(size_t layer) override;
   void route(size_t layer) override;
   void activate(const ProductSpec& gate_up) override;
   void predict_neurons(size_t layer) override;
@@ -75,8 +77,8 @@ class Device final : public Backend, public LayerSteps {
 
   Rows residual_;  // [tokens, width]
   Rows normed_;    // [tokens, width]
-  Rows qkv_;       // [tokens, queries + 2 * keys]
-  Rows attended_;  // [tokens, queries]
+  Rows qkv_;       // [tokens, the mixer's inputs]
+  Rows attended_;  // [tokens, the mixer's outputs]
   // For each of a layer's FFNs, [uses, outputs of gate_up]; the activation replaces the gate. Or a neuron predictor's
   // scores.
   std::array<Buffer<float>, max_ffns> neuron_sums_;
@@ -93,6 +95,7 @@ class Device final : public Backend, public LayerSteps {
   NeuronProducts neurons_;
   VocabularyProducts vocabulary_;
   CachedAttention attention_;
+  DeltaNet delta_net_;
 
   Batch batch_;
   Traffic traffic_;

@@ -36,8 +36,8 @@ std::string matrix_table(const Json& matrices) {
   constexpr auto row = "{:14}{:>11}{:>13}{:>9}{:>13}";
   std::string text = fmt::format(row, "matrix", "stored", "read a token", "skipped", "hottest 25%");
   text += packed ? "  fine rows  energy read\n" : "\n";
-  for (const char* name :
-       {"qkv", "attention_out", "gate_up", "down", "shared_gate_up", "shared_down", "neurons", "all"}) {
+  for (const char* name : {"delta_in", "delta_out", "qkv", "attention_out", "gate_up", "down", "shared_gate_up",
+                           "shared_down", "neurons", "all"}) {
     if (!matrices.contains(name)) continue;
     const Json& matrix = matrices[name];
     const Json& coverage = matrix["coverage"];

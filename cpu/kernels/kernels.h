@@ -133,6 +133,23 @@ struct Attention {
   float slopes[max_queries];      // what a score loses for each position of distance from that
 };
 
+// Consecutive tokens of one sequence, through one value head of a DeltaNetSpec.
+struct DeltaRule {
+  float* state;  // [key_size * value_size, rounded up to 64], in an order that is the kernel's own
+  size_t key_size;
+  size_t value_size;
+  size_t tokens;
+  // The first token's. The next one's are `stride` floats on.
+  const float* query;  // [key_size]
+  const float* key;    // [key_size]
+  const float* value;  // [value_size]
+  const float* beta;
+  const float* decay;
+  size_t stride;
+  float* out;  // [tokens, out_stride]
+  size_t out_stride;
+};
+
 // RMSNorm; or, with a bias, LayerNorm.
 struct Norm {
   const float* weight;
@@ -186,11 +203,15 @@ struct Kernels {
   void (*rope)(float* head, const float* cos, const float* sin, size_t pairs);
   // Pads `out` with zeros, at most to a multiple of 16.
   void (*to_halves)(const float* values, size_t count, Half* out);
+  // For each token: S = decay * S, then S += key * (beta * (value - S'key))', and out = S'query.
+  void (*delta_rule)(const DeltaRule& rule);
 
   // Returns the Euclidean norm of x, which may be `out`.
   float (*normalize)(const float* x, const Norm& norm, float* out);
   // first = rule(first, up). `up` is not read without a gate.
   void (*activate)(const NeuronRule& rule, float* first, const float* up, size_t count);
+  // values *= sigmoid(gates)
+  void (*gate)(float* values, const float* gates, size_t count);
   void (*add_scaled)(float* sum, const float* values, float scale, size_t count);
   // log(sum(exp(values))), and the KL divergence of two distributions given as logits with those totals.
   float (*log_total)(const float* values, size_t count);

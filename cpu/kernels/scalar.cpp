@@ -268,6 +268,23 @@ void add_product(const FloatProduct& p) {
   }
 }
 
+void gate(float* values, const float* gates, size_t count) {
+  for (size_t i = 0; i < count; ++i) values[i] /= 1 + std::exp(-gates[i]);
+}
+
+void delta_rule(const DeltaRule& rule) {
+  for (size_t token = 0; token < rule.tokens; ++token) {
+    const size_t at = token * rule.stride;
+    for (size_t j = 0; j < rule.value_size; ++j) {
+      const std::span column(rule.state + j * rule.key_size, rule.key_size);
+      for (float& element : column) element *= rule.decay[at];
+      const float recalled = std::inner_product(column.begin(), column.end(), rule.key + at, 0.F);
+      add_scaled(column.data(), rule.key + at, rule.beta[at] * (rule.value[at + j] - recalled), column.size());
+      rule.out[token * rule.out_stride + j] = std::inner_product(column.begin(), column.end(), rule.query + at, 0.F);
+    }
+  }
+}
+
 uint32_t sum(const uint32_t* words, size_t count) { return std::reduce(words, words + count); }
 
 }  // namespace
@@ -293,8 +310,10 @@ const Kernels scalar_kernels = {
     rotate_head,
     rope,
     to_halves,
+    delta_rule,
     normalize,
     activate,
+    gate,
     add_scaled,
     log_total,
     divergence,

@@ -237,6 +237,13 @@ HOTROW_INLINE typename V::F neuron_value(const NeuronRule& rule, typename V::F x
 }
 
 template <class V>
+void gate(float* values, const float* gates, size_t size) {
+  for_each_vector<V>(size, [&](size_t i, size_t count) {
+    V::store(values + i, V::load(values + i, count) / (1 + exp<V>(-V::load(gates + i, count))), count);
+  });
+}
+
+template <class V>
 void activate(const NeuronRule& shared, float* first, const float* up, size_t size) {
   const NeuronRule rule = shared;
   for_each_vector<V>(size, [&](size_t i, size_t count) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cpu/kernels/vector_attention.h"
+#include "cpu/kernels/vector_delta.h"
 #include "cpu/kernels/vector_float.h"
 #include "cpu/kernels/vector_packed.h"
 #include "cpu/kernels/vector_shared.h"
@@ -30,8 +31,10 @@ constexpr Kernels vector_kernels(const char* name, const char* description, cons
           rotate_head<V>,
           rope<V>,
           to_halves<V>,
+          delta_rule<V>,
           normalize<V>,
           activate<V>,
+          gate<V>,
           add_scaled<V>,
           log_total<V>,
           divergence<V>,

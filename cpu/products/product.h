@@ -25,6 +25,7 @@ struct ProductLimits {
   size_t products = 0;
   size_t tokens = 0;
   size_t uses_per_token = 0;
+  size_t parts = 0;  // of a source matrix. A mixer's can have one for each head
 };
 
 inline RowInputs row_inputs(const PackedMatrix& matrix, size_t first, size_t count) {

@@ -28,7 +28,7 @@ StoredProducts::StoredProducts(Team& team, const ProductLimits& limits, bool exa
   panels_ = Buffer<InputPanel>(panels * chunks);
   // Jobs point into inputs_, so it must never grow.
   inputs_.reserve(limits.products);
-  jobs_.reserve(3 * limits.products);
+  jobs_.reserve(std::max(3 * limits.products, limits.parts));
   panel_tasks_.reserve(panels);
   for (size_t thread = 0; thread < team.threads(); ++thread) {
     scratch_.push_back({Buffer<InputChunk>(chunks), Buffer<LevelChunk>(gemm_rows),

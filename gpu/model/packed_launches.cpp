@@ -25,6 +25,9 @@ size_t finish_shared_bytes(size_t length, size_t chunk) { return 2 * length / ch
 
 std::optional<std::string> missing_kernel(const Model& model) {
   if (model.exact) return "there are no GPU kernels for --exact";
+  if (model.config.is_recurrent()) return "there are no GPU kernels for Gated DeltaNet";
+  const auto has_gate = [](const LayerSpec& layer) { return layer.attention().has_output_gate; };
+  if (std::ranges::any_of(model.config.specs, has_gate)) return "there are no GPU kernels for gated attention";
   if (!model.packing) return std::nullopt;
   for (const LayerSpec& layer : model.config.specs) {
     for (const ProductSpec& product : layer.products) {

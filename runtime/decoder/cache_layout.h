@@ -29,8 +29,11 @@ constexpr size_t rewind_tokens = 64;
 // The older windows that a sequence may keep as checkpoints: this many or this size, but at least one.
 constexpr size_t most_checkpoint_windows = 4;
 constexpr uint64_t most_checkpoint_bytes = uint64_t{256} << 20;
+// Likewise its snapshots of recurrent state. The fewest serve a system message, and three places near a prompt's end.
+constexpr size_t least_snapshots = 4, most_snapshots = 8;
 
-// The shape of a model's KV cache. Layers with the same window form a group, and share its page numbers.
+// The shape of a model's KV cache. Layers with the same window form a group, and share its page numbers. A
+// recurrent layer's pages are empty: it has states instead, whose numbers all such layers share.
 struct CacheLayout {
   static constexpr size_t usual_max_batch = 512;
 
@@ -44,23 +47,28 @@ struct CacheLayout {
     size_t window = 0;  // the positions that a token sees, its own included; 0 for all
     size_t kv_heads = 0;
     HeadFormat head;
+    uint64_t state_bytes = 0;  // of one recurrent state
 
     uint64_t page_bytes() const { return kv_heads * head.bytes(); }
     size_t first_seen(size_t position) const { return window > 0 && position >= window ? position + 1 - window : 0; }
     uint64_t bytes_seen(size_t position) const {
-      return (position + 1 - first_seen(position)) * page_bytes() / page_tokens;
+      return (position + 1 - first_seen(position)) * page_bytes() / page_tokens + state_bytes;
     }
   };
 
   CacheLayout(const Model& model, Capacity its_capacity, size_t max_batch = usual_max_batch);
 
   size_t table_size() const;  // pages in a whole context
-  uint64_t bytes(size_t layer) const { return groups[layers[layer].group].pages * layers[layer].page_bytes(); }
+  bool is_recurrent() const { return snapshots > 0; }
+  size_t states() const { return is_recurrent() ? capacity.sequences * (1 + snapshots) : 0; }  // in their pool
+  uint64_t paged_bytes(size_t layer) const { return groups[layers[layer].group].pages * layers[layer].page_bytes(); }
+  uint64_t bytes(size_t layer) const { return paged_bytes(layer) + states() * layers[layer].state_bytes; }
   uint64_t bytes() const;
 
   Capacity capacity;  // with the pool and the types settled
   std::vector<Group> groups;
   std::vector<Layer> layers;
+  size_t snapshots = 0;                // of its recurrent state, that one sequence may keep
   size_t short_rope_limit = SIZE_MAX;  // LongRoPE: a longer sequence takes the long factors, for all its tokens
 };
 

@@ -1,17 +1,20 @@
 #include "runtime/decoder/kv_cache.h"
 
+#include <algorithm>
+
 #include "runtime/base/units.h"
 
 namespace hotrow {
 
-KvCache::KvCache(CacheLayout layout) : layout_(std::move(layout)) {
+KvCache::KvCache(CacheLayout layout) : layout_(std::move(layout)), state_pool_(layout_.states()) {
   const size_t sequences = layout_.capacity.sequences;
   for (const CacheLayout::Group& group : layout_.groups) {
     if (group.window == 0 && group.pages < sequences * layout_.table_size()) scarce_group_ = pools_.size();
     pools_.emplace_back(group.pages);
   }
-  for (size_t index = 0; index < sequences; ++index) sequences_.emplace_back(layout_, pools_);
+  for (size_t index = 0; index < sequences; ++index) sequences_.emplace_back(layout_, pools_, state_pool_);
   copies_.reserve(sequences * pools_.size());
+  if (layout_.is_recurrent()) state_updates_.reserve(std::max(sequences, CacheLayout::usual_max_batch));
 }
 
 size_t KvCache::free_pages() const { return scarce_group_ ? pools_[*scarce_group_].free_pages() : SIZE_MAX; }
@@ -26,6 +29,7 @@ size_t KvCache::pages_to_append(size_t sequence, size_t count) const {
 
 void KvCache::begin(const Batch& batch) {
   copies_.clear();
+  state_updates_.clear();
   for (size_t token = batch.tokens.size(); token-- > 0;) {  // backwards, so that a sequence is cut to its first
     const Place place = batch.place(token);
     SequenceState& state = sequences_[place.sequence];
@@ -41,7 +45,7 @@ void KvCache::begin(const Batch& batch) {
     const Place place = batch.place(token);
     SequenceState& state = sequences_[place.sequence];
     if (state.size() != place.position) throw std::logic_error("a token does not follow its sequence");
-    state.append(batch.tokens[token], copies_);
+    state.append(batch.tokens[token], copies_, state_updates_);
   }
 }
 

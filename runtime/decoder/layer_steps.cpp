@@ -4,6 +4,7 @@ namespace hotrow {
 namespace {
 
 void run_mixer(LayerSteps& steps, size_t layer, const AttentionSpec& /*attention*/) { steps.attend(layer); }
+void run_mixer(LayerSteps& steps, size_t layer, const DeltaNetSpec& /*delta_net*/) { steps.run_delta_net(layer); }
 
 void run_step(const LayerSpec& spec, const Layer& weights, const LayerStep& step, LayerSteps& steps) {
   const ProductSpec& product = spec.products[step.product];

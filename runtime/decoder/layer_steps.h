@@ -11,6 +11,7 @@ class LayerSteps {
   virtual void normalize(size_t layer, Branch branch) = 0;  // the residual -> the input of the branch
   virtual void multiply(const ProductSpec& product) = 0;
   virtual void attend(size_t layer) = 0;                  // qkv -> RoPE -> KV cache -> the input of attention_out
+  virtual void run_delta_net(size_t layer) = 0;           // delta_in -> recurrent state -> the input of delta_out
   virtual void route(size_t layer) = 0;                   // picks each token's experts
   virtual void activate(const ProductSpec& gate_up) = 0;  // its outputs -> the input of its FFN's down
   // In place of the FFN's steps, in a layer with a NeuronFfn.

@@ -19,8 +19,12 @@ size_t first_page_kept(size_t window, size_t length) { return first_page_read(wi
 
 }  // namespace
 
-SequenceState::SequenceState(const CacheLayout& layout, std::span<PagePool> pools)
-    : layout_(layout), pools_(pools), tables_(pools.size()), window_starts_(pools.size()) {
+SequenceState::SequenceState(const CacheLayout& layout, std::span<PagePool> pools, PagePool& states)
+    : layout_(layout),
+      pools_(pools),
+      tables_(pools.size()),
+      window_starts_(pools.size()),
+      recurrent_(states, layout.snapshots) {
   tokens_.reserve(layout.capacity.context);
   for (std::vector<Page>& table : tables_) table.reserve(layout.table_size());
   checkpoints_.reserve(2 * most_checkpoints);
@@ -30,6 +34,7 @@ size_t SequenceState::reachable(size_t length) const {
   length = std::min(length, size());
   for (size_t before = SIZE_MAX; length != before;) {
     before = length;
+    if (layout_.is_recurrent() && length < size()) length = recurrent_.latest_snapshot(length).length;
     for (size_t group = 0; group < tables_.size(); ++group) {
       const size_t window = layout_.groups[group].window;
       if (window == 0) continue;
@@ -47,6 +52,7 @@ size_t SequenceState::reusable(std::span<const Token> prefix) const {
 
 void SequenceState::cut(size_t length) {
   tokens_.resize(length);
+  recurrent_.restore(length);
   for (size_t group = 0; group < tables_.size(); ++group) {
     std::vector<Page>& table = tables_[group];
     for (; table.size() > divide_up(length, page_tokens); table.pop_back()) pools_[group].release(table.back());
@@ -74,6 +80,8 @@ size_t SequenceState::fork(const SequenceState& source, size_t length) {
   cut(0);
   tokens_.assign(source.tokens_.begin(), source.tokens_.begin() + length);
   long_rope_ = source.long_rope_;
+  recurrent_.share(source.recurrent_);
+  if (length < source.size()) recurrent_.restore(length);
   for (size_t group = 0; group < tables_.size(); ++group) {
     for (const Page page : source.pages(group).first(divide_up(length, page_tokens))) {
       pools_[group].share(page);
@@ -94,10 +102,13 @@ void SequenceState::checkpoint(size_t length) {
   if (checkpoints_.size() > most_checkpoints) drop_checkpoint(checkpoints_.size());
 }
 
-void SequenceState::checkpoint_messages(std::span<const Token> prompt, std::span<const Token> message_ends) {
+void SequenceState::checkpoint_messages(std::span<const Token> prompt, std::span<const Token> message_ends,
+                                        size_t rerun) {
   for (size_t position = size(); position < prompt.size(); ++position) {
     if (std::ranges::count(message_ends, prompt[position]) > 0) checkpoint(position + 1);
   }
+  // A window's checkpoint covers the tokens just before it too.
+  if (layout_.is_recurrent() && prompt.size() > rerun) checkpoint(prompt.size() - rerun);
   checkpoint(prompt.size());
 }
 
@@ -114,7 +125,11 @@ void SequenceState::expect(size_t length) {
   long_rope_ = !long_rope_;
 }
 
-void SequenceState::append(Token token, std::vector<PageCopy>& copies) {
+void SequenceState::append(Token token, std::vector<PageCopy>& copies, std::vector<StateUpdate>& updates) {
+  if (layout_.is_recurrent()) {
+    if (std::ranges::binary_search(checkpoints_, size())) recurrent_.take_snapshot(size());
+    updates.push_back(recurrent_.advance());
+  }
   for (size_t group = 0; group < tables_.size(); ++group) {
     std::vector<Page>& table = tables_[group];
     PagePool& pool = pools_[group];

@@ -6,6 +6,7 @@
 #include "runtime/base/token.h"
 #include "runtime/decoder/cache_layout.h"
 #include "runtime/decoder/page_pool.h"
+#include "runtime/decoder/recurrent_state.h"
 
 namespace hotrow {
 
@@ -16,19 +17,22 @@ struct PageCopy {
   Page to;
 };
 
-// One sequence's tokens, and the KV pages that hold what the model made of them. Only the constructor allocates.
+// One sequence's tokens, and the KV pages and recurrent state that hold what the model made of them. Only the
+// constructor allocates.
 class SequenceState {
  public:
-  // Both must outlive it. There is a pool for each group.
-  SequenceState(const CacheLayout& layout, std::span<PagePool> pools);
+  // All must outlive it. There is a pool of pages for each group.
+  SequenceState(const CacheLayout& layout, std::span<PagePool> pools, PagePool& states);
   SequenceState(SequenceState&&) = default;
 
   std::span<const Token> tokens() const { return tokens_; }
   size_t size() const { return tokens_.size(); }
   // One for each page_tokens positions; no_page where a window has moved on.
   std::span<const Page> pages(size_t group) const { return tables_[group]; }
+  const RecurrentState& recurrent() const { return recurrent_; }
 
-  // The greatest length, up to `length`, from which it could go on. Behind a window, that is a checkpoint or 0.
+  // The greatest length, up to `length`, from which it could go on. Behind a window, or behind the end of a
+  // recurrent model's sequence, that is a checkpoint or 0.
   size_t reachable(size_t length) const;
   // The same, of the tokens that `prefix` starts with.
   size_t reusable(std::span<const Token> prefix) const;
@@ -42,8 +46,9 @@ class SequenceState {
   // limit, the first and the latest are the last to go.
   void checkpoint(size_t length);
   std::span<const size_t> checkpoints() const { return checkpoints_; }
-  // At the end of `prompt`, and of each message in it: the next prompt is likely to depart from it there.
-  void checkpoint_messages(std::span<const Token> prompt, std::span<const Token> message_ends);
+  // At the end of `prompt`, and of each message in it: the next prompt is likely to depart from it there. If the
+  // same prompt comes again, its last `rerun` tokens will be run again.
+  void checkpoint_messages(std::span<const Token> prompt, std::span<const Token> message_ends, size_t rerun = 1);
 
   // LongRoPE turns all the tokens of a long sequence by other angles, so its pages and a short one's do not mix.
   bool has_long_rope() const { return long_rope_; }
@@ -54,7 +59,7 @@ class SequenceState {
   void expect(size_t length);
 
   // For KvCache, as a batch starts.
-  void append(Token token, std::vector<PageCopy>& copies);
+  void append(Token token, std::vector<PageCopy>& copies, std::vector<StateUpdate>& updates);
   void drop_old_pages();
 
  private:
@@ -68,6 +73,7 @@ class SequenceState {
   std::vector<std::vector<Page>> tables_;  // [groups]
   std::vector<size_t> checkpoints_;        // lengths, ascending
   std::vector<size_t> window_starts_;      // [groups] the first page of the window, when pages were last dropped
+  RecurrentState recurrent_;
   bool long_rope_ = false;
 };
 

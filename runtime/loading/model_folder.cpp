@@ -29,12 +29,13 @@ std::vector<std::string> weight_files(const Path& folder) {
               "download the model's safetensors weights, or give -m a GGUF file itself; .bin files are not supported");
 }
 
-// Buffers that older versions of transformers saved, the scales of an 8-bit KV cache, and the part of a multimodal
-// model that sees.
+// Buffers that older versions of transformers saved, the scales of an 8-bit KV cache, the part of a multimodal
+// model that sees, and Qwen's block for multi-token prediction.
 bool is_unused(std::string_view name) {
   return name.ends_with("inv_freq") || name.ends_with(".k_scale") || name.ends_with(".v_scale") ||
          name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
-         name.find("vision_tower.") != name.npos || name.find("multi_modal_projector.") != name.npos;
+         name.find("vision_tower.") != name.npos || name.find("multi_modal_projector.") != name.npos ||
+         name.starts_with("model.visual.") || name.starts_with("visual.") || name.starts_with("mtp.");
 }
 
 // The names of GGUF's block types mean nothing in a safetensors file, where a tensor may be transposed or ragged.

@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <set>
 
 #include "runtime/base/error.h"
@@ -28,15 +30,29 @@ Part alternate(const Part& part, size_t first) {
 }
 
 // From `groups` runs, each with its share of every part.
-std::vector<Part> split_parts(const Part& fused, const ProductSpec& product, size_t groups) {
+std::vector<Part> split_parts(const Part& fused, std::span<const size_t> sizes, size_t groups) {
   std::vector<Part> parts;
   size_t first = 0;
-  for (const size_t outputs : product.parts) {
+  for (const size_t outputs : sizes) {
     for (size_t group = 0; group < groups; ++group) {
-      parts.push_back(slice(fused, (group * product.outputs + first) / groups, outputs / groups));
+      parts.push_back(slice(fused, (group * fused.weights.outputs + first) / groups, outputs / groups));
     }
     first += outputs;
   }
+  return parts;
+}
+
+// From a first part in which each head's gates follow its queries.
+std::vector<Part> with_gates_last(const std::vector<Part>& given, const AttentionSpec& attention) {
+  std::vector<Part> parts;
+  const auto add_heads = [&](size_t offset) {
+    for (size_t head = 0; head < attention.heads; ++head) {
+      parts.push_back(slice(given.front(), 2 * head * attention.head_size + offset, attention.head_size));
+    }
+  };
+  add_heads(0);
+  parts.insert(parts.end(), given.begin() + 1, given.end());
+  add_heads(attention.head_size);
   return parts;
 }
 
@@ -49,8 +65,24 @@ struct NamedPart {
 std::vector<NamedPart> named_parts(const MatrixNaming& naming, const ProductSpec& product) {
   if (naming.parts.size() == 1) return {{naming.parts.front(), product.outputs}};
   std::vector<NamedPart> parts;
+  auto sizes = product.parts.begin();
   for (size_t i = 0; i < naming.parts.size(); ++i) {
-    if (product.parts[i] > 0) parts.push_back({naming.parts[i], product.parts[i]});
+    const size_t count = naming.contents.empty() ? 1 : naming.contents[i].parts;
+    if (const size_t outputs = std::reduce(sizes, sizes + count); outputs > 0)
+      parts.push_back({naming.parts[i], outputs});
+    sizes += count;
+  }
+  return parts;
+}
+
+// From one tensor for each of the naming's contents.
+std::vector<Part> split_contents(const std::vector<Part>& tensors, const MatrixNaming& naming,
+                                 std::span<const size_t> sizes) {
+  std::vector<Part> parts;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const MatrixNaming::Content& content = naming.contents[i];
+    std::ranges::move(split_parts(tensors[i], sizes.first(content.parts), 1), std::back_inserter(parts));
+    sizes = sizes.subspan(content.parts);
   }
   return parts;
 }
@@ -184,7 +216,7 @@ class Loader {
   std::vector<Part> separate(const Part& fused, const ProductSpec& product, MatrixNaming::Layout layout) {
     if (product.to == Port::mixer) {
       const bool grouped = layout == MatrixNaming::by_kv_head;
-      return split_parts(fused, product, grouped ? config_.specs[product.layer].attention().kv_heads : 1);
+      return split_parts(fused, product.parts, grouped ? config_.specs[product.layer].attention().kv_heads : 1);
     }
     if (product.to != Port::neurons || !architecture_.gate_and_up_alternate) return {fused};
     if (kind_ == SourceKind::folder) return {alternate(fused, 0), alternate(fused, 1)};
@@ -210,6 +242,10 @@ class Loader {
     if (naming.parts.size() == 1) {
       for (SourceMatrix& matrix : matrices) matrix.parts = separate(matrix.parts.front(), product, naming.layout);
     }
+    const LayerSpec& layer = config_.specs[product.layer];
+    std::vector<Part>& parts = matrices.front().parts;  // a mixer has no other matrix
+    if (!naming.contents.empty()) parts = split_contents(parts, naming, product.parts);
+    if (naming.layout == MatrixNaming::gate_after_each_query) parts = with_gates_last(parts, layer.attention());
     return {std::make_move_iterator(matrices.begin()), std::make_move_iterator(matrices.end())};
   }
 
@@ -241,6 +277,34 @@ class Loader {
     return router;
   }
 
+  // Sources differ in which axes of size 1 they keep.
+  std::vector<float> take_squeezed(const std::string& name, const TensorStore::Shape& shape) {
+    const TensorStore::Shape stored = store_.shape_of(name);
+    const auto squeezed = [](TensorStore::Shape axes) {
+      std::erase(axes, 1);
+      return axes;
+    };
+    return store_.take_floats(name, !stored.empty() && squeezed(stored) == squeezed(shape) ? stored : shape);
+  }
+
+  std::vector<float> take_convolution(const std::string& name, const DeltaNetSpec& delta) {
+    const size_t channels = delta.channels(), taps = delta.taps;
+    const std::vector<float> by_channel = take_squeezed(name, {channels, taps});
+    std::vector<float> by_tap(by_channel.size());
+    for (size_t i = 0; i < by_tap.size(); ++i) by_tap[i] = by_channel[i % channels * taps + i / channels];
+    return by_tap;
+  }
+
+  std::vector<float> take_vector(const std::string& name, const VectorTensor& tensor, const LayerSpec& spec) {
+    if (tensor.is_norm) return take_norm(name, tensor.size(spec));
+    if (tensor.form == VectorTensor::by_channel) return take_convolution(name, spec.delta_net());
+    std::vector<float> values = take_squeezed(name, {tensor.size(spec)});
+    if (tensor.form == VectorTensor::negated_log && kind_ == SourceKind::folder) {
+      for (float& value : values) value = -std::exp(value);
+    }
+    return values;
+  }
+
   PerVector<std::vector<float>> take_vectors(const std::string& prefix, const LayerSpec& spec) {
     PerVector<std::vector<float>> vectors;
     PerVector<std::string> names;
@@ -255,7 +319,7 @@ class Loader {
         vectors[Vector::ffn_norm] = vectors[Vector::attention_norm];
         vectors[Vector::ffn_norm_bias] = vectors[Vector::attention_norm_bias];
       } else {
-        vectors[tensor.vector] = tensor.is_norm ? take_norm(name, size) : store_.take_floats(name, {size});
+        vectors[tensor.vector] = take_vector(name, tensor, spec);
       }
     }
     return vectors;

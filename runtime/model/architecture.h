@@ -62,6 +62,8 @@ struct Architecture {
   bool relu_on_up = false;     // a ReLU on the gate applies to the up projection too
   bool clamped_swish = false;  // in place of hidden_act
   bool null_logits = false;    // see AttentionSpec
+  bool gated_attention = false;
+  bool delta_net = false;  // in the layers that do not attend
 
   bool has_experts = false;
   RouterRule router;                   // its score and biases; the settings give the rest

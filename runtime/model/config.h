@@ -71,6 +71,7 @@ struct ModelConfig {
   size_t most_neurons() const {
     return max_over_layers([](const LayerSpec& layer) { return layer.down().inputs; });
   }
+  bool is_recurrent() const { return std::ranges::any_of(specs, &LayerSpec::is_recurrent); }
   bool has_router() const { return std::ranges::any_of(specs, &LayerSpec::has_router); }
 
   size_t layer_weights() const;         // in the matrices of all layers

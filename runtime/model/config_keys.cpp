@@ -60,8 +60,9 @@ void refuse_unsupported(const Json& document, const Architecture& architecture, 
     refuse_value(settings, "transformers_weights", weights);
   }
   if (!architecture.reads("layer_types") || !has_value(document, "layer_types")) return;
+  const char* other_type = architecture.delta_net ? "linear_attention" : "sliding_attention";
   for (const Json& type : document.at("layer_types")) {
-    if (type != "full_attention" && type != "attention" && type != "sliding_attention") {
+    if (type != "full_attention" && type != "attention" && type != other_type) {
       refuse_value(settings, "one of layer_types", type);
     }
   }

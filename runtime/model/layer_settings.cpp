@@ -32,19 +32,21 @@ bool has_rope(const Settings& settings, const ModelConfig& config, size_t layer)
   return flags[layer] != 0;
 }
 
+std::string listed_type(const Settings& settings, const ModelConfig& config, size_t layer) {
+  const auto types = settings.value<std::vector<std::string>>("layer_types", {});
+  if (types.size() != config.layers) {
+    settings.refuse(fmt::format("layer_types has {} values for {} layers", types.size(), config.layers));
+  }
+  return types[layer];
+}
+
 bool is_windowed(const Settings& settings, const ModelConfig& config, size_t layer) {
   const Windows windows = config.architecture->windows;
   if (windows == Windows::none || !settings.has("sliding_window") || !settings.value("use_sliding_window", true)) {
     return false;
   }
   if (windows == Windows::all) return true;
-  if (settings.has("layer_types")) {
-    const auto types = settings.value<std::vector<std::string>>("layer_types", {});
-    if (types.size() != config.layers) {
-      settings.refuse(fmt::format("layer_types has {} values for {} layers", types.size(), config.layers));
-    }
-    return types[layer] == "sliding_attention";
-  }
+  if (settings.has("layer_types")) return listed_type(settings, config, layer) == "sliding_attention";
   if (windows == Windows::all_unless_listed) return true;
   if (windows == Windows::those_without_rope)
     return settings.truthy("use_sliding_window") && !has_rope(settings, config, layer);
@@ -73,7 +75,33 @@ AttentionSpec read_attention(const Settings& settings, const ModelConfig& config
   if (!architecture.reads("use_qk_norm") || settings.truthy("use_qk_norm")) attention.qk_norm = architecture.qk_norm;
   attention.qkv_limit = architecture.reads("clip_qkv") ? settings.real_or_zero("clip_qkv") : 0;
   attention.has_null_logits = architecture.null_logits;
+  attention.has_output_gate = architecture.gated_attention;
   return attention;
+}
+
+DeltaNetSpec read_delta_net(const Settings& settings) {
+  constexpr size_t most_taps = 16;
+  const DeltaNetSpec delta{.key_heads = settings.count("linear_num_key_heads", 1024, 16),
+                           .value_heads = settings.count("linear_num_value_heads", 1024, 32),
+                           .key_size = settings.count("linear_key_head_dim", max_head_size, 128),
+                           .value_size = settings.count("linear_value_head_dim", max_head_size, 128),
+                           .taps = settings.count("linear_conv_kernel_dim", most_taps, 4)};
+  if (delta.value_heads % delta.key_heads != 0 || delta.channels() > max_width) {
+    settings.refuse(fmt::format("{} value heads of size {} on {} key heads of size {} is not a usable shape",
+                                delta.value_heads, delta.value_size, delta.key_heads, delta.key_size));
+  }
+  return delta;
+}
+
+bool attends(const Settings& settings, const ModelConfig& config, size_t layer) {
+  if (!config.architecture->delta_net) return true;
+  if (settings.has("layer_types")) return listed_type(settings, config, layer) != "linear_attention";
+  return (layer + 1) % settings.count("full_attention_interval", 1024, 4) == 0;
+}
+
+MixerSpec read_mixer(const Settings& settings, const ModelConfig& config, size_t layer) {
+  if (attends(settings, config, layer)) return read_attention(settings, config, layer);
+  return read_delta_net(settings);
 }
 
 bool is_routed(const Settings& settings, const Architecture& architecture, size_t layer) {
@@ -125,7 +153,7 @@ LayerSpec read_layer(const Settings& settings, const ModelConfig& config, size_t
   LayerSpec layer{
       .index = index,
       .width = config.width,
-      .mixer = read_attention(settings, config, index),
+      .mixer = read_mixer(settings, config, index),
       .ffns = read_ffns(settings, config, index),
       .parallel_branches = settings.value("parallel_attn", false) || settings.value("new_decoder_architecture", false),
       .has_norm_biases = config.architecture->layer_norm,
@@ -155,7 +183,7 @@ void read_layers(const Settings& settings, ModelConfig& config) {
   config.rope_adjacent = settings.value("gguf_permuted", false);
   for (size_t layer = 0; layer < config.layers; ++layer) config.specs.push_back(read_layer(settings, config, layer));
   if (config.positions != Positions::alibi) return;
-  const AttentionSpec& attention = config.specs.front().attention();
+  const AttentionSpec attention = read_attention(settings, config, 0);
   config.alibi_slopes = alibi_slopes(attention.heads, attention.scale);
 }
 

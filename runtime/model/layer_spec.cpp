@@ -28,9 +28,14 @@ void add_product(LayerSpec& layer, const MatrixTensor& tensor, size_t ffn = 0) {
   layer.products.push_back(product);
 }
 
-void add_mixer_products(LayerSpec& layer, const AttentionSpec& /*attention*/) {
-  add_product(layer, tensor_registry().qkv);
+void add_mixer_products(LayerSpec& layer, const AttentionSpec& attention) {
+  add_product(layer, attention.has_output_gate ? tensor_registry().gated_qkv : tensor_registry().qkv);
   add_product(layer, tensor_registry().attention_out);
+}
+
+void add_mixer_products(LayerSpec& layer, const DeltaNetSpec& /*delta_net*/) {
+  add_product(layer, tensor_registry().delta_in);
+  add_product(layer, tensor_registry().delta_out);
 }
 
 void add_ffn_products(LayerSpec& layer, size_t ffn) {

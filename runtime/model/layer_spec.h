@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "runtime/base/units.h"
 #include "runtime/model/router_rule.h"
 #include "runtime/model/table.h"
 #include "runtime/model/temperature.h"
@@ -27,16 +28,47 @@ struct AttentionSpec {
   QkNorm qk_norm = QkNorm::none;
   float qkv_limit = 0;           // clamps queries, keys and values after their norms; 0 for none
   bool has_null_logits = false;  // each head has a learned score for attending to nothing (gpt-oss's `sinks`)
+  bool has_output_gate = false;  // qkv ends with a gate for each output, whose sigmoid multiplies it
 
   bool operator==(const AttentionSpec&) const = default;
   size_t queries() const { return heads * head_size; }
   size_t keys() const { return kv_heads * head_size; }
+  size_t first_gate() const { return queries() + 2 * keys(); }
   size_t heads_per_kv_head() const { return heads / kv_heads; }
   size_t first_seen(size_t position) const { return window > 0 && position >= window ? position + 1 - window : 0; }
 };
 
+// Gated DeltaNet. Queries, keys and values pass through a short causal convolution. Each value head then keeps a
+// [key_size, value_size] state S in place of a KV cache:
+//
+//   S = decay * S,  S += k * (beta * (v - S'k))',  output = norm(S'q) * silu(gate)
+//
+// Its input is the queries, keys, values and gates, then each value head's beta, then each one's time step.
+struct DeltaNetSpec {
+  static constexpr float length_epsilon = 1e-6F;  // added to the squared length of a query or a key
+
+  size_t key_heads = 1;
+  size_t value_heads = 1;
+  size_t key_size = 0;
+  size_t value_size = 0;
+  size_t taps = 1;  // of the convolution
+
+  bool operator==(const DeltaNetSpec&) const = default;
+  size_t keys() const { return key_heads * key_size; }
+  size_t values() const { return value_heads * value_size; }
+  size_t channels() const { return 2 * keys() + values(); }  // of the convolution
+  size_t first_beta() const { return channels() + values(); }
+  size_t first_time_step() const { return first_beta() + value_heads; }
+  size_t key_head_of(size_t value_head) const { return value_head / (value_heads / key_heads); }
+
+  // A sequence's state is each value head's S, with its columns padded, then the convolution's last inputs.
+  static constexpr size_t column_multiple = 64;
+  size_t head_state_floats() const { return key_size * round_up(value_size, column_multiple); }
+  size_t state_floats() const { return value_heads * head_state_floats() + round_up((taps - 1) * channels(), 16); }
+};
+
 // The part of a layer through which tokens see one another.
-using MixerSpec = std::variant<AttentionSpec>;
+using MixerSpec = std::variant<AttentionSpec, DeltaNetSpec>;
 
 struct FfnSpec {
   size_t neurons = 0;  // in each expert, if there is a router
@@ -113,7 +145,9 @@ struct LayerSpec {
   void complete();
   bool operator==(const LayerSpec&) const = default;
 
+  bool is_recurrent() const { return !std::holds_alternative<AttentionSpec>(mixer); }
   const AttentionSpec& attention() const { return std::get<AttentionSpec>(mixer); }
+  const DeltaNetSpec& delta_net() const { return std::get<DeltaNetSpec>(mixer); }
   const ProductSpec& mixer_input() const { return products.front(); }
   const ProductSpec& mixer_output() const { return products[products.size() - 2 * ffns.size() - 1]; }
   std::span<const ProductSpec> ffn_products(size_t ffn = 0) const {
@@ -145,6 +179,10 @@ enum class Vector {
   query_norm,
   key_norm,
   null_logits,
+  convolution,  // [taps, channels], the oldest input's first
+  decay_rate,   // a head's decay is exp(rate * softplus(time step + bias))
+  time_step_bias,
+  state_norm,
   router_bias,
   selection_bias,
 };

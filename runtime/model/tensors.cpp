@@ -12,13 +12,23 @@ size_t output_norm_size(const LayerSpec& layer) { return layer.has_output_norms 
 
 template <Dim All>
 size_t qk_norm_size(const LayerSpec& layer) {
+  if (layer.is_recurrent()) return 0;
   const AttentionSpec& attention = layer.attention();
   if (attention.qk_norm == QkNorm::none) return 0;
   return attention.qk_norm == QkNorm::each_head ? attention.head_size : size_of(All, layer, 0);
 }
 
 size_t null_logits_size(const LayerSpec& layer) {
-  return layer.attention().has_null_logits ? layer.attention().heads : 0;
+  return !layer.is_recurrent() && layer.attention().has_null_logits ? layer.attention().heads : 0;
+}
+
+size_t convolution_size(const LayerSpec& layer) {
+  return layer.is_recurrent() ? layer.delta_net().taps * layer.delta_net().channels() : 0;
+}
+
+template <size_t DeltaNetSpec::*Size>
+size_t delta_net_size(const LayerSpec& layer) {
+  return layer.is_recurrent() ? layer.delta_net().*Size : 0;
 }
 
 template <bool RouterRule::*Has>
@@ -71,6 +81,25 @@ std::vector<VectorTensor> vector_tensors() {
        .name = "sink_logits",
        .size = null_logits_size,
        .names = {.folder = {"self_attn.sinks"}, .gguf = {"attn_sinks"}}},
+      {.vector = Vector::convolution,
+       .name = "convolution",
+       .size = convolution_size,
+       .names = {.folder = {"linear_attn.conv1d"}, .gguf = {"ssm_conv1d"}},
+       .form = VectorTensor::by_channel},
+      {.vector = Vector::decay_rate,
+       .name = "decay_rate",
+       .size = delta_net_size<&DeltaNetSpec::value_heads>,
+       .names = {.folder = {"linear_attn.A_log"}, .gguf = {"ssm_a"}},
+       .form = VectorTensor::negated_log},
+      {.vector = Vector::time_step_bias,
+       .name = "time_step_bias",
+       .size = delta_net_size<&DeltaNetSpec::value_heads>,
+       .names = {.folder = {"linear_attn.dt_bias"}, .gguf = {"ssm_dt.bias"}}},
+      // Unlike the model's other norms, it is stored as it is used.
+      {.vector = Vector::state_norm,
+       .name = "state_norm",
+       .size = delta_net_size<&DeltaNetSpec::value_size>,
+       .names = {.folder = {"linear_attn.norm"}, .gguf = {"ssm_norm"}}},
       {.vector = Vector::router_bias,
        .name = "router_bias",
        .size = expert_bias_size<&RouterRule::has_logit_bias>,
@@ -146,6 +175,41 @@ MatrixTensor qkv_tensor() {
                       .gguf = {{{"attn_qkv"}}, {{"attn_q", "attn_k", "attn_v"}}}}};
 }
 
+MatrixTensor gated_qkv_tensor() {
+  MatrixTensor tensor = qkv_tensor();
+  tensor.outputs.front() = Dim::gated_queries;
+  tensor.namings = {
+      .folder = {MatrixNaming{{"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}, gate_after_each_query}},
+      .gguf = {{{"attn_qkv"}, gate_after_each_query}, {{"attn_q", "attn_k", "attn_v"}, gate_after_each_query}}};
+  return tensor;
+}
+
+MatrixTensor delta_in_tensor() {
+  const std::vector<MatrixNaming::Content> only_qkv_fused = {{.parts = 3}, {}, {}, {}};
+  return {
+      .name = "delta_in",
+      .from = Port::residual,
+      .to = Port::mixer,
+      .inputs = Dim::width,
+      .outputs = {Dim::delta_keys, Dim::delta_keys, Dim::delta_values, Dim::delta_values, Dim::delta_heads,
+                  Dim::delta_heads},
+      .bias = BiasGroup::ffn,
+      .namings = {.folder = {{.parts = {"linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.in_proj_b",
+                                        "linear_attn.in_proj_a"},
+                              .contents = only_qkv_fused}},
+                  .gguf = {{.parts = {"attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha"}, .contents = only_qkv_fused}}}};
+}
+
+MatrixTensor delta_out_tensor() {
+  return {.name = "delta_out",
+          .from = Port::mixer,
+          .to = Port::residual,
+          .inputs = Dim::delta_values,
+          .outputs = {Dim::width},
+          .bias = BiasGroup::ffn,
+          .namings = {.folder = {MatrixNaming{{"linear_attn.out_proj"}}}, .gguf = {MatrixNaming{{"ssm_out"}}}}};
+}
+
 MatrixTensor attention_out_tensor() {
   return {.name = "attention_out",
           .from = Port::mixer,
@@ -206,6 +270,14 @@ size_t size_of(Dim dim, const LayerSpec& layer, size_t ffn) {
       return layer.attention().queries();
     case Dim::keys:
       return layer.attention().keys();
+    case Dim::gated_queries:
+      return 2 * layer.attention().queries();
+    case Dim::delta_keys:
+      return layer.delta_net().keys();
+    case Dim::delta_values:
+      return layer.delta_net().values();
+    case Dim::delta_heads:
+      return layer.delta_net().value_heads;
     case Dim::neurons:
       return layer.ffns[ffn].neurons;
     case Dim::gates:
@@ -228,7 +300,10 @@ const TensorRegistry& tensor_registry() {
                             "mlp.router", "mlp.gate"},
                  .gguf = {"ffn_gate_inp"}},
       .qkv = qkv_tensor(),
+      .gated_qkv = gated_qkv_tensor(),
       .attention_out = attention_out_tensor(),
+      .delta_in = delta_in_tensor(),
+      .delta_out = delta_out_tensor(),
       .dense_ffn = dense_ffn_tensors(),
       .experts = expert_tensors(),
       .shared_expert = shared_expert_tensors()};

@@ -19,7 +19,11 @@ struct BySource {
 enum class Dim {
   width,
   queries,
-  keys,  // and values
+  gated_queries,  // with the gates on attention's outputs
+  keys,           // and values
+  delta_keys,     // and queries
+  delta_values,   // and gates
+  delta_heads,    // those of the values
   neurons,
   gates,  // as many as the neurons, or none
 };
@@ -29,11 +33,18 @@ size_t size_of(Dim dim, const LayerSpec& layer, size_t ffn);
 struct MatrixNaming {
   enum Layout {
     plain,
-    transposed,  // [inputs, outputs]
-    by_kv_head,  // for each KV head: its queries, its keys, its values
+    transposed,             // [inputs, outputs]
+    by_kv_head,             // for each KV head: its queries, its keys, its values
+    gate_after_each_query,  // in the first part. The product has the gates last
   };
   Names parts;  // a tensor for each part, or one with them all. "{}" stands for the expert; else experts are stacked
   Layout layout = plain;
+
+  // Where tensors hold several parts, but not all: what each one holds.
+  struct Content {
+    size_t parts = 1;
+  };
+  std::vector<Content> contents;
 };
 
 // The weights of a product.
@@ -51,11 +62,19 @@ struct FfnTensors {
 };
 
 struct VectorTensor {
+  // How a source stores it.
+  enum Form {
+    plain,
+    by_channel,   // [channels, taps]
+    negated_log,  // a folder has log(-x)
+  };
+
   Vector vector;
   std::string_view name;
   size_t (*size)(const LayerSpec&);  // 0 if the layer has none
   BySource<Names> names;
   bool is_norm = false;
+  Form form = plain;
   std::optional<Vector> bias_of;  // then it is named after that vector
 };
 
@@ -75,7 +94,7 @@ struct TensorRegistry {
   BySource<Names> layers;  // what comes before a layer's number. The names below come after it
   std::vector<VectorTensor> vectors;
   BySource<Names> router;  // [experts, width]
-  MatrixTensor qkv, attention_out;
+  MatrixTensor qkv, gated_qkv, attention_out, delta_in, delta_out;
   FfnTensors dense_ffn, experts, shared_expert;
 };
 

@@ -12,9 +12,9 @@ constexpr std::string_view word_opener = R"([^\r\n\p{L}\p{N}]?)";
 constexpr std::string_view spaces = R"(\s*[\r\n]+|\s+(?!\S)|\s+)";
 
 // GPT-4's words. Numbers are cut into groups of `digits`.
-std::string caseless_words(int digits) {
-  return fmt::format(R"({}|{}\p{{L}}+|\p{{N}}{{1,{}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{})", contraction, word_opener,
-                     digits, spaces);
+std::string caseless_words(int digits, std::string_view word_classes = R"(\p{L})") {
+  return fmt::format(R"({0}|{1}[{2}]+|\p{{N}}{{1,{3}}}| ?[^\s{2}\p{{N}}]+[\r\n]*|{4})", contraction, word_opener,
+                     word_classes, digits, spaces);
 }
 
 // GPT-4o's, which also end where a capital follows a small letter.
@@ -58,6 +58,7 @@ std::vector<SplitRule> make_rules() {
       {.names = {"glm4", "glm5"}, .patterns = {caseless_words(3)}, .ignore_merges = true},
       {.names = {"dbrx", "smaug-bpe", "chatglm-bpe"}, .patterns = {caseless_words(3)}},
       {.names = {"qwen2", "deepseek-r1-qwen"}, .patterns = {caseless_words(1)}, .composes = true},
+      {.names = {"qwen35"}, .patterns = {caseless_words(1, R"(\p{L}\p{M})")}, .composes = true},
       {.names = {"stablelm2", "megrez", "kormo", "hunyuan", "solar-open", "grok-2", "bailingmoe", "bailingmoe2",
                  "llada-moe"},
        .patterns = {caseless_words(1)}},

@@ -148,6 +148,7 @@ std::vector<ReportLine> describe_operations(const Model& model, const Backend& b
     std::string text =
         fmt::format("{}: {}", device, describe_products(model, integers, library ? "for short batches" : "to prefill"));
     if (attention) text += ", attention over " + describe_cache(backend.cache().layout().layers.front().head);
+    if (attention && model.config.is_recurrent()) text += ", Gated DeltaNet over an f32 state";
     if (router && model.config.has_router()) text += ", f32 router";
     if (head) text += model.packing ? fmt::format(", two-pass {} head", integers) : ", dense head";
     return ReportLine{"kernels", text};

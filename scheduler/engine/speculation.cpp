@@ -24,6 +24,7 @@ SpeculationPlan no_speculation(std::string_view reason) { return {.summary = fmt
 SpeculationPlan plan_speculation(const Model& model, const cpu::Kernels& kernels, bool on_gpu) {
   const size_t all_experts = model.config.most_experts(), used = model.config.most_experts_used();
   if (model.exact) return no_speculation("--exact decodes one token at a time");
+  if (model.config.is_recurrent()) return no_speculation("recurrent state cannot take back a rejected token");
   if (on_gpu) return no_speculation("the GPU's decode kernels take one token");
   if (&kernels == &cpu::scalar_kernels) return no_speculation("scalar kernels gain nothing from a batch");
   if (std::any_of(model.layers.begin(), model.layers.end(),

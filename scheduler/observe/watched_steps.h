@@ -39,6 +39,9 @@ class WatchedSteps final : public LayerSteps {
   void attend(size_t layer) override {
     watch_({CpuStep::attention, "attention", layer}, [&] { device_.attend(layer); });
   }
+  void run_delta_net(size_t layer) override {
+    watch_({CpuStep::attention, "delta net", layer}, [&] { device_.run_delta_net(layer); });
+  }
   void route(size_t layer) override {
     watch_({CpuStep::router, "router", layer}, [&] { device_.route(layer); });
   }

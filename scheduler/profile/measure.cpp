@@ -132,6 +132,7 @@ void measure_cpu_rates(cpu::Team& team, const Model& model, std::span<const Toke
   WatchedSteps steps(device, watch);
 
   device.cache().sequence(0).expect(position + 1);
+  device.cache().sequence(0).checkpoint(position);  // each pass goes back to it
   std::vector<Token> text(position + warm_up_passes + most_passes);
   for (size_t i = 0; i < text.size(); ++i) text[i] = tokens[i % tokens.size()];
   for (size_t first = 0; first < position; first += batch_tokens) {

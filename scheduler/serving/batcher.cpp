@@ -186,7 +186,7 @@ void Batcher::resume(Sequences::iterator sequence) {
     if (task.answer + 1 < job.answers()) waiting_.emplace_back(Queue::Task{task.order, task.answer + 1});
   }
   sequence->slot = slots_.claim(sequence->to_prefill(), sequence->tokens().size(), job);
-  slots_.state(sequence->slot).checkpoint_messages(sequence->prompt(), rules_.end_tokens);
+  slots_.state(sequence->slot).checkpoint_messages(sequence->prompt(), rules_.end_tokens, min_prefill);
   unsettled_[sequence->slot].clear();
   if (sequence->sampled() == 0) sequence->cached_tokens = computed(*sequence);
   queue_.set_running(sequence->task, true);

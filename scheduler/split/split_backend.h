@@ -48,6 +48,8 @@ class SplitBackend final : public Backend, private LayerSteps {
   void activate(const ProductSpec& /*gate_up*/) override {}        // likewise
   void multiply(const ProductSpec& product) override;
   void attend(size_t layer) override;
+  // gpu::missing_kernel() keeps such models away.
+  void run_delta_net(size_t /*layer*/) override { throw std::logic_error("no GPU kernel runs Gated DeltaNet"); }
   void route(size_t layer) override { gpu_.route(layer); }
   void predict_neurons(size_t layer) override { gpu_.predict_neurons(layer); }
   void add_neurons(size_t layer) override;

@@ -41,6 +41,7 @@ const std::deque<Specimen>& specimens() {
   if (all.empty()) {
     all.emplace_back("dense", TinyShape{.vocabulary = 1100, .max_context = 64, .biases = true});
     all.emplace_back("experts", TinyShape{.max_context = 64, .experts = 5, .experts_used = 3});
+    all.emplace_back("recurrent", TinyShape{.max_context = 64, .delta_heads = 3});
     // Rows so long that threads share them by strips.
     all.emplace_back(
         "wide", TinyShape{.layers = 1, .width = 24, .neurons = 4130, .max_context = text_length, .tied_head = true});

@@ -202,5 +202,47 @@ TEST_CASE("the divergence of two coins is the textbook one") {
         doctest::Approx(0.5 * std::log(0.5 / 0.9) + 0.5 * std::log(0.5 / 0.1)));
 }
 
+TEST_CASE("a sigmoid gate matches the reference") {
+  for (const size_t size : ragged_sizes) {
+    const auto run = [&](const Kernels& kernels) {
+      Floats values = random_floats(size, 1);
+      kernels.gate(values.data(), random_floats(size, 2, 5).data(), size);
+      return values;
+    };
+    check_against_scalar(run, 1e-6);
+  }
+}
+
+TEST_CASE("the delta rule matches the reference, and carries its state from call to call") {
+  constexpr size_t tokens = 9, key_size = 21;
+  for (const size_t value_size : {1, 17, 64, 100, 128}) {
+    CAPTURE(value_size);
+    const size_t stride = 2 + 2 * key_size + value_size;
+    Floats inputs = random_floats(tokens * stride, 1, 0.2F);
+    for (size_t token = 0; token < tokens; ++token) inputs[token * stride + 1] += 0.7F;
+    const auto run = [&](const Kernels& kernels, size_t at_once) {
+      Floats state(key_size * round_up(value_size, 64)), out(tokens * value_size);
+      for (size_t token = 0; token < tokens; token += at_once) {
+        const float* first = &inputs[token * stride];
+        kernels.delta_rule({.state = state.data(),
+                            .key_size = key_size,
+                            .value_size = value_size,
+                            .tokens = at_once,
+                            .query = first + 2,
+                            .key = first + 2 + key_size,
+                            .value = first + 2 + 2 * key_size,
+                            .beta = first,
+                            .decay = first + 1,
+                            .stride = stride,
+                            .out = &out[token * value_size],
+                            .out_stride = value_size});
+      }
+      return out;
+    };
+    check_against_scalar([&](const Kernels& kernels) { return run(kernels, tokens); }, 1e-5);
+    for (const Kernels* kernels : supported_kernels()) CHECK(run(*kernels, 1) == run(*kernels, tokens));
+  }
+}
+
 }  // namespace
 }  // namespace hotrow::test

@@ -74,6 +74,8 @@ def small_models(names) -> Iterator:
         settings = VARIANTS[name].settings | {"intermediate_size": 32}
         if "head_dim" in settings:
             settings["hidden_size"] = 24
+        if VARIANTS[name].is_recurrent:
+            settings["num_hidden_layers"] = 2
         if "layer_types" in settings:
             settings["num_hidden_layers"] = len(settings["layer_types"])
         yield make_model(VARIANTS[name].model_type, **(SMALL | settings))

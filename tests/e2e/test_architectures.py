@@ -128,6 +128,8 @@ def test_absent_settings_take_the_architecture_s_defaults(assert_matches, tmp_pa
         shape["head_dim"] = 4
     if model_type == "qwen3_moe":
         shape["moe_intermediate_size"] = 4
+    if VARIANTS[model_type].is_recurrent:  # the fourth layer attends, with heads of 256
+        shape |= {"num_hidden_layers": 4, "num_attention_heads": 4}
     model = make_model(model_type, shape=shape)
     # With faint embeddings, the first norm depends on its epsilon. The last norm makes up for them in a tied head.
     for name, parameter in model.named_parameters():

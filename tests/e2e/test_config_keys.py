@@ -50,6 +50,8 @@ SHAPES = {
     *("num_kv_heads", "multi_query", "new_decoder_architecture", "num_ln_in_parallel_attn"),
     *("n_routed_experts", "n_shared_experts", "first_k_dense_replace", "use_qk_norm"),
     *("num_mtp_layers", "num_nextn_predict_layers"),
+    *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
+    *("linear_conv_kernel_dim", "full_attention_interval"),
 }
 BIASES = {"attention_bias": "llama", "mlp_bias": "granite", "bias": "falcon", "enable_bias": "opt"}
 REFUSED = {
@@ -93,6 +95,7 @@ OBEYED = {
 }
 # These change the tensors too, so that only VARIANTS can test them.
 IN_VARIANTS = {("falcon", "parallel_attn"), ("opt", "do_layer_norm_before")}
+IN_VARIANTS |= {(name, "layer_types") for name in ARCHITECTURES if VARIANTS[name].is_recurrent}
 # transformers reads these, to no effect.
 WITHOUT_EFFECT = {
     ("gpt_oss", "hidden_act"),
@@ -134,6 +137,11 @@ def keys_read(model_type: str) -> set[str]:
     keys |= found_in(
         attribute, inspect.getmodule(MODEL_FOR_CAUSAL_LM_MAPPING[config]), masking_utils.create_causal_mask
     )
+    if model_type.startswith("qwen3_5"):  # its module has the vision model too
+        vision = CONFIG_MAPPING[model_type.replace("_text", "_vision")]
+        keys -= {field.name for field in dataclasses.fields(vision)} - {
+            field.name for field in dataclasses.fields(config)
+        }
     if "rope_parameters" not in keys:
         return keys - {"rope_scaling", "rope_theta"}
     keys |= {"rope_scaling", "rope_theta", "original_max_position_embeddings", "partial_rotary_factor"}
@@ -143,7 +151,7 @@ def keys_read(model_type: str) -> set[str]:
 def saved_base(model_type: str, folder) -> dict:
     """A model in which every key has an effect. Its config leaves out what would override another key."""
     settings = {"sliding_window": 24} if "sliding_window" in keys_read(model_type) else {}
-    if model_type.startswith("qwen"):
+    if model_type.startswith("qwen") and not VARIANTS[model_type].is_recurrent:
         settings = QWEN_WINDOW | ({} if "moe" in model_type else {"max_window_layers": 1})
     if model_type == "smollm3":
         settings = QWEN_WINDOW
@@ -151,6 +159,8 @@ def saved_base(model_type: str, folder) -> dict:
         settings = {"n_group": 4, "topk_group": 2}
     if model_type in ("mixtral", "glm4_moe", "minimax_m2"):  # transformers' YaRN needs it, and a third must be even
         settings["head_dim"] = 12
+    if VARIANTS[model_type].is_recurrent:  # RoPE covers a quarter of a head, and needs enough pairs to matter
+        settings["head_dim"] = 96
     if model_type == "phi3":
         settings = rope(PLAIN_ROPE) | settings
     config = json.loads((save(VARIANTS[model_type].model(**settings), folder) / "config.json").read_text())

@@ -11,7 +11,7 @@ import sentencepiece
 from gguf import TokenType
 from test_tokenizer import BYTES, GPT2, LLAMA3, random_text
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
-from transformers import GPT2Tokenizer, Qwen2Tokenizer
+from transformers import GPT2Tokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 
 
 def write_vocabulary(path: Path, model: str, tokens, architecture="llama", magic=b"GGUF", **keys) -> Path:
@@ -66,6 +66,7 @@ RULES = {
     "llama-bpe": [LLAMA3, BYTES],
     "dbrx": [LLAMA3, BYTES],
     "qwen2": [Qwen2Tokenizer().backend_tokenizer.pre_tokenizer],
+    "qwen35": [Qwen3_5Tokenizer().backend_tokenizer.pre_tokenizer],
     "gpt-4o": [cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}"), BYTES],
     "tekken": [cased_words("", r"\p{N}"), BYTES],
     "pixtral": [cased_words("", r"\p{N}"), BYTES],
@@ -78,6 +79,7 @@ IN_LLAMA_CPP = """
     codeshell exaone minerva-7b falcon llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2 dbrx smaug-bpe
     chatglm-bpe qwen2 deepseek-r1-qwen stablelm2 megrez kormo hunyuan solar-open grok-2 bailingmoe bailingmoe2 llada-moe
     gpt-4o llama4 kanana2 minimax-m2 tekken deepseek-llm deepseek-coder deepseek-v3 hunyuan-dense joyai-llm default
+    qwen35
 """.split()
 # Without what docs/tokenizers.md says that llama.cpp gets wrong: text to compose, marks, case beyond ASCII, U+3000.
 PLAIN_TEXT = "".join(
@@ -111,7 +113,7 @@ def with_rule(unsplit: str, rule: str) -> Tokenizer:
     library = Tokenizer.from_str(unsplit)
     library.add_tokens(["<left>", "\t\t"])
     library.pre_tokenizer = pre_tokenizers.Sequence(RULES[rule])
-    if rule in ("olmo", "qwen2"):
+    if rule in ("olmo", "qwen2", "qwen35"):
         library.normalizer = normalizers.NFC()
     library.model.ignore_merges = rule in ("llama-bpe", "tekken", "pixtral", "glm4")
     if rule in ("llama-bpe", "tekken", "pixtral"):

@@ -11,7 +11,7 @@ from gguf_conversion import convert
 from gguf_files import BLOCK_TYPES, FLOAT_TYPES, Type
 from logits import MAX_KL, hotrow_logits, token_kl
 from powerinfer_files import Reference, make_powerinfer, save_powerinfer
-from variants import IN_GGUF, VARIANTS
+from variants import IN_GGUF, ON_GPU, VARIANTS
 
 CONTEXT = 36  # tokens: past the windows
 TEXT = "The river rises in the high hills"
@@ -38,7 +38,7 @@ def assert_splits(hotrow, gpu, texts):
     return check
 
 
-@pytest.mark.parametrize("name", IN_GGUF)
+@pytest.mark.parametrize("name", [name for name in IN_GGUF if name in ON_GPU])
 def test_a_float_gguf_splits(assert_splits, tmp_path, name):
     assert_splits(convert(VARIANTS[name].model()).save(tmp_path / "model.gguf"), MAX_KL)
 
@@ -63,7 +63,7 @@ def test_a_powerinfer_file_splits(assert_splits, tmp_path, architecture, kind):
     assert_splits(save_powerinfer(model, tmp_path, counts), MAX_KL if kind == Type.F16 else ROUNDING_KL)
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", ON_GPU)
 def test_a_pack_splits(gpu, packed_variant, name):
     result = replay(packed_variant(name), 0.25, TEXT)
     assert result["kl"] < ROUNDING_KL

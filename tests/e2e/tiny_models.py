@@ -39,13 +39,18 @@ def random_weights(model_type: str, name: str, noise: torch.Tensor) -> torch.Ten
     """The usual initialisation is so small that every token is about equally likely, whatever the layers compute."""
     if name.endswith("sinks"):
         return 2 + noise
+    if name.endswith("A_log"):  # heads that remember a few tokens, and heads that remember all
+        return noise - 2
     if noise.ndim == 1 or name.endswith("bias"):
-        is_scale = ("norm" in name or ".ln_" in name) and name.endswith("weight") and model_type != "gemma3_text"
+        adds_one = model_type.startswith(("gemma3", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
+        is_scale = ("norm" in name or ".ln_" in name) and name.endswith("weight") and not adds_one
         return 0.3 * noise + is_scale
     if model_type == "gpt_oss" and "experts" in name:  # stored by input; large enough to reach the clamp at 7
         return (4 if "gate_up" in name else 0.1) * noise / noise.shape[-2] ** 0.5
     if model_type == "gpt2" and ".c_" in name:  # stored by input
         return noise / noise.shape[0] ** 0.5
+    if "linear_attn.out_proj" in name:  # its inputs are normalised, and far larger than attention's averages
+        return 0.5 * noise / noise.shape[-1] ** 0.5
     gain = 2 if any(part in name for part in ("embed", "lm_head", "wte", "wpe")) else 1
     return gain * noise / noise.shape[-1] ** 0.5
 

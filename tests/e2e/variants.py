@@ -38,6 +38,10 @@ GPT_OSS = EXPERTS | {"head_dim": 16, "sliding_window": 24}
 TEMPERED_YARN = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
 GLM = {"num_hidden_layers": 3, "head_dim": 16, "moe_intermediate_size": 44, "n_routed_experts": 8}
 GLM |= {"num_experts_per_tok": 3, "routed_scaling_factor": 1.5}
+HYBRID = {"full_attention_interval": 2, "head_dim": 24, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
+HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+UNEVEN_HYBRID = HYBRID | {"linear_key_head_dim": 13, "linear_value_head_dim": 70, "linear_conv_kernel_dim": 3}
+UNEVEN_HYBRID |= {"layer_types": ["full_attention", "linear_attention"]}
 
 
 def gemma_rope(local=PLAIN_ROPE | {"rope_theta": 50.0}, full=LINEAR_ROPE) -> dict:
@@ -62,7 +66,8 @@ def use_old_rope_keys(config: dict) -> None:
     kind = rope.pop("rope_type")
     spelling = {"llama3": "rope_type", "linear": "rope_type"}.get(kind, "type")
     config["rope_scaling"] = None if kind == "default" else rope | {spelling: kind.replace("longrope", "su")}
-    config.pop("layer_types", None)
+    if "linear_attention" in (types := config.pop("layer_types", None) or []):
+        config["full_attention_interval"] = types.index("full_attention") + 1
 
 
 @dataclass
@@ -72,6 +77,10 @@ class Variant:
     mistakes: list[dict] = field(default_factory=list)  # changes of settings, each of which must move the logits
     in_gguf: bool = True  # whether llama.cpp's converter records all the settings
     in_llama_cpp: bool = True  # whether llama.cpp also obeys them
+
+    @property
+    def is_recurrent(self) -> bool:
+        return "linear_num_key_heads" in self.settings
 
     def model(self, **changes):
         return make_model(self.model_type, **(self.settings | changes))
@@ -126,6 +135,13 @@ VARIANTS = {
         "qwen3_moe",
         QWEN_EXPERTS | QWEN_WINDOW | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
         [{"norm_topk_prob": True}, {"use_sliding_window": False}],
+        in_gguf=False,
+    ),
+    "qwen3_5_text": Variant("qwen3_5_text", HYBRID, [{"partial_rotary_factor": 0.5}], in_gguf=False),
+    "qwen3_5_text, uneven": Variant(
+        "qwen3_5_text",
+        UNEVEN_HYBRID | {"attention_bias": True, "tie_word_embeddings": True},
+        [{"hidden_act": "gelu"}],
         in_gguf=False,
     ),
     "mixtral": Variant("mixtral", EXPERTS, [{"num_experts_per_tok": 3}]),
@@ -213,3 +229,4 @@ VARIANTS = {
 }
 ARCHITECTURES = [name for name, variant in VARIANTS.items() if name == variant.model_type]
 IN_GGUF = [name for name, variant in VARIANTS.items() if variant.in_gguf]
+ON_GPU = [name for name, variant in VARIANTS.items() if not variant.is_recurrent]

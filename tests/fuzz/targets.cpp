@@ -149,7 +149,7 @@ void use_layer(const Model& model, size_t index) {
       std::visit([&](const auto& form) { use_matrix(model, form, product.inputs, product.outputs); }, matrix);
     }
   }
-  const AttentionSpec& attention = spec.attention();
+  const AttentionSpec attention = spec.is_recurrent() ? AttentionSpec() : spec.attention();
   require(2 * attention.rope_pairs <= attention.head_size, "RoPE is longer than a head");
   require(attention.first_angle + 2 * attention.rope_pairs <= model.config.angle_count(), "RoPE has too few angles");
   if (!layer.neurons) return;

@@ -43,10 +43,24 @@ bool counts_its_owners(const KvCache& cache, size_t group) {
          std::ranges::all_of(owners, [&](auto entry) { return cache.pool(group).owners(entry.first) == entry.second; });
 }
 
+bool counts_its_states(const KvCache& cache) {
+  std::map<Page, size_t> owners;
+  for (size_t sequence = 0; sequence < cache.layout().capacity.sequences; ++sequence) {
+    const RecurrentState& held = cache.sequence(sequence).recurrent();
+    ++owners[held.current()];
+    for (const RecurrentState::Snapshot& snapshot : held.snapshots()) ++owners[snapshot.state];
+  }
+  owners.erase(no_page);
+  const PagePool& pool = cache.state_pool();
+  return owners.size() + pool.free_pages() == cache.layout().states() &&
+         std::ranges::all_of(owners, [&](auto entry) { return pool.owners(entry.first) == entry.second; });
+}
+
 }  // namespace
 
 TEST_CASE("under any mix of growth, forks, cuts and checkpoints, a sequence reads just its own past") {
-  for (const std::vector<size_t>& windows : {std::vector<size_t>{0}, {0, 70}, {200, 5, 0}, {64}}) {
+  for (const std::vector<size_t>& windows :
+       {std::vector<size_t>{0}, {0, 70}, {200, 5, 0}, {64}, {recurrent_layer}, {recurrent_layer, 70}}) {
     CAPTURE(windows.size());
     constexpr size_t context = 2500, sequences = 4;
     HashedCache device(bare_layout({.context = context, .sequences = sequences, .pool_tokens = 3000}, windows));
@@ -79,14 +93,17 @@ TEST_CASE("under any mix of growth, forks, cuts and checkpoints, a sequence read
         REQUIRE(hash == hash_of_tokens(state.tokens()));
         REQUIRE(free - cache.free_pages() == wanted);
         const size_t back = std::min(state.size(), std::min(count, rewind_tokens));
-        REQUIRE(state.reachable(state.size() - back) == state.size() - back);
+        if (!cache.layout().is_recurrent()) REQUIRE(state.reachable(state.size() - back) == state.size() - back);
+        REQUIRE(state.reachable(state.size()) == state.size());
       }
+      REQUIRE(counts_its_states(cache));
       for (size_t group = 0; group < windows.size(); ++group) REQUIRE(counts_its_owners(cache, group));
     }
     CHECK(refusals > 0);
     CHECK(resumed_behind > 5);
     for (size_t index = 0; index < sequences; ++index) cache.sequence(index).release();
     for (size_t group = 0; group < windows.size(); ++group) CHECK(pages_in_use(cache, group) == 0);
+    CHECK(cache.state_pool().free_pages() == cache.layout().states());
   }
 }
 
@@ -117,6 +134,25 @@ TEST_CASE("a windowed layer keeps its window, and its first and latest checkpoin
   CHECK(pages_in_use(device.cache, 1) <= 5 * (divide_up(window + rewind_tokens, page_tokens) + 1));
   for (const size_t kept : {length, length - 20, length - 1000, size_t{1000}}) CHECK(state.reachable(kept) == kept);
   CHECK(state.reachable(5000) == round_up(1000, page_tokens));
+}
+
+TEST_CASE("a recurrent sequence can go back to its first message and to the end of its prompt, from inside one batch") {
+  constexpr size_t length = 1005;
+  constexpr Token message_end = 99;
+  HashedCache device(bare_layout({.context = 2000}, {recurrent_layer}));
+  SequenceState& state = device.cache.sequence(0);
+  std::vector<Token> prompt = random_tokens(length, 50, 1);
+  for (size_t end = 100; end < length; end += 100) prompt[end - 1] = message_end;
+
+  state.checkpoint_messages(prompt, {&message_end, 1});
+  extend(device, 0, prompt, length);
+  extend(device, 0, random_tokens(300, 50, 2), 1);
+  for (const size_t kept : {length, length - 1, size_t{1000}, size_t{100}}) CHECK(state.reachable(kept) == kept);
+  CHECK(state.reachable(99) == 0);
+  CHECK(state.reachable(999) == 100);
+  CHECK(state.truncate(length - 2) == 1000);
+  const uint64_t hash = extend(device, 0, random_tokens(10, 50, 3));
+  CHECK(hash == hash_of_tokens(state.tokens()));
 }
 
 TEST_CASE("the cache of Gemma 3 27B's shape takes under 4 GB for 32,768 tokens") {

@@ -101,6 +101,10 @@ TEST_CASE("a gradient goes back through every kind of layer") {
     for (const Vector bias : {Vector::attention_norm_bias, Vector::ffn_norm_bias})
       model.layers[0].vectors[bias] = near_one(shape.width);
   });
+  check_layer_gradient("Gated DeltaNet", {.layers = 1, .delta_heads = 3}, [](Model& model) {
+    model.config.norm_epsilon = 1e-3F;  // differences are too coarse for a head whose output is nearly zero
+  });
+  check_layer_gradient("gated attention", {.layers = 2, .delta_heads = 3}, [](Model&) {});
   check_layer_gradient("norms after", shape, [](Model& model) { model.config.norms_after = true; });
   check_layer_gradient("norms on the branches, the queries and the keys", shape, [&](Model& model) {
     attention_of(model).qk_norm = QkNorm::each_head;

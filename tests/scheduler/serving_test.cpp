@@ -137,7 +137,7 @@ std::string random_text(size_t size, unsigned seed) {
 }
 
 TEST_CASE("when the KV pool is full, answers wait or are computed again, and none is cut short or changed") {
-  for (const size_t window : {0, 100}) {
+  for (const size_t window : {size_t{0}, size_t{100}, recurrent_layer}) {
     Rig rig(bare_layout({.context = 1000, .sequences = 4, .pool_tokens = 1000}, {0, window}));
     std::mt19937 random(2);
     const std::string system = random_text(300, 0);
@@ -174,6 +174,25 @@ TEST_CASE("a second turn on a windowed model prefills only the last answer and t
   CHECK(outcome.text == alone(second, 10));
 }
 
+TEST_CASE("on a recurrent model, a second turn and further answers prefill little, and match a fresh run") {
+  Rig rig(bare_layout({.context = 4000, .sequences = 4}, {recurrent_layer}));
+  const std::string first = random_text(900, 1), opening = "<think>";
+  rig.finish(*rig.submit_as(0, first + opening, 200, 3));
+  CHECK(rig.queue.statistics().prefilled_tokens == first.size() + opening.size() + 2 * min_prefill);
+
+  const std::string second = first + random_text(700, 2);  // the template has dropped the reasoning
+  const Outcome outcome = rig.answer(second, 100);
+  CHECK(outcome.cached == first.size() + opening.size() - min_prefill);
+  CHECK(outcome.text == alone(second, 100));
+
+  while (rig.batcher.settle()) {
+  }
+  const std::string third = second + outcome.text + random_text(50, 3);
+  const Outcome settled = rig.answer(third, 10);
+  CHECK(settled.cached == second.size() + 99);
+  CHECK(settled.text == alone(third, 10));
+}
+
 TEST_CASE("an answer that outgrows LongRoPE's short factors is prefilled again, and shares no pages with short ones") {
   const auto layout = [] { return bare_layout({.context = 2000, .sequences = 2}, {0}, 200); };
   const std::string prompt = random_text(190, 1);
@@ -188,8 +207,11 @@ TEST_CASE("an answer that outgrows LongRoPE's short factors is prefilled again, 
 }
 
 TEST_CASE("any mix of requests, shared prefixes and departures gives each answer what it would get alone") {
+  size_t layer = 0;
+  SUBCASE("with attention") {}
+  SUBCASE("with recurrent state") { layer = recurrent_layer; }
   std::mt19937 random(1);
-  Rig rig(3);
+  Rig rig(bare_layout({.context = 2000, .sequences = 3}, {layer}));
   std::vector<std::string> known = {"the first prompt"};
   size_t cached = 0;
   for (int round = 0; round < 60; ++round) {
@@ -210,7 +232,7 @@ TEST_CASE("any mix of requests, shared prefixes and departures gives each answer
     }
     for (size_t n = random() % 3; n > 0; --n) rig.batcher.settle();
   }
-  CHECK(cached > 5000);
+  CHECK(cached > (layer == recurrent_layer ? 1000 : 5000));
 }
 
 TEST_CASE("answers decode in one batch, and go on while a long prompt is prefilled") {

@@ -6,23 +6,28 @@
 
 namespace hotrow::test {
 
+// In place of a window, for a recurrent layer.
+constexpr size_t recurrent_layer = SIZE_MAX;
+
 // For a model with no weights, and a layer for each of the windows.
 inline CacheLayout bare_layout(const Capacity& capacity, const std::vector<size_t>& windows = {0},
                                size_t short_rope_limit = SIZE_MAX) {
   Model model;
 
   for (const size_t window : windows) {
-    model.config.specs.push_back({.mixer = AttentionSpec{.head_size = 16, .window = window}});
+    MixerSpec mixer = AttentionSpec{.head_size = 16, .window = window};
+    if (window == recurrent_layer) mixer = DeltaNetSpec{.value_heads = 1024, .key_size = 128, .value_size = 128};
+    model.config.specs.push_back({.mixer = mixer});
   }
   model.config.ropes.push_back({.short_context = short_rope_limit});
   return {model, capacity};
 }
 
 // Stands in for a device's pages. Each position holds a hash of its sequence so far, so a page that is stale, missing,
-// or written by another sequence shows.
+// or written by another sequence shows. So does each recurrent state.
 class HashedCache {
  public:
-  explicit HashedCache(CacheLayout layout) : cache(std::move(layout)) {
+  explicit HashedCache(CacheLayout layout) : cache(std::move(layout)), states_(cache.layout().states()) {
     for (const CacheLayout::Group& group : cache.layout().groups) cells_.emplace_back(group.pages * page_tokens);
   }
 
@@ -39,6 +44,11 @@ class HashedCache {
       const uint64_t before = place.position > 0 ? cell(0, place.sequence, place.position - 1).hash : 0;
       const uint64_t rope = cache.sequence(place.sequence).has_long_rope() ? 1 << 20 : 0;
       hashes.push_back((before + 4 * batch.tokens[i] + salt + rope) * 0x9E3779B97F4A7C15);
+      if (cache.layout().is_recurrent()) {
+        const StateUpdate update = cache.state_updates()[i];
+        REQUIRE((update.from == no_page ? 0 : states_.at(update.from)) == before);
+        states_.at(update.to) = hashes.back();
+      }
       for (size_t group = 0; group < cells_.size(); ++group) {
         cell(group, place.sequence, place.position) = {before, hashes.back()};
         const bool starts_run = i == 0 || batch.place(i - 1).sequence != place.sequence;
@@ -70,6 +80,7 @@ class HashedCache {
   }
 
   std::vector<std::vector<Cell>> cells_;  // [groups] of [pages, page_tokens]
+  std::vector<uint64_t> states_;
 };
 
 }  // namespace hotrow::test

@@ -61,6 +61,29 @@ class RandomTensors {
   std::string data_;
 };
 
+// Qwen3.5 adds the 1 itself.
+float norm_mean(const TinyShape& shape) { return shape.delta_heads > 0 ? 0 : 1; }
+
+DeltaNetSpec delta_net_of(const TinyShape& shape) {
+  return {.key_heads = shape.delta_heads,
+          .value_heads = 2 * shape.delta_heads,
+          .key_size = 12,
+          .value_size = 10,
+          .taps = 4};
+}
+
+void add_delta_net(RandomTensors& tensors, const std::string& prefix, const DeltaNetSpec& delta, size_t width) {
+  tensors.matrix(prefix + "in_proj_qkv.weight", {delta.channels(), width});
+  tensors.matrix(prefix + "in_proj_z.weight", {delta.values(), width});
+  tensors.matrix(prefix + "in_proj_b.weight", {delta.value_heads, width});
+  tensors.matrix(prefix + "in_proj_a.weight", {delta.value_heads, width});
+  tensors.matrix(prefix + "conv1d.weight", {delta.channels(), 1, delta.taps});
+  tensors.vector(prefix + "A_log", delta.value_heads, -1);
+  tensors.vector(prefix + "dt_bias", delta.value_heads, 0);
+  tensors.vector(prefix + "norm.weight", delta.value_size, 1);
+  tensors.matrix(prefix + "out_proj.weight", {width, delta.values()}, 0.125F);  // adds about what attention does
+}
+
 void add_layer(RandomTensors& tensors, const TinyShape& shape, size_t layer) {
   const std::string prefix = fmt::format("model.layers.{}.", layer);
   const auto linear = [&](const std::string& name, size_t outputs, size_t inputs, float gain = 1, float outlier = 0) {
@@ -69,12 +92,19 @@ void add_layer(RandomTensors& tensors, const TinyShape& shape, size_t layer) {
   };
   constexpr float outlier = 8, branch_gain = 0.5F;
   const size_t width = shape.width, neurons = shape.neurons;
-  tensors.vector(prefix + "input_layernorm.weight", width, 1);
-  tensors.vector(prefix + "post_attention_layernorm.weight", width, 1);
-  linear("self_attn.q_proj", shape.heads * shape.head_size, width);
-  linear("self_attn.k_proj", shape.kv_heads * shape.head_size, width);
-  linear("self_attn.v_proj", shape.kv_heads * shape.head_size, width);
-  linear("self_attn.o_proj", width, shape.heads * shape.head_size, branch_gain);
+  const bool hybrid = shape.delta_heads > 0;
+  tensors.vector(prefix + "input_layernorm.weight", width, norm_mean(shape));
+  tensors.vector(prefix + "post_attention_layernorm.weight", width, norm_mean(shape));
+  if (hybrid && layer % 2 == 0) {
+    add_delta_net(tensors, prefix + "linear_attn.", delta_net_of(shape), width);
+  } else {
+    linear("self_attn.q_proj", (hybrid ? 2 : 1) * shape.heads * shape.head_size, width);
+    linear("self_attn.k_proj", shape.kv_heads * shape.head_size, width);
+    linear("self_attn.v_proj", shape.kv_heads * shape.head_size, width);
+    linear("self_attn.o_proj", width, shape.heads * shape.head_size, branch_gain);
+    if (hybrid) tensors.vector(prefix + "self_attn.q_norm.weight", shape.head_size, 0);
+    if (hybrid) tensors.vector(prefix + "self_attn.k_norm.weight", shape.head_size, 0);
+  }
   const auto ffn = [&](const std::string& name, size_t size) {
     linear(name + "gate_proj", size, width, 1, outlier);
     linear(name + "up_proj", size, width);
@@ -96,7 +126,7 @@ std::string weights_of(const TinyShape& shape) {
   RandomTensors tensors(shape);
   tensors.matrix("model.embed_tokens.weight", {shape.vocabulary, shape.width}, 2);
   if (!shape.tied_head) tensors.matrix("lm_head.weight", {shape.vocabulary, shape.width}, 2);
-  tensors.vector("model.norm.weight", shape.width, 1);
+  tensors.vector("model.norm.weight", shape.width, norm_mean(shape));
   for (size_t layer = 0; layer < shape.layers; ++layer) add_layer(tensors, shape, layer);
   return tensors.file();
 }
@@ -115,6 +145,16 @@ Json config_of(const TinyShape& shape) {
                  {"attention_bias", shape.biases},
                  {"mlp_bias", shape.biases},
                  {"hidden_act", shape.activation}};
+  if (shape.delta_heads > 0) {
+    const DeltaNetSpec delta = delta_net_of(shape);
+    config.update({{"model_type", "qwen3_5_text"},
+                   {"partial_rotary_factor", 0.5},
+                   {"full_attention_interval", 2},
+                   {"linear_num_key_heads", delta.key_heads},
+                   {"linear_num_value_heads", delta.value_heads},
+                   {"linear_key_head_dim", delta.key_size},
+                   {"linear_value_head_dim", delta.value_size}});
+  }
   if (shape.experts == 0) return config;
   if (shape.shared_experts > 0) {
     config.update({{"model_type", "glm4_moe"},

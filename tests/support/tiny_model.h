@@ -28,6 +28,7 @@ struct TinyShape {
   unsigned seed = 1;
   size_t shared_experts = 0;  // with these it is a glm4_moe: one dense layer, then sigmoid routers with three groups
   size_t window = 0;          // for a stored model only
+  size_t delta_heads = 0;     // with these key heads it is a Qwen3.5, in which every second layer attends
 };
 
 // The text of config.json and of tokenizer.json.

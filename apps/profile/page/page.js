@@ -5,9 +5,12 @@ const slider = byId("vram");
 const hasGpu = sweep.length > 0;
 const names = {
   qkv: "QKV", attention_out: "Attn out", gate_up: "FFN gate, up", down: "FFN down", neurons: "Neurons",
+  delta_in: "DeltaNet in", delta_out: "DeltaNet out",
   shared_gate_up: "Shared gate, up", shared_down: "Shared down", experts: "Experts", all: "All",
 };
-const matrixOrder = ["qkv", "attention_out", "gate_up", "down", "shared_gate_up", "shared_down", "neurons"];
+const matrixOrder = [
+  "delta_in", "delta_out", "qkv", "attention_out", "gate_up", "down", "shared_gate_up", "shared_down", "neurons",
+];
 let shownMatrix = study.panels[0].matrix;
 
 const percent = (share, digits = 0) => (share === undefined ? "–" : `${(100 * share).toFixed(digits)}%`);

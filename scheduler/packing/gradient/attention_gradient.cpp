@@ -16,8 +16,8 @@ struct HeadScratch {
 };
 
 // For the query at `position`: its scores become shares, and the gradient at the shares becomes that at q . k.
-void back_through_softmax(const Model& model, const AttentionRecord& record, size_t head, size_t position,
-                          float* shares, float* slopes) {
+void back_through_softmax(const Model& model, const MixerRecord& record, size_t head, size_t position, float* shares,
+                          float* slopes) {
   const AttentionSpec& attention = model.config.specs[record.layer].attention();
   const std::vector<float>& null_logits = model.layers[record.layer].vectors[Vector::null_logits];
   const float alibi = model.config.alibi_slopes.empty() ? 0 : model.config.alibi_slopes[head];
@@ -43,12 +43,12 @@ void back_through_softmax(const Model& model, const AttentionRecord& record, siz
   }
 }
 
-void back_through_heads(const cpu::Kernels& kernels, const Model& model, const AttentionRecord& record, size_t kv_head,
+void back_through_heads(const cpu::Kernels& kernels, const Model& model, const MixerRecord& record, size_t kv_head,
                         RowsView attended, RowsView qkv, const HeadScratch& scratch) {
   const AttentionSpec& attention = model.config.specs[record.layer].attention();
   const size_t size = attention.head_size, tokens = record.tokens, sharing = attention.heads / attention.kv_heads;
   const size_t key = (attention.heads + kv_head) * size, value = key + attention.kv_heads * size;
-  const RowsView rotated = record.rotated, keys = scratch.keys, values = scratch.values;
+  const RowsView rotated = record.prepared, keys = scratch.keys, values = scratch.values;
   const RowsView shares = scratch.shares, slopes = scratch.slopes;
   for (size_t t = 0; t < tokens; ++t) {
     for (size_t d = 0; d < size; ++d) {
@@ -113,8 +113,19 @@ void back_through_norm(const cpu::Norm& norm, const float* x, float* gradient) {
   for (size_t i = 0; i < norm.size; ++i) gradient[i] = scale * (gradient[i] - shift - stretch * (x[i] - mean));
 }
 
+void back_through_output_gate(const AttentionSpec& attention, const MixerRecord& record, RowsView gated,
+                              RowsView attended, RowsView qkv) {
+  for (size_t t = 0; t < record.tokens; ++t) {
+    for (size_t i = 0; i < attention.queries(); ++i) {
+      const float sigmoid = RouterRule::logistic(record.projected[t][attention.first_gate() + i]);
+      qkv[t][attention.first_gate() + i] = attended[t][i] * gated[t][i] * (1 - sigmoid);
+      attended[t][i] *= sigmoid;
+    }
+  }
+}
+
 // The clamp that a few models put on qkv is seldom reached, and is left out.
-void back_through_attention(cpu::Team& team, const Model& model, const AttentionRecord& record, RowsView attended,
+void back_through_attention(cpu::Team& team, const Model& model, const MixerRecord& record, RowsView attended,
                             RowsView qkv) {
   const ModelConfig& config = model.config;
   const AttentionSpec& attention = config.specs[record.layer].attention();

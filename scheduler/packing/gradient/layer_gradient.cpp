@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "cpu/products/dense.h"
-#include "scheduler/packing/gradient/attention_gradient.h"
+#include "scheduler/packing/gradient/delta_net_gradient.h"
 
 namespace hotrow {
 namespace {
@@ -47,7 +47,8 @@ void LayerGradient::observe_outputs(const ProductSpec& product, const Handover& 
     std::copy_n(handover.sums[use], product.outputs, record.outputs[use]);
   }
   sinks_ = handover.sinks;
-  if (product.to == Port::mixer) rotated_qkv_ = handover.sums;
+  if (product.to == Port::mixer) prepared_ = handover.sums;
+  if (product.from == Port::mixer) mixed_ = handover.inputs;
   if (!product.routed || product.from != Port::residual) return;
   choices_.assign(handover.choices.begin(), handover.choices.begin() + uses(product));
   for (size_t t = 0; t < device_.batch_tokens(); ++t) std::copy_n(handover.inputs[t], spec_.width, router_inputs_[t]);
@@ -87,14 +88,25 @@ void LayerGradient::back_through_sum(const ProductSpec& product, RowsView gradie
   });
 }
 
-void LayerGradient::back_through_mixer(const AttentionSpec& /*attention*/) {
+void LayerGradient::back_through_mixer() {
   const ProductSpec& qkv = spec_.mixer_input();
   clear(at_outputs_, uses(qkv), qkv.outputs);
-  const AttentionRecord record{.layer = spec_.index,
-                               .tokens = uses(qkv),
-                               .long_rope = device_.cache().sequence(0).has_long_rope(),
-                               .projected = records_[qkv].outputs,
-                               .rotated = rotated_qkv_};
+  const MixerRecord record{.layer = spec_.index,
+                           .tokens = uses(qkv),
+                           .long_rope = device_.cache().sequence(0).has_long_rope(),
+                           .projected = records_[qkv].outputs,
+                           .prepared = prepared_};
+  std::visit([&](const auto& mixer) { back_through_mixer(mixer, record); }, spec_.mixer);
+}
+
+void LayerGradient::back_through_mixer(const DeltaNetSpec& /*delta_net*/, const MixerRecord& record) {
+  back_through_delta_net(device_.team(), model_, record, at_inputs_[spec_.mixer_output()], at_outputs_);
+}
+
+void LayerGradient::back_through_mixer(const AttentionSpec& attention, const MixerRecord& record) {
+  if (attention.has_output_gate) {
+    back_through_output_gate(attention, record, mixed_, at_inputs_[spec_.mixer_output()], at_outputs_);
+  }
   back_through_attention(device_.team(), model_, record, at_inputs_[spec_.mixer_output()], at_outputs_);
 }
 
@@ -182,7 +194,7 @@ void LayerGradient::back_through_branch_norm(const ProductSpec& product, RowsVie
 void LayerGradient::take_back(RowsView gradient, Visit visit) {
   for (; !order_.empty(); order_.pop_back()) {
     const ProductSpec& product = *order_.back();
-    if (product.to == Port::mixer) std::visit([&](const auto& mixer) { back_through_mixer(mixer); }, spec_.mixer);
+    if (product.to == Port::mixer) back_through_mixer();
     if (product.to == Port::neurons) back_through_activation(product);
     if (product.to == Port::residual) back_through_sum(product, gradient);
     back_through_product(product);

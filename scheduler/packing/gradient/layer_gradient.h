@@ -2,6 +2,7 @@
 
 #include "cpu/device.h"
 #include "predictor/calibration/sensitivity.h"
+#include "scheduler/packing/gradient/attention_gradient.h"
 
 namespace hotrow {
 
@@ -29,7 +30,9 @@ class LayerGradient final : public ProductObserver {
   size_t uses(const ProductSpec& product) const { return device_.batch_tokens() * product.uses_per_token; }
   std::span<const ExpertChoice> choices(const ProductSpec& product) const;
   void back_through_sum(const ProductSpec& product, RowsView gradient);
-  void back_through_mixer(const AttentionSpec& attention);
+  void back_through_mixer();
+  void back_through_mixer(const AttentionSpec& attention, const MixerRecord& record);
+  void back_through_mixer(const DeltaNetSpec& delta_net, const MixerRecord& record);
   void back_through_activation(const ProductSpec& gate_up);
   void back_through_product(const ProductSpec& product);
   void back_through_router(const ProductSpec& gate_up);
@@ -43,7 +46,8 @@ class LayerGradient final : public ProductObserver {
 
   std::vector<const ProductSpec*> order_;
   PerProduct<Record> records_;
-  RowsView rotated_qkv_;  // the device's qkv, which attention changes in place
+  RowsView prepared_;  // the device's input to the mixer, which that changes in place
+  RowsView mixed_;     // and its output
   const bool* sinks_ = nullptr;
   std::vector<ExpertChoice> choices_;
   Rows router_inputs_;  // [tokens, width]

@@ -1,0 +1,88 @@
+"""Models with Gated DeltaNet: their folders, going back to a snapshot, and the commands that must know of it."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+from cli import BINARY
+from safetensors.torch import load_file, save_file
+from serving import Server
+from tiny_models import byte_tokenizer, edit_json, save
+from transformers import AutoConfig, AutoModelForImageTextToText
+from variants import VARIANTS
+
+GREEDY = ("--exact", "--temp", 0, "-t", 1)
+QUESTION = "A question of some length." * 12
+END = "<|im_end|>"
+OPENING = "assistant:<think> Let me think about it."  # longer than the end of a prompt that the server always runs
+
+
+@pytest.fixture(scope="module")
+def thinker(tmp_path_factory):
+    """As in Qwen's template, an earlier answer loses its reasoning, and the tag that opened that."""
+    model = VARIANTS["qwen3_5_text"].model(max_position_embeddings=2048)
+    model.lm_head.weight.data[256:] = 0  # so that no answer ends early
+    folder = save(model, tmp_path_factory.mktemp("models") / "thinker")
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens([END])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "config.json", eos_token_id=256)
+    turn = "{{ m.role }}:{{ m.content if m.role == 'user' else 'Yes' }}" + END
+    (folder / "chat_template.jinja").write_text("{% for m in messages %}" + turn + "{% endfor %}" + OPENING)
+    return folder
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text"])
+def test_the_text_part_of_a_multimodal_folder_matches(assert_matches, tmp_path, name):
+    text = VARIANTS[name].model()
+    vision = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 2, "out_hidden_size": 72}
+    config = AutoConfig.for_model(name.removesuffix("_text"), text_config=text.config.to_dict(), vision_config=vision)
+    model = AutoModelForImageTextToText.from_config(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.lm_head.load_state_dict(text.lm_head.state_dict())
+    weights = save(model, tmp_path) / "model.safetensors"
+    save_file(load_file(weights) | {"mtp.fc.weight": torch.ones(72, 144)}, weights, {"format": "pt"})
+    assert_matches(tmp_path, model.eval())
+
+
+def test_a_second_turn_of_chat_starts_from_the_last_message(hotrow, thinker):
+    command = [BINARY, "chat", "-m", thinker, "--json", "-n", 40, *GREEDY]
+    lines = f"{QUESTION}\nmore\n".encode()
+    output = subprocess.run(list(map(str, command)), input=lines, capture_output=True, check=True).stdout
+    first, second = map(json.loads, output.splitlines())
+    assert second["cached_tokens"] == first["prompt_tokens"] - len(OPENING)
+    prompt = f"user:{QUESTION}{END}assistant:Yes{END}user:more{END}{OPENING}"
+    assert second["text"] == hotrow.json("run", "-m", thinker, "-p", prompt, "-n", 40, *GREEDY)["text"]
+
+
+def test_a_served_turn_starts_from_the_last_message_and_answers_as_a_fresh_run(hotrow, thinker):
+    def answer(server, contents, **fields):
+        messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
+        fields |= {"messages": messages, "max_tokens": 30, "temperature": 0}
+        return server("/v1/chat/completions", fields).json
+
+    with Server(hotrow, "-m", thinker, "--exact") as server:
+        first = answer(server, [QUESTION])
+        second = answer(server, [QUESTION, "Yes", "more"])
+        fresh = answer(server, [QUESTION, "Yes", "more"], cache_prompt=False)
+    assert second["usage"]["prompt_tokens_details"]["cached_tokens"] == first["usage"]["prompt_tokens"] - len(OPENING)
+    assert fresh["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    assert second["choices"] == fresh["choices"]
+
+
+def test_the_report_says_why_there_is_no_gpu_and_no_speculation(hotrow, gpu, packed_variant):
+    run = ("run", "-m", packed_variant("qwen3_5_text"), "-p", "a", "-n", 2)
+    report = hotrow(*run, env=gpu).stderr
+    assert "not used: there are no GPU kernels for Gated DeltaNet" in report
+    assert "off: recurrent state" in report
+    assert "no GPU kernels for Gated DeltaNet" in hotrow.error(*run, "--device", "cuda", env=gpu)
+
+
+def test_profile_and_bench_go_back_to_a_snapshot(hotrow, packed_variant, texts):
+    path = packed_variant("qwen3_5_text")
+    for flags in (["--plan-only"], ["-f", texts["prose"], "-n", 200]):
+        source = path.parent if "--plan-only" in flags else path
+        report = hotrow("profile", "-m", source, *flags, "--json").stdout
+        assert "no GPU kernels for Gated DeltaNet" in report
+    assert "decode" in hotrow("bench", "-m", path, "-p", 8, "-n", 4, "--depth", 20).stdout
