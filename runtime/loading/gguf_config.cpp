@@ -43,6 +43,7 @@ constexpr std::pair<const char*, const char*> keys_from_zero[] = {
 constexpr double sigmoid_gating = 2;  // as expert_gating_func gives it
 constexpr auto temperature_key = "attention.temperature_scale";
 constexpr auto window_pattern_key = "attention.sliding_window_pattern";
+constexpr auto recurrent_layers_key = "attention.recurrent_layers";
 
 void require_known_architecture(const GgufKeys& keys) {
   std::vector<std::string_view> known;
@@ -162,6 +163,33 @@ Json layer_types(const GgufKeys& keys, size_t layers) {
   return types;
 }
 
+// The list covers the blocks for multi-token prediction too.
+Json recurrent_layer_types(const GgufKeys& keys, size_t layers) {
+  const std::string key = keys.full(recurrent_layers_key);
+  const std::vector<double> flags =
+      keys.header().is_list(key) ? keys.header().numbers(key) : std::vector(layers, keys.number(recurrent_layers_key));
+  if (flags.size() < layers) {
+    keys.header().refuse(fmt::format("{} has {} values for {} layers", key, flags.size(), layers));
+  }
+  Json types;
+  for (const double flag : std::span(flags).first(layers))
+    types.push_back(flag != 0 ? "linear_attention" : "full_attention");
+  return types;
+}
+
+// GGUF gives DeltaNet's sizes under Mamba's names.
+void add_delta_net(const GgufKeys& keys, const Architecture& architecture, size_t layers, Json& config) {
+  const size_t value_heads = keys.count("ssm.time_step_rank", 1024);
+  config.update({{"linear_num_key_heads", keys.count("ssm.group_count", 1024)},
+                 {"linear_num_value_heads", value_heads},
+                 {"linear_key_head_dim", keys.count("ssm.state_size", max_head_size)},
+                 {"linear_value_head_dim", keys.count("ssm.inner_size", max_width) / value_heads},
+                 {"linear_conv_kernel_dim", keys.count("ssm.conv_kernel", 1024)},
+                 {"full_attention_interval", keys.count("full_attention_interval", 1024, 4)},
+                 {"gguf_tiled_heads", architecture.gguf_tiles_heads}});
+  if (keys.has(recurrent_layers_key)) config["layer_types"] = recurrent_layer_types(keys, layers);
+}
+
 void add_optional_settings(const GgufKeys& keys, const Architecture& architecture, size_t layers, Json& config) {
   for (const auto& [key, setting] : optional_keys) {
     if (architecture.reads(setting) && keys.number(key) > 0) config[setting] = keys.number(key);
@@ -173,8 +201,11 @@ void add_optional_settings(const GgufKeys& keys, const Architecture& architectur
     config["intermediate_size"] = keys.count("feed_forward_length", max_width);
   const char* epsilon = architecture.layer_norm ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon";
   if (keys.number(epsilon) > 0) config["rms_norm_eps"] = keys.number(epsilon);
-  if (architecture.reads("layer_types") && keys.has(window_pattern_key))
+  if (architecture.delta_net) {
+    add_delta_net(keys, architecture, layers, config);
+  } else if (architecture.reads("layer_types") && keys.has(window_pattern_key)) {
     config["layer_types"] = layer_types(keys, layers);
+  }
   if (architecture.reads("norm_topk_prob") && keys.has("expert_weights_norm")) {
     config["norm_topk_prob"] = keys.number("expert_weights_norm") != 0;
   }

@@ -23,12 +23,13 @@ std::vector<Architecture> make_architectures() {
   const KeyList num_experts = {ConfigKey("num_experts", "num_local_experts")};
   const KeyList qwen_window = {"use_sliding_window", "sliding_window", "max_window_layers", "layer_types"};
   const KeyList multipliers = {"embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"};
-  const KeyList qwen_hybrid = join_keys(
-      {common,
-       rope,
-       {"num_key_value_heads", "head_dim", "rms_norm_eps", "hidden_act", "original_max_position_embeddings",
-        "partial_rotary_factor", "attention_bias", "layer_types", "full_attention_interval", "linear_conv_kernel_dim",
-        "linear_key_head_dim", "linear_value_head_dim", "linear_num_key_heads", "linear_num_value_heads"}});
+  const KeyList qwen_hybrid =
+      join_keys({common,
+                 rope,
+                 {"num_key_value_heads", "head_dim", "rms_norm_eps", "hidden_act", "original_max_position_embeddings",
+                  "partial_rotary_factor", "attention_bias", "layer_types", "full_attention_interval",
+                  "linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim", "linear_num_key_heads",
+                  "linear_num_value_heads", ConfigKey("mtp_num_hidden_layers", "num_mtp_layers")}});
   return {
       {.name = "llama",
        .gguf_names = {"llama"},
@@ -117,9 +118,11 @@ std::vector<Architecture> make_architectures() {
        .windows = Windows::all,
        .has_experts = true},
       {.name = "qwen3_5_text",
+       .gguf_names = {"qwen35"},
        .keys = join_keys({qwen_hybrid, {"intermediate_size"}}),
        .defaults = R"({"num_key_value_heads": 4, "head_dim": 256, "max_position_embeddings": 32768,
                        "partial_rotary_factor": 0.25})",
+       .gguf_tiles_heads = true,
        .norms_add_one = true,
        .qk_norm = QkNorm::each_head,
        .gated_attention = true,

@@ -46,7 +46,8 @@ struct Architecture {
   std::string_view defaults = "{}";
   PerBiasGroup<const char*> bias_settings{{"attention_bias", "attention_bias", "mlp_bias"}};
 
-  bool gguf_permutes = false;  // its converter reorders Q and K, so that RoPE rotates adjacent pairs
+  bool gguf_permutes = false;     // its converter reorders Q and K, so that RoPE rotates adjacent pairs
+  bool gguf_tiles_heads = false;  // its converter reorders DeltaNet's value heads
   bool layer_norm = false;
   bool norms_add_one = false;  // to the weights that a folder stores
   bool branch_norms = false;   // on the outputs of attention and the FFN

@@ -85,7 +85,8 @@ DeltaNetSpec read_delta_net(const Settings& settings) {
                            .value_heads = settings.count("linear_num_value_heads", 1024, 32),
                            .key_size = settings.count("linear_key_head_dim", max_head_size, 128),
                            .value_size = settings.count("linear_value_head_dim", max_head_size, 128),
-                           .taps = settings.count("linear_conv_kernel_dim", most_taps, 4)};
+                           .taps = settings.count("linear_conv_kernel_dim", most_taps, 4),
+                           .tiled_heads = settings.value("gguf_tiled_heads", false)};
   if (delta.value_heads % delta.key_heads != 0 || delta.channels() > max_width) {
     settings.refuse(fmt::format("{} value heads of size {} on {} key heads of size {} is not a usable shape",
                                 delta.value_heads, delta.value_size, delta.key_heads, delta.key_size));

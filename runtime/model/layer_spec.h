@@ -51,7 +51,8 @@ struct DeltaNetSpec {
   size_t value_heads = 1;
   size_t key_size = 0;
   size_t value_size = 0;
-  size_t taps = 1;  // of the convolution
+  size_t taps = 1;           // of the convolution
+  bool tiled_heads = false;  // value heads cycle through the key heads, as in GGUF; else neighbours share one
 
   bool operator==(const DeltaNetSpec&) const = default;
   size_t keys() const { return key_heads * key_size; }
@@ -59,7 +60,9 @@ struct DeltaNetSpec {
   size_t channels() const { return 2 * keys() + values(); }  // of the convolution
   size_t first_beta() const { return channels() + values(); }
   size_t first_time_step() const { return first_beta() + value_heads; }
-  size_t key_head_of(size_t value_head) const { return value_head / (value_heads / key_heads); }
+  size_t key_head_of(size_t value_head) const {
+    return tiled_heads ? value_head % key_heads : value_head / (value_heads / key_heads);
+  }
 
   // A sequence's state is each value head's S, with its columns padded, then the convolution's last inputs.
   static constexpr size_t column_multiple = 64;

@@ -197,7 +197,8 @@ MatrixTensor delta_in_tensor() {
       .namings = {.folder = {{.parts = {"linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.in_proj_b",
                                         "linear_attn.in_proj_a"},
                               .contents = only_qkv_fused}},
-                  .gguf = {{.parts = {"attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha"}, .contents = only_qkv_fused}}}};
+                  .gguf = {{.parts = {"attn_qkv_gate", "ssm_beta_alpha"}, .contents = {{.parts = 4}, {.parts = 2}}},
+                           {.parts = {"attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha"}, .contents = only_qkv_fused}}}};
 }
 
 MatrixTensor delta_out_tensor() {

@@ -18,10 +18,12 @@ ARCHITECTURES = {
     "glm4_moe": "glm4moe",
     "minimax_m2": "minimax-m2",
     "qwen3_moe": "qwen3moe",
+    "qwen3_5_text": "qwen35",
     "gemma3_text": "gemma3",
     "gpt_oss": "gpt-oss",
 }
 PERMUTED = ("llama", "mistral3", "smollm3", "arcee", "granite", "granitemoe")
+HYBRID = ("qwen35",)
 OPTIONAL_KEYS = {
     "attention.key_length": ("head_dim", int),
     "attention.value_length": ("head_dim", int),
@@ -92,6 +94,19 @@ def rope_keys(config) -> dict:
     return keys
 
 
+def delta_net_keys(config) -> dict:
+    return {
+        "ssm.conv_kernel": config.linear_conv_kernel_dim,
+        "ssm.state_size": config.linear_key_head_dim,
+        "ssm.group_count": config.linear_num_key_heads,
+        "ssm.time_step_rank": config.linear_num_value_heads,
+        "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
+        "full_attention_interval": config.layer_types.index("full_attention") + 1,
+        "rope.dimension_count": int(rope_of(config)["partial_rotary_factor"] * head_size(config)),
+        "rope.dimension_sections": [head_size(config) // 6] * 3 + [0],
+    }
+
+
 def model_keys(config, architecture: str) -> dict:
     keys = {
         "block_count": config.num_hidden_layers,
@@ -120,6 +135,8 @@ def model_keys(config, architecture: str) -> dict:
         keys["expert_gating_func"] = int(gguf.ExpertGatingFuncType.SIGMOID)
     if architecture == "glm4moe":
         keys["expert_weights_norm"] = config.norm_topk_prob
+    if architecture in HYBRID:
+        keys |= delta_net_keys(config)
     return keys | rope_keys(config)
 
 
@@ -156,6 +173,38 @@ def expert_tensors(name: str, tensor: np.ndarray, interleaved: bool) -> Iterator
         yield from [(f"ffn_gate_exps.{kind}", gate), (f"ffn_up_exps.{kind}", up)]
 
 
+def tile_value_heads(rows: np.ndarray, config) -> np.ndarray:
+    """A folder has the value heads of each key head together. GGUF has the first of each, then the second."""
+    sharing = config.linear_num_value_heads // config.linear_num_key_heads
+    return rows.reshape(config.linear_num_key_heads, sharing, -1).swapaxes(0, 1).reshape(rows.shape)
+
+
+def delta_net_tensors(name: str, tensor: np.ndarray, config) -> Iterator[tuple[str, np.ndarray]]:
+    def tiled(rows: np.ndarray, first=0) -> np.ndarray:
+        return np.concatenate([rows[:first], tile_value_heads(rows[first:], config)])
+
+    first_value = 2 * config.linear_num_key_heads * config.linear_key_head_dim
+    match name.removesuffix(".weight"):
+        case "in_proj_qkv":
+            yield "attn_qkv.weight", tiled(tensor, first_value)
+        case "in_proj_z":
+            yield "attn_gate.weight", tiled(tensor)
+        case "in_proj_b":
+            yield "ssm_beta.weight", tiled(tensor)
+        case "in_proj_a":
+            yield "ssm_alpha.weight", tiled(tensor)
+        case "conv1d":
+            yield "ssm_conv1d.weight", tiled(tensor[:, 0], first_value)
+        case "A_log":
+            yield "ssm_a", tiled(-np.exp(tensor))
+        case "dt_bias":
+            yield "ssm_dt.bias", tiled(tensor)
+        case "norm":
+            yield "ssm_norm.weight", tensor
+        case "out_proj":
+            yield "ssm_out.weight", np.ascontiguousarray(tiled(tensor.T).T)
+
+
 def model_tensors(model, architecture: str) -> Iterator[tuple[str, np.ndarray]]:
     config = model.config
     number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
@@ -166,9 +215,13 @@ def model_tensors(model, architecture: str) -> Iterator[tuple[str, np.ndarray]]:
             for part, values in expert_tensors(name, tensor, interleaved=architecture == "gpt-oss"):
                 yield f"blk.{name.split('.')[2]}.{part}", values
             continue
+        if ".linear_attn." in name:
+            for part, values in delta_net_tensors(name.partition(".linear_attn.")[2], tensor, config):
+                yield f"blk.{name.split('.')[2]}.{part}", values
+            continue
         if architecture in PERMUTED and (".q_proj." in name or ".k_proj." in name):
             tensor = pair_halves(tensor, head_size(config))
-        elif architecture == "gemma3" and name.endswith("norm.weight"):
+        elif architecture in ("gemma3", *HYBRID) and name.endswith("norm.weight"):
             tensor = tensor + 1
         elif architecture == "falcon" and "query_key_value" in name:
             tensor = ungroup(tensor, config)

@@ -15,6 +15,8 @@ SIZES = {
     *("expert_feed_forward_length", "attention.head_count", "attention.head_count_kv", "attention.key_length"),
     "rope.dimension_count",
     *("expert_shared_count", "leading_dense_block_count", "nextn_predict_layers"),
+    *("ssm.conv_kernel", "ssm.state_size", "ssm.group_count", "ssm.time_step_rank", "ssm.inner_size"),
+    *("full_attention_interval", "attention.recurrent_layers"),
 }
 # llama.cpp reads these, but not for the logits of a text.
 HARMLESS = {"pooling_type", "classifier.output_labels", "expert_group_used_count", "rope.scaling.alpha", "vocab_size"}

@@ -3,14 +3,17 @@
 import json
 import subprocess
 
+import numpy as np
 import pytest
 import torch
 from cli import BINARY
+from gguf_conversion import convert
+from logits import hotrow_logits, token_kl, transformers_logits
 from safetensors.torch import load_file, save_file
 from serving import Server
 from tiny_models import byte_tokenizer, edit_json, save
 from transformers import AutoConfig, AutoModelForImageTextToText
-from variants import VARIANTS
+from variants import CONTEXT, VARIANTS
 
 GREEDY = ("--exact", "--temp", 0, "-t", 1)
 QUESTION = "A question of some length." * 12
@@ -44,6 +47,30 @@ def test_the_text_part_of_a_multimodal_folder_matches(assert_matches, tmp_path, 
     weights = save(model, tmp_path) / "model.safetensors"
     save_file(load_file(weights) | {"mtp.fc.weight": torch.ones(72, 144)}, weights, {"format": "pt"})
     assert_matches(tmp_path, model.eval())
+
+
+def test_a_gguf_matches_with_merged_tensors_listed_layers_and_an_mtp_block(assert_matches, tmp_path):
+    model = VARIANTS["qwen3_5_text, uneven"].model()
+    keys = {"block_count": 3, "nextn_predict_layers": 1, "attention.recurrent_layers": [False, True, False]}
+    content = convert(model).with_keys(keys)
+    content.tensors["blk.2.nextn.enorm.weight"] = np.ones(72)
+    for merged, parts in {
+        "blk.1.attn_qkv_gate": ["blk.1.attn_qkv", "blk.1.attn_gate"],
+        "blk.1.ssm_beta_alpha": ["blk.1.ssm_beta", "blk.1.ssm_alpha"],
+        "blk.0.attn_qkv": ["blk.0.attn_q", "blk.0.attn_k", "blk.0.attn_v"],
+    }.items():
+        for kind in ("weight", "bias") if merged.startswith("blk.0") else ("weight",):
+            content.tensors[f"{merged}.{kind}"] = np.concatenate(
+                [content.tensors.pop(f"{part}.{kind}") for part in parts]
+            )
+    assert_matches(content.save(tmp_path / "model.gguf"), model)
+
+
+def test_a_pack_of_a_gguf_keeps_its_order_of_heads(hotrow, tmp_path, texts, ids):
+    model = VARIANTS["qwen3_5_text"].model()
+    hotrow("pack", "-m", convert(model).save(tmp_path / "model.gguf"), "--bits", 16, "-o", tmp_path / "model.hotrow")
+    actual, _ = hotrow_logits(hotrow, tmp_path / "model.hotrow", texts["prose"], CONTEXT, "--prefill")
+    assert token_kl(transformers_logits(model, ids), actual).median() < 0.03
 
 
 def test_a_second_turn_of_chat_starts_from_the_last_message(hotrow, thinker):

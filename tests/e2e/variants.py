@@ -137,7 +137,7 @@ VARIANTS = {
         [{"norm_topk_prob": True}, {"use_sliding_window": False}],
         in_gguf=False,
     ),
-    "qwen3_5_text": Variant("qwen3_5_text", HYBRID, [{"partial_rotary_factor": 0.5}], in_gguf=False),
+    "qwen3_5_text": Variant("qwen3_5_text", HYBRID, [{"partial_rotary_factor": 0.5}]),
     "qwen3_5_text, uneven": Variant(
         "qwen3_5_text",
         UNEVEN_HYBRID | {"attention_bias": True, "tie_word_embeddings": True},
