@@ -57,6 +57,7 @@ Device::Device(Team& team, const Model& model, const Capacity& capacity, size_t 
       branch_(max_batch * limits_.uses_per_token, std::max({config_.width, limits_.products, model.largest_rank()})),
       sinks_(max_batch),
       choices_(max_batch * limits_.uses_per_token),
+      shared_weights_(max_batch),
       token_uses_(max_batch),
       list_(limits_),
       gathered_(team, limits_),
@@ -195,6 +196,12 @@ void Device::multiply(const ProductSpec& product) {
   if (product.to == Port::residual) add_branch(product);
 }
 
+// Of what a use adds to the residual.
+float Device::weight_of(const ProductSpec& product, size_t use) const {
+  if (product.routed) return choices_[use].weight;
+  return config_.specs[product.layer].ffns[product.ffn].has_output_gate ? shared_weights_[use] : 1;
+}
+
 void Device::add_branch(const ProductSpec& product) {
   const Kernels& kernels = team_.kernels();
   const size_t per_token = product.uses_per_token;
@@ -202,8 +209,8 @@ void Device::add_branch(const ProductSpec& product) {
   for_each_token(batch_.tokens.size(), [&](size_t token, size_t /*thread*/) {
     for (size_t use = token * per_token; use < (token + 1) * per_token; ++use) {
       if (!branch_norm.empty()) kernels.normalize(branch_[use], norm_of(branch_norm, {}), branch_[use]);
-      const float weight = product.routed ? choices_[use].weight : 1;
-      kernels.add_scaled(residual_[token], branch_[use], weight * config_.residual_scale, config_.width);
+      kernels.add_scaled(residual_[token], branch_[use], weight_of(product, use) * config_.residual_scale,
+                         config_.width);
     }
     if (config_.norms_after)
       kernels.normalize(residual_[token], norm_of(product.layer, product.branch()), residual_[token]);
@@ -227,6 +234,7 @@ void Device::route(size_t layer) {
   const RouterRule rule = config_.specs[layer].router();
   const Layer& weights = model_.layers[layer];
   const std::vector<float>& bias = weights.vectors[Vector::router_bias];
+  const std::vector<float>& shared_gate = weights.vectors[Vector::shared_gate];
   const size_t tokens = batch_.tokens.size();
   traffic_.other_bytes += stored_.multiply(weights.router, token_uses(normed_, branch_, tokens));
   for_each_token(tokens, [&](size_t token, size_t /*thread*/) {
@@ -236,6 +244,7 @@ void Device::route(size_t layer) {
     choose_experts(rule, logits, weights.vectors[Vector::selection_bias], experts.data());
     if (replay_ != nullptr) std::copy_n(&replay_->experts()[replay_->experts_at(layer)], rule.used, experts.begin());
     weight_experts(rule, logits, experts.data(), &choices_[token * rule.used]);
+    if (!shared_gate.empty()) shared_weights_[token] = weight_shared_expert(shared_gate, normed_[token]);
   });
 }
 

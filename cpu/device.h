@@ -67,6 +67,7 @@ class Device final : public Backend, public LayerSteps {
   RowsView neuron_rows(const ProductSpec& product) const;
   RowsView inputs_of(const ProductSpec& product) const;
   RowsView outputs_of(const ProductSpec& product) const;
+  float weight_of(const ProductSpec& product, size_t use) const;
   void add_branch(const ProductSpec& product);
 
   Team& team_;
@@ -86,6 +87,7 @@ class Device final : public Backend, public LayerSteps {
   Rows branch_;
   Buffer<bool> sinks_;                 // [tokens] in the current layer
   std::vector<ExpertChoice> choices_;  // [tokens, experts_used]
+  std::vector<float> shared_weights_;  // [tokens] of a shared expert with a gate
   std::vector<MatrixUse> token_uses_;  // [tokens]
 
   ProductList list_;

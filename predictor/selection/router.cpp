@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 
 namespace hotrow {
 namespace {
@@ -42,6 +43,10 @@ void weight_experts(const RouterRule& rule, const float* logits, const uint32_t*
   for (uint32_t rank = 0; rank < rule.used; ++rank) {
     choices[rank] = {.expert = experts[rank], .weight = rule.weight(logits, experts, rank, total)};
   }
+}
+
+float weight_shared_expert(std::span<const float> gate, const float* input) {
+  return RouterRule::logistic(std::transform_reduce(gate.begin(), gate.end(), input, 0.F));
 }
 
 }  // namespace hotrow

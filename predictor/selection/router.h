@@ -20,4 +20,7 @@ void choose_experts(const RouterRule& rule, const float* logits, std::span<const
 // `experts` and `choices` are [used].
 void weight_experts(const RouterRule& rule, const float* logits, const uint32_t* experts, ExpertChoice* choices);
 
+// The weight of a shared expert that has a gate. `input` is the router's.
+float weight_shared_expert(std::span<const float> gate, const float* input);
+
 }  // namespace hotrow

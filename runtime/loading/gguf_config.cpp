@@ -24,6 +24,7 @@ constexpr std::pair<const char*, const char*> optional_keys[] = {
     {"rope.freq_base_swa", "rope_local_base_freq"},
     {"expert_count", "num_local_experts"},
     {"expert_used_count", "num_experts_per_tok"},
+    {"expert_shared_feed_forward_length", "shared_expert_intermediate_size"},
     {"expert_weights_scale", "routed_scaling_factor"},
     {"expert_group_count", "n_group"},
     {"expert_group_used_count", "topk_group"},
@@ -179,6 +180,10 @@ Json recurrent_layer_types(const GgufKeys& keys, size_t layers) {
 
 // GGUF gives DeltaNet's sizes under Mamba's names.
 void add_delta_net(const GgufKeys& keys, const Architecture& architecture, size_t layers, Json& config) {
+  // Ollama files Qwen3-Next, whose heads keep their order, under Qwen3.5's name. Only Qwen3-Next has this tensor.
+  const bool is_next = std::ranges::any_of(keys.header().tensors(), [](const GgufHeader::Tensor& tensor) {
+    return tensor.name.ends_with(".ssm_ba.weight");
+  });
   const size_t value_heads = keys.count("ssm.time_step_rank", 1024);
   config.update({{"linear_num_key_heads", keys.count("ssm.group_count", 1024)},
                  {"linear_num_value_heads", value_heads},
@@ -186,7 +191,7 @@ void add_delta_net(const GgufKeys& keys, const Architecture& architecture, size_
                  {"linear_value_head_dim", keys.count("ssm.inner_size", max_width) / value_heads},
                  {"linear_conv_kernel_dim", keys.count("ssm.conv_kernel", 1024)},
                  {"full_attention_interval", keys.count("full_attention_interval", 1024, 4)},
-                 {"gguf_tiled_heads", architecture.gguf_tiles_heads}});
+                 {"gguf_tiled_heads", architecture.gguf_tiles_heads && !is_next}});
   if (keys.has(recurrent_layers_key)) config["layer_types"] = recurrent_layer_types(keys, layers);
 }
 

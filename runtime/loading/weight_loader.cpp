@@ -77,11 +77,12 @@ std::vector<NamedPart> named_parts(const MatrixNaming& naming, const ProductSpec
 
 // From one tensor for each of the naming's contents.
 std::vector<Part> split_contents(const std::vector<Part>& tensors, const MatrixNaming& naming,
-                                 std::span<const size_t> sizes) {
+                                 std::span<const size_t> sizes, size_t key_heads) {
   std::vector<Part> parts;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const MatrixNaming::Content& content = naming.contents[i];
-    std::ranges::move(split_parts(tensors[i], sizes.first(content.parts), 1), std::back_inserter(parts));
+    const size_t groups = content.by_key_head ? key_heads : 1;
+    std::ranges::move(split_parts(tensors[i], sizes.first(content.parts), groups), std::back_inserter(parts));
     sizes = sizes.subspan(content.parts);
   }
   return parts;
@@ -184,6 +185,8 @@ class Loader {
   const MatrixNaming& choose_naming(const std::string& prefix, const ProductSpec& product) const {
     const std::vector<MatrixNaming>& namings = in_source(product.tensor->namings);
     return *std::find_if(namings.begin(), namings.end() - 1, [&](const MatrixNaming& naming) {
+      // Namings with contents can start alike, and differ in their last tensor.
+      if (!naming.contents.empty() && !store_.has(prefix + std::string(naming.parts.back()))) return false;
       const std::string name = prefix + fmt::format(fmt::runtime(named_parts(naming, product).front().name), 0);
       return store_.has(name) || store_.has(name + "_blocks");
     });
@@ -244,7 +247,7 @@ class Loader {
     }
     const LayerSpec& layer = config_.specs[product.layer];
     std::vector<Part>& parts = matrices.front().parts;  // a mixer has no other matrix
-    if (!naming.contents.empty()) parts = split_contents(parts, naming, product.parts);
+    if (!naming.contents.empty()) parts = split_contents(parts, naming, product.parts, layer.delta_net().key_heads);
     if (naming.layout == MatrixNaming::gate_after_each_query) parts = with_gates_last(parts, layer.attention());
     return {std::make_move_iterator(matrices.begin()), std::make_move_iterator(matrices.end())};
   }

@@ -30,6 +30,8 @@ std::vector<Architecture> make_architectures() {
                   "partial_rotary_factor", "attention_bias", "layer_types", "full_attention_interval",
                   "linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim", "linear_num_key_heads",
                   "linear_num_value_heads", ConfigKey("mtp_num_hidden_layers", "num_mtp_layers")}});
+  const KeyList qwen_experts =
+      join_keys({num_experts, {"num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size"}});
   return {
       {.name = "llama",
        .gguf_names = {"llama"},
@@ -127,6 +129,31 @@ std::vector<Architecture> make_architectures() {
        .qk_norm = QkNorm::each_head,
        .gated_attention = true,
        .delta_net = true},
+      {.name = "qwen3_5_moe_text",
+       .gguf_names = {"qwen35moe"},
+       .keys = join_keys({qwen_hybrid, qwen_experts}),
+       .defaults = R"({"num_key_value_heads": 2, "head_dim": 256, "max_position_embeddings": 32768,
+                       "partial_rotary_factor": 0.25, "moe_intermediate_size": 512, "num_local_experts": 256,
+                       "num_experts_per_tok": 8, "shared_expert_intermediate_size": 512})",
+       .gguf_tiles_heads = true,
+       .norms_add_one = true,
+       .qk_norm = QkNorm::each_head,
+       .gated_attention = true,
+       .delta_net = true,
+       .has_experts = true},
+      {.name = "qwen3_next",
+       .gguf_names = {"qwen3next"},
+       .keys = join_keys({qwen_hybrid,
+                          qwen_experts,
+                          {"intermediate_size", "norm_topk_prob", "decoder_sparse_step", "mlp_only_layers"}}),
+       .defaults = R"({"num_key_value_heads": 2, "head_dim": 256, "max_position_embeddings": 32768,
+                       "partial_rotary_factor": 0.25, "moe_intermediate_size": 512, "num_local_experts": 512,
+                       "num_experts_per_tok": 10, "shared_expert_intermediate_size": 512})",
+       .norms_add_one = true,
+       .qk_norm = QkNorm::each_head,
+       .gated_attention = true,
+       .delta_net = true,
+       .has_experts = true},
       {.name = "olmoe",
        .gguf_names = {"olmoe"},
        .keys = join_keys({llama, num_experts, experts, {"norm_topk_prob", "clip_qkv", "attention_bias"}}),
@@ -266,6 +293,7 @@ constexpr Multimodal multimodal_table[] = {
      .overrides = R"({"model_type": "gemma3_text", "final_logit_softcapping": null})"},
     {.name = "mistral3", .text_type = "mistral"},
     {.name = "qwen3_5", .text_type = "qwen3_5_text"},
+    {.name = "qwen3_5_moe", .text_type = "qwen3_5_moe_text"},
 };
 
 }  // namespace

@@ -147,6 +147,9 @@ std::vector<FfnSpec> read_ffns(const Settings& settings, const ModelConfig& conf
   if (architecture.reads("n_shared_experts") && settings.truthy("n_shared_experts")) {
     ffns.push_back({.neurons = neurons * settings.count("n_shared_experts", max_width / neurons), .gated = gated});
   }
+  if (architecture.reads("shared_expert_intermediate_size")) {
+    ffns.push_back({.neurons = settings.count("shared_expert_intermediate_size", max_width), .has_output_gate = true});
+  }
   return ffns;
 }
 

@@ -77,6 +77,7 @@ struct FfnSpec {
   size_t neurons = 0;  // in each expert, if there is a router
   bool gated = true;
   std::optional<RouterRule> router;
+  bool has_output_gate = false;  // a shared expert's output is weighted by sigmoid(Vector::shared_gate . input)
 
   bool operator==(const FfnSpec&) const = default;
 };
@@ -186,6 +187,7 @@ enum class Vector {
   decay_rate,   // a head's decay is exp(rate * softplus(time step + bias))
   time_step_bias,
   state_norm,
+  shared_gate,
   router_bias,
   selection_bias,
 };

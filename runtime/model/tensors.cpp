@@ -31,6 +31,8 @@ size_t delta_net_size(const LayerSpec& layer) {
   return layer.is_recurrent() ? layer.delta_net().*Size : 0;
 }
 
+size_t shared_gate_size(const LayerSpec& layer) { return layer.ffns.back().has_output_gate ? layer.width : 0; }
+
 template <bool RouterRule::*Has>
 size_t expert_bias_size(const LayerSpec& layer) {
   return layer.router().*Has ? layer.router().experts : 0;
@@ -100,6 +102,10 @@ std::vector<VectorTensor> vector_tensors() {
        .name = "state_norm",
        .size = delta_net_size<&DeltaNetSpec::value_size>,
        .names = {.folder = {"linear_attn.norm"}, .gguf = {"ssm_norm"}}},
+      {.vector = Vector::shared_gate,
+       .name = "shared_gate",
+       .size = shared_gate_size,
+       .names = {.folder = {"mlp.shared_expert_gate"}, .gguf = {"ffn_gate_inp_shexp"}}},
       {.vector = Vector::router_bias,
        .name = "router_bias",
        .size = expert_bias_size<&RouterRule::has_logit_bias>,
@@ -184,21 +190,30 @@ MatrixTensor gated_qkv_tensor() {
   return tensor;
 }
 
+MatrixNamings delta_in_namings() {
+  using Content = MatrixNaming::Content;
+  const Content qkv{.parts = 3}, grouped_qkvz{.parts = 4, .by_key_head = true},
+      grouped_ba{.parts = 2, .by_key_head = true};
+  return {.folder = {{.parts = {"linear_attn.in_proj_qkvz", "linear_attn.in_proj_ba"},
+                      .contents = {grouped_qkvz, grouped_ba}},
+                     {.parts = {"linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.in_proj_b",
+                                "linear_attn.in_proj_a"},
+                      .contents = {qkv, {}, {}, {}}}},
+          .gguf = {{.parts = {"ssm_in", "ssm_ba"}, .contents = {grouped_qkvz, grouped_ba}},
+                   {.parts = {"attn_qkv", "attn_gate", "ssm_ba"}, .contents = {qkv, {}, grouped_ba}},
+                   {.parts = {"attn_qkv_gate", "ssm_beta_alpha"}, .contents = {{.parts = 4}, {.parts = 2}}},
+                   {.parts = {"attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha"}, .contents = {qkv, {}, {}, {}}}}};
+}
+
 MatrixTensor delta_in_tensor() {
-  const std::vector<MatrixNaming::Content> only_qkv_fused = {{.parts = 3}, {}, {}, {}};
-  return {
-      .name = "delta_in",
-      .from = Port::residual,
-      .to = Port::mixer,
-      .inputs = Dim::width,
-      .outputs = {Dim::delta_keys, Dim::delta_keys, Dim::delta_values, Dim::delta_values, Dim::delta_heads,
-                  Dim::delta_heads},
-      .bias = BiasGroup::ffn,
-      .namings = {.folder = {{.parts = {"linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.in_proj_b",
-                                        "linear_attn.in_proj_a"},
-                              .contents = only_qkv_fused}},
-                  .gguf = {{.parts = {"attn_qkv_gate", "ssm_beta_alpha"}, .contents = {{.parts = 4}, {.parts = 2}}},
-                           {.parts = {"attn_qkv", "attn_gate", "ssm_beta", "ssm_alpha"}, .contents = only_qkv_fused}}}};
+  return {.name = "delta_in",
+          .from = Port::residual,
+          .to = Port::mixer,
+          .inputs = Dim::width,
+          .outputs = {Dim::delta_keys, Dim::delta_keys, Dim::delta_values, Dim::delta_values, Dim::delta_heads,
+                      Dim::delta_heads},
+          .bias = BiasGroup::ffn,
+          .namings = delta_in_namings()};
 }
 
 MatrixTensor delta_out_tensor() {
@@ -256,11 +271,13 @@ FfnTensors expert_tensors() {
 }
 
 FfnTensors shared_expert_tensors() {
-  return {gate_up_tensor("shared_gate_up",
-                         {.folder = {MatrixNaming{{"mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"}}},
-                          .gguf = {MatrixNaming{{"ffn_gate_shexp", "ffn_up_shexp"}}}}),
-          down_tensor("shared_down", {.folder = {MatrixNaming{{"mlp.shared_experts.down_proj"}}},
-                                      .gguf = {MatrixNaming{{"ffn_down_shexp"}}}})};
+  return {
+      gate_up_tensor("shared_gate_up", {.folder = {{{"mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"}},
+                                                   {{"mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"}}},
+                                        .gguf = {MatrixNaming{{"ffn_gate_shexp", "ffn_up_shexp"}}}}),
+      down_tensor("shared_down", {.folder = {MatrixNaming{{"mlp.shared_expert.down_proj"}},
+                                             MatrixNaming{{"mlp.shared_experts.down_proj"}}},
+                                  .gguf = {MatrixNaming{{"ffn_down_shexp"}}}})};
 }
 
 }  // namespace

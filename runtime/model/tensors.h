@@ -43,6 +43,7 @@ struct MatrixNaming {
   // Where tensors hold several parts, but not all: what each one holds.
   struct Content {
     size_t parts = 1;
+    bool by_key_head = false;  // for each of DeltaNet's key heads, its share of every part
   };
   std::vector<Content> contents;
 };

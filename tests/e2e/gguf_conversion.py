@@ -19,17 +19,20 @@ ARCHITECTURES = {
     "minimax_m2": "minimax-m2",
     "qwen3_moe": "qwen3moe",
     "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "qwen3_next": "qwen3next",
     "gemma3_text": "gemma3",
     "gpt_oss": "gpt-oss",
 }
 PERMUTED = ("llama", "mistral3", "smollm3", "arcee", "granite", "granitemoe")
-HYBRID = ("qwen35",)
+HYBRID = ("qwen35", "qwen35moe", "qwen3next")
 OPTIONAL_KEYS = {
     "attention.key_length": ("head_dim", int),
     "attention.value_length": ("head_dim", int),
     "expert_count": ("num_local_experts", int),
     "expert_used_count": ("num_experts_per_tok", int),
     "expert_feed_forward_length": ("moe_intermediate_size", int),
+    "expert_shared_feed_forward_length": ("shared_expert_intermediate_size", int),
     "expert_shared_count": ("n_shared_experts", int),
     "expert_group_count": ("n_group", int),
     "expert_group_used_count": ("topk_group", int),
@@ -121,7 +124,9 @@ def model_keys(config, architecture: str) -> dict:
     if architecture in ("falcon", "gpt2"):
         width = config.ffn_hidden_size if architecture == "falcon" else config.n_inner or 4 * config.hidden_size
         return keys | {"feed_forward_length": width, "attention.layer_norm_epsilon": config.layer_norm_epsilon}
-    keys |= {"feed_forward_length": config.intermediate_size, "attention.layer_norm_rms_epsilon": config.rms_norm_eps}
+    keys["attention.layer_norm_rms_epsilon"] = config.rms_norm_eps
+    if architecture != "qwen35moe":
+        keys["feed_forward_length"] = config.intermediate_size
     for key, (setting, kind) in OPTIONAL_KEYS.items():
         if getattr(config, setting, None):
             keys[key] = kind(getattr(config, setting))
@@ -137,6 +142,8 @@ def model_keys(config, architecture: str) -> dict:
         keys["expert_weights_norm"] = config.norm_topk_prob
     if architecture in HYBRID:
         keys |= delta_net_keys(config)
+    if architecture in ("qwen35moe", "qwen3next"):
+        keys["expert_count"] = config.num_experts
     return keys | rope_keys(config)
 
 
@@ -181,10 +188,19 @@ def tile_value_heads(rows: np.ndarray, config) -> np.ndarray:
 
 def delta_net_tensors(name: str, tensor: np.ndarray, config) -> Iterator[tuple[str, np.ndarray]]:
     def tiled(rows: np.ndarray, first=0) -> np.ndarray:
+        if config.model_type == "qwen3_next":
+            return rows
         return np.concatenate([rows[:first], tile_value_heads(rows[first:], config)])
 
     first_value = 2 * config.linear_num_key_heads * config.linear_key_head_dim
     match name.removesuffix(".weight"):
+        case "in_proj_qkvz":
+            key, values = config.linear_key_head_dim, (len(tensor) - first_value) // 2 // config.linear_num_key_heads
+            groups = tensor.reshape(config.linear_num_key_heads, -1, tensor.shape[1])
+            *qkv, z = (np.concatenate(part) for part in np.split(groups, [key, 2 * key, 2 * key + values], axis=1))
+            yield from [("attn_qkv.weight", np.concatenate(qkv)), ("attn_gate.weight", z)]
+        case "in_proj_ba":
+            yield "ssm_ba.weight", tensor
         case "in_proj_qkv":
             yield "attn_qkv.weight", tiled(tensor, first_value)
         case "in_proj_z":

@@ -25,7 +25,7 @@ SCALES = {
 }
 FLOAT_TYPES = [Type.F32, Type.F16, Type.BF16]
 BLOCK_TYPES = [*SCALES, Type.MXFP4]
-ALWAYS_F32 = ("ffn_gate_inp.weight", "position_embd.weight", "ssm_conv1d.weight", ".bias")
+ALWAYS_F32 = ("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "position_embd.weight", "ssm_conv1d.weight", ".bias")
 
 
 @dataclass

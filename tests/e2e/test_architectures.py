@@ -126,7 +126,7 @@ def test_absent_settings_take_the_architecture_s_defaults(assert_matches, tmp_pa
         del shape["num_attention_heads"]
     if model_type == "ministral":  # transformers fails without it
         shape["head_dim"] = 4
-    if model_type == "qwen3_moe":
+    if model_type in ("qwen3_moe", "qwen3_5_moe_text", "qwen3_next"):
         shape["moe_intermediate_size"] = 4
     if VARIANTS[model_type].is_recurrent:  # the fourth layer attends, with heads of 256
         shape |= {"num_hidden_layers": 4, "num_attention_heads": 4}

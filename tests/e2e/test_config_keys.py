@@ -51,7 +51,7 @@ SHAPES = {
     *("n_routed_experts", "n_shared_experts", "first_k_dense_replace", "use_qk_norm"),
     *("num_mtp_layers", "num_nextn_predict_layers"),
     *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
-    *("linear_conv_kernel_dim", "full_attention_interval"),
+    *("linear_conv_kernel_dim", "full_attention_interval", "shared_expert_intermediate_size"),
 }
 BIASES = {"attention_bias": "llama", "mlp_bias": "granite", "bias": "falcon", "enable_bias": "opt"}
 REFUSED = {

@@ -82,7 +82,7 @@ def test_types_mix_freely(assert_runs_as_stored, llama_cpp, tmp_path, ids, name)
 @pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name in IN_GGUF])
 def test_every_architecture_runs_quantised(assert_runs_as_stored, tmp_path, name):
     shape = {"hidden_size": 96, "intermediate_size": 160} | (
-        {"moe_intermediate_size": 32} if name.endswith("_moe") else {}
+        {"moe_intermediate_size": 32} if "moe_intermediate_size" in VARIANTS[name].settings else {}
     )
     model = VARIANTS[name].model(**shape, **({"head_dim": 16} if "head_dim" in VARIANTS[name].settings else {}))
     assert_runs_as_stored(convert(model).with_types(Type.Q4_0).save(tmp_path / "model.gguf"))

@@ -8,6 +8,7 @@ import pytest
 import torch
 from cli import BINARY
 from gguf_conversion import convert
+from gguf_files import Gguf
 from logits import hotrow_logits, token_kl, transformers_logits
 from safetensors.torch import load_file, save_file
 from serving import Server
@@ -36,7 +37,7 @@ def thinker(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_5_moe_text"])
 def test_the_text_part_of_a_multimodal_folder_matches(assert_matches, tmp_path, name):
     text = VARIANTS[name].model()
     vision = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 2, "out_hidden_size": 72}
@@ -63,6 +64,15 @@ def test_a_gguf_matches_with_merged_tensors_listed_layers_and_an_mtp_block(asser
             content.tensors[f"{merged}.{kind}"] = np.concatenate(
                 [content.tensors.pop(f"{part}.{kind}") for part in parts]
             )
+    assert_matches(content.save(tmp_path / "model.gguf"), model)
+
+
+def test_qwen3_next_matches_as_ollama_and_early_converters_wrote_it(assert_matches, tmp_path):
+    model = VARIANTS["qwen3_next"].model()
+    content = convert(model)
+    assert_matches(Gguf("qwen35moe", content.keys, content.tensors).save(tmp_path / "ollama.gguf"), model)
+    del content.tensors["blk.0.attn_qkv.weight"], content.tensors["blk.0.attn_gate.weight"]
+    content.tensors["blk.0.ssm_in.weight"] = model.model.layers[0].linear_attn.in_proj_qkvz.weight.detach().numpy()
     assert_matches(content.save(tmp_path / "model.gguf"), model)
 
 

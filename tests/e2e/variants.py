@@ -40,6 +40,7 @@ GLM = {"num_hidden_layers": 3, "head_dim": 16, "moe_intermediate_size": 44, "n_r
 GLM |= {"num_experts_per_tok": 3, "routed_scaling_factor": 1.5}
 HYBRID = {"full_attention_interval": 2, "head_dim": 24, "linear_num_key_heads": 2, "linear_num_value_heads": 6}
 HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+HYBRID_EXPERTS = HYBRID | QWEN_EXPERTS | {"shared_expert_intermediate_size": 64}
 UNEVEN_HYBRID = HYBRID | {"linear_key_head_dim": 13, "linear_value_head_dim": 70, "linear_conv_kernel_dim": 3}
 UNEVEN_HYBRID |= {"layer_types": ["full_attention", "linear_attention"]}
 
@@ -142,6 +143,14 @@ VARIANTS = {
         "qwen3_5_text",
         UNEVEN_HYBRID | {"attention_bias": True, "tie_word_embeddings": True},
         [{"hidden_act": "gelu"}],
+        in_gguf=False,
+    ),
+    "qwen3_5_moe_text": Variant("qwen3_5_moe_text", HYBRID_EXPERTS, [{"num_experts_per_tok": 3}]),
+    "qwen3_next": Variant("qwen3_next", HYBRID_EXPERTS, [{"norm_topk_prob": False}]),
+    "qwen3_next, uneven with a dense layer": Variant(
+        "qwen3_next",
+        HYBRID_EXPERTS | UNEVEN_HYBRID | {"mlp_only_layers": [0], "norm_topk_prob": False},
+        [{"norm_topk_prob": True}],
         in_gguf=False,
     ),
     "mixtral": Variant("mixtral", EXPERTS, [{"num_experts_per_tok": 3}]),

@@ -91,6 +91,11 @@ TEST_CASE("a gradient goes back through every kind of layer") {
         "a shared expert, a sigmoid router and partial RoPE", {.experts = 6, .experts_used = 3, .shared_experts = 2},
         [&](Model& model) { model.config.specs[1].ffns.front().router.value().renormalizes = renormalizes; });
   }
+  check_layer_gradient("a gate on the shared expert", {.experts = 6, .experts_used = 3, .shared_experts = 2},
+                       [&](Model& model) {
+                         model.config.specs[1].ffns.back().has_output_gate = true;
+                         model.layers[1].vectors[Vector::shared_gate] = random_floats(shape.width, 3, 0.2F);
+                       });
   check_layer_gradient("attention temperature, and no RoPE", shape, [](Model& model) {
     attention_of(model).temperature = {.beta = 0.5F, .period = 3};
     attention_of(model).rope_pairs = 0;

@@ -22,7 +22,8 @@ LayerGradient::LayerGradient(cpu::Device& device, size_t layer, ProductObserver&
       spec_(model_.config.specs[layer]),
       inputs_(inputs),
       router_inputs_(device.max_batch(), spec_.width),
-      at_weights_(device.max_batch() * spec_.router().used) {
+      at_weights_(device.max_batch() * spec_.router().used),
+      at_shared_logits_(device.max_batch()) {
   size_t most_outputs = 0;
   for (const ProductSpec& product : spec_.products) {
     const size_t most_uses = device.max_batch() * product.uses_per_token;
@@ -66,8 +67,11 @@ void LayerGradient::back_through_sum(const ProductSpec& product, RowsView gradie
 
   const std::vector<float>& norm = model_.layers[spec_.index].vectors[norms_of(product.branch()).output];
   const size_t per_token = product.uses_per_token, width = spec_.width;
+  const std::vector<float>& shared_gate = model_.layers[spec_.index].vectors[Vector::shared_gate];
+  const bool has_gate = spec_.ffns[product.ffn].has_output_gate;
   device_.team().run(device_.batch_tokens(), [&](size_t t, size_t /*thread*/) {
-    const auto weight = [&](size_t use) { return product.routed ? choices_[use].weight : 1; };
+    const float shared_weight = has_gate ? weight_shared_expert(shared_gate, router_inputs_[t]) : 1;
+    const auto weight = [&](size_t use) { return product.routed ? choices_[use].weight : shared_weight; };
     for (size_t use = t * per_token; use < (t + 1) * per_token; ++use) {
       float* added = at_outputs_[use];
       std::copy_n(record.outputs[use], width, added);
@@ -79,8 +83,11 @@ void LayerGradient::back_through_sum(const ProductSpec& product, RowsView gradie
     }
     for (size_t use = t * per_token; use < (t + 1) * per_token; ++use) {
       float* out = at_outputs_[use];
-      if (product.routed)
-        at_weights_[use] = config.residual_scale * std::inner_product(out, out + width, gradient[t], 0.F);
+      const auto at_weight = [&] {
+        return config.residual_scale * std::inner_product(out, out + width, gradient[t], 0.F);
+      };
+      if (product.routed) at_weights_[use] = at_weight();
+      if (has_gate) at_shared_logits_[t] = at_weight() * shared_weight * (1 - shared_weight);
       std::fill_n(out, width, 0.F);
       kernels.add_scaled(out, gradient[t], weight(use) * config.residual_scale, width);
       if (!norm.empty()) back_through_norm(device_.norm_of(norm, {}), record.outputs[use], out);
@@ -160,9 +167,12 @@ void LayerGradient::back_through_product(const ProductSpec& product) {
 void LayerGradient::back_through_router(const ProductSpec& gate_up) {
   const RouterRule rule = spec_.router();
   const bool sigmoid = rule.score == RouterRule::sigmoid;
+  const std::vector<float>& shared_gate = model_.layers[spec_.index].vectors[Vector::shared_gate];
   std::vector<float> row(spec_.width);
   for (size_t token = 0; token < device_.batch_tokens(); ++token) {
     const size_t first = token * rule.used, end = first + rule.used;
+    device_.team().kernels().add_scaled(at_inputs_[gate_up][first], shared_gate.data(), at_shared_logits_[token],
+                                        shared_gate.size());
     float through_total = 0;  // a higher score lowers every weight, if they are divided by the scores' sum
     if (rule.renormalizes || !sigmoid) {
       for (size_t use = first; use < end; ++use) through_total += choices_[use].weight / rule.scale * at_weights_[use];

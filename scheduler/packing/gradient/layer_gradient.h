@@ -55,7 +55,8 @@ class LayerGradient final : public ProductObserver {
   // Gradients, with a row for each use.
   Rows at_outputs_;
   PerProduct<Rows> at_inputs_;
-  std::vector<float> at_weights_;  // those of the router
+  std::vector<float> at_weights_;        // those of the router
+  std::vector<float> at_shared_logits_;  // [tokens] before the sigmoid of a shared expert's gate
 };
 
 }  // namespace hotrow
