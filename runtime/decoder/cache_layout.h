@@ -50,7 +50,7 @@ struct CacheLayout {
     uint64_t state_bytes = 0;  // of one recurrent state
 
     uint64_t page_bytes() const { return kv_heads * head.bytes(); }
-    size_t first_seen(size_t position) const { return window > 0 && position >= window ? position + 1 - window : 0; }
+    size_t first_seen(size_t position) const { return window_start(window, position); }
     uint64_t bytes_seen(size_t position) const {
       return (position + 1 - first_seen(position)) * page_bytes() / page_tokens + state_bytes;
     }
@@ -61,8 +61,9 @@ struct CacheLayout {
   size_t table_size() const;  // pages in a whole context
   bool is_recurrent() const { return snapshots > 0; }
   size_t states() const { return is_recurrent() ? capacity.sequences * (1 + snapshots) : 0; }  // in their pool
-  uint64_t paged_bytes(size_t layer) const { return groups[layers[layer].group].pages * layers[layer].page_bytes(); }
-  uint64_t bytes(size_t layer) const { return paged_bytes(layer) + states() * layers[layer].state_bytes; }
+  uint64_t bytes(size_t layer) const {
+    return groups[layers[layer].group].pages * layers[layer].page_bytes() + states() * layers[layer].state_bytes;
+  }
   uint64_t bytes() const;
 
   Capacity capacity;  // with the pool and the types settled

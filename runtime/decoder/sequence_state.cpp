@@ -11,9 +11,7 @@ namespace {
 constexpr size_t most_checkpoints = 16;
 
 // The first page that the token at `position` reads.
-size_t first_page_read(size_t window, size_t position) {
-  return (position + 1 - std::min(position + 1, window)) / page_tokens;
-}
+size_t first_page_read(size_t window, size_t position) { return window_start(window, position) / page_tokens; }
 
 size_t first_page_kept(size_t window, size_t length) { return first_page_read(window + rewind_tokens, length); }
 

@@ -14,6 +14,11 @@
 // A layer as a value: what it computes, in which order, and with weights of which shapes.
 namespace hotrow {
 
+// The first position that the token at `position` sees. A window of 0 sees all.
+constexpr size_t window_start(size_t window, size_t position) {
+  return window > 0 && position >= window ? position + 1 - window : 0;
+}
+
 enum class QkNorm { none, each_head, all_heads };
 
 struct AttentionSpec {
@@ -35,7 +40,7 @@ struct AttentionSpec {
   size_t keys() const { return kv_heads * head_size; }
   size_t first_gate() const { return queries() + 2 * keys(); }
   size_t heads_per_kv_head() const { return heads / kv_heads; }
-  size_t first_seen(size_t position) const { return window > 0 && position >= window ? position + 1 - window : 0; }
+  size_t first_seen(size_t position) const { return window_start(window, position); }
 };
 
 // Gated DeltaNet. Queries, keys and values pass through a short causal convolution. Each value head then keeps a

@@ -72,7 +72,7 @@ class HashedCache {
   }
 
   bool window_is_whole(size_t group, Place place) {
-    const size_t first = CacheLayout::Layer{.window = cache.layout().groups[group].window}.first_seen(place.position);
+    const size_t first = window_start(cache.layout().groups[group].window, place.position);
     for (size_t position = first; position < place.position; ++position) {
       if (cell(group, place.sequence, position).hash != cell(group, place.sequence, position + 1).before) return false;
     }
