@@ -1,0 +1,63 @@
+#include "tests/support/random_weights.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <random>
+
+#include "tests/support/helpers.h"
+
+namespace hotrow::test {
+namespace {
+
+constexpr uint32_t gguf_ids[weight_types] = {0, 1, 30, 2, 3, 6, 7, 8, 10, 11, 12, 13, 14, 20, 23, 39};
+
+// Sets the block's one or two floats, so that its weights have about this deviation and no mean.
+void scale_block(WeightType type, std::byte* block, float deviation) {
+  const BlockFormat format = format_of(type);
+  std::vector<float> weights(format.weights);
+  const auto mean_with = [&](float scale, float shift) {
+    const Half halves[2] = {to_half(scale), to_half(shift)};
+    std::memcpy(block + format.scale_at, halves, format.shifts ? 4 : 2);
+    to_floats(type, block, weights.size(), weights.data());
+    return std::reduce(weights.begin(), weights.end()) / static_cast<float>(weights.size());
+  };
+  const float shift = format.shifts ? -mean_with(1, 0) / mean_with(0, 1) : 0;
+  mean_with(1, shift);
+  const float size =
+      std::sqrt(std::inner_product(weights.begin(), weights.end(), weights.begin(), 0.F) / format.weights);
+  // Some types' levels lean to one side, so signs take turns at random.
+  const float scale = deviation / size * ((block[format.low.at] & std::byte{1}) == std::byte{0} ? 1 : -1);
+  mean_with(scale, scale * shift);
+}
+
+}  // namespace
+
+uint32_t gguf_id(WeightType type) { return gguf_ids[static_cast<size_t>(type)]; }
+
+std::vector<WeightType> all_weight_types() {
+  std::vector<WeightType> types;
+  for (uint32_t type = 0; type < weight_types; ++type) types.push_back(static_cast<WeightType>(type));
+  return types;
+}
+
+std::vector<std::byte> random_rows(WeightType type, size_t rows, size_t inputs, float deviation, unsigned seed) {
+  std::vector<std::byte> bytes(bytes_for(type, rows * inputs));
+  if (is_float(type)) {
+    from_floats(type, random_floats(rows * inputs, seed, deviation), bytes.data());
+    return bytes;
+  }
+  std::mt19937 random(seed);
+  std::ranges::generate(bytes, [&] { return static_cast<std::byte>(random()); });
+  for (size_t block = 0; block < bytes.size(); block += format_of(type).bytes) {
+    if (type == WeightType::mxfp4) {
+      bytes[block] = static_cast<std::byte>(128 + std::lround(std::log2(deviation / 6)) - random() % 2);
+    } else {
+      scale_block(type, &bytes[block], deviation);
+    }
+  }
+  return bytes;
+}
+
+}  // namespace hotrow::test
