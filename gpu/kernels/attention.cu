@@ -258,14 +258,19 @@ __device__ __forceinline__ void write_outputs(const AttentionArgs& args, const B
     const float null_share = args.null_logits != nullptr ? __expf(args.null_logits[head] - running.peaks[r]) : 0;
     const float scale = 1 / (running.totals[r] + null_share);
     float* out = args.out + (size_t{block.token(row_of(r))} * args.heads + head) * args.head_size;
+    const auto gate = [&](uint32_t d) {
+      if (args.gates == nullptr) return 1.F;
+      return RouterRule::logistic(
+          args.gates[size_t{block.token(row_of(r))} * args.qkv_stride + head * args.head_size + d]);
+    };
 #pragma unroll
     for (uint32_t chunk = 0; chunk < max_chunks; ++chunk) {
       if (chunk >= block.chunks) break;
       const float2 mix =
           rotate_head(args.format.values, make_float2(running.mixes[chunk][r][0], running.mixes[chunk][r][1]));
       const uint32_t d = chunk * tile_size + first_column();
-      if (d < args.head_size) out[d] = mix.x * scale;
-      if (d + 1 < args.head_size) out[d + 1] = mix.y * scale;
+      if (d < args.head_size) out[d] = mix.x * scale * gate(d);
+      if (d + 1 < args.head_size) out[d + 1] = mix.y * scale * gate(d + 1);
     }
   }
 }

@@ -36,6 +36,7 @@ struct AttentionArgs {
   uint32_t window;           // 0 for none
   const float* slopes;       // [heads] for ALiBi; or null
   const float* null_logits;  // [heads] one more score, which has no value; or null
+  const float* gates;        // [tokens, qkv_stride] for each output, which its sigmoid multiplies; or null
   float* out;                // [tokens, heads * head_size]
   // Where splits meet.
   float* partials;     // [tokens, heads, splits, partial_size]

@@ -28,6 +28,9 @@
   X(normalize_qk, QkNormArgs) \
   X(append_kv, AttentionArgs) \
   X(attend, AttentionArgs) \
+  X(convolve_delta_inputs, DeltaNetArgs) \
+  X(apply_delta_rule, DeltaNetArgs) \
+  X(gate_delta_outputs, DeltaNetArgs) \
   X(score_experts, RouterArgs) \
   X(choose_experts_by_rank, RouterArgs) \
   X(prepare_head, HeadArgs) \

@@ -63,6 +63,9 @@ struct GemmArgs {
 // The grid is [chunk / finish_columns, tokens if the result goes to the residual, else uses].
 constexpr uint32_t finish_columns = 8;
 constexpr uint32_t finish_threads = 512;  // at most
+constexpr size_t finish_shared_bytes(size_t length, size_t chunk) {
+  return 2 * length / chunk * finish_columns * sizeof(float);
+}
 struct FinishArgs {
   Uses uses;
   Input input;

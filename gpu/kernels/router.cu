@@ -8,6 +8,12 @@ extern "C" __global__ void score_experts(RouterArgs args) {
   wait_for_previous_kernel();
   const InputRow input(args.input, blockIdx.y);
   float sum = 0;
+  if (blockIdx.x == args.rule.experts) {
+    for (uint32_t i = threadIdx.x; i < args.input.width; i += blockDim.x) sum += __ldg(args.shared_gate + i) * input[i];
+    sum = block_sum(sum);
+    if (threadIdx.x == 0) args.shared_choices[blockIdx.y] = {0, RouterRule::logistic(sum)};
+    return;
+  }
   for (uint32_t i = threadIdx.x; i < args.input.width; i += blockDim.x) {
     sum += blocks::read_float(args.type, args.weights, blockIdx.x * args.input.width + i) * input[i];
   }

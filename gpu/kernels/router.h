@@ -5,7 +5,8 @@
 
 namespace hotrow::gpu {
 
-// score_experts has the grid [experts, tokens]. choose_experts_by_rank has a block for each token.
+// score_experts has the grid [experts, tokens], with one more expert if there is a shared gate.
+// choose_experts_by_rank has a block for each token.
 struct RouterArgs {
   Input input;
   const uint8_t* weights;       // [experts, width]
@@ -13,9 +14,11 @@ struct RouterArgs {
   const float* selection_bias;  // likewise
   WeightType type;
   RouterRule rule;
-  float* logits;           // [tokens, experts]
-  ExpertChoice* choices;   // [tokens, used]
-  const uint32_t* replay;  // [used] the experts to take whatever their logits; or null
+  float* logits;                 // [tokens, experts]
+  ExpertChoice* choices;         // [tokens, used]
+  const uint32_t* replay;        // [used] the experts to take whatever their logits; or null
+  const float* shared_gate;      // [width], or null
+  ExpertChoice* shared_choices;  // [tokens] the shared expert's weight
 };
 
 }  // namespace hotrow::gpu

@@ -40,7 +40,7 @@ struct StoredPart {
 };
 
 // The card's part of a SourceMatrix: its leading outputs. Like a MatrixView, it lives in device memory.
-constexpr uint32_t max_parts = 3;
+constexpr uint32_t max_parts = 4;
 struct StoredView {
   StoredPart parts[max_parts];
   uint32_t outputs;
@@ -63,7 +63,7 @@ struct StoredArgs {
   const uint32_t* lists;
   const float* host_outputs;  // [uses, stride]
   unsigned long long* bytes_read;
-  StoredView only_view;  // for the GEMM, if `views` is null
+  StoredView only_view;  // for the GEMM, if `views` is null; with one part
 };
 
 // The card's neurons of a NeuronFfn. Row i of each part is that of neuron ids[i]; biases are by neuron.

@@ -9,6 +9,9 @@ extern "C" __global__ void __launch_bounds__(widest_block) load_batch(LoadBatchA
   static_assert(sizeof(Place) == sizeof(uint2));
   const uint2 place =
       threadIdx.x == 0 ? __ldcg(reinterpret_cast<const uint2*>(args.host_places) + token) : make_uint2(0, 0);
+  static_assert(sizeof(StateRun) == sizeof(uint4));
+  const bool has_run = threadIdx.x == 0 && token < args.run_count;
+  const uint4 run = has_run ? __ldcg(reinterpret_cast<const uint4*>(args.host_runs) + token) : make_uint4(0, 0, 0, 0);
   const size_t angle = token * args.angle_count + threadIdx.x;
   const float my_angle = threadIdx.x < args.angle_count ? __ldcg(args.host_angles + angle) : 0;
   float energy = 0, total = 0;
@@ -20,6 +23,7 @@ extern "C" __global__ void __launch_bounds__(widest_block) load_batch(LoadBatchA
   }
   if (threadIdx.x < args.angle_count) args.angles[angle] = my_angle;
   if (threadIdx.x == 0) args.places[token] = {place.x, place.y};
+  if (has_run) args.runs[token] = {run.x, run.y, run.z, run.w};
   write_energy(args.energy, token, 0, 1, block_sum(energy), block_sum(total));
 }
 

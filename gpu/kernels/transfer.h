@@ -1,6 +1,7 @@
 #pragma once
 
 #include "gpu/kernels/operands.h"
+#include "gpu/kernels/recurrent.h"
 
 // Kernels that cross to and from pinned host memory.
 namespace hotrow::gpu {
@@ -16,6 +17,9 @@ struct LoadBatchArgs {
   float* energy;  // [tokens, energy_size]
   uint32_t length;
   uint32_t angle_count;
+  const StateRun* host_runs;  // [run_count], which is no more than the tokens
+  StateRun* runs;
+  uint32_t run_count;
 };
 
 // Gives the CPU what it needs for its share of a product. The grid is [width / block_threads, input rows].

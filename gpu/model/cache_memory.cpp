@@ -28,6 +28,7 @@ void CacheMemory::lay_out(Arena& arena) {
   for (size_t layer = 0; layer < pages_.size(); ++layer) {
     if (!placement_.layers[layer].attention_on_gpu) continue;
     arena.take(pages_[layer], layout().bytes(layer));
+    if (layout().layers[layer].page_bytes() == 0) continue;
     const size_t group = layout().layers[layer].group;
     if (!has_table[group]) arena.take(tables_[group], table_entries(layout()));
     has_table[group] = true;

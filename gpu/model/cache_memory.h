@@ -8,7 +8,8 @@
 
 namespace hotrow::gpu {
 
-// The card's bytes of a KV cache, for the layers in which it attends, and its copy of the page tables.
+// The card's bytes of a KV cache, for the layers whose mixers it runs: pages or recurrent states. Also its copy of the
+// page tables.
 class CacheMemory {
  public:
   // `cache` must outlive it.
@@ -21,6 +22,7 @@ class CacheMemory {
   const CacheLayout& layout() const { return cache_.layout(); }
   uint8_t* pages(size_t layer) const { return pages_[layer]; }                              // [pages, kv_heads]
   const Page* tables(size_t layer) const { return tables_[layout().layers[layer].group]; }  // [sequences, table_size]
+  float* states(size_t layer) const { return reinterpret_cast<float*>(pages_[layer]); }     // in place of pages
 
   // Queues the copies of pages that the batch calls for, and sends what has changed in its sequences' tables. The last
   // batch must have ended.

@@ -70,7 +70,8 @@ size_t Device::tuned_gemms() const {
 RowsView Device::begin(const Batch& batch) {
   tokens_ = batch.tokens.size();
   if (timer_) timer_->start_batch();
-  launcher_.set_batch(tokens_, batch.reading, streams(batch));
+  launcher_.set_batch(tokens_, batch.reading, streams(batch),
+                      schedule_states(cache_.state_updates(), host_.state_runs));
   for (size_t token = 0; token < tokens_; ++token) {
     const Place place = batch.place(token);
     host_.places[token] = place;
@@ -145,18 +146,18 @@ void Device::finish_shared_neurons(size_t layer) {
   });
 }
 
-Device::AttentionHandover Device::fetch_qkv(size_t layer) {
+Device::MixerHandover Device::fetch_mixer_inputs(size_t layer) {
   const LayerSpec& spec = config_.specs[layer];
   const size_t stride = output_stride(spec.mixer_input());
   timed("send the input", no_layer,
         [&] { stream_.copy_to_host(host_.inputs, work_.qkv, tokens_ * stride * sizeof(float)); });
   stream_.synchronize();
-  return {.qkv = {host_.inputs, stride}, .attended = {host_.sums, spec.mixer_output().inputs}};
+  return {.inputs = {host_.inputs, stride}, .outputs = {host_.sums, spec.mixer_output().inputs}};
 }
 
-void Device::finish_host_attention(size_t layer) {
+void Device::finish_host_mixer(size_t layer) {
   const size_t values = tokens_ * config_.specs[layer].mixer_output().inputs;
-  timed("take the CPU's attention", no_layer,
+  timed("take the CPU's mixer output", no_layer,
         [&] { stream_.copy_to_device(work_.attended, host_.sums, values * sizeof(float)); });
 }
 

@@ -12,13 +12,13 @@ namespace hotrow::gpu {
 // Steps only queue work, unless they are named await_ or fetch_.
 class Device {
  public:
-  // With `handovers`, the CPU has a share of some product or attention in the layers that the GPU leads.
+  // With `handovers`, the CPU has a share of some product or mixer in the layers that the GPU leads.
   Device(Context& context, const Model& model, const Placement& placement, const KvCache& cache, bool handovers,
          PrefillPath prefill, Streamer::Parallel parallel);
   Device(const Device&) = delete;
 
   const PrefillPath& prefill_path() const { return prefill_; }
-  // Whether the card computes all of this batch's products, in every layer.
+  // Whether the card computes all of this batch's products, in the layers that it leads.
   bool streams(const Batch& batch) const {
     return batch.tokens.size() >= prefill_.streams_from && (!model_.packing || batch.reading == Reading::every_row);
   }
@@ -48,6 +48,9 @@ class Device {
   void attend(size_t layer) {
     timed("attention", layer, [&] { launcher_.attend(layer); });
   }
+  void run_delta_net(size_t layer) {
+    timed("delta net", layer, [&] { launcher_.run_delta_net(layer); });
+  }
   void multiply(const ProductSpec& product);
   void predict_neurons(size_t layer) {
     timed("predictor", layer, [&] { launcher_.predict_neurons(layer); });
@@ -60,13 +63,13 @@ class Device {
   NeuronHandover await_shared_neurons(size_t layer);
   void finish_shared_neurons(size_t layer);
 
-  // Attention on the CPU, which writes to `attended`.
-  struct AttentionHandover {
-    RowsView qkv;
-    RowsView attended;
+  // A mixer on the CPU, which writes to `outputs`.
+  struct MixerHandover {
+    RowsView inputs;
+    RowsView outputs;
   };
-  AttentionHandover fetch_qkv(size_t layer);
-  void finish_host_attention(size_t layer);
+  MixerHandover fetch_mixer_inputs(size_t layer);
+  void finish_host_mixer(size_t layer);
 
   // Ends the batch. With the head on the GPU, it computes the logits of the last `predictions` tokens, as far as they
   // fit the mailbox. Otherwise it sends their residuals back to where begin() pointed.

@@ -21,12 +21,13 @@ Launcher::Launcher(const Context& context, Stream& stream, const Model& model, c
       work_(work),
       mailbox_(mailbox) {}
 
-void Launcher::set_batch(size_t tokens, Reading reading, bool streams) {
+void Launcher::set_batch(size_t tokens, Reading reading, bool streams, StateSchedule schedule) {
   streams_ = streams;
   activated_ = {};
   next_is_quantized_ = false;
   tokens_ = narrow(tokens);
   reading_ = reading;
+  schedule_ = schedule;
 }
 
 void Launcher::set_replay(const TokenChoices* choices, const uint8_t* rows, const uint32_t* experts) {
@@ -38,6 +39,14 @@ void Launcher::set_replay(const TokenChoices* choices, const uint8_t* rows, cons
 Uses Launcher::uses_of(const ProductSpec& product) const {
   return {model_.packing ? weights_.packed_view(weights_.product(product).first_view) : nullptr,
           product.routed ? work_.choices : nullptr, narrow(product.uses_per_token), output_stride(product)};
+}
+
+// For adding to the residual. A shared expert's gate, unlike a router, has no say in which rows are read.
+Uses Launcher::weighted_uses_of(const ProductSpec& product) const {
+  Uses uses = uses_of(product);
+  const bool gated = product.from == Port::neurons && config_.specs[product.layer].ffns[product.ffn].has_output_gate;
+  if (gated) uses.choices = work_.shared_choices;
+  return uses;
 }
 
 Norm Launcher::norm_of(const ProductSpec& product) const {
@@ -95,7 +104,7 @@ float* Launcher::energy_after(const ProductSpec& product) const {
 }
 
 BranchArgs Launcher::branch_of(const ProductSpec& product) const {
-  const Uses uses = uses_of(product);
+  const Uses uses = weighted_uses_of(product);
   const float* output_norm = weights_.layer(product.layer).vectors[norms_of(product.branch()).output];
   return {.values = work_.branch,
           .per_token = uses.per_token,
@@ -118,8 +127,18 @@ void Launcher::add_branch(const BranchArgs& args) {
 void Launcher::load_batch() {
   const size_t threads = tokens_ == 1 || config_.angle_count() > block_threads ? widest_block : block_threads;
   stream_.launch(kernels_.load_batch, {tokens_, threads},
-                 {mailbox_.residual, mailbox_.angles, mailbox_.places, work_.residual, work_.angles, work_.places,
-                  work_.layer_energy, narrow(padded_length(config_.width)), narrow(config_.angle_count())});
+                 {.host_residual = mailbox_.residual,
+                  .host_angles = mailbox_.angles,
+                  .host_places = mailbox_.places,
+                  .residual = work_.residual,
+                  .angles = work_.angles,
+                  .places = work_.places,
+                  .energy = work_.layer_energy,
+                  .length = narrow(padded_length(config_.width)),
+                  .angle_count = narrow(config_.angle_count()),
+                  .host_runs = mailbox_.state_runs,
+                  .runs = work_.state_runs,
+                  .run_count = config_.is_recurrent() ? schedule_.runs : 0});
 }
 
 void Launcher::publish_input(const ProductSpec& product) {
@@ -191,6 +210,7 @@ void Launcher::attend(size_t layer) {
                            .window = narrow(spec.window),
                            .slopes = weights_.alibi_slopes(),
                            .null_logits = weights_.layer(layer).vectors[Vector::null_logits],
+                           .gates = spec.has_output_gate ? work_.qkv + spec.first_gate() : nullptr,
                            .out = work_.attended,
                            .partials = work_.attention_partials,
                            .arrivals = work_.attention_arrivals};
@@ -211,10 +231,13 @@ void Launcher::route(size_t layer) {
                         .rule = spec.router(),
                         .logits = work_.router_logits,
                         .choices = work_.choices,
-                        .replay = replay_ != nullptr ? replay_experts_ + replay_->experts_at(layer) : nullptr};
+                        .replay = replay_ != nullptr ? replay_experts_ + replay_->experts_at(layer) : nullptr,
+                        .shared_gate = memory.vectors[Vector::shared_gate],
+                        .shared_choices = work_.shared_choices};
   const uint32_t experts = args.rule.experts, used = args.rule.used;
   const bool single = tokens_ == 1;
-  stream_.launch(kernels_.score_experts, {{experts, tokens_}, single ? block_threads : warp_lanes, 0, single}, args);
+  const size_t scores = experts + (args.shared_gate != nullptr ? 1 : 0);
+  stream_.launch(kernels_.score_experts, {{scores, tokens_}, single ? block_threads : warp_lanes, 0, single}, args);
   const size_t threads = std::min<size_t>(round_up(experts, warp_lanes), block_threads);
   stream_.launch(kernels_.choose_experts_by_rank, {tokens_, threads, 0, single}, args);
   if (single) return;

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "gpu/kernels/branch.h"
+#include "gpu/model/state_runs.h"
 #include "gpu/model/weights.h"
 #include "gpu/model/workspace.h"
 #include "gpu/prefill/tiled_products.h"
@@ -19,7 +20,8 @@ constexpr size_t most_dot_tokens = 8;
 std::optional<std::string> missing_kernel(const Model& model);
 
 // Turns each step of a batch into kernel launches. For one token it only queues, so that can be recorded in a graph.
-// The products are in packed_launches.cpp, stored_launches.cpp and tiled_launches.cpp.
+// The products are in packed_launches.cpp, stored_launches.cpp and tiled_launches.cpp, and the recurrent mixers in
+// recurrent_launches.cpp.
 class Launcher {
  public:
   // `mailbox` holds device addresses.
@@ -32,7 +34,7 @@ class Launcher {
     expert_counts_ = expert_counts;
   }
   // With `streams`, the card computes every row, and those that it lacks are sent along.
-  void set_batch(size_t tokens, Reading reading, bool streams);
+  void set_batch(size_t tokens, Reading reading, bool streams, StateSchedule schedule = {});
   // What such a prefill would ask of cuBLASLt. It replaces the batch.
   std::vector<Gemm> library_gemms(size_t first_layer, size_t tokens, bool streams);
   // The pointers are the card's view of a copy of `choices`. Nulls end the replay.
@@ -43,6 +45,7 @@ class Launcher {
   void sum_rows(const ProductSpec& product);
   void finish_product(const ProductSpec& product, bool with_host_sums);
   void attend(size_t layer);
+  void run_delta_net(size_t layer);
   void route(size_t layer);
   // Leaves the scores in the workspace's first neuron_sums, as [tokens, neurons].
   void predict_neurons(size_t layer);
@@ -54,6 +57,7 @@ class Launcher {
  private:
   static uint32_t narrow(size_t value) { return static_cast<uint32_t>(value); }
   Uses uses_of(const ProductSpec& product) const;
+  Uses weighted_uses_of(const ProductSpec& product) const;
   Norm norm_of(const ProductSpec& product) const;
   Input residual_input(const Norm& norm, const float* energy) const;
   Input input_of(const ProductSpec& product) const;
@@ -64,6 +68,7 @@ class Launcher {
   void add_branch(const BranchArgs& args);
   void normalize_qk(size_t layer);
   size_t attention_splits(size_t blocks) const;
+  RecurrentStates states_of(size_t layer) const;
 
   uint32_t chunk_of(const ProductSpec& product) const;
   void gather(const ProductSpec& product);
@@ -97,6 +102,7 @@ class Launcher {
   const Mailbox& mailbox_;
   uint32_t tokens_ = 1;
   Reading reading_ = Reading::selected;
+  StateSchedule schedule_;
   const TokenChoices* replay_ = nullptr;
   const uint8_t* replay_rows_ = nullptr;
   const uint32_t* replay_experts_ = nullptr;

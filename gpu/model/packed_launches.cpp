@@ -1,6 +1,4 @@
 // The Launcher's products with packed weights.
-#include <fmt/core.h>
-
 #include <algorithm>
 
 #include "gpu/kernels/device.h"
@@ -16,32 +14,7 @@ constexpr size_t gather_blocks_per_multiprocessor = 3, least_gather_rows = 64;
 // About what DRAM delivers between two gathers, and well within the L2 cache of the cards that prefetch.
 constexpr size_t prefetch_bytes = 12 * MiB;
 
-// What every card gives a block, less the kernels' static arrays.
-constexpr size_t max_dynamic_shared = 45 * KiB;
-
-size_t finish_shared_bytes(size_t length, size_t chunk) { return 2 * length / chunk * finish_columns * sizeof(float); }
-
 }  // namespace
-
-std::optional<std::string> missing_kernel(const Model& model) {
-  if (model.exact) return "there are no GPU kernels for --exact";
-  if (model.config.is_recurrent()) return "there are no GPU kernels for Gated DeltaNet";
-  const auto has_gate = [](const LayerSpec& layer) { return layer.attention().has_output_gate; };
-  if (std::ranges::any_of(model.config.specs, has_gate)) return "there are no GPU kernels for gated attention";
-  if (!model.packing) return std::nullopt;
-  for (const LayerSpec& layer : model.config.specs) {
-    for (const ProductSpec& product : layer.products) {
-      if (model.matrices(product).empty()) continue;
-      const Rotation& rotation = model.packed(product).rotation;
-      if (finish_shared_bytes(rotation.length, std::min(rotation.block, codes::tile)) <= max_dynamic_shared) continue;
-      return fmt::format("no GPU kernel rotates the {} outputs of {}", rotation.length, product.name);
-    }
-  }
-  if (padded_length(model.config.width) * sizeof(float) > max_dynamic_shared) {
-    return fmt::format("no GPU kernel takes a packed model of width {}", model.config.width);
-  }
-  return std::nullopt;
-}
 
 uint32_t Launcher::chunk_of(const ProductSpec& product) const {
   const size_t block = model_.packed(product).rotation.block;
@@ -73,7 +46,7 @@ void Launcher::gemm(const ProductSpec& product) {
 }
 
 void Launcher::finish_packed(const ProductSpec& product, bool with_host_sums) {
-  const Uses uses = uses_of(product);
+  const Uses uses = weighted_uses_of(product);
   const uint32_t chunk = chunk_of(product);
   // A norm on the way needs the whole row, which no block here has.
   const bool residual =

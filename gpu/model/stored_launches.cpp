@@ -3,6 +3,7 @@
 
 #include "gpu/kernels/device.h"
 #include "gpu/model/launcher.h"
+#include "gpu/prefill/joined_parts.h"
 
 namespace hotrow::gpu {
 
@@ -29,8 +30,8 @@ StoredArgs Launcher::stored_args(const ProductSpec& product) const {
 
 void Launcher::multiply_stored(StoredArgs args, const SourceMatrix& like, size_t uses, size_t experts) {
   size_t rows = 0;
-  for (const SourceMatrix::Part& part : like.parts) rows = std::max(rows, part.weights.outputs);
-  args.parts = narrow(like.parts.size());
+  args.parts = narrow(for_each_joined_part(
+      like, [&](size_t /*index*/, const JoinedPart& joined) { rows = std::max<size_t>(rows, joined.outputs); }));
   args.tokens = tokens_;
   if (tokens_ <= most_dot_tokens) {
     return stream_.launch(kernels_.dot_stored_int8,

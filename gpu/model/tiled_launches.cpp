@@ -66,16 +66,19 @@ void Launcher::stream_stored(const ProductSpec& product, size_t expert, const Ti
   StoredArgs args = stored_args(product);
   args.views = nullptr;
   args.input = prepared_;
-  args.parts = max_parts;
+  args.parts = 1;
   args.tokens = tokens_;
   if (args.counts != nullptr) {
     args.counts += expert;
     args.lists = tiled.list;
   }
-  tiles_->for_each_tile(tiled, [&](const StoredView& view, uint32_t /*first*/, uint32_t count) {
-    args.only_view = view;
-    stream_.launch(kernels_.gemm_stored_int8,
-                   {{count / stored_tile, divide_up(tiled.tokens, stored_tile), max_parts}, block_threads}, args);
+  tiles_->for_each_tile(tiled, [&](const StoredView& view, uint32_t /*first*/, uint32_t /*count*/) {
+    for (const StoredPart& part : view.parts) {
+      if (part.outputs == 0) continue;
+      args.only_view.parts[0] = part;
+      const Extent grid(divide_up(part.outputs, stored_tile), divide_up(tiled.tokens, stored_tile));
+      stream_.launch(kernels_.gemm_stored_int8, {grid, block_threads}, args);
+    }
   });
 }
 

@@ -5,6 +5,7 @@
 
 #include "gpu/driver/arena.h"
 #include "gpu/model/footprint.h"
+#include "gpu/prefill/joined_parts.h"
 #include "predictor/selection/selection.h"
 #include "runtime/weights/codes.h"
 
@@ -43,6 +44,22 @@ class Weights::Loader {
   const uint8_t* move(Bytes source) {
     const uint8_t* target = copy(source);
     if (model_ != nullptr) model_->surrender_pages(source);
+    return target;
+  }
+
+  // The first `rows`, which the CPU never reads again.
+  const uint8_t* move(const JoinedPart& joined, size_t rows) {
+    const size_t size = joined.like().row_bytes();
+    const uint8_t* target = nullptr;
+    if (rows > 0) arena.take(target, rows * size);
+    if (uploader_ == nullptr) return target;
+    const uint8_t* next = target;
+    joined.for_each_range(0, rows, [&](const SourceMatrix::Part& part, size_t /*first*/, size_t count) {
+      const Bytes source(part.weights.data, count * size);
+      uploader_->copy(next, source);
+      model_->surrender_pages(source);
+      next += source.size();
+    });
     return target;
   }
 
@@ -155,19 +172,17 @@ void Weights::lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSpli
 
 void Weights::lay_out_matrix(Loader& loader, const SourceMatrix& matrix, RowSplit split, bool in_frame) {
   StoredView view{.outputs = split.coarse};
-  uint32_t first = 0;
-  for (size_t i = 0; i < matrix.parts.size(); ++i) {
-    const DenseMatrix& weights = matrix.parts[i].weights;
-    const auto size = static_cast<uint32_t>(weights.row_bytes()), end = static_cast<uint32_t>(first + weights.outputs);
-    const uint32_t outputs = std::clamp(split.coarse, first, end) - first;
-    view.parts[i] = {in_frame ? nullptr : loader.move({weights.data, size_t{outputs} * size}),
-                     loader.copy(matrix.parts[i].bias),
-                     size,
-                     first,
-                     outputs,
-                     weights.type};
-    first = end;
-  }
+  for_each_joined_part(matrix, [&](size_t index, const JoinedPart& joined) {
+    const uint32_t outputs = joined.outputs_before(split.coarse);
+    std::vector<float> bias;
+    for (const SourceMatrix::Part& part : joined.parts) bias.insert(bias.end(), part.bias.begin(), part.bias.end());
+    view.parts[index] = {.rows = in_frame ? nullptr : loader.move(joined, outputs),
+                         .bias = loader.copy(bias),
+                         .row_bytes = static_cast<uint32_t>(joined.like().row_bytes()),
+                         .first_output = joined.first_output,
+                         .outputs = outputs,
+                         .type = joined.like().type};
+  });
   stored_views_.push_back(view);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "gpu/kernels/attention.h"
+#include "gpu/kernels/delta_net.h"
 #include "runtime/weights/row_codec.h"
 
 namespace hotrow::gpu {
@@ -18,9 +19,18 @@ size_t largest_outputs(const ModelConfig& config) { return largest_for_token(con
 
 size_t mixer_input_stride(const LayerSpec& layer) { return output_stride(layer.mixer_input()); }
 
+size_t attention_heads(const LayerSpec& layer) { return layer.is_recurrent() ? 0 : layer.attention().heads; }
+
 size_t partial_floats(const LayerSpec& layer) {
-  return layer.attention().heads * partial_size(layer.attention().head_size);
+  return layer.is_recurrent() ? 0 : layer.attention().heads * partial_size(layer.attention().head_size);
 }
+
+size_t delta_query_and_key_floats(const LayerSpec& layer) {
+  const auto* delta = std::get_if<DeltaNetSpec>(&layer.mixer);
+  return delta != nullptr ? 2 * delta->key_heads * delta_max_key_size : 0;
+}
+
+size_t gated_ffns(const LayerSpec& layer) { return std::ranges::count_if(layer.ffns, &FfnSpec::has_output_gate); }
 
 bool has_float_rows(const Model& model) {
   const auto holds_floats = [](const SourceMatrix& matrix) {
@@ -81,10 +91,12 @@ Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
     arena.take(neuron_values, rank > 0 ? tokens * std::max(rank, config.most_neurons()) : 0);
   }
   arena.take(attention_partials, most_partials * config.max_over_layers(partial_floats));
-  arena.take(attention_arrivals,
-             config.max_over_layers([](const LayerSpec& layer) { return layer.attention().heads; }));
+  arena.take(attention_arrivals, config.max_over_layers(attention_heads));
+  arena.take(state_runs, config.is_recurrent() ? tokens : 0);
+  arena.take(delta_queries_and_keys, tokens * config.max_over_layers(delta_query_and_key_floats));
   arena.take(router_logits, tokens * config.most_experts());
   arena.take(choices, uses);
+  arena.take(shared_choices, tokens * config.max_over_layers(gated_ffns));
   arena.take(expert_counts, config.most_experts());
   arena.take(expert_lists, config.most_experts() * tokens);
   arena.take(queries, head_queries);
@@ -98,6 +110,7 @@ Mailbox::Mailbox(Arena& arena, const Model& model, size_t tokens, bool handovers
   const ModelConfig& config = model.config;
   const size_t largest_inputs = largest_for_token(config, [](const ProductSpec& product) { return product.inputs; });
   arena.take(places, tokens);
+  arena.take(state_runs, config.is_recurrent() ? tokens : 0);
   arena.take(angles, tokens * config.angle_count());
   arena.take(residual, tokens * padded_length(config.width));
   arena.take(inputs,

@@ -3,6 +3,7 @@
 #include "gpu/driver/arena.h"
 #include "gpu/kernels/head.h"
 #include "gpu/kernels/products.h"
+#include "gpu/kernels/recurrent.h"
 #include "gpu/kernels/stored.h"
 #include "runtime/model/model.h"
 
@@ -38,8 +39,11 @@ struct Workspace {
   float* neuron_values = nullptr;  // [tokens, neurons]; before that, the middle of their predictor
   float* attention_partials = nullptr;
   uint32_t* attention_arrivals = nullptr;
+  StateRun* state_runs = nullptr;
+  float* delta_queries_and_keys = nullptr;
   float* router_logits = nullptr;
   ExpertChoice* choices = nullptr;
+  ExpertChoice* shared_choices = nullptr;  // [tokens] of a shared expert with a gate
   uint32_t* expert_counts = nullptr;
   uint32_t* expert_lists = nullptr;
   HeadQuery* queries = nullptr;
@@ -51,14 +55,15 @@ struct Workspace {
 
 // Laid out twice over one pinned buffer: at its host address, and at its device address.
 struct Mailbox {
-  // Without `handovers`, there is no room for the CPU's share of a product or of attention.
+  // Without `handovers`, there is no room for the CPU's share of a product or of a mixer.
   Mailbox(Arena& arena, const Model& model, size_t tokens, bool handovers);
 
   Place* places = nullptr;
+  StateRun* state_runs = nullptr;
   float* angles = nullptr;
   float* residual = nullptr;
-  float* inputs = nullptr;  // to the CPU: a product's input, or qkv
-  float* sums = nullptr;    // from the CPU: its share, or the attended values
+  float* inputs = nullptr;  // to the CPU: a product's input, or a mixer's
+  float* sums = nullptr;    // from the CPU: its share, or a mixer's output
   float* scores = nullptr;  // to the CPU: a neuron predictor's
   ExpertChoice* choices = nullptr;
   bool* sinks = nullptr;

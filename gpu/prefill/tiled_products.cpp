@@ -7,6 +7,7 @@
 
 #include "gpu/driver/error.h"
 #include "gpu/kernels/device.h"
+#include "gpu/prefill/joined_parts.h"
 #include "predictor/placement/placement.h"
 #include "runtime/weights/codes.h"
 #include "runtime/weights/row_codec.h"
@@ -242,31 +243,36 @@ void TiledProducts::unpack_packed(const TiledProduct& product, uint32_t first, u
 
 void TiledProducts::for_each_tile(const TiledProduct& product,
                                   FunctionRef<void(const StoredView&, uint32_t first, uint32_t count)> queue) {
-  const std::vector<SourceMatrix::Part>& parts = std::get<SourceMatrix>(*product.matrix).parts;
+  const auto& matrix = std::get<SourceMatrix>(*product.matrix);
   const uint32_t outputs = outputs_of(product), length = narrow(padded_length(outputs)), step = tile_outputs(product);
   for (uint32_t first = 0; first < length; first += step) {
     const uint32_t count = std::min(step, length - first), end = std::min(first + count, outputs);
     const bool resident = end <= product.stored->outputs;  // a tile that is there only in part is sent whole
     StoredView view = *product.stored;
-    std::array<Streamer::Piece, max_parts> pieces{};
+    std::array<size_t, max_parts> offsets{};
     size_t bytes = 0;
-    for (size_t i = 0; i < parts.size(); ++i) {
-      StoredPart& part = view.parts[i];
-      const uint32_t part_end = part.first_output + narrow(parts[i].weights.outputs);
-      const uint32_t skipped = std::clamp(first, part.first_output, part_end) - part.first_output;
-      part.outputs = std::clamp(end, part.first_output, part_end) - part.first_output - skipped;
+    pieces_.clear();
+    const size_t parts = for_each_joined_part(matrix, [&](size_t index, const JoinedPart& joined) {
+      StoredPart& part = view.parts[index];
+      const uint32_t skipped = joined.outputs_before(first);
+      part.outputs = joined.outputs_before(end) - skipped;
       part.first_output += skipped;
       if (part.bias != nullptr) part.bias += skipped;
       if (resident && part.outputs > 0) part.rows += size_t{skipped} * part.row_bytes;
-      pieces[i] = {parts[i].weights.data + size_t{skipped} * part.row_bytes, part.outputs, part.row_bytes,
-                   part.row_bytes, bytes};
-      bytes += round_up(size_t{part.outputs} * part.row_bytes, Arena::alignment);
-    }
+      bytes = round_up(bytes, Arena::alignment);
+      offsets[index] = bytes;
+      joined.for_each_range(
+          skipped, skipped + part.outputs, [&](const SourceMatrix::Part& source, size_t row, size_t rows) {
+            pieces_.push_back(
+                {source.weights.data + row * part.row_bytes, rows, part.row_bytes, part.row_bytes, bytes});
+            bytes += rows * part.row_bytes;
+          });
+    });
     const auto launch = [&](const uint8_t* tile) {
-      for (size_t i = 0; i < parts.size() && tile != nullptr; ++i) view.parts[i].rows = tile + pieces[i].offset;
+      for (size_t i = 0; i < parts && tile != nullptr; ++i) view.parts[i].rows = tile + offsets[i];
       queue(view, first, count);
     };
-    resident ? launch(nullptr) : streamer_->send(std::span(pieces).first(parts.size()), stream_, launch);
+    resident || pieces_.empty() ? launch(nullptr) : streamer_->send(pieces_, stream_, launch);
   }
 }
 

@@ -91,6 +91,7 @@ class TiledProducts {
   DeviceBuffer buffer_;
   Memory memory_;
   std::optional<Streamer> streamer_;
+  std::vector<Streamer::Piece> pieces_;                      // of the stored tile that is being sent
   std::map<Gemm, std::optional<lt::Algorithm>> algorithms_;  // with none where the library has none
 };
 

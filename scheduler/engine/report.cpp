@@ -11,14 +11,34 @@
 namespace hotrow {
 namespace {
 
+// In how many layers one device runs each kind of mixer.
+struct MixerCounts {
+  size_t attention = 0;
+  size_t recurrent = 0;
+};
+
+// Without a plan, the CPU has them all.
+MixerCounts count_mixers(const Model& model, const Plan* plan, bool on_gpu) {
+  MixerCounts counts;
+  for (const LayerSpec& layer : model.config.specs) {
+    if ((plan != nullptr && plan->placement.layers[layer.index].attention_on_gpu) != on_gpu) continue;
+    ++(layer.is_recurrent() ? counts.recurrent : counts.attention);
+  }
+  return counts;
+}
+
 std::string describe_split(const Model& model, const Plan& plan, const SplitBackend& split) {
   const ModelConfig& config = model.config;
   const Placement& placement = plan.placement;
+  const MixerCounts mixers = count_mixers(model, &plan, true);
+  const std::string states =
+      config.is_recurrent() ? fmt::format(", keeps the recurrent state of {}", mixers.recurrent) : "";
   std::string text = fmt::format(
-      "the gpu leads {} of {} layers ({}), attends in {}, and is predicted to read {:.0f}% of a token's bytes; head on "
+      "the gpu leads {} of {} layers ({}), attends in {}{}, and is predicted to read {:.0f}% of a token's bytes; head "
+      "on "
       "the {}",
       config.layers - placement.first_gpu_layer, config.layers,
-      split.replays_graph() ? "as one CUDA graph" : "sharing them with the cpu", placement.gpu_attention_layers(),
+      split.replays_graph() ? "as one CUDA graph" : "sharing them with the cpu", mixers.attention, states,
       100 * plan.gpu_bytes_per_token / (plan.gpu_bytes_per_token + plan.cpu_bytes_per_token),
       placement.head_on_gpu ? "gpu" : "cpu");
   if (split.moves_experts()) {
@@ -128,8 +148,10 @@ ReportLine describe_prefill(const Model& model, const gpu::Device& device, const
                                                                    : "; experts count their own tokens";
     }
   }
-  if (path.streams())
-    text += fmt::format("; from {} tokens on, the cpu's rows are streamed to the gpu", path.streams_from);
+  if (path.streams()) {
+    text += fmt::format("; from {} tokens on, the cpu's rows are streamed to the gpu{}", path.streams_from,
+                        model.config.is_recurrent() ? " in the layers that it leads" : "");
+  }
   return {"prefill", text};
 }
 
@@ -143,25 +165,27 @@ ReportLine describe_context(const CacheLayout& layout, const std::string& reason
 
 std::vector<ReportLine> describe_operations(const Model& model, const Backend& backend, const Plan* plan,
                                             const SplitBackend* split) {
-  const auto kernels = [&](const char* device, const char* integers, bool attention, bool router, bool head) {
-    const bool library = device == std::string_view("gpu") && split->gpu().prefill_path().library;
+  const auto kernels = [&](const char* device, const char* integers, bool router, bool head) {
+    const bool on_gpu = device == std::string_view("gpu");
+    const MixerCounts mixers = count_mixers(model, plan, on_gpu);
+    const bool library = on_gpu && split->gpu().prefill_path().library;
     std::string text =
         fmt::format("{}: {}", device, describe_products(model, integers, library ? "for short batches" : "to prefill"));
-    if (attention) text += ", attention over " + describe_cache(backend.cache().layout().layers.front().head);
-    if (attention && model.config.is_recurrent()) text += ", Gated DeltaNet over an f32 state";
+    if (mixers.attention > 0)
+      text += ", attention over " + describe_cache(backend.cache().layout().layers.front().head);
+    if (mixers.recurrent > 0) text += ", Gated DeltaNet over an f32 state";
     if (router && model.config.has_router()) text += ", f32 router";
     if (head) text += model.packing ? fmt::format(", two-pass {} head", integers) : ", dense head";
     return ReportLine{"kernels", text};
   };
-  if (plan == nullptr) return {kernels("cpu", "int8", true, true, true)};
+  if (plan == nullptr) return {kernels("cpu", "int8", true, true)};
   const Placement& placement = plan->placement;
-  const size_t gpu_attention = placement.gpu_attention_layers();
   const bool cpu_layers = placement.first_gpu_layer > 0;
   const bool cpu_idle = !cpu_layers && split->replays_graph() && placement.head_on_gpu;
   return {{"split", describe_split(model, *plan, *split)},
-          kernels("gpu", "int8 dp4a", gpu_attention > 0, true, placement.head_on_gpu),
+          kernels("gpu", "int8 dp4a", true, placement.head_on_gpu),
           cpu_idle ? ReportLine{"kernels", "cpu: the embedding only"}
-                   : kernels("cpu", "int8", gpu_attention < model.config.layers, cpu_layers, !placement.head_on_gpu)};
+                   : kernels("cpu", "int8", cpu_layers, !placement.head_on_gpu)};
 }
 
 std::vector<ReportLine> describe_memory(const Model& model, const Backend& backend, const Plan* plan, uint64_t limit) {

@@ -155,7 +155,8 @@ void add_layer(Items& all, const Model& model, uint32_t index, const CacheLayout
              .reads = static_cast<double>(layout.layers[index].bytes_seen(planned_position(capacity.context)))};
   const double sequences = static_cast<double>(capacity.pool_tokens) / static_cast<double>(capacity.context);
   const double handover = costs.handover_seconds * costs.cpu_bytes_per_second;
-  cache.value = (cache.reads * sequences + handover) / static_cast<double>(cache.bytes);
+  const auto writes = static_cast<double>(layout.layers[index].state_bytes);  // a token replaces all of a state
+  cache.value = ((cache.reads + writes) * sequences + handover) / static_cast<double>(cache.bytes);
   items.push_back(cache);
 }
 

@@ -28,6 +28,7 @@ SplitBackend::SplitBackend(gpu::Context& context, cpu::Team& team, const Model& 
       placement_(std::move(placement)),
       handovers_(has_handovers(model, placement_)),
       cpu_(team, model, placement_.capacity, placement_.max_batch),
+      led_delta_net_(team, model, cpu_.cache()),
       gpu_(context, model, placement_, cpu_.cache(), handovers_, std::move(prefill),
            [&team](size_t count, FunctionRef<void(size_t)> task) {
              team.run(count, [&](size_t index, size_t /*thread*/) { task(index); });
@@ -60,7 +61,7 @@ Traffic SplitBackend::traffic() const {
   Traffic traffic = cpu_.traffic();
   const gpu::ByteCounters read = gpu_.bytes_read();
   traffic.layer_bytes += read.layers;
-  traffic.other_bytes += read.head + uncounted_gpu_bytes_;
+  traffic.other_bytes += read.head + uncounted_gpu_bytes_ + led_state_bytes_;
   traffic.gpu_bytes = read.layers + read.head + uncounted_gpu_bytes_;
   return traffic;
 }
@@ -85,12 +86,24 @@ void SplitBackend::add_neurons(size_t layer) {
   gpu_.finish_shared_neurons(layer);
 }
 
+void SplitBackend::mix_on_cpu(std::string_view name, size_t layer,
+                              FunctionRef<void(RowsView inputs, RowsView outputs)> mix) {
+  gpu::Device::MixerHandover handover;
+  traced(waiting, layer, [&] { handover = gpu_.fetch_mixer_inputs(layer); });
+  traced(name, layer, [&] { mix(handover.inputs, handover.outputs); });
+  gpu_.finish_host_mixer(layer);
+}
+
 void SplitBackend::attend(size_t layer) {
   if (placement_.layers[layer].attention_on_gpu) return gpu_.attend(layer);
-  gpu::Device::AttentionHandover handover;
-  traced(waiting, layer, [&] { handover = gpu_.fetch_qkv(layer); });
-  traced("attention", layer, [&] { cpu_.attend(layer, handover.qkv, handover.attended); });
-  gpu_.finish_host_attention(layer);
+  mix_on_cpu("attention", layer, [&](RowsView inputs, RowsView outputs) { cpu_.attend(layer, inputs, outputs); });
+}
+
+void SplitBackend::run_delta_net(size_t layer) {
+  if (placement_.layers[layer].attention_on_gpu) return gpu_.run_delta_net(layer);
+  mix_on_cpu("delta net", layer, [&](RowsView inputs, RowsView outputs) {
+    led_state_bytes_ += led_delta_net_.run(layer, inputs, outputs);
+  });
 }
 
 void SplitBackend::queue_gpu_layers(size_t predictions) {

@@ -48,14 +48,15 @@ class SplitBackend final : public Backend, private LayerSteps {
   void activate(const ProductSpec& /*gate_up*/) override {}        // likewise
   void multiply(const ProductSpec& product) override;
   void attend(size_t layer) override;
-  // gpu::missing_kernel() keeps such models away.
-  void run_delta_net(size_t /*layer*/) override { throw std::logic_error("no GPU kernel runs Gated DeltaNet"); }
+  void run_delta_net(size_t layer) override;
   void route(size_t layer) override { gpu_.route(layer); }
   void predict_neurons(size_t layer) override { gpu_.predict_neurons(layer); }
   void add_neurons(size_t layer) override;
 
   void queue_gpu_layers(size_t predictions);
-  size_t first_gpu_layer() const { return streams_ ? 0 : placement_.first_gpu_layer; }
+  void mix_on_cpu(std::string_view name, size_t layer, FunctionRef<void(RowsView inputs, RowsView outputs)> mix);
+  // A streamed batch has the GPU lead every layer, unless cpu_ holds recurrent states: it runs those only by itself.
+  size_t first_gpu_layer() const { return streams_ && !config_.is_recurrent() ? 0 : placement_.first_gpu_layer; }
   void record_token();
   void run_steps(const Batch& batch);
 
@@ -65,10 +66,12 @@ class SplitBackend final : public Backend, private LayerSteps {
   bool handovers_;
   bool streams_ = false;  // in this batch
   cpu::Device cpu_;
+  cpu::DeltaNet led_delta_net_;  // for the layers that the GPU leads, and whose states stay on the host
   gpu::Device gpu_;
   std::optional<ExpertMover> mover_;
   Trace* trace_ = nullptr;
   uint64_t uncounted_gpu_bytes_ = 0;  // the KV cache and routers, which kernels do not count
+  uint64_t led_state_bytes_ = 0;      // what led_delta_net_ has read
 };
 
 }  // namespace hotrow

@@ -17,6 +17,8 @@ CONTEXT = 36  # tokens: past the windows
 TEXT = "The river rises in the high hills"
 ROUNDING_KL = 0.002  # where the devices round an activation to different int8 values
 WIDE = {"hidden_size": 288, "num_attention_heads": 24, "intermediate_size": 160}  # a quantised layer is worth splitting
+DELTA_NETS = [name for name, variant in VARIANTS.items() if "linear_num_key_heads" in variant.settings]
+SPLIT = [name for name in VARIANTS if name in ON_GPU or name in DELTA_NETS]
 
 
 def gpu_share(report: str) -> int:
@@ -38,7 +40,7 @@ def assert_splits(hotrow, gpu, texts):
     return check
 
 
-@pytest.mark.parametrize("name", [name for name in IN_GGUF if name in ON_GPU])
+@pytest.mark.parametrize("name", [name for name in IN_GGUF if name in SPLIT])
 def test_a_float_gguf_splits(assert_splits, tmp_path, name):
     assert_splits(convert(VARIANTS[name].model()).save(tmp_path / "model.gguf"), MAX_KL)
 
@@ -63,11 +65,34 @@ def test_a_powerinfer_file_splits(assert_splits, tmp_path, architecture, kind):
     assert_splits(save_powerinfer(model, tmp_path, counts), MAX_KL if kind == Type.F16 else ROUNDING_KL)
 
 
-@pytest.mark.parametrize("name", ON_GPU)
+@pytest.mark.parametrize("name", SPLIT)
 def test_a_pack_splits(gpu, packed_variant, name):
     result = replay(packed_variant(name), 0.25, TEXT)
     assert result["kl"] < ROUNDING_KL
     assert 0.1 < result["gpu_share_of_reads"] < 1
+
+
+@pytest.mark.parametrize("name, sizes", [("qwen3_5_text", {}), ("qwen3_next", {"moe_intermediate_size": 64})])
+def test_a_recurrent_gguf_of_mixed_types_splits(assert_splits, tmp_path, name, sizes):
+    kinds = cycle([Type.Q8_0, Type.F16, Type.Q5_0, Type.F32, Type.Q4_0])
+    model = VARIANTS[name].model(**WIDE | {"num_attention_heads": 4} | sizes)
+    assert_splits(convert(model).with_types(lambda _: next(kinds)).save(tmp_path / "model.gguf"), ROUNDING_KL)
+
+
+def test_the_report_and_profile_place_recurrent_states(hotrow, gpu, packed_variant):
+    path = packed_variant("qwen3_5_text")
+    report = hotrow("run", "-m", path, "-p", "a", "-n", 2, env=gpu).stderr
+    assert "(as one CUDA graph), attends in 1, keeps the recurrent state of 1," in report
+    assert re.search(r"kernels +gpu: .*Gated DeltaNet over an f32 state", report)
+    plan = hotrow.json("profile", "-m", path.parent, "--plan-only", "--vram-budget", 1, "--cpu-bandwidth", 40)
+    assert plan["cpu_bytes_per_token"] == 0 and plan["vram_bytes"] > plan["cache_bytes"] > 0
+
+
+@pytest.mark.parametrize("change", [{"linear_key_head_dim": 129}, {"linear_conv_kernel_dim": 5}], ids=str)
+def test_a_delta_net_too_large_for_the_kernels_is_named(hotrow, gpu, tmp_path, change):
+    path = convert(VARIANTS["qwen3_5_text"].model(**change)).save(tmp_path / "model.gguf")
+    error = hotrow.error("run", "-m", path, "-p", "a", "--device", "cuda", env=gpu)
+    assert "takes keys of up to 128 and 4 taps" in error
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,69 @@
+// The Launcher's recurrent mixers.
+#include "gpu/kernels/delta_net.h"
+#include "gpu/kernels/device.h"
+#include "gpu/model/launcher.h"
+
+namespace hotrow::gpu {
+namespace {
+
+// A short run is bound by its launches, so a block takes a whole head and saves one. A long run is bound by
+// arithmetic, and small blocks spread that over the multiprocessors.
+constexpr size_t longest_short_run = 4, long_run_warps = 4;
+
+}  // namespace
+
+RecurrentStates Launcher::states_of(size_t layer) const {
+  const CacheMemory& cache = weights_.cache();
+  return {.pool = cache.states(layer),
+          .state_floats = cache.layout().layers[layer].state_bytes / sizeof(float),
+          .runs = work_.state_runs,
+          .run_count = schedule_.runs};
+}
+
+void Launcher::run_delta_net(size_t layer) {
+  const DeltaNetSpec& spec = config_.specs[layer].delta_net();
+  const PerVector<const float*>& vectors = weights_.layer(layer).vectors;
+  const DeltaNetArgs args{.inputs = work_.qkv,
+                          .stride = output_stride(config_.specs[layer].mixer_input()),
+                          .tokens = tokens_,
+                          .key_heads = narrow(spec.key_heads),
+                          .value_heads = narrow(spec.value_heads),
+                          .key_size = narrow(spec.key_size),
+                          .value_size = narrow(spec.value_size),
+                          .taps = narrow(spec.taps),
+                          .tiled_heads = static_cast<uint32_t>(spec.tiled_heads),
+                          .channels = narrow(spec.channels()),
+                          .first_beta = narrow(spec.first_beta()),
+                          .first_time_step = narrow(spec.first_time_step()),
+                          .convolution = vectors[Vector::convolution],
+                          .activation = {.activation = config_.neuron.activation, .gated = false},
+                          .length_epsilon = DeltaNetSpec::length_epsilon,
+                          .decay_rates = vectors[Vector::decay_rate],
+                          .time_step_biases = vectors[Vector::time_step_bias],
+                          .norm_weights = vectors[Vector::state_norm],
+                          .norm_epsilon = config_.norm_epsilon,
+                          .states = states_of(layer),
+                          .head_state_floats = narrow(spec.head_state_floats()),
+                          .queries_and_keys = work_.delta_queries_and_keys,
+                          .out = work_.attended};
+  const bool overlap = tokens_ == 1;
+  const size_t token_blocks = divide_up(tokens_, block_threads / warp_lanes);
+
+  const bool has_inner_tokens = schedule_.longest_run >= delta_max_taps;
+  const size_t slices = 2 * spec.key_heads + divide_up(spec.values(), delta_slice);
+  const size_t inner_blocks = has_inner_tokens ? divide_up(token_blocks, schedule_.runs_at_once) : 0;
+  const Extent slice_grid(slices, 1 + inner_blocks, schedule_.runs_at_once);
+  stream_.launch(kernels_.convolve_delta_inputs,
+                 {slice_grid, has_inner_tokens ? block_threads : size_t{warp_lanes}, 0, overlap}, args);
+
+  const size_t strips = divide_up(spec.value_size, delta_strip);
+  const bool whole_heads = schedule_.longest_run <= longest_short_run && strips * warp_lanes <= delta_max_threads;
+  const size_t warps = whole_heads ? strips : long_run_warps;
+  const Extent strip_grid(divide_up(strips, warps), spec.value_heads, schedule_.runs_at_once);
+  const size_t staged_bytes = warps * delta_staged_tokens * delta_strip * sizeof(float);
+  stream_.launch(kernels_.apply_delta_rule, {strip_grid, warps * warp_lanes, staged_bytes, overlap}, args);
+  if (strip_grid.x == 1) return;
+  stream_.launch(kernels_.gate_delta_outputs, {{spec.value_heads, token_blocks}, block_threads, 0, overlap}, args);
+}
+
+}  // namespace hotrow::gpu
