@@ -162,12 +162,15 @@ struct Avx2 {
   static I load_spans(const void* first, const void* /*last*/) {
     return Span == 16 ? _mm256_broadcastsi128_si256(load_128(first)) : load_ints(first, lanes);
   }
-  static I bytes_of_bits(uint32_t first, uint32_t /*last*/, int8_t value) {
+  // From 32 bits in every lane, byte i keeps bit i, at bit i % 8.
+  static I own_bits(I lanes_of_bits) {
     constexpr int64_t ones = 0x0101010101010101;
-    const I bits = _mm256_set1_epi64x(static_cast<int64_t>(0x8040201008040201));
-    const I bytes =
-        look_up(broadcast_int(static_cast<int32_t>(first)), _mm256_setr_epi64x(0, ones, 2 * ones, 3 * ones));
-    return _mm256_cmpeq_epi8(bytes & bits, bits) & broadcast_byte(value);
+    return look_up(lanes_of_bits, _mm256_setr_epi64x(0, ones, 2 * ones, 3 * ones)) & bit_of_each_byte();
+  }
+  static I bit_of_each_byte() { return _mm256_set1_epi64x(static_cast<int64_t>(0x8040201008040201)); }
+  static I bytes_of_bits(uint32_t first, uint32_t /*last*/, int8_t value) {
+    return _mm256_cmpeq_epi8(own_bits(broadcast_int(static_cast<int32_t>(first))), bit_of_each_byte()) &
+           broadcast_byte(value);
   }
   // Moves the bits of each 16 bytes right, or left if negative.
   static I shift_runs(I x, int a, int b, int /*c*/, int /*d*/) {
@@ -181,6 +184,34 @@ struct Avx2 {
     return _mm256_permutevar8x32_ps(values, _mm256_setr_epi32(a, a, a, a, b, b, b, b));
   }
   static F from_eight(__m256 values) { return values; }
+  static I join(__m256i first, __m256i /*last*/) { return first; }
+  static I bytes_to_ints(const void* from) { return _mm256_cvtepu8_epi32(_mm_loadu_si64(from)); }
+  static I bytes_to_words(const void* from) { return _mm256_cvtepu8_epi16(load_128(from)); }
+  // Of each 8 bytes, the low nibbles and then the high ones.
+  static I split_nibbles(const void* from) {
+    const I twice = _mm256_permute4x64_epi64(_mm256_castsi128_si256(load_128(from)), 0x50);
+    return low_nibbles(_mm256_srlv_epi64(twice, _mm256_setr_epi64x(0, 4, 0, 4)));
+  }
+
+  // Words have 16 bits and no sign.
+  static I broadcast_word(uint32_t value) { return _mm256_set1_epi16(static_cast<int16_t>(value)); }
+  static I shift_words_right(I words, int bits) { return _mm256_srli_epi16(words, bits); }
+  static I multiply_words(I a, I b) { return _mm256_mullo_epi16(a, b); }
+  static I multiply_words_high(I a, I b) { return _mm256_mulhi_epu16(a, b); }
+  static void store_high_bytes(void* to, I words) {
+    const I low = shift_words_right(words, 8);
+    _mm_storeu_si128(static_cast<__m128i*>(to),
+                     _mm_packus_epi16(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+  }
+  // Adds `Step` to each byte whose bit is set at `bits`.
+  template <int Step>
+  static I add_where(I bytes, const void* bits) {
+    static_assert(Step == 1);
+    return add_bytes(bytes,
+                     _mm256_min_epu8(own_bits(_mm256_broadcastd_epi32(_mm_loadu_si32(bits))), broadcast_byte(1)));
+  }
+  // The largest codebook that is looked up in registers.
+  static constexpr size_t permuted_entries = 0;
 };
 
 }  // namespace

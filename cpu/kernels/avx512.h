@@ -122,9 +122,7 @@ struct Avx512 {
   }
   static F widen_levels(const uint8_t* from) { return to_floats(_mm512_cvtepu8_epi32(load_128(from))); }
 
-  static I load_pieces(const void* first, const void* last) {
-    return _mm512_inserti64x4(_mm512_castsi256_si512(load_256(first)), load_256(last), 1);
-  }
+  static I load_pieces(const void* first, const void* last) { return join(load_256(first), load_256(last)); }
   template <uint32_t Span>
   static I load_spans(const void* first, const void* last) {
     if (Span == 16) return _mm512_mask_broadcast_i32x4(_mm512_broadcast_i32x4(load_128(first)), 0xFF00, load_128(last));
@@ -146,6 +144,59 @@ struct Avx512 {
     return _mm512_permutexvar_ps(groups, _mm512_castps256_ps512(values));
   }
   static F from_eight(__m256 values) { return _mm512_zextps256_ps512(values); }
+  static I join(__m256i first, __m256i last) { return _mm512_inserti64x4(_mm512_castsi256_si512(first), last, 1); }
+  static I bytes_to_ints(const void* from) { return _mm512_cvtepu8_epi32(load_128(from)); }
+  static I bytes_to_words(const void* from) { return _mm512_cvtepu8_epi16(load_256(from)); }
+  static I split_nibbles(const void* from) {
+    const I twice =
+        _mm512_permutexvar_epi64(_mm512_setr_epi64(0, 0, 1, 1, 2, 2, 3, 3), _mm512_castsi256_si512(load_256(from)));
+    return low_nibbles(_mm512_srlv_epi64(twice, _mm512_setr_epi64(0, 4, 0, 4, 0, 4, 0, 4)));
+  }
+
+  static I broadcast_word(uint32_t value) { return _mm512_set1_epi16(static_cast<int16_t>(value)); }
+  static I shift_words_right(I words, int bits) { return _mm512_srli_epi16(words, bits); }
+  static I multiply_words(I a, I b) { return _mm512_mullo_epi16(a, b); }
+  static I multiply_words_high(I a, I b) { return _mm512_mulhi_epu16(a, b); }
+  static void store_high_bytes(void* to, I words) {
+    _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtepi16_epi8(shift_words_right(words, 8)));
+  }
+  template <int Step>
+  static I add_where(I bytes, const void* bits) {
+    __mmask64 mask;
+    __builtin_memcpy(&mask, bits, sizeof mask);
+    return _mm512_mask_add_epi8(bytes, mask, bytes, broadcast_byte(Step));
+  }
+
+  static constexpr size_t permuted_entries = 1024;
+  // table[index] for each word. A permutation serves 64 entries, and leaves the indices that its mask excludes.
+  template <size_t Entries>
+  HOTROW_INLINE static I permute_words(const uint16_t* table, I indices) {
+    const __mmask32 upper = _mm512_test_epi16_mask(indices, broadcast_word(Entries / 2));
+    if constexpr (Entries == 128) {
+      const auto part = [&](size_t i) { return _mm512_load_si512(table + 32 * i); };
+      const I half_done = _mm512_mask2_permutex2var_epi16(part(2), indices, upper, part(3));
+      return _mm512_mask2_permutex2var_epi16(part(0), half_done, _knot_mask32(upper), part(1));
+    } else {
+      return _mm512_mask_blend_epi16(upper, permute_words<Entries / 2>(table, indices),
+                                     permute_words<Entries / 2>(table + Entries / 2, indices));
+    }
+  }
+  // A byte for each code of the words from `first` on. A word has `Codes` of them, the even ones in its low byte.
+  template <uint32_t Codes>
+  HOTROW_INLINE static I spread_codes(I words, size_t first) {
+    constexpr uint32_t bits = 16 / Codes;
+    static constexpr auto plan = [] {
+      struct {
+        uint16_t words[32 * Codes / 2];
+        uint16_t shifts[32];
+      } made{};
+      for (uint32_t i = 0; i < 32 * Codes / 2; ++i) made.words[i] = i / (Codes / 2);
+      for (uint32_t i = 0; i < 32; ++i) made.shifts[i] = i % (Codes / 2) * bits;
+      return made;
+    }();
+    const I copies = _mm512_permutexvar_epi16(load_ints(plan.words + first * Codes / 2, lanes), words);
+    return _mm512_srlv_epi16(copies, load_ints(plan.shifts, lanes)) & broadcast_byte((1 << bits) - 1);
+  }
 };
 
 }  // namespace

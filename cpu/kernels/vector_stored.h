@@ -1,11 +1,43 @@
 #pragma once
 
 #include "cpu/kernels/vector_blocks.h"
+#include "cpu/kernels/vector_codebooks.h"
 
 // The kernels of stored.h. Only reading a chunk depends on the type; the arithmetic has a few forms, by the size of a
 // group and of a level.
 namespace hotrow::cpu {
 namespace {
+
+template <class V, WeightType Type>
+using ChunkOf = std::conditional_t<format_of(Type).levels == Levels::codebook, CodebookChunk<V, Type>, Chunk<V, Type>>;
+
+// Calls visit(chunk, weights) with the chunk at `data`, for which a row has `left` weights or more.
+template <class V, WeightType Type, class Visit>
+HOTROW_INLINE void visit_chunk(const std::byte* data, size_t left, Visit visit) {
+  if constexpr (format_of(Type).levels == Levels::codebook) {
+    typename CodebookChunk<V, Type>::Spill spill;
+    visit(CodebookChunk<V, Type>(data, spill), chunk_weights);
+  } else {
+    if constexpr (format_of(Type).weights < chunk_weights) {
+      if (left < chunk_weights) return visit(Chunk<V, Type, true>(data, left), left);
+    }
+    visit(Chunk<V, Type>(data, chunk_weights), chunk_weights);
+  }
+}
+
+// Calls visit.template operator()<Type>() for a quantised type.
+template <class Visit>
+HOTROW_INLINE void visit_type(WeightType type, Visit visit) {
+  switch (type) {
+#define HOTROW_CASE(name) \
+  case WeightType::name:  \
+    return visit.template operator()<WeightType::name>();
+    HOTROW_BLOCK_TYPES(HOTROW_CASE)
+#undef HOTROW_CASE
+    default:
+      __builtin_trap();
+  }
+}
 
 // The hardware's prefetcher stops at each page, and cannot guess a listed row.
 constexpr size_t prefetch_bytes = 3072;
@@ -100,7 +132,7 @@ HOTROW_INLINE void add_chunk(const C& chunk, size_t weights, const InputChunk* c
 template <class V, WeightType Type, size_t Uses>
 [[gnu::noinline]] void dot_blocks_of(const StoredRows rows, const InputChunk* const* given, float* const* outputs,
                                      size_t uses) {
-  constexpr size_t bytes = Chunk<V, Type>::bytes;
+  constexpr size_t bytes = ChunkOf<V, Type>::bytes;
   const InputChunk* inputs[Uses];
   for (size_t u = 0; u < Uses; ++u) inputs[u] = given[smaller(u, uses - 1)];
   const size_t rows_ahead = 1 + prefetch_bytes / rows.row_bytes;
@@ -170,7 +202,7 @@ void dot_floats(const StoredRows& rows, const float* x, float* out) {
 
 template <class V, WeightType Type>
 [[gnu::noinline]] void unpack_chunks_of(const StoredRows rows, size_t index, LevelChunk* out) {
-  constexpr size_t bytes = Chunk<V, Type>::bytes;
+  constexpr size_t bytes = ChunkOf<V, Type>::bytes;
   for (size_t i = 0; i < rows.count; ++i) {
     const std::byte* data = row_at(rows, i) + index * bytes;
     prefetch<bytes>(data + 2 * bytes);
@@ -320,7 +352,7 @@ template <class V>
 void multiply_panels(WeightType type, const LevelChunk* rows, size_t row_count, size_t weights,
                      const InputPanel* panels, size_t panel_count, float* sums) {
   visit_type(type, [&]<WeightType Type>() {
-    using C = Chunk<V, Type>;
+    using C = ChunkOf<V, Type>;
     constexpr uint32_t form = V::vnni ? 8 : C::bits < 4 ? 4 : C::bits;  // sizes that take the same instructions
     multiply_blocks<V, C::format.group, form, V::block_panels>(rows, row_count, weights, panels, panel_count, sums);
   });

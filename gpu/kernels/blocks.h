@@ -1,111 +1,21 @@
 #pragma once
 
-#include "gpu/kernels/common.h"
-#include "gpu/kernels/stored.h"
+#include "gpu/kernels/block_codebooks.h"
+#include "gpu/kernels/block_fields.h"
 
 // Reads 32 weights of any type, by the type's description alone (runtime/weights/types.h).
 namespace hotrow::gpu::blocks {
 
-// weight = scale * level + shift, in each half.
-struct Group {
-  int levels[group_inputs / 4];
-  float scales[2];
-  float shifts[2];
-
-  __device__ __forceinline__ float weight(uint32_t i) const {
-    return scales[i / 16] * static_cast<int8_t>(levels[i / 4] >> i % 4 * 8) + shifts[i / 16];
-  }
-};
-
-// Blocks of 17 to 210 bytes leave `from` aligned only to `Alignment`. Words are then cut out of aligned ones, which
-// reach up to four bytes further: something else always follows a tensor in the allocation.
-template <uint32_t Alignment, int Words>
-__device__ __forceinline__ void load_words(const uint8_t* from, uint32_t (&words)[Words]) {
-  if constexpr (Alignment % 16 == 0 && Words == 4) {
-    const uint4 loaded = __ldg(reinterpret_cast<const uint4*>(from));
-    words[0] = loaded.x, words[1] = loaded.y, words[2] = loaded.z, words[3] = loaded.w;
-  } else {
-    const uint32_t skew = Alignment % 4 == 0 ? 0 : reinterpret_cast<uintptr_t>(from) % 4;
-    const auto* aligned = reinterpret_cast<const uint32_t*>(from - skew);
-#pragma unroll
-    for (int i = 0; i < Words; ++i) {
-      words[i] = Alignment % 4 == 0 ? __ldg(aligned + i)
-                                    : prmt(__ldg(aligned + i), __ldg(aligned + i + 1), 0x3210 + 0x1111 * skew);
-    }
-  }
-}
-
-__device__ __forceinline__ float load_half(const uint8_t* from) {
-  return half_to_float(__ldg(reinterpret_cast<const uint16_t*>(from)));
-}
-
-// The field of 16 weights from `first`, moved to bit `to` of each byte, is added to `codes`.
-template <uint32_t Alignment, uint32_t Span>
-__device__ __forceinline__ void add_field(const uint8_t* block, BitField field, uint32_t first, uint32_t to,
-                                          int* codes) {
-  if constexpr (Span == 1) {
-    const uint32_t bits = __ldg(reinterpret_cast<const uint16_t*>(block + field.byte(first)));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) codes[i] |= ((bits >> 4 * i & 15) * 0x00204081 & 0x01010101) << to;
-  } else {
-    uint32_t words[4];
-    load_words<Alignment>(block + field.byte(first), words);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) codes[i] |= (words[i] >> field.shift(first) & field.mask() * 0x01010101) << to;
-  }
-}
-
-constexpr ByteTable iq4_table = byte_table(iq4_levels, 0), fp4_table = byte_table(fp4_levels, 0);
-
-// Four codes, one in each byte, to their signed levels.
-__device__ __forceinline__ int look_up(const ByteTable& table, uint32_t codes) {
-  uint32_t selector = codes & 0x07070707;
-  selector = (selector | selector >> 4) & 0x00FF00FF;
-  selector |= selector >> 8;
-  const uint32_t upper = (codes >> 3 & 0x01010101) * 255;
-  return static_cast<int>((prmt(table.words[0], table.words[1], selector) & ~upper) |
-                          (prmt(table.words[2], table.words[3], selector) & upper));
-}
-
 template <WeightType Type>
 __device__ __forceinline__ Group read_group(const uint8_t* row, uint32_t index) {
   constexpr BlockFormat format = format_of(Type);
-  constexpr ByteTable table = format.levels == Levels::iq4_table ? iq4_table : fp4_table;
-  const uint8_t* block = row + index * group_inputs / format.weights * format.bytes;
-  const uint32_t first = index * group_inputs % format.weights;
-  Group group{};
-  const float scale = format.scaling == Scaling::exponent ? __uint_as_float(fp4_scale_bits(__ldg(block)))
-                                                          : load_half(block + format.scale_at);
-  const float shift = format.shifts ? load_half(block + format.scale_at + 2) : 0;
-  Multipliers multipliers{};
-  if constexpr (format.weights > group_inputs) {
-    const uint8_t* packed = block + format.multipliers_at;
-    multipliers = multipliers_of(format.scaling, first / format.group / 4, [=](uint32_t i) {
-      uint32_t word[1];
-      load_words<format_of(Type).bytes>(packed + 4 * i, word);
-      return word[0];
-    });
+  constexpr uint32_t groups = format.weights / group_inputs;
+  const uint8_t* block = row + index / groups * format.bytes;
+  if constexpr (format.levels == Levels::codebook) {
+    return read_entries<Type>(block, index % groups);
+  } else {
+    return read_fields<Type>(block, index % groups * group_inputs);
   }
-#pragma unroll
-  for (uint32_t half = 0; half < 2; ++half) {
-    int* levels = group.levels + 4 * half;
-    add_field<format.bytes, format.low.span>(block, format.low, first + 16 * half, 0, levels);
-    if constexpr (format.high.bits > 0)
-      add_field<format.bytes, format.high.span>(block, format.high, first + 16 * half, format.low.bits, levels);
-    if constexpr (format.levels == Levels::iq4_table || format.levels == Levels::fp4_table) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) levels[i] = look_up(table, levels[i]);
-    }
-    group.scales[half] = scale;
-    group.shifts[half] = shift;
-    if constexpr (format.weights > group_inputs) {
-      const uint32_t byte = (first + (format.group == 16 ? 16 * half : 0)) / format.group % 4 * 8;
-      group.scales[half] *= static_cast<int8_t>(multipliers.scales >> byte);
-      group.shifts[half] *= -static_cast<float>(multipliers.shifts >> byte & 255);
-    }
-    if constexpr (!format.shifts) group.shifts[half] = group.scales[half] * -static_cast<float>(format.offset);
-  }
-  return group;
 }
 
 template <WeightType Type>

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <stdexcept>
 
+#include "runtime/weights/codebooks.h"
 #include "runtime/weights/fp8.h"
 
 namespace hotrow {
@@ -31,33 +32,93 @@ void widen(WeightType type, const std::byte* source, size_t step, size_t count, 
   for (size_t i = 0; i < count; ++i) out[i] = load<float>(source + i * step * sizeof(float));
 }
 
-// The reference for every kernel: one group, from weight `first` of its block.
+template <WeightType Type>
+float block_scale(const std::byte* block, uint32_t group) {
+  constexpr BlockFormat format = format_of(Type);
+  if (format.scaling == Scaling::exponent) return std::bit_cast<float>(fp4_scale_bits(load<uint8_t>(block)));
+  if (format.scaling == Scaling::fp8)
+    return fp8_scale_factor * to_float(Half{fp8_scale_half(load<uint8_t>(block + group))});
+  return to_float(load<Half>(block + format.scale_at));
+}
+
+// Of weight i of the run of 16 that starts at weight `run`.
+template <WeightType Type>
+int level_of(const std::byte* block, uint32_t run, uint32_t i) {
+  constexpr BlockFormat format = format_of(Type);
+  const auto bits_of = [&](BitField field) {
+    const uint32_t weight = field.span < 16 ? run + i : run, byte = field.byte(weight) + (field.span < 16 ? 0 : i);
+    return static_cast<int>(load<uint8_t>(block + byte) >> field.shift(weight) & field.mask());
+  };
+  int code = 0;
+  if constexpr (format.levels == Levels::trits) {
+    const TritPlace place = trit_place(run + i);
+    code = static_cast<int>(load<uint8_t>(block + place.byte) * place.power % 256 * 3 / 256);
+  } else {
+    code = bits_of(format.low);
+  }
+  if constexpr (format.high.bits > 0) code += bits_of(format.high) << format.low.bits;
+  if constexpr (format.levels == Levels::signed_bytes) return (code ^ 128) - 128;
+  if constexpr (format.levels == Levels::iq4_table) return int{iq4_levels[code]};
+  if constexpr (format.levels == Levels::fp4_table) return int{fp4_levels[code]};
+  return (format.levels == Levels::signs ? 2 * code : code) - static_cast<int>(format.offset);
+}
+
+// This and decode_entries() are the reference for every kernel: one group, from weight `first` of its block.
 template <WeightType Type>
 void decode_group(const std::byte* block, uint32_t first, float* out) {
   constexpr BlockFormat format = format_of(Type);
-  float scale = format.scaling == Scaling::exponent ? std::bit_cast<float>(fp4_scale_bits(load<uint8_t>(block)))
-                                                    : to_float(load<Half>(block + format.scale_at));
+  const uint32_t group = first / format.group;
+  float scale = block_scale<Type>(block, group);
   float shift = format.shifts ? to_float(load<Half>(block + format.scale_at + 2)) : 0;
-  if constexpr (format.weights > format.group) {
-    const uint32_t group = first / format.group;
+  if constexpr (format.has_multipliers()) {
     const Multipliers multipliers = multipliers_of(
         format.scaling, group / 4, [&](size_t i) { return load<uint32_t>(block + format.multipliers_at + 4 * i); });
     scale *= static_cast<int8_t>(multipliers.scales >> group % 4 * 8);
     shift = -(shift * static_cast<int8_t>(multipliers.shifts >> group % 4 * 8));
   }
   for (uint32_t run = first; run < first + format.group; run += 16) {
-    const auto bits_of = [&](BitField field, uint32_t i) {
-      const uint32_t weight = field.span == 1 ? run + i : run, byte = field.byte(weight) + (field.span == 1 ? 0 : i);
-      return static_cast<int>(load<uint8_t>(block + byte) >> field.shift(weight) & field.mask());
-    };
 #pragma omp simd
     for (uint32_t i = 0; i < 16; ++i) {
-      int level = bits_of(format.low, i) - static_cast<int>(format.offset);
-      if constexpr (format.high.bits > 0) level += bits_of(format.high, i) << format.low.bits;
-      if constexpr (format.levels == Levels::signed_bytes) level = (level ^ 128) - 128;
-      if constexpr (format.levels == Levels::iq4_table) level = int{iq4_levels[level]};
-      if constexpr (format.levels == Levels::fp4_table) level = int{fp4_levels[level]};
+      const int level = level_of<Type>(block, run, i);
       out[run - first + i] = format.shifts ? scale * level + shift : scale * level;
+    }
+  }
+}
+
+uint32_t item_of(const std::byte* block, PackedItems items, uint32_t item) {
+  const uint32_t bit = items.bit(item);
+  const bool straddles = bit % 8 + items.bits > 8;
+  return (straddles ? load<uint16_t>(block + bit / 8) : load<uint8_t>(block + bit / 8)) >> bit % 8 & items.mask();
+}
+
+// A byte for each weight of an entry.
+template <CodebookName Name>
+constexpr auto codes_of = tabulate<Name, uint64_t>([](uint32_t weight, uint64_t code) { return code << 8 * weight; });
+
+template <WeightType Type>
+void decode_entries(const std::byte* block, uint32_t first, float* out) {
+  constexpr BlockFormat format = format_of(Type);
+  constexpr CodebookFormat layout = codebook_format_of(Type);
+  constexpr Codebook book = codebook_of(layout.name);
+  static constexpr auto levels = [] {
+    std::array<std::array<float, 8>, 2> by_sign{};
+    for (uint32_t i = 0; i < 16; ++i)
+      by_sign[i / 8][i % 8] = codebook_of(codebook_format_of(Type).name).level(i % 8, i >= 8);
+    return by_sign;
+  }();
+  const std::byte* stored = block + format.scale_at;
+  const Half half = layout.scattered_scale ? Half{gather_scale(load<uint64_t>(stored))} : load<Half>(stored);
+  const float scale = to_float(half) * book.unit * (2 * item_of(block, layout.multipliers, first / format.group) + 1);
+  for (uint32_t weight = first; weight < first + format.group; weight += book.weights) {
+    const uint32_t entry = weight / book.weights;
+    const uint32_t index = item_of(block, layout.indices, entry) | item_of(block, layout.high_indices, entry) << 8;
+    uint32_t signs = item_of(block, layout.signs, weight / 8);
+    if (layout.signs.bits == 7) signs |= __builtin_parity(signs) << 7;
+    if (layout.signs.bits == 1) signs *= 255;
+    const uint64_t codes = codes_of<layout.name>.entries[index];
+#pragma GCC unroll 8
+    for (uint32_t i = 0; i < book.weights; ++i) {
+      out[weight - first + i] = scale * levels[signs >> (weight + i) % 8 & 1][codes >> 8 * i & 7];
     }
   }
 }
@@ -66,7 +127,12 @@ template <WeightType Type>
 void decode(const std::byte* row, size_t first, size_t count, float* out) {
   constexpr BlockFormat format = format_of(Type);
   for (size_t i = first; i < first + count; i += format.group) {
-    decode_group<Type>(row + i / format.weights * format.bytes, i % format.weights, out + (i - first));
+    const std::byte* block = row + i / format.weights * format.bytes;
+    if constexpr (format.levels == Levels::codebook) {
+      decode_entries<Type>(block, i % format.weights, out + (i - first));
+    } else {
+      decode_group<Type>(block, i % format.weights, out + (i - first));
+    }
   }
 }
 
@@ -141,9 +207,10 @@ void encode_offset_levels(std::span<const float> values, std::byte* out) {
 }  // namespace
 
 const char* name_of(WeightType type) {
-  constexpr std::array<const char*, weight_types> names = {"F32",  "F16",    "BF16",   "Q4_0", "Q4_1", "Q5_0",
-                                                           "Q5_1", "Q8_0",   "Q2_K",   "Q3_K", "Q4_K", "Q5_K",
-                                                           "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"};
+  constexpr std::array<const char*, weight_types> names = {
+      "F32",     "F16",    "BF16",  "Q4_0",    "Q4_1",   "Q5_0",   "Q5_1",  "Q8_0",  "Q2_K",
+      "Q3_K",    "Q4_K",   "Q5_K",  "Q6_K",    "IQ4_NL", "IQ4_XS", "MXFP4", "IQ1_S", "IQ1_M",
+      "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S",  "TQ1_0",  "TQ2_0", "NVFP4", "Q1_0"};
   return names.at(static_cast<size_t>(type));
 }
 

@@ -8,12 +8,14 @@
 //
 //   weight = scale * level + shift
 //
-// where a level is a small integer put together from one or two bit fields. Kernels are written over this description.
+// where a level is a small integer: one or two bit fields, a digit in base 3, or part of an entry of a codebook
+// (codebooks.h). Kernels are written over this description.
 namespace hotrow {
 
 // clang-format off
 #define HOTROW_BLOCK_TYPES(X) \
-  X(q4_0) X(q4_1) X(q5_0) X(q5_1) X(q8_0) X(q2_k) X(q3_k) X(q4_k) X(q5_k) X(q6_k) X(iq4_nl) X(iq4_xs) X(mxfp4)
+  X(q4_0) X(q4_1) X(q5_0) X(q5_1) X(q8_0) X(q2_k) X(q3_k) X(q4_k) X(q5_k) X(q6_k) X(iq4_nl) X(iq4_xs) X(mxfp4) \
+  X(iq1_s) X(iq1_m) X(iq2_xxs) X(iq2_xs) X(iq2_s) X(iq3_xxs) X(iq3_s) X(tq1_0) X(tq2_0) X(nvfp4) X(q1_0)
 // clang-format on
 
 // Packed files store these numbers.
@@ -25,7 +27,7 @@ enum class WeightType : uint8_t {
   HOTROW_BLOCK_TYPES(HOTROW_ENUMERATOR)
 #undef HOTROW_ENUMERATOR
 };
-constexpr uint32_t weight_types = static_cast<uint32_t>(WeightType::mxfp4) + 1;
+constexpr uint32_t weight_types = static_cast<uint32_t>(WeightType::q1_0) + 1;
 
 HOTROW_SHARED constexpr bool is_float(WeightType type) { return type <= WeightType::bf16; }
 
@@ -43,11 +45,12 @@ struct BitField {
   HOTROW_SHARED constexpr uint32_t mask() const { return (1U << bits) - 1; }
 };
 
-enum class Levels : uint8_t { plain, signed_bytes, iq4_table, fp4_table };
+// With `signs`, a bit stands for -1 or 1.
+enum class Levels : uint8_t { plain, signed_bytes, iq4_table, fp4_table, signs, trits, codebook };
 
-// A block has a 16-bit float scale, and with shifts a second after it. Blocks of 256 multiply those by a small integer
-// for each group, packed in one of five ways.
-enum class Scaling : uint8_t { half, exponent, nibbles, six_bits, six_bit_pairs, bytes, iq4_six_bits };
+// A block has a 16-bit float scale, and with shifts a second after it; the FP4 types have a byte for each group
+// instead. From `nibbles` on, the floats are multiplied by a small integer for each group, packed in one of five ways.
+enum class Scaling : uint8_t { half, exponent, fp8, nibbles, six_bits, six_bit_pairs, bytes, iq4_six_bits };
 
 struct BlockFormat {
   uint32_t weights = 1;
@@ -55,12 +58,15 @@ struct BlockFormat {
   uint32_t group = 32;
   BitField low;
   BitField high;
-  uint32_t offset = 0;  // a plain level is its bits less this
+  uint32_t offset = 0;  // a level that is not from a table is its bits or its digit, less this
   Scaling scaling = Scaling::half;
   uint32_t scale_at = 0;
   uint32_t multipliers_at = 0;
   bool shifts = false;
   Levels levels = Levels::plain;
+
+  HOTROW_SHARED constexpr bool has_multipliers() const { return scaling >= Scaling::nibbles; }
+  HOTROW_SHARED constexpr bool has_table() const { return levels == Levels::iq4_table || levels == Levels::fp4_table; }
 };
 
 HOTROW_SHARED constexpr BlockFormat format_of(WeightType type) {
@@ -107,6 +113,30 @@ HOTROW_SHARED constexpr BlockFormat format_of(WeightType type) {
     case WeightType::mxfp4:
       return {.weights = 32, .bytes = 17, .low = {.at = 1, .bits = 4, .span = 16}, .scaling = exponent,
               .levels = Levels::fp4_table};
+    case WeightType::iq1_s:
+      return {.weights = 256, .bytes = 50, .levels = Levels::codebook};
+    case WeightType::iq1_m:
+      return {.weights = 256, .bytes = 56, .group = 16, .scale_at = 48, .levels = Levels::codebook};
+    case WeightType::iq2_xxs:
+      return {.weights = 256, .bytes = 66, .levels = Levels::codebook};
+    case WeightType::iq2_xs:
+      return {.weights = 256, .bytes = 74, .group = 16, .levels = Levels::codebook};
+    case WeightType::iq2_s:
+      return {.weights = 256, .bytes = 82, .group = 16, .levels = Levels::codebook};
+    case WeightType::iq3_xxs:
+      return {.weights = 256, .bytes = 98, .levels = Levels::codebook};
+    case WeightType::iq3_s:
+      return {.weights = 256, .bytes = 110, .levels = Levels::codebook};
+    case WeightType::tq1_0:
+      return {.weights = 256, .bytes = 54, .offset = 1, .scale_at = 52, .levels = Levels::trits};
+    case WeightType::tq2_0:
+      return {.weights = 256, .bytes = 66, .low = {.at = 0, .bits = 2, .span = 32}, .offset = 1, .scale_at = 64};
+    case WeightType::nvfp4:
+      return {.weights = 64, .bytes = 36, .group = 16, .low = {.at = 4, .bits = 4, .span = 8}, .scaling = fp8,
+              .levels = Levels::fp4_table};
+    case WeightType::q1_0:
+      return {.weights = 128, .bytes = 18, .low = {.at = 2, .bits = 1, .span = 1}, .offset = 1,
+              .levels = Levels::signs};
     default:
       return {.weights = 1, .bytes = 2};
   }
@@ -120,6 +150,25 @@ constexpr int8_t fp4_levels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -
 // The bits of the float 2^(exponent - 128).
 HOTROW_SHARED constexpr uint32_t fp4_scale_bits(uint32_t exponent) {
   return exponent < 2 ? 0x00200000U << exponent : (exponent - 1) << 23;
+}
+
+// An NVFP4 group's scale is fp8_scale_factor times this 16-bit float. The byte is an unsigned E4M3, whose NaN means 0.
+constexpr float fp8_scale_factor = 128;
+HOTROW_SHARED constexpr uint16_t fp8_scale_half(uint32_t byte) { return byte == 0x7F ? 0 : (byte & 0x7F) << 7; }
+
+// In TQ1_0 a byte is a fraction of 256 whose leading digits in base 3 are weights. 32 bytes hold five digits each, then
+// 16 bytes five, then 4 bytes four. A weight's digit is the first of (byte * power) % 256.
+struct TritPlace {
+  uint32_t byte;
+  uint32_t power;
+};
+HOTROW_SHARED constexpr TritPlace trit_place(uint32_t weight) {
+  constexpr uint64_t powers_of_three = 0x511B090301;
+  const uint32_t digit = weight < 160 ? weight / 32 : weight < 240 ? weight / 16 - 10 : weight / 4 - 60;
+  return {weight < 160   ? weight % 32
+          : weight < 240 ? 32 + weight % 16
+                         : 48 + weight % 4,
+          static_cast<uint32_t>(powers_of_three >> 8 * digit & 255)};
 }
 
 // For four consecutive groups, as signed bytes. A group's shift is minus its multiplier times the block's second float.

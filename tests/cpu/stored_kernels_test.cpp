@@ -4,6 +4,7 @@
 #include "cpu/products/dense.h"
 #include "cpu/products/stored.h"
 #include "runtime/base/units.h"
+#include "runtime/weights/codebooks.h"
 #include "tests/cpu/kernel_check.h"
 #include "tests/support/stored_model.h"
 
@@ -15,7 +16,9 @@ using namespace cpu;
 // Whole chunks, and every length of a last chunk that the type allows.
 std::vector<size_t> widths_for(WeightType type) {
   if (is_float(type)) return {1, 17, 300};
-  return format_of(type).weights == 256 ? std::vector<size_t>{256, 768} : std::vector<size_t>{32, 96, 256, 480, 576};
+  const size_t block = format_of(type).weights;
+  return block == 256 ? std::vector<size_t>{256, 768}
+                      : std::vector<size_t>{block, 3 * block, 256, 512 - block, 512 + 2 * block};
 }
 
 template <class Check>
@@ -75,6 +78,28 @@ TEST_CASE("the largest levels and inputs overflow nothing") {
         check_against_scalar(
             [&](const Kernels& kernels) { return product(kernels, matrix, Floats(tokens * 256, -1), false); }, 1e-3);
       }
+    }
+  }
+}
+
+TEST_CASE("a codebook's largest sums overflow nothing") {
+  for (const WeightType type : all_weight_types()) {
+    if (format_of(type).levels != Levels::codebook) continue;
+    INFO(std::string(name_of(type)));
+    // Enough rows to use every entry, with every sign bit clear.
+    constexpr size_t rows = 512;
+    std::vector<std::byte> bytes = random_rows(type, rows, 256, 1, 1);
+    const PackedItems signs = codebook_format_of(type).signs;
+    for (size_t row = 0; row < rows; ++row) {
+      for (uint32_t i = 0; i < 32 * signs.bits; ++i) {
+        const uint32_t bit = signs.bit(i / signs.bits) + i % signs.bits;
+        bytes[row * format_of(type).bytes + bit / 8] &= ~(std::byte{1} << bit % 8);
+      }
+    }
+    const SourceMatrix matrix{{{"", {bytes.data(), type, rows, 256}}}};
+    for (const size_t tokens : {1, 16}) {
+      check_against_scalar(
+          [&](const Kernels& kernels) { return product(kernels, matrix, Floats(tokens * 256, -1), false); }, 1e-3);
     }
   }
 }

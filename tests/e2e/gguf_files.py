@@ -22,10 +22,28 @@ SCALES = {
     Type.Q6_K: [208],
     Type.IQ4_NL: [0],
     Type.IQ4_XS: [0],
+    Type.IQ1_S: [0],
+    Type.IQ2_XXS: [0],
+    Type.IQ2_XS: [0],
+    Type.IQ2_S: [0],
+    Type.IQ3_XXS: [0],
+    Type.IQ3_S: [0],
+    Type.TQ1_0: [52],
+    Type.TQ2_0: [64],
+    Type.Q1_0: [0],
 }
 FLOAT_TYPES = [Type.F32, Type.F16, Type.BF16]
-BLOCK_TYPES = [*SCALES, Type.MXFP4]
+BLOCK_TYPES = [*SCALES, Type.MXFP4, Type.NVFP4, Type.IQ1_M]
 ALWAYS_F32 = ("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "position_embd.weight", "ssm_conv1d.weight", ".bias")
+
+
+def dequantize(data: np.ndarray, kind: Type) -> np.ndarray:
+    """By the gguf package where it can. test_tensor_types.py checks the rest against llama.cpp."""
+    if kind != Type.Q1_0:
+        return gguf.quants.dequantize(data, kind)
+    blocks = data.reshape(-1, 18)
+    levels = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32) * 2 - 1
+    return (blocks[:, :2].copy().view(np.float16) * levels).reshape(*data.shape[:-1], -1)
 
 
 @dataclass
@@ -36,7 +54,19 @@ class Stored:
     data: np.ndarray
 
     def values(self) -> np.ndarray:
-        return gguf.quants.dequantize(self.data, self.type)
+        return dequantize(self.data, self.type)
+
+
+def set_scales(blocks: np.ndarray, kind: Type, scales: list[np.ndarray]) -> None:
+    """`blocks` is [blocks, bytes], and each of `scales` [blocks]."""
+    if kind == Type.NVFP4:
+        blocks[:, :4] = gguf.quants.NVFP4.fp32_to_ue4m3(scales[0][:, None] * [1, 1.2, 0.9, 0.8])
+    elif kind == Type.IQ1_M:  # in the top nibbles of four 16-bit words
+        nibbles = scales[0].astype(np.float16).view(np.uint16)[:, None] >> np.arange(0, 16, 4) & 15
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+    else:
+        for offset, scale in zip(SCALES[kind], scales, strict=True):
+            blocks[:, offset : offset + 2].view(np.float16)[:, 0] = scale
 
 
 def random_blocks(kind: Type, shape: tuple[int, ...], rms: float, random: np.random.Generator) -> Stored:
@@ -45,11 +75,11 @@ def random_blocks(kind: Type, shape: tuple[int, ...], rms: float, random: np.ran
     blocks = random.integers(0, 256, (np.prod(shape) // weights, size), dtype=np.uint8)
 
     def values_with(*scales) -> np.ndarray:
-        for offset, scale in zip(SCALES[kind], scales, strict=True):
-            blocks[:, offset : offset + 2].view(np.float16)[:, 0] = scale
-        return gguf.quants.dequantize(blocks, kind)
+        set_scales(blocks, kind, [np.broadcast_to(scale, len(blocks)) for scale in scales])
+        return dequantize(blocks, kind)
 
-    scales = [1] if len(SCALES[kind]) == 1 else [1, -values_with(1, 0).mean(1) / values_with(0, 1).mean(1)]
+    has_offsets = len(SCALES.get(kind, [])) == 2
+    scales = [1, -values_with(1, 0).mean(1) / values_with(0, 1).mean(1)] if has_offsets else [1]
     gain = rms / np.sqrt(np.square(values_with(*scales)).mean(1)) * random.uniform(0.7, 1.3, len(blocks))
     values_with(*(scale * gain for scale in scales))
     return Stored(kind, blocks.reshape(*shape[:-1], -1))

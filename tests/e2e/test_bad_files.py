@@ -65,7 +65,7 @@ def test_damaged_bytes_are_explained(hotrow, refusal, tmp_path, magic):
         (patched(good, record, "<I", 5), f"{UP} has 5 axes"),
         (patched(good, record + 4, "<Q", 2**62), f"{UP} has the absurd shape"),
         (patched(good, record + 4, "<Q", 95), "not whole Q4_0 blocks"),
-        (patched(good, record + 20, "<I", Type.IQ2_XXS), f"{UP} has type IQ2_XXS"),
+        (patched(good, record + 20, "<I", Type.Q8_K), f"{UP} has type Q8_K"),
         (patched(good, record + 20, "<I", 4), "Ollama's first gpt-oss files"),
         (patched(good, record + 20, "<I", 999), f"{UP} has type 999"),
         (patched(good, record + 24, "<Q", 2**64 - 32), "invalid offset"),

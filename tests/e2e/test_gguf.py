@@ -63,7 +63,7 @@ def test_random_bytes_dequantise_as_in_the_gguf_package(tmp_path, kind):
 @pytest.mark.parametrize("kind", TYPES, ids=by_name)
 def test_a_model_of_one_type_runs_on_every_isa(assert_runs_as_stored, tmp_path, ids, kind):
     odd_blocks = {"hidden_size": 96, "intermediate_size": 352, "num_attention_heads": 4}
-    model = make_model(**(SUPER_BLOCKS if GGML_QUANT_SIZES[kind][0] == 256 else odd_blocks))
+    model = make_model(**(SUPER_BLOCKS if GGML_QUANT_SIZES[kind][0] > 32 else odd_blocks))
     assert_runs_as_stored(convert(model).with_types(kind).save(tmp_path / "model.gguf"))
 
 

@@ -6,12 +6,22 @@
 #include <numeric>
 #include <random>
 
+#include "runtime/weights/fp8.h"
 #include "tests/support/helpers.h"
 
 namespace hotrow::test {
 namespace {
 
-constexpr uint32_t gguf_ids[weight_types] = {0, 1, 30, 2, 3, 6, 7, 8, 10, 11, 12, 13, 14, 20, 23, 39};
+constexpr uint32_t gguf_ids[weight_types] = {0,  1,  30, 2,  3,  6,  7,  8,  10, 11, 12, 13, 14, 20,
+                                             23, 39, 19, 29, 16, 17, 22, 18, 21, 34, 35, 40, 41};
+
+// Into the top nibbles of four 16-bit words.
+void scatter_scale(Half scale, std::byte* words) {
+  for (size_t i = 0; i < 4; ++i) {
+    const auto nibble = static_cast<std::byte>(static_cast<uint32_t>(scale) >> 4 * i);
+    words[2 * i + 1] = (words[2 * i + 1] & std::byte{15}) | nibble << 4;
+  }
+}
 
 // Sets the block's one or two floats, so that its weights have about this deviation and no mean.
 void scale_block(WeightType type, std::byte* block, float deviation) {
@@ -19,7 +29,11 @@ void scale_block(WeightType type, std::byte* block, float deviation) {
   std::vector<float> weights(format.weights);
   const auto mean_with = [&](float scale, float shift) {
     const Half halves[2] = {to_half(scale), to_half(shift)};
-    std::memcpy(block + format.scale_at, halves, format.shifts ? 4 : 2);
+    if (type == WeightType::iq1_m) {
+      scatter_scale(halves[0], block + format.scale_at);
+    } else {
+      std::memcpy(block + format.scale_at, halves, format.shifts ? 4 : 2);
+    }
     to_floats(type, block, weights.size(), weights.data());
     return std::reduce(weights.begin(), weights.end()) / static_cast<float>(weights.size());
   };
@@ -53,6 +67,10 @@ std::vector<std::byte> random_rows(WeightType type, size_t rows, size_t inputs, 
   for (size_t block = 0; block < bytes.size(); block += format_of(type).bytes) {
     if (type == WeightType::mxfp4) {
       bytes[block] = static_cast<std::byte>(128 + std::lround(std::log2(deviation / 6)) - random() % 2);
+    } else if (type == WeightType::nvfp4) {
+      for (size_t group = 0; group < 4; ++group) {
+        bytes[block + group] = static_cast<std::byte>(float_to_fp8(deviation / 3) + random() % 2);
+      }
     } else {
       scale_block(type, &bytes[block], deviation);
     }
