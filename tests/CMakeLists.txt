@@ -48,6 +48,11 @@ foreach(source IN LISTS tools)
   target_link_libraries(${tool} PRIVATE tiny_model)
 endforeach()
 
+# What scripts/gpu-check measures with.
+file(GLOB check_sources CONFIGURE_DEPENDS gpu_check/*.cpp)
+add_executable(gpu_check ${check_sources})
+target_link_libraries(gpu_check PRIVATE tiny_model)
+
 set(HOTROW_TEST_PYTHON "" CACHE STRING "A Python that has tests/requirements.txt, for the end-to-end tests")
 if(HOTROW_TEST_PYTHON)
   add_test(NAME e2e COMMAND ${HOTROW_TEST_PYTHON} -m pytest WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

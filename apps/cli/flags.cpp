@@ -210,6 +210,13 @@ void Flags::add_engine(EngineRequest& request) {
   add(
       "algo-cache", "FILE", [&request](const std::string& text) { request.devices.gemm.algorithm_cache = text; },
       "where `hotrow tune` keeps its results (default: HOTROW_ALGO_CACHE, or the user's cache)");
+  gpu::LaunchOptions& launch = request.devices.probe.launch;
+  add(
+      "no-cuda-graphs", nullptr, [&launch](const std::string&) { launch.graphs = false; },
+      "launch each of a token's kernels by itself, to rule out graphs as the cause of a fault");
+  add(
+      "no-dependent-launch", nullptr, [&launch](const std::string&) { launch.dependent_launch = false; },
+      "start no kernel before the one before it has ended, likewise");
 }
 
 void Flags::add_generating_engine(EngineRequest& request) {

@@ -39,8 +39,8 @@ void Release::operator()(void* resource) const noexcept {
   context->allocated_bytes_ -= device_bytes;
 }
 
-Context::Context(const Driver& driver, DeviceFacts facts)
-    : driver_(std::make_unique<Driver>(driver)), facts_(std::move(facts)) {
+Context::Context(const Driver& driver, DeviceFacts facts, LaunchOptions options)
+    : driver_(std::make_unique<Driver>(driver)), facts_(std::move(facts)), options_(options) {
   check(driver_->cuDevicePrimaryCtxRetain(&handle_, facts_.device), "cuDevicePrimaryCtxRetain");
 }
 
@@ -73,7 +73,8 @@ UntypedKernel Context::find_kernel(const char* name) const {
   check(driver.cuFuncSetAttribute(function, cuda::function_max_dynamic_shared, static_cast<int>(max_shared_bytes)),
         "cuFuncSetAttribute", action);
   // The code's generation decides, not the card's: older PTX compiled for a newer card lacks the wait.
-  const bool can_overlap = attribute(cuda::function_ptx_version) >= first_sm_with_overlap &&
+  const bool can_overlap = options_.dependent_launch &&
+                           attribute(cuda::function_ptx_version) >= first_sm_with_overlap &&
                            facts_.driver_version >= first_driver_with_overlap;
   return {.function = function, .name = name, .max_shared_bytes = max_shared_bytes, .can_overlap = can_overlap};
 }

@@ -27,6 +27,12 @@ struct DeviceFacts {
 // Of the first visible device, which is the fastest unless CUDA_VISIBLE_DEVICES or CUDA_DEVICE_ORDER say otherwise.
 DeviceFacts read_device_facts(const Driver& driver);
 
+// Ways to launch faster. Each can be turned off, to rule it out as the cause of a fault; results stay the same.
+struct LaunchOptions {
+  bool graphs = true;
+  bool dependent_launch = true;
+};
+
 struct UntypedKernel {
   void* function = nullptr;
   const char* name = "";
@@ -57,7 +63,7 @@ using Owned = std::unique_ptr<void, Release>;
 // Any thread may use it. Failures are DriverErrors.
 class Context {
  public:
-  Context(const Driver& driver, DeviceFacts facts);
+  Context(const Driver& driver, DeviceFacts facts, LaunchOptions options = {});
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   ~Context();
@@ -69,6 +75,7 @@ class Context {
   UntypedKernel find_kernel(const char* name) const;
 
   const DeviceFacts& facts() const { return facts_; }
+  LaunchOptions launch_options() const { return options_; }
   const std::string& library_path() const;
   // An estimate: other processes allocate too.
   size_t free_bytes() const;
@@ -85,6 +92,7 @@ class Context {
 
   std::unique_ptr<const Driver> driver_;
   DeviceFacts facts_;
+  LaunchOptions options_;
   void* handle_ = nullptr;
   Owned module_;
   Kernels kernels_;

@@ -82,7 +82,7 @@ std::unique_ptr<Context> open_gpu(const ProbeOptions& options, Failure& progress
   const DeviceFacts facts = find_device(driver, progress);
 
   progress.step = Step::create_context;
-  auto context = std::make_unique<Context>(driver, facts);
+  auto context = std::make_unique<Context>(driver, facts, options.launch);
   progress.free_bytes = context->free_bytes();
 
   progress.step = Step::load_kernels;

@@ -14,6 +14,7 @@ struct ProbeOptions {
   Path root = "/";                       // where proc/, sys/ and dev/ are
   std::string library = "libcuda.so.1";  // never libcuda.so, which may be the toolkit's stub
   DeviceCode device_code = embedded_device_code();
+  LaunchOptions launch;
 };
 
 // Either the context or the diagnosis is set.

@@ -62,15 +62,7 @@ class RandomTensors {
 };
 
 // Qwen3.5 adds the 1 itself.
-float norm_mean(const TinyShape& shape) { return shape.delta_heads > 0 ? 0 : 1; }
-
-DeltaNetSpec delta_net_of(const TinyShape& shape) {
-  return {.key_heads = shape.delta_heads,
-          .value_heads = 2 * shape.delta_heads,
-          .key_size = 12,
-          .value_size = 10,
-          .taps = 4};
-}
+float norm_mean(const TinyShape& shape) { return shape.is_hybrid() ? 0 : 1; }
 
 void add_delta_net(RandomTensors& tensors, const std::string& prefix, const DeltaNetSpec& delta, size_t width) {
   tensors.matrix(prefix + "in_proj_qkv.weight", {delta.channels(), width});
@@ -92,11 +84,11 @@ void add_layer(RandomTensors& tensors, const TinyShape& shape, size_t layer) {
   };
   constexpr float outlier = 8, branch_gain = 0.5F;
   const size_t width = shape.width, neurons = shape.neurons;
-  const bool hybrid = shape.delta_heads > 0;
+  const bool hybrid = shape.is_hybrid();
   tensors.vector(prefix + "input_layernorm.weight", width, norm_mean(shape));
   tensors.vector(prefix + "post_attention_layernorm.weight", width, norm_mean(shape));
-  if (hybrid && layer % 2 == 0) {
-    add_delta_net(tensors, prefix + "linear_attn.", delta_net_of(shape), width);
+  if (shape.is_recurrent(layer)) {
+    add_delta_net(tensors, prefix + "linear_attn.", shape.delta_net(), width);
   } else {
     linear("self_attn.q_proj", (hybrid ? 2 : 1) * shape.heads * shape.head_size, width);
     linear("self_attn.k_proj", shape.kv_heads * shape.head_size, width);
@@ -111,6 +103,12 @@ void add_layer(RandomTensors& tensors, const TinyShape& shape, size_t layer) {
     linear(name + "down_proj", width, size, branch_gain);
   };
   if (shape.experts == 0 || (shape.shared_experts > 0 && layer == 0)) return ffn("mlp.", neurons);
+  if (hybrid) {
+    tensors.matrix(prefix + "mlp.gate.weight", {shape.experts, width}, 2);
+    tensors.matrix(prefix + "mlp.shared_expert_gate.weight", {1, width});
+    for (size_t expert = 0; expert < shape.experts; ++expert) ffn(fmt::format("mlp.experts.{}.", expert), neurons);
+    return ffn("mlp.shared_expert.", neurons);
+  }
   if (shape.shared_experts > 0) {
     tensors.matrix(prefix + "mlp.gate.weight", {shape.experts, width}, 2);
     tensors.vector(prefix + "mlp.gate.e_score_correction_bias", shape.experts, 0);
@@ -145,17 +143,25 @@ Json config_of(const TinyShape& shape) {
                  {"attention_bias", shape.biases},
                  {"mlp_bias", shape.biases},
                  {"hidden_act", shape.activation}};
-  if (shape.delta_heads > 0) {
-    const DeltaNetSpec delta = delta_net_of(shape);
+  if (shape.is_hybrid()) {
+    const DeltaNetSpec delta = shape.delta_net();
     config.update({{"model_type", "qwen3_5_text"},
-                   {"partial_rotary_factor", 0.5},
-                   {"full_attention_interval", 2},
+                   {"partial_rotary_factor", static_cast<double>(shape.rope_size()) / shape.head_size},
+                   {"full_attention_interval", shape.attention_interval},
                    {"linear_num_key_heads", delta.key_heads},
                    {"linear_num_value_heads", delta.value_heads},
                    {"linear_key_head_dim", delta.key_size},
                    {"linear_value_head_dim", delta.value_size}});
   }
   if (shape.experts == 0) return config;
+  if (shape.is_hybrid()) {
+    config.update({{"model_type", "qwen3_5_moe_text"},
+                   {"num_experts", shape.experts},
+                   {"num_experts_per_tok", shape.experts_used},
+                   {"moe_intermediate_size", shape.neurons},
+                   {"shared_expert_intermediate_size", shape.neurons}});
+    return config;
+  }
   if (shape.shared_experts > 0) {
     config.update({{"model_type", "glm4_moe"},
                    {"n_routed_experts", shape.experts},
@@ -190,6 +196,14 @@ Json byte_tokenizer() {
 }
 
 }  // namespace
+
+DeltaNetSpec TinyShape::delta_net() const {
+  return {.key_heads = delta_heads,
+          .value_heads = 2 * delta_heads,
+          .key_size = delta_size > 0 ? delta_size : 12,
+          .value_size = delta_size > 0 ? delta_size : 10,
+          .taps = 4};
+}
 
 std::string tiny_config(const TinyShape& shape) { return config_of(shape).dump(); }
 

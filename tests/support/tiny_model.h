@@ -28,7 +28,14 @@ struct TinyShape {
   unsigned seed = 1;
   size_t shared_experts = 0;  // with these it is a glm4_moe: one dense layer, then sigmoid routers with three groups
   size_t window = 0;          // for a stored model only
-  size_t delta_heads = 0;     // with these key heads it is a Qwen3.5, in which every second layer attends
+  size_t delta_heads = 0;     // with these key heads it is a Qwen3.5, whose experts have a gated shared one
+  size_t delta_size = 0;      // of their keys and values; 0 for two ragged sizes
+  size_t attention_interval = 2;  // in a Qwen3.5, the last of every so many layers attends
+
+  bool is_hybrid() const { return delta_heads > 0; }
+  bool is_recurrent(size_t layer) const { return is_hybrid() && (layer + 1) % attention_interval != 0; }
+  DeltaNetSpec delta_net() const;
+  size_t rope_size() const { return head_size < 256 ? head_size / 2 : 64; }  // in a Qwen3.5
 };
 
 // The text of config.json and of tokenizer.json.
