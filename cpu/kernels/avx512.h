@@ -167,7 +167,7 @@ struct Avx512 {
     return _mm512_mask_add_epi8(bytes, mask, bytes, broadcast_byte(Step));
   }
 
-  static constexpr size_t permuted_entries = 1024;
+  static constexpr size_t permuted_entries = 512;
   // table[index] for each word. A permutation serves 64 entries, and leaves the indices that its mask excludes.
   template <size_t Entries>
   HOTROW_INLINE static I permute_words(const uint16_t* table, I indices) {

@@ -42,13 +42,122 @@ struct ItemPlan {
   }();
 };
 
+// The first of two passes over a block: its entries, or their indices, and its sign bits. Together the passes are too
+// long a chain for a CPU to overlap one block with the next, so several blocks take this one before any takes the
+// second.
 template <class V, WeightType Type>
-class CodebookChunk {
+class FoundEntries {
   static constexpr CodebookFormat layout = codebook_format_of(Type);
   static constexpr Codebook book = codebook_of(layout.name);
-  static constexpr uint32_t entries = chunk_weights / book.weights, words = 2 * V::lanes;
-  static constexpr bool by_permutation = book.entries <= V::permuted_entries;
+  static constexpr uint32_t entries = chunk_weights / book.weights, words = 2 * V::lanes, vector_weights = 4 * V::lanes;
   static constexpr bool indices_in_place = layout.indices.bits == 8 && layout.high_indices.bits == 0;
+
+ public:
+  static constexpr bool by_permutation = book.entries <= V::permuted_entries;
+
+  HOTROW_INLINE void find(const std::byte* data) {
+    find_entries<0>(data);
+    if constexpr (!layout.signs.are_plain_bytes()) find_signs<0>(data);
+  }
+
+  // A byte for each of a vector's weights: its code, doubled unless by_permutation.
+  HOTROW_INLINE typename V::I codes(const std::byte* data, size_t vector) const {
+    const size_t first = vector * vector_weights / book.weights;
+    if constexpr (by_permutation) {
+      return V::template spread_codes<book.weights>(V::load_ints(found_ + first / words * words, V::lanes),
+                                                    first % words);
+    } else {
+      return V::join(load_entries(data, first), load_entries(data, first + (vector_weights - 32) / book.weights));
+    }
+  }
+
+  // A bit for each of a vector's weights.
+  HOTROW_INLINE const void* signs(const std::byte* data, size_t vector) const {
+    const size_t first = vector * vector_weights / 8;
+    if constexpr (layout.signs.are_plain_bytes()) return data + layout.signs.bit(first) / 8;
+    return signs_ + first;
+  }
+
+ private:
+  // The items from `First` on, each in the high byte of a word.
+  template <PackedItems Items, uint32_t First>
+  HOTROW_INLINE static typename V::I high_bytes(const std::byte* data) {
+    using Plan = ItemPlan<Items, First, words, format_of(Type).bytes>;
+    const std::byte* from = data + Plan::start;
+    const auto source = Plan::loaded == 16          ? V::byte_table(reinterpret_cast<const int8_t*>(from))
+                        : Plan::loaded == 2 * words ? V::load_ints(from, V::lanes)
+                                                    : V::template load_spans<16>(from, from + 16);
+    const auto pairs = V::look_up(source, V::load_ints(Plan::words.bytes, V::lanes));
+    return V::multiply_words(pairs, V::load_ints(Plan::words.factors, V::lanes)) & V::broadcast_word(Items.mask() << 8);
+  }
+
+  template <uint32_t First>
+  HOTROW_INLINE static typename V::I indices(const std::byte* data) {
+    const std::byte* from = data + layout.indices.bit(First) / 8;
+    if constexpr (layout.indices.step == 16) {
+      return V::load_ints(from, V::lanes) & V::broadcast_word(layout.indices.mask());
+    } else if constexpr (!layout.indices.are_plain_bytes()) {
+      return V::shift_words_right(high_bytes<layout.indices, First>(data), 8);
+    } else if constexpr (layout.high_indices.bits > 0) {
+      return V::bytes_to_words(from) | high_bytes<layout.high_indices, First>(data);
+    } else {
+      return V::bytes_to_words(from);
+    }
+  }
+
+  template <uint32_t First>
+  HOTROW_INLINE void find_entries(const std::byte* data) {
+    if constexpr (by_permutation) {
+      const auto codes =
+          V::template permute_words<book.entries>(word_codebook<layout.name>.entries, indices<First>(data));
+      V::store_ints(found_ + First, codes, V::lanes);
+    } else if constexpr (!indices_in_place) {
+      V::store_ints(found_ + First, indices<First>(data), V::lanes);
+    }
+    if constexpr (First + words < entries) find_entries<First + words>(data);
+  }
+
+  template <uint32_t First>
+  HOTROW_INLINE void find_signs(const std::byte* data) {
+    auto signs = high_bytes<layout.signs, First>(data);
+    if constexpr (layout.signs.bits == 1) {
+      signs = V::multiply_words(signs, V::broadcast_word(255));
+    } else {
+      static constexpr int8_t odd = -128,
+                              parities[16] = {0, odd, odd, 0, odd, 0, 0, odd, odd, 0, 0, odd, 0, odd, odd, 0};
+      const auto table = V::byte_table(parities);
+      signs ^= V::look_up(table, signs) ^ V::look_up(table, V::shift_words_right(signs, 4));
+    }
+    V::store_high_bytes(signs_ + First, signs);
+    if constexpr (First + words < chunk_weights / 8) find_signs<First + words>(data);
+  }
+
+  // The entries of 32 weights. Loads and blends are faster than a gather on AMD, and on Intel with its Downfall fix.
+  HOTROW_INLINE __m256i load_entries(const std::byte* data, size_t first) const {
+    const auto entry = [&](size_t i) __attribute__((always_inline)) {
+      const size_t index =
+          indices_in_place ? load_unaligned<uint8_t>(data + layout.indices.bit(first + i) / 8) : found_[first + i];
+      const void* from = byte_codebook<layout.name>.entries + index;
+      return book.weights == 8 ? _mm256_broadcastq_epi64(_mm_loadu_si64(from))
+                               : _mm256_broadcastd_epi32(_mm_loadu_si32(from));
+    };
+    const auto eight = [&](size_t i) __attribute__((always_inline)) {
+      return book.weights == 8 ? entry(i) : _mm256_blend_epi32(entry(2 * i), entry(2 * i + 1), 0xAA);
+    };
+    return _mm256_blend_epi32(_mm256_blend_epi32(eight(0), eight(1), 0xCC),
+                              _mm256_blend_epi32(eight(2), eight(3), 0xCC), 0xF0);
+  }
+
+  alignas(64) uint16_t found_[entries];  // entries if by_permutation, and otherwise indices
+  alignas(32) uint8_t signs_[chunk_weights / 8];
+};
+
+// The second pass. It has the interface of a Chunk.
+template <class V, WeightType Type>
+class CodebookChunk {
+  using Entries = FoundEntries<V, Type>;
+  static constexpr CodebookFormat layout = codebook_format_of(Type);
+  static constexpr Codebook book = codebook_of(layout.name);
 
  public:
   static constexpr BlockFormat format = format_of(Type);
@@ -57,31 +166,12 @@ class CodebookChunk {
   static constexpr int offset = book.largest_level();
   static constexpr uint32_t bits = offset < 16 ? 5 : offset < 32 ? 6 : 7;
 
-  // What a chunk sends through memory, because a load spreads a value more cheaply than shuffles do.
-  struct Spill {
-    alignas(64) uint16_t indices[entries];
-    alignas(32) uint8_t signs[chunk_weights / 8];
-  };
-
-  HOTROW_INLINE CodebookChunk(const std::byte* data, Spill& spill) : data_(data), spill_(spill) {
-    find_entries<0>();
-    if constexpr (!layout.signs.are_plain_bytes()) find_signs<0>();
-    asm("" : "+m"(spill));  // or GCC takes the values out of the vectors one by one
-  }
+  HOTROW_INLINE CodebookChunk(const std::byte* data, const Entries& found) : data_(data), found_(found) {}
 
   // Level + offset for the weights from vector * vector_weights.
   HOTROW_INLINE typename V::I levels(size_t vector) const {
-    const size_t first = vector * vector_weights / book.weights;
-    typename V::I codes;
-    if constexpr (by_permutation) {
-      codes = V::template spread_codes<book.weights>(entries_[first / words], first % words);
-    } else {
-      codes = V::join(load_entries(first), load_entries(first + (vector_weights - 32) / book.weights));
-    }
-    const void* signs = layout.signs.are_plain_bytes()
-                            ? static_cast<const void*>(data_ + layout.signs.bit(vector * vector_weights / 8) / 8)
-                            : spill_.signs + vector * vector_weights / 8;
-    return V::look_up(V::byte_table(level_table.levels), V::template add_where<sign_step>(codes, signs));
+    const auto codes = V::template add_where<sign_step>(found_.codes(data_, vector), found_.signs(data_, vector));
+    return V::look_up(V::byte_table(level_table.levels), codes);
   }
 
   HOTROW_INLINE GroupScales<groups> scales() const {
@@ -98,7 +188,7 @@ class CodebookChunk {
   }
 
  private:
-  static constexpr int code_step = by_permutation ? 1 : 2, sign_step = by_permutation ? 8 : 1;
+  static constexpr int code_step = Entries::by_permutation ? 1 : 2, sign_step = Entries::by_permutation ? 8 : 1;
   static constexpr auto level_table = [] {
     struct {
       int8_t levels[16];
@@ -110,74 +200,6 @@ class CodebookChunk {
     }
     return table;
   }();
-
-  // The items from `First` on, each in the high byte of a word.
-  template <PackedItems Items, uint32_t First>
-  HOTROW_INLINE typename V::I high_bytes() const {
-    using Plan = ItemPlan<Items, First, words, bytes>;
-    const std::byte* from = data_ + Plan::start;
-    const auto source = Plan::loaded == 16          ? V::byte_table(reinterpret_cast<const int8_t*>(from))
-                        : Plan::loaded == 2 * words ? V::load_ints(from, V::lanes)
-                                                    : V::template load_spans<16>(from, from + 16);
-    const auto pairs = V::look_up(source, V::load_ints(Plan::words.bytes, V::lanes));
-    return V::multiply_words(pairs, V::load_ints(Plan::words.factors, V::lanes)) & V::broadcast_word(Items.mask() << 8);
-  }
-
-  template <uint32_t First>
-  HOTROW_INLINE typename V::I indices() const {
-    const std::byte* from = data_ + layout.indices.bit(First) / 8;
-    if constexpr (layout.indices.step == 16) {
-      return V::load_ints(from, V::lanes) & V::broadcast_word(layout.indices.mask());
-    } else if constexpr (!layout.indices.are_plain_bytes()) {
-      return V::shift_words_right(high_bytes<layout.indices, First>(), 8);
-    } else if constexpr (layout.high_indices.bits > 0) {
-      return V::bytes_to_words(from) | high_bytes<layout.high_indices, First>();
-    } else {
-      return V::bytes_to_words(from);
-    }
-  }
-
-  template <uint32_t First>
-  HOTROW_INLINE void find_entries() {
-    if constexpr (by_permutation) {
-      entries_[First / words] =
-          V::template permute_words<book.entries>(word_codebook<layout.name>.entries, indices<First>());
-    } else if constexpr (!indices_in_place) {
-      V::store_ints(spill_.indices + First, indices<First>(), V::lanes);
-    }
-    if constexpr (First + words < entries) find_entries<First + words>();
-  }
-
-  template <uint32_t First>
-  HOTROW_INLINE void find_signs() {
-    auto signs = high_bytes<layout.signs, First>();
-    if constexpr (layout.signs.bits == 1) {
-      signs = V::multiply_words(signs, V::broadcast_word(255));
-    } else {
-      static constexpr int8_t odd = -128,
-                              parities[16] = {0, odd, odd, 0, odd, 0, 0, odd, odd, 0, 0, odd, 0, odd, odd, 0};
-      const auto table = V::byte_table(parities);
-      signs ^= V::look_up(table, signs) ^ V::look_up(table, V::shift_words_right(signs, 4));
-    }
-    V::store_high_bytes(spill_.signs + First, signs);
-    if constexpr (First + words < chunk_weights / 8) find_signs<First + words>();
-  }
-
-  // The entries of 32 weights. Loads and blends are faster than a gather on AMD, and on Intel with its Downfall fix.
-  HOTROW_INLINE __m256i load_entries(size_t first) const {
-    const auto entry = [&](size_t i) __attribute__((always_inline)) {
-      const size_t index = indices_in_place ? load_unaligned<uint8_t>(data_ + layout.indices.bit(first + i) / 8)
-                                            : spill_.indices[first + i];
-      const void* from = byte_codebook<layout.name>.entries + index;
-      return book.weights == 8 ? _mm256_broadcastq_epi64(_mm_loadu_si64(from))
-                               : _mm256_broadcastd_epi32(_mm_loadu_si32(from));
-    };
-    const auto eight = [&](size_t i) __attribute__((always_inline)) {
-      return book.weights == 8 ? entry(i) : _mm256_blend_epi32(entry(2 * i), entry(2 * i + 1), 0xAA);
-    };
-    return _mm256_blend_epi32(_mm256_blend_epi32(eight(0), eight(1), 0xCC),
-                              _mm256_blend_epi32(eight(2), eight(3), 0xCC), 0xF0);
-  }
 
   HOTROW_INLINE __m256i eight_multipliers(uint32_t first) const {
     constexpr PackedItems items = layout.multipliers;
@@ -203,8 +225,7 @@ class CodebookChunk {
   }
 
   const std::byte* data_;
-  Spill& spill_;
-  typename V::I entries_[entries / words];  // if by_permutation
+  const Entries& found_;
 };
 
 }  // namespace

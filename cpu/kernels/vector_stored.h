@@ -11,17 +11,46 @@ namespace {
 template <class V, WeightType Type>
 using ChunkOf = std::conditional_t<format_of(Type).levels == Levels::codebook, CodebookChunk<V, Type>, Chunk<V, Type>>;
 
-// Calls visit(chunk, weights) with the chunk at `data`, for which a row has `left` weights or more.
-template <class V, WeightType Type, class Visit>
-HOTROW_INLINE void visit_chunk(const std::byte* data, size_t left, Visit visit) {
+template <size_t Bytes>
+HOTROW_INLINE void prefetch(const std::byte* from) {
+  HOTROW_UNROLL
+  for (size_t line = 0; line < Bytes; line += 64) __builtin_prefetch(from + line);
+}
+
+struct ChunkPlace {
+  const std::byte* data;
+  size_t left;             // the row's weights from there on
+  const std::byte* ahead;  // what to prefetch meanwhile
+};
+
+// Calls visit(i, chunk, weights) with the chunk at locate(i), for each i below `count`.
+template <class V, WeightType Type, class Locate, class Visit>
+HOTROW_INLINE void for_each_chunk(size_t count, Locate locate, Visit visit) {
+  constexpr size_t bytes = ChunkOf<V, Type>::bytes;
   if constexpr (format_of(Type).levels == Levels::codebook) {
-    typename CodebookChunk<V, Type>::Spill spill;
-    visit(CodebookChunk<V, Type>(data, spill), chunk_weights);
-  } else {
-    if constexpr (format_of(Type).weights < chunk_weights) {
-      if (left < chunk_weights) return visit(Chunk<V, Type, true>(data, left), left);
+    constexpr size_t together = 8;
+    FoundEntries<V, Type> found[together];
+    for (size_t first = 0; first < count; first += together) {
+      const size_t end = smaller(first + together, count);
+      for (size_t i = first; i < end; ++i) found[i - first].find(locate(i).data);
+      for (size_t i = first; i < end; ++i) {
+        const ChunkPlace place = locate(i);
+        prefetch<bytes>(place.ahead);
+        visit(i, CodebookChunk<V, Type>(place.data, found[i - first]), chunk_weights);
+      }
     }
-    visit(Chunk<V, Type>(data, chunk_weights), chunk_weights);
+  } else {
+    for (size_t i = 0; i < count; ++i) {
+      const ChunkPlace place = locate(i);
+      prefetch<bytes>(place.ahead);
+      if constexpr (format_of(Type).weights < chunk_weights) {
+        if (place.left < chunk_weights) [[unlikely]] {
+          visit(i, Chunk<V, Type, true>(place.data, place.left), place.left);
+          continue;
+        }
+      }
+      visit(i, Chunk<V, Type>(place.data, chunk_weights), chunk_weights);
+    }
   }
 }
 
@@ -50,12 +79,6 @@ HOTROW_INLINE const std::byte* row_at(const StoredRows& rows, size_t i) {
 HOTROW_INLINE const std::byte* ahead_of(const StoredRows& rows, size_t i, size_t rows_ahead) {
   return rows.list != nullptr ? row_at(rows, smaller(i + rows_ahead, rows.count - 1))
                               : row_at(rows, i) + prefetch_bytes;
-}
-
-template <size_t Bytes>
-HOTROW_INLINE void prefetch(const std::byte* from) {
-  HOTROW_UNROLL
-  for (size_t line = 0; line < Bytes; line += 64) __builtin_prefetch(from + line);
 }
 
 template <class V>
@@ -139,14 +162,13 @@ template <class V, WeightType Type, size_t Uses>
   for (size_t i = 0; i < rows.count; ++i) {
     const std::byte *row = row_at(rows, i), *ahead = ahead_of(rows, i, rows_ahead);
     RowSums<V, Uses> sums;
-    for (size_t index = 0; index * chunk_weights < rows.inputs; ++index) {
-      prefetch<bytes>(ahead + index * bytes);
-      visit_chunk<V, Type>(
-          row + index * bytes,
-          rows.inputs - index * chunk_weights, [&](const auto& chunk, size_t weights) __attribute__((always_inline)) {
-            add_chunk<V>(chunk, weights, inputs, index, sums);
-          });
-    }
+    for_each_chunk<V, Type>(
+        (rows.inputs + chunk_weights - 1) / chunk_weights,
+        [&](size_t index) {
+          return ChunkPlace{row + index * bytes, rows.inputs - index * chunk_weights, ahead + index * bytes};
+        },
+        [&](size_t index, const auto& chunk, size_t weights)
+            __attribute__((always_inline)) { add_chunk<V>(chunk, weights, inputs, index, sums); });
     HOTROW_UNROLL
     for (size_t u = 0; u < Uses; ++u) {
       auto total = sums.products[u][0] + V::from_eight(sums.shifts[u]);
@@ -203,22 +225,22 @@ void dot_floats(const StoredRows& rows, const float* x, float* out) {
 template <class V, WeightType Type>
 [[gnu::noinline]] void unpack_chunks_of(const StoredRows rows, size_t index, LevelChunk* out) {
   constexpr size_t bytes = ChunkOf<V, Type>::bytes;
-  for (size_t i = 0; i < rows.count; ++i) {
-    const std::byte* data = row_at(rows, i) + index * bytes;
-    prefetch<bytes>(data + 2 * bytes);
-    visit_chunk<V, Type>(
-        data, rows.inputs - index * chunk_weights,
-        [&]<class C>(const C& chunk, size_t /*weights*/) __attribute__((always_inline)) {
-          const GroupScales<C::groups> stored = chunk.scales();
-          HOTROW_UNROLL
-          for (size_t v = 0; v < C::vectors; ++v)
-            V::store_ints(out[i].levels + v * C::vector_weights, chunk.levels(v), V::lanes);
-          for (size_t g = 0; g < C::groups / 8; ++g) {
-            _mm256_store_ps(out[i].scales + 8 * g, stored.scales[g]);
-            _mm256_store_ps(out[i].shifts + 8 * g, stored.shifts[g]);
-          }
-        });
-  }
+  for_each_chunk<V, Type>(
+      rows.count,
+      [&](size_t i) {
+        const std::byte* data = row_at(rows, i) + index * bytes;
+        return ChunkPlace{data, rows.inputs - index * chunk_weights, data + 2 * bytes};
+      },
+      [&]<class C>(size_t i, const C& chunk, size_t /*weights*/) __attribute__((always_inline)) {
+        const GroupScales<C::groups> stored = chunk.scales();
+        HOTROW_UNROLL
+        for (size_t v = 0; v < C::vectors; ++v)
+          V::store_ints(out[i].levels + v * C::vector_weights, chunk.levels(v), V::lanes);
+        for (size_t g = 0; g < C::groups / 8; ++g) {
+          _mm256_store_ps(out[i].scales + 8 * g, stored.scales[g]);
+          _mm256_store_ps(out[i].shifts + 8 * g, stored.shifts[g]);
+        }
+      });
 }
 
 template <class V>
