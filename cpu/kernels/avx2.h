@@ -107,6 +107,7 @@ struct Avx2 {
     _mm_storel_epi64(reinterpret_cast<__m128i*>(to), _mm_packs_epi16(words, words));
   }
   static I add_ints(I a, I b) { return _mm256_add_epi32(a, b); }
+  static I shift_ints_left(I x, I bits) { return _mm256_sllv_epi32(x, bits); }
   static I add_bytes(I a, I b) { return _mm256_add_epi8(a, b); }
   static int32_t sum_ints(I x) {
     x = add_ints(x, _mm256_permute2x128_si256(x, x, 1));
@@ -153,6 +154,12 @@ struct Avx2 {
   template <uint32_t Bits>
   static I end_run(I run) {
     return Bits == 8 ? run : _mm256_madd_epi16(run, _mm256_set1_epi16(1));
+  }
+  // The empty asm is as in dot().
+  static I add_run(I total, I short_run) {
+    total = add_ints(total, end_run<0>(short_run));
+    asm("" : "+x"(total));
+    return total;
   }
   static F widen_levels(const uint8_t* from) { return to_floats(widen_signed(from)); }
 

@@ -9,7 +9,7 @@ struct Avx512 {
   using F = __m512;
   using I = __m512i;
   static constexpr size_t lanes = 16, registers = 32;
-  static constexpr size_t tile_tokens = 6, tile_vectors = 4, dense_uses = 6, block_panels = 4;
+  static constexpr size_t tile_tokens = 6, tile_vectors = 4, dense_uses = 6, block_panels = 2;
   static constexpr bool vnni = true;
 
   static __mmask16 first(size_t count) { return static_cast<__mmask16>((1U << count) - 1); }
@@ -81,6 +81,7 @@ struct Avx512 {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm512_cvtsepi32_epi8(values));
   }
   static I add_ints(I a, I b) { return _mm512_add_epi32(a, b); }
+  static I shift_ints_left(I x, I bits) { return _mm512_sllv_epi32(x, bits); }
   static I add_bytes(I a, I b) { return _mm512_add_epi8(a, b); }
   static int32_t sum_ints(I x) {  // unlike GCC's reduce intrinsic, this may wrap
     x = add_ints(x, _mm512_shuffle_i32x4(x, x, 0x4E));

@@ -16,15 +16,17 @@ struct alignas(64) InputChunk {
   float short_totals[16];
   float scales[8];
   float totals[8];
+  int16_t sums[16];  // of each 16 values
 };
 
 // The same for several tokens side by side, so that a vector holds four inputs of each.
 constexpr size_t panel_tokens = 16;
 struct alignas(64) InputPanel {
   int8_t values[chunk_weights / 4][panel_tokens][4];
-  float short_totals[16][panel_tokens];
   float scales[8][panel_tokens];
-  float totals[8][panel_tokens];
+  // Minus the sum of the values, for groups of 16 and for groups of 32.
+  int32_t short_negated_sums[16][panel_tokens];
+  int32_t negated_sums[8][panel_tokens];
 };
 
 // A chunk of one row, unpacked: weight = scale * level + shift, for each of the type's groups. Whether levels are

@@ -38,9 +38,11 @@ void quantize_input(const float* x, size_t count, InputChunk* out) {
     int8_t* values = chunk.values + 32 * group;
     for (size_t i = 0; i < size; ++i) values[i] = static_cast<int8_t>(std::lrint(x[first + i] * inverse));
     for (size_t half = 0; half < 2; ++half) {
-      chunk.short_scales[2 * group + half] = scale;
-      chunk.totals[group] += chunk.short_totals[2 * group + half] =
-          scale * std::accumulate(values + 16 * half, values + 16 * (half + 1), 0);
+      const size_t run = 2 * group + half;
+      chunk.sums[run] = static_cast<int16_t>(std::accumulate(values + 16 * half, values + 16 * (half + 1), 0));
+      chunk.short_scales[run] = scale;
+      chunk.short_totals[run] = scale * chunk.sums[run];
+      chunk.totals[group] += chunk.short_totals[run];
     }
   }
 }

@@ -163,8 +163,8 @@ class CodebookChunk {
   static constexpr BlockFormat format = format_of(Type);
   static constexpr size_t groups = chunk_weights / format.group, bytes = format.bytes;
   static constexpr size_t vector_weights = 4 * V::lanes, vectors = chunk_weights / vector_weights;
-  static constexpr int offset = book.largest_level();
-  static constexpr uint32_t bits = offset < 16 ? 5 : offset < 32 ? 6 : 7;
+  static constexpr uint32_t bits = book.largest_level() < 16 ? 5 : book.largest_level() < 32 ? 6 : 7;
+  static constexpr int offset = 1 << (bits - 1);
 
   HOTROW_INLINE CodebookChunk(const std::byte* data, const Entries& found) : data_(data), found_(found) {}
 

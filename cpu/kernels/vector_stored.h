@@ -2,6 +2,7 @@
 
 #include "cpu/kernels/vector_blocks.h"
 #include "cpu/kernels/vector_codebooks.h"
+#include "cpu/kernels/vector_panels.h"
 
 // The kernels of stored.h. Only reading a chunk depends on the type; the arithmetic has a few forms, by the size of a
 // group and of a level.
@@ -107,7 +108,9 @@ void quantize_input(const float* x, size_t count, InputChunk* out) {
       const __m128i bytes = _mm_load_si128(reinterpret_cast<const __m128i*>(chunk->values) + run);
       const __m128i halves = _mm_sad_epu8(bytes ^ _mm_set1_epi8(-128), _mm_setzero_si128());
       const int total = _mm_cvtsi128_si32(halves) + _mm_extract_epi32(halves, 2) - 16 * 128;
-      chunk->short_totals[run] = (chunk->short_scales[run] = chunk->scales[run / 2]) * static_cast<float>(total);
+      chunk->sums[run] = static_cast<int16_t>(total);
+      chunk->short_scales[run] = chunk->scales[run / 2];
+      chunk->short_totals[run] = chunk->short_scales[run] * static_cast<float>(total);
     }
     for (size_t g = 0; g < 8; ++g) chunk->totals[g] = chunk->short_totals[2 * g] + chunk->short_totals[2 * g + 1];
   }
@@ -307,76 +310,22 @@ void add_rows(const StoredRows& rows, const float* coefficients, float* sums) {
   }
 }
 
-// One register block: panel_rows rows by the tokens of `Panels` panels. A weight's four bytes are broadcast, so rows
-// need no transposing. `stride` is from one panel's sums to the next's.
-template <class V, size_t Group, uint32_t Bits, size_t Panels>
-[[gnu::noinline]] void multiply_block(const LevelChunk* rows, size_t weights, const InputPanel* panels, float* sums,
-                                      size_t stride) {
-  constexpr size_t per_panel = panel_tokens / V::lanes, vectors = Panels * per_panel;
-  constexpr size_t run_quads = V::run_length(Bits) < Group / 4 ? V::run_length(Bits) : Group / 4;
-  for (size_t g = 0; g < weights / Group; ++g) {
-    typename V::I totals[panel_rows][vectors];
-    HOTROW_UNROLL
-    for (size_t start = 0; start < Group / 4; start += run_quads) {
-      typename V::I runs[panel_rows][vectors] = {};
-      HOTROW_UNROLL
-      for (size_t q = start; q < start + run_quads; ++q) {
-        const size_t quad = g * Group / 4 + q;
-        typename V::I x[vectors];
-        HOTROW_UNROLL
-        for (size_t v = 0; v < vectors; ++v)
-          x[v] = V::load_ints(panels[v / per_panel].values[quad][v % per_panel * V::lanes], V::lanes);
-        HOTROW_UNROLL
-        for (size_t r = 0; r < panel_rows; ++r) {
-          const auto levels =
-              V::broadcast_int(load_unaligned<int32_t>(reinterpret_cast<const std::byte*>(rows[r].levels + 4 * quad)));
-          HOTROW_UNROLL
-          for (size_t v = 0; v < vectors; ++v) runs[r][v] = V::template add_to_run<Bits>(runs[r][v], levels, x[v]);
-        }
-      }
-      HOTROW_UNROLL
-      for (size_t i = 0; i < panel_rows * vectors; ++i) {
-        auto& total = totals[i / vectors][i % vectors];
-        const auto run = V::template end_run<Bits>(runs[i / vectors][i % vectors]);
-        total = start == 0 ? run : V::add_ints(total, run);
-      }
-    }
-    HOTROW_UNROLL
-    for (size_t v = 0; v < vectors; ++v) {
-      const InputPanel& panel = panels[v / per_panel];
-      const size_t token = v % per_panel * V::lanes;
-      const auto input_scale = V::load(panel.scales[g * Group / 32] + token);
-      const auto input_total = V::load((Group == 16 ? panel.short_totals[g] : panel.totals[g]) + token);
-      HOTROW_UNROLL
-      for (size_t r = 0; r < panel_rows; ++r) {
-        float* sum = sums + v / per_panel * stride + r * panel_tokens + token;
-        const auto shifted = V::fma(input_total, V::broadcast(rows[r].shifts[g]), V::load(sum));
-        V::store(sum, V::fma(V::to_floats(totals[r][v]) * input_scale, V::broadcast(rows[r].scales[g]), shifted));
-      }
-    }
-  }
-}
-
-template <class V, size_t Group, uint32_t Bits, size_t Panels>
-HOTROW_INLINE void multiply_blocks(const LevelChunk* rows, size_t row_count, size_t weights, const InputPanel* panels,
-                                   size_t panel_count, float* sums) {
-  const size_t stride = row_count * panel_tokens;
-  for (; panel_count >= Panels; panel_count -= Panels, panels += Panels, sums += Panels * stride) {
-    for (size_t r = 0; r < row_count; r += panel_rows) {
-      multiply_block<V, Group, Bits, Panels>(rows + r, weights, panels, sums + r * panel_tokens, stride);
-    }
-  }
-  if constexpr (Panels > 1)
-    multiply_blocks<V, Group, Bits, Panels - 1>(rows, row_count, weights, panels, panel_count, sums);
-}
-
 template <class V>
 void multiply_panels(WeightType type, const LevelChunk* rows, size_t row_count, size_t weights,
                      const InputPanel* panels, size_t panel_count, float* sums) {
   visit_type(type, [&]<WeightType Type>() {
     using C = ChunkOf<V, Type>;
-    constexpr uint32_t form = V::vnni ? 8 : C::bits < 4 ? 4 : C::bits;  // sizes that take the same instructions
-    multiply_blocks<V, C::format.group, form, V::block_panels>(rows, row_count, weights, panels, panel_count, sums);
+    static_assert((C::offset & (C::offset - 1)) == 0, "the GEMM multiplies by the offset with a shift");
+    constexpr uint32_t bits = V::vnni ? 8 : C::bits < 4 ? 4 : C::bits;  // sizes that take the same instructions
+    constexpr GemmForm form{
+        .group = C::format.group, .bits = bits, .shifts = C::format.shifts, .offset = C::offset > 0};
+    const GemmBlock all{.rows = rows,
+                        .weights = weights,
+                        .offset_bit = form.offset ? __builtin_ctz(C::offset) : 0,
+                        .panels = panels,
+                        .sums = sums,
+                        .stride = row_count * panel_tokens};
+    multiply_blocks<V, form, V::block_panels>(all, row_count, panel_count);
   });
 }
 

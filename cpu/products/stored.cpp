@@ -83,10 +83,10 @@ void StoredProducts::fill_panel(const Inputs& inputs, size_t panel, Scratch& scr
       InputPanel& to = inputs.panels[c * panels + panel];
       for (size_t quad = 0; quad < chunk_weights / 4; ++quad)
         std::memcpy(to.values[quad][t], from.values + 4 * quad, 4);
-      for (size_t g = 0; g < 16; ++g) to.short_totals[g][t] = from.short_totals[g];
+      for (size_t g = 0; g < 16; ++g) to.short_negated_sums[g][t] = -from.sums[g];
       for (size_t g = 0; g < 8; ++g) {
         to.scales[g][t] = from.scales[g];
-        to.totals[g][t] = from.totals[g];
+        to.negated_sums[g][t] = -(from.sums[2 * g] + from.sums[2 * g + 1]);
       }
     }
   }
