@@ -146,6 +146,9 @@ void StoredProducts::gemm(const StoredRows& rows, const Inputs& inputs, size_t f
   for (size_t use = 0; use < inputs.uses.size(); ++use) {
     const float* column = sums + use / panel_tokens * padded_rows * panel_tokens + use % panel_tokens;
     float* out = inputs.uses[use].output + first_output;
+    // Each token's outputs lie on another page, where the hardware's prefetcher does not look.
+    const float* later = inputs.uses[std::min(use + 8, inputs.uses.size() - 1)].output + first_output;
+    for (size_t row = 0; row < rows.count; row += 16) __builtin_prefetch(later + row, 1);
     for (size_t row = 0; row < rows.count; ++row) out[row] = column[row * panel_tokens];
   }
 }
