@@ -102,7 +102,7 @@ class Shaker {
 
 bool is_rounded(const Model& source) {
   const std::vector<SourceMatrix::Part> parts = source.source_matrices();
-  return std::any_of(parts.begin(), parts.end(), [](const auto& part) { return rounds(part.weights.type); });
+  return std::any_of(parts.begin(), parts.end(), [](const auto& part) { return !is_float(part.weights.type); });
 }
 
 double estimate_rounding_kl(cpu::Team& team, const Model& source, Passages& reference, Reporter& reporter) {

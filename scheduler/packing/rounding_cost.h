@@ -4,7 +4,7 @@
 
 namespace hotrow {
 
-// Whether any matrix has a type that rounds a model's weights.
+// Whether any matrix has a block type.
 bool is_rounded(const Model& source);
 
 // An estimate of the KL between a rounded source and the original that it was made from, without that original.
