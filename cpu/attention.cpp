@@ -22,12 +22,10 @@ size_t tasks_per_head(const AttentionSpec& spec, size_t threads) {
   return divide_up(wanted_tasks(threads), spec.kv_heads);
 }
 
-// The most that `size` gives for any layer that attends, and at least 1.
+// The most that `size` gives for any layer's attention.
 template <class Size>
 size_t max_over_attention(const ModelConfig& config, Size size) {
-  return config.max_over_layers([&](const LayerSpec& layer) -> size_t {
-    return layer.is_recurrent() ? 1 : std::invoke(size, layer.attention());
-  });
+  return config.max_over_layers([&](const LayerSpec& layer) { return std::invoke(size, layer.attention()); });
 }
 
 size_t most_partials(const ModelConfig& config, size_t threads, size_t max_batch) {
@@ -35,7 +33,10 @@ size_t most_partials(const ModelConfig& config, size_t threads, size_t max_batch
   return std::min(max_batch, most_split_tokens) * max_over_attention(config, for_token);
 }
 
-size_t largest_head(const ModelConfig& config) { return max_over_attention(config, &AttentionSpec::head_size); }
+size_t largest_head(const ModelConfig& config) {
+  return max_over_attention(config,
+                            [](const AttentionSpec& spec) { return std::max(spec.head_size, spec.latent_size); });
+}
 
 // In a batch, another core has often written a token's row, and the rows lie too far apart for the hardware to guess.
 void prefetch_floats(const float* values, size_t count) {
@@ -48,6 +49,20 @@ void copy_scaled(const float* from, size_t count, float scale, float* to) {
 }
 
 }  // namespace
+
+void apply_rope(const Kernels& kernels, const ModelConfig& config, const AttentionSpec& spec, const float* angles,
+                float* head) {
+  const size_t pairs = spec.rope_pairs;
+  if (config.rope_adjacent) {
+    std::array<float, max_cpu_head_size> given;
+    std::copy_n(head, 2 * pairs, given.begin());
+    for (size_t i = 0; i < pairs; ++i) {
+      head[i] = given[2 * i];
+      head[pairs + i] = given[2 * i + 1];
+    }
+  }
+  kernels.rope(head, angles + spec.first_angle, angles + spec.first_angle + pairs, pairs);
+}
 
 CachedAttention::CachedAttention(Team& team, const Model& model, const KvCache& cache, size_t max_batch)
     : team_(team),
@@ -64,6 +79,7 @@ CachedAttention::CachedAttention(Team& team, const Model& model, const KvCache& 
   const size_t rows = std::max(tile_rows, most_sharing_);
   for (size_t thread = 0; thread < team.threads(); ++thread) {
     scratch_.push_back({.queries = Rows(rows, largest_head(config_)),
+                        .latent_queries = Rows(rows, largest_head(config_)),
                         .mixes = Rows(rows, largest_head(config_)),
                         .softmaxes = std::vector<RunningSoftmax>(rows)});
   }
@@ -100,30 +116,19 @@ size_t CachedAttention::splits_for(size_t layer) const {
 void CachedAttention::normalize(size_t layer, float* qkv) const {
   const auto apply = [&](Vector vector, float* values, size_t count) {
     const std::vector<float>& weight = model_.layers[layer].vectors[vector];
-    for (size_t first = 0; first < count; first += weight.size()) {
+    for (size_t first = 0; !weight.empty() && first < count; first += weight.size()) {
       team_.kernels().normalize(values + first, {weight.data(), nullptr, weight.size(), config_.norm_epsilon},
                                 values + first);
     }
   };
+  float *keys = qkv + spec_->queries(), *values = keys + spec_->keys();
+  if (spec_->values_from_keys) std::copy_n(keys, spec_->keys(), values);
   apply(Vector::query_norm, qkv, spec_->queries());
-  apply(Vector::key_norm, qkv + spec_->queries(), spec_->keys());
+  apply(Vector::key_norm, keys, spec_->keys());
+  apply(Vector::value_norm, values, spec_->keys());
   if (const float limit = spec_->qkv_limit; limit > 0) {
     for (float& value : std::span(qkv, spec_->queries() + 2 * spec_->keys())) value = std::clamp(value, -limit, limit);
   }
-}
-
-void CachedAttention::apply_rope(size_t token, float* head) const {
-  const size_t pairs = spec_->rope_pairs;
-  if (config_.rope_adjacent) {  // queries and keys are reordered alike, which leaves their products as they were
-    std::array<float, max_head_size> given;
-    std::copy_n(head, 2 * pairs, given.begin());
-    for (size_t i = 0; i < pairs; ++i) {
-      head[i] = given[2 * i];
-      head[pairs + i] = given[2 * i + 1];
-    }
-  }
-  const float* angles = angles_[token] + spec_->first_angle;
-  team_.kernels().rope(head, angles, angles + pairs, pairs);
 }
 
 void CachedAttention::apply_rope_to_queries(const Run& run, size_t kv_head, RowsView qkv) const {
@@ -135,18 +140,18 @@ void CachedAttention::apply_rope_to_queries(const Run& run, size_t kv_head, Rows
   }
 }
 
-void CachedAttention::append(size_t layer, size_t kv_head, CachePart part, RowsView qkv) const {
+void CachedAttention::append(size_t layer, size_t kv_head, CachePart part, RowsView qkv, bool with_rope) const {
   const CacheLayout::Layer& shape = cache_.layout().layers[layer];
   const bool keys = part == CachePart::keys;
   const VectorFormat& format = format_of(shape.head, part);
-  const size_t size = spec_->head_size;
+  const size_t size = keys ? spec_->head_size : spec_->value_size();
   const RowsView vectors = qkv.from_column(spec_->queries() + (keys ? 0 : spec_->keys()) + kv_head * size);
   for (const Run& run : runs_) {
     const std::span<const Page> table = cache_.sequence(run.place.sequence).pages(shape.group);
     for (size_t i = 0; i < run.tokens; ++i) {
       const size_t token = run.first_token + i, position = run.place.position + i;
       if (token + prefetch_tokens < tokens_) prefetch_floats(vectors[token + prefetch_tokens], size);
-      if (keys) apply_rope(token, vectors[token]);
+      if (keys && with_rope) apply_rope(token, vectors[token]);
       uint8_t* start = pages_.at(layer, part, kv_head, table[position / page_tokens]);
       store_vector(team_.kernels(), format, {vectors[token], size}, position, start);
     }
@@ -159,11 +164,16 @@ void CachedAttention::load_queries(const Tile& tile, RowsView qkv, Scratch& scra
     const size_t head = tile.kv_head * sharing() + row % sharing();
     const auto position = static_cast<uint32_t>(tile.run.place.position + row / sharing());
     const float scale = spec_->scale * spec_->temperature.at(position);
-    float* query = scratch.queries[row];
-    const size_t size = spec_->head_size;
-    copy_scaled(qkv[tile.run.first_token + row / sharing()] + head * size, size, scale, query);
-    std::fill(query + size, query + format.keys.size, 0.F);
-    if (format.keys.quantized()) team_.kernels().rotate_head(format.keys, query);
+    const float* given = qkv[tile.run.first_token + row / sharing()];
+    const auto load = [&](const float* from, size_t size, const VectorFormat& like, float* query) {
+      copy_scaled(from + head * size, size, scale, query);
+      std::fill(query + size, query + like.size, 0.F);
+      if (like.quantized()) team_.kernels().rotate_head(like, query);
+    };
+    load(given, spec_->head_size, format.keys, scratch.queries[row]);
+    if (spec_->latent_size > 0) {
+      load(given + spec_->first_latent_query(), spec_->latent_size, format.values, scratch.latent_queries[row]);
+    }
     std::fill_n(scratch.mixes[row], format.values.size, 0.F);
     scratch.softmaxes[row] = {.mix = scratch.mixes[row]};
   }
@@ -172,11 +182,12 @@ void CachedAttention::load_queries(const Tile& tile, RowsView qkv, Scratch& scra
 void CachedAttention::attend_span(const Tile& tile, size_t first_page, size_t end_page, Scratch& scratch) const {
   const CacheLayout::Layer& shape = cache_.layout().layers[tile.layer];
   const std::span<const Page> table = cache_.sequence(tile.run.place.sequence).pages(shape.group);
+  const size_t source = spec_->cache_source.value_or(tile.layer);
   Attention task{.format = shape.head};
   for (size_t page = first_page; page <= end_page; ++page) {
     const Page held = table[std::min(page, table.size() - 1)];
-    task.keys[page - first_page] = pages_.at(tile.layer, CachePart::keys, tile.kv_head, held);
-    if (page < end_page) task.values[page - first_page] = pages_.at(tile.layer, CachePart::values, tile.kv_head, held);
+    task.keys[page - first_page] = pages_.at(source, CachePart::keys, tile.kv_head, held);
+    if (page < end_page) task.values[page - first_page] = pages_.at(source, CachePart::values, tile.kv_head, held);
   }
   const size_t first = first_page * page_tokens, heads = sharing();
   for (size_t token = 0; token < tile.run.tokens; ++token) {
@@ -186,6 +197,7 @@ void CachedAttention::attend_span(const Tile& tile, size_t first_page, size_t en
     for (size_t head = 0; start < end && head < heads; ++head) {
       const size_t q = task.count++, row = token * heads + head;
       task.queries[q] = scratch.queries[row];
+      task.latent_queries[q] = spec_->latent_size > 0 ? scratch.latent_queries[row] : nullptr;
       task.softmaxes[q] = &scratch.softmaxes[row];
       task.starts[q] = start - first;
       task.ends[q] = end - first;
@@ -233,7 +245,7 @@ void CachedAttention::save_partials(const Tile& tile, const Scratch& scratch) {
 void CachedAttention::merge_partials(const Tile& tile, RowsView out) {
   const size_t size = cache_.layout().layers[tile.layer].head.values.size;
   for (size_t row = 0; row < tile.run.tokens * sharing(); ++row) {
-    std::array<float, max_head_size> mix{};
+    std::array<float, max_cpu_head_size> mix{};
     RunningSoftmax merged{.mix = mix.data()};
     for (size_t split = 0; split < tile.splits; ++split) {
       merged.peak = std::max(merged.peak, partial(tile, row, split).peak);
@@ -249,7 +261,7 @@ void CachedAttention::merge_partials(const Tile& tile, RowsView out) {
 }
 
 void CachedAttention::write_output(const Tile& tile, size_t row, RunningSoftmax& softmax, RowsView out) const {
-  const size_t head = tile.kv_head * sharing() + row % sharing(), size = spec_->head_size;
+  const size_t head = tile.kv_head * sharing() + row % sharing(), size = spec_->value_size();
   const VectorFormat& format = cache_.layout().layers[tile.layer].head.values;
   const std::vector<float>& null_logits = model_.layers[tile.layer].vectors[Vector::null_logits];
   if (!null_logits.empty()) softmax.total += std::exp(null_logits[head] - softmax.peak);
@@ -257,18 +269,26 @@ void CachedAttention::write_output(const Tile& tile, size_t row, RunningSoftmax&
   copy_scaled(softmax.mix, size, 1 / softmax.total, out[tile.run.first_token + row / sharing()] + head * size);
 }
 
+void CachedAttention::restore(size_t layer, RowsView qkv) {
+  spec_ = &config_.specs[layer].attention();
+  team_.run(spec_->kv_heads, [&](size_t kv_head, size_t /*thread*/) {
+    for (const CachePart part : {CachePart::keys, CachePart::values}) append(layer, kv_head, part, qkv, false);
+  });
+}
+
 uint64_t CachedAttention::attend(size_t layer, RowsView qkv, RowsView out) {
   spec_ = &config_.specs[layer].attention();
   const size_t runs = runs_.size(), kv_heads = spec_->kv_heads, splits = splits_for(layer);
-  pages_.copy(layer, cache_.copies());
+  const bool appends = !spec_->cache_source;
+  if (appends) pages_.copy(layer, cache_.copies());
   if (spec_->qk_norm != QkNorm::none) {
     team_.run(runs, [&](size_t run, size_t /*thread*/) {
       for (size_t i = 0; i < runs_[run].tokens; ++i) normalize(layer, qkv[runs_[run].first_token + i]);
     });
   }
   // A single token is appended by the task that reads it, which saves a job and the fetch of its page.
-  const bool appends_in_tile = tokens_ == 1;
-  if (!appends_in_tile) {
+  const bool appends_in_tile = appends && tokens_ == 1;
+  if (appends && !appends_in_tile) {
     team_.run(2 * kv_heads, [&](size_t task, size_t /*thread*/) {
       append(layer, task % kv_heads, task < kv_heads ? CachePart::keys : CachePart::values, qkv);
     });

@@ -8,6 +8,11 @@
 
 namespace hotrow::cpu {
 
+// Rotates the start of a head by a token's ModelConfig::rope_angles(). It leaves the pairs as halves, even if the model
+// has them adjacent: queries and keys are reordered alike, which leaves their products as they were.
+void apply_rope(const Kernels& kernels, const ModelConfig& config, const AttentionSpec& spec, const float* angles,
+                float* head);
+
 // QK norms, RoPE and causal attention over the KV cache.
 class CachedAttention {
  public:
@@ -20,6 +25,8 @@ class CachedAttention {
   // Appends the keys and values in `qkv` to the layer's cache, and attends with its queries. It leaves the queries and
   // keys in `qkv` as they are after their norms and RoPE. Returns the bytes of cache that the tokens see.
   uint64_t attend(size_t layer, RowsView qkv, RowsView out);
+  // Appends keys and values that are as attend() leaves them.
+  void restore(size_t layer, RowsView qkv);
 
  private:
   // Consecutive tokens of one sequence.
@@ -38,17 +45,20 @@ class CachedAttention {
     size_t splits;
   };
   struct Scratch {
-    Rows queries;  // [rows]
-    Rows mixes;    // [rows]
+    Rows queries;         // [rows]
+    Rows latent_queries;  // [rows]
+    Rows mixes;           // [rows]
     std::vector<RunningSoftmax> softmaxes;
   };
 
   size_t sharing() const { return spec_->heads_per_kv_head(); }
   size_t splits_for(size_t layer) const;
   void normalize(size_t layer, float* qkv) const;
-  void apply_rope(size_t token, float* head) const;
+  void apply_rope(size_t token, float* head) const {
+    cpu::apply_rope(team_.kernels(), config_, *spec_, angles_[token], head);
+  }
   void apply_rope_to_queries(const Run& run, size_t kv_head, RowsView qkv) const;
-  void append(size_t layer, size_t kv_head, CachePart part, RowsView qkv) const;
+  void append(size_t layer, size_t kv_head, CachePart part, RowsView qkv, bool with_rope = true) const;
   void load_queries(const Tile& tile, RowsView qkv, Scratch& scratch) const;
   void attend_span(const Tile& tile, size_t first_page, size_t end_page, Scratch& scratch) const;
   void attend_tile(const Tile& tile, RowsView qkv, Scratch& scratch) const;

@@ -25,18 +25,18 @@ void scatter(const VectorFormat& format, const Element* vector, uint32_t positio
 void store_vector(const Kernels& kernels, const VectorFormat& format, std::span<const float> given, size_t position,
                   uint8_t* start) {
   const auto in_page = static_cast<uint32_t>(position % page_tokens);
-  std::array<Half, max_head_size> halves;
+  std::array<Half, max_cpu_head_size> halves;
   if (format.type == CacheType::f16) {
     std::fill_n(&halves[format.size - 16], 16, Half{});
     kernels.to_halves(given.data(), given.size(), halves.data());
     return scatter(format, halves.data(), in_page, start);
   }
-  std::array<float, max_head_size> vector;
+  std::array<float, max_cpu_head_size> vector;
   std::fill(std::ranges::copy(given, vector.begin()).out, vector.begin() + format.size, 0.F);
   if (format.type == CacheType::f32) return scatter(format, vector.data(), in_page, start);
   kernels.rotate_head(format, vector.data());
   const uint32_t groups = format.size / cache_group;
-  std::array<float, max_head_size / cache_group> scales;
+  std::array<float, max_cpu_head_size / cache_group> scales;
   for (uint32_t group = 0; group < groups; ++group)
     scales[group] = format.quantize(vector.data(), group, in_page, start);
   kernels.to_halves(scales.data(), groups, halves.data());
@@ -46,8 +46,8 @@ void store_vector(const Kernels& kernels, const VectorFormat& format, std::span<
 }
 
 CachePages::CachePages(const CacheLayout& layout) : layout_(layout) {
-  for (const CacheLayout::Layer& layer : layout.layers) {
-    const size_t pages = layout.groups[layer.group].pages, slab_bytes = slab_pages * layer.page_bytes();
+  for (size_t layer = 0; layer < layout.layers.size(); ++layer) {
+    const size_t pages = layout.pages(layer), slab_bytes = slab_pages * layout.layers[layer].page_bytes();
     const Buffer<uint8_t>& bytes = layers_.emplace_back(divide_up(pages, slab_pages) * slab_bytes);
     // Not in the first slab, so that a short sequence takes little memory, nor in a last one that is never filled.
     if (pages >= 2 * slab_pages) prefer_huge_pages(bytes.data() + slab_bytes, (pages / slab_pages - 1) * slab_bytes);

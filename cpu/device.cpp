@@ -30,15 +30,25 @@ ProductLimits product_limits(const ModelConfig& config, size_t rank, size_t part
           .parts = parts};
 }
 
-size_t mixer_input_floats(const LayerSpec& layer) { return layer.mixer_input().outputs; }
 size_t mixer_output_floats(const LayerSpec& layer) { return layer.mixer_output().inputs; }
+
+// A per-layer embedding follows the gates, in the place of an up projection.
+size_t neuron_stride(const ModelConfig& config, const ProductSpec& gate_up) {
+  return Rows::stride_for(gate_up.outputs * (config.specs[gate_up.layer].takes_embedding(gate_up) ? 2 : 1));
+}
 
 // For each token, in the FFN with that index.
 size_t neuron_floats(const ModelConfig& config, size_t ffn) {
   return config.max_over_products([&](const ProductSpec& product) {
     const bool writes = product.to == Port::neurons && product.ffn == ffn;
-    return writes ? product.uses_per_token * Rows::stride_for(product.outputs) : 0;
+    return writes ? product.uses_per_token * neuron_stride(config, product) : 0;
   });
+}
+
+void scale_floats(std::span<float> values, float scale) {
+  float* first = values.data();
+#pragma omp simd
+  for (size_t i = 0; i < values.size(); ++i) first[i] *= scale;
 }
 
 }  // namespace
@@ -51,7 +61,8 @@ Device::Device(Team& team, const Model& model, const Capacity& capacity, size_t 
       limits_(product_limits(config_, model.largest_rank(), most_parts(model), max_batch)),
       residual_(max_batch, config_.width),
       normed_(max_batch, config_.width),
-      qkv_(max_batch, config_.max_over_layers(mixer_input_floats)),
+      routed_(max_batch, config_.width),
+      qkv_(max_batch, config_.max_over_layers(&LayerSpec::mixer_input_floats)),
       attended_(max_batch, config_.max_over_layers(mixer_output_floats)),
 
       branch_(max_batch * limits_.uses_per_token, std::max({config_.width, limits_.products, model.largest_rank()})),
@@ -66,15 +77,21 @@ Device::Device(Team& team, const Model& model, const Capacity& capacity, size_t 
       neurons_(team, model),
       vocabulary_(team, model),
       attention_(team, model, cache_, max_batch),
-      delta_net_(team, model, cache_) {
+      latent_attention_(team, model, attention_, max_batch),
+      delta_net_(team, model, cache_),
+      mamba_(team, model, cache_),
+      short_convolution_(team, model, cache_),
+      per_layer_(team, model, vocabulary_, stored_, max_batch) {
   for (size_t ffn = 0; ffn < max_ffns; ++ffn)
     neuron_sums_[ffn] = Buffer<float>(max_batch * neuron_floats(config_, ffn));
 }
 
 uint64_t Device::activation_bytes(const ModelConfig& config, size_t tokens) {
-  size_t floats =
-      2 * config.width + config.max_over_layers(mixer_input_floats) + config.max_over_layers(mixer_output_floats);
+  size_t floats = 2 * config.width + config.max_over_layers(&LayerSpec::mixer_input_floats) +
+                  config.max_over_layers(mixer_output_floats);
   for (size_t ffn = 0; ffn < max_ffns; ++ffn) floats += neuron_floats(config, ffn);
+  floats += LatentAttention::floats_per_token(config);
+  if (config.per_layer.size > 0) floats += config.width + config.layers * config.per_layer.size;
   const ProductLimits limits = product_limits(config, 0, 0, tokens);
   const size_t for_each_use = config.width * sizeof(float) + 2 * limits.inputs;  // inputs in int8, with their scales
   return tokens * (floats * sizeof(float) + limits.uses_per_token * for_each_use);
@@ -83,8 +100,24 @@ uint64_t Device::activation_bytes(const ModelConfig& config, size_t tokens) {
 void Device::run(const Batch& batch) {
   begin(batch);
   embed();
-  run_layers(model_, *this, 0, config_.layers);
-  if (!batch.logits.empty()) predict();
+  const size_t stateless = config_.first_stateless_layer();
+  run_layers(model_, *this, 0, stateless);
+  if (batch.logits.empty()) return;
+  // Fewer tokens can take other kernels, which round differently.
+  if (stateless < config_.layers && !batch.batch_invariant) keep_last_tokens(batch.logits.size() / config_.vocabulary);
+  run_layers(model_, *this, stateless, config_.layers);
+  predict();
+}
+
+void Device::keep_last_tokens(size_t count) {
+  const size_t first = batch_.tokens.size() - count;
+  if (first == 0) return;
+  for (size_t token = 0; token < count; ++token) std::copy_n(residual_[first + token], config_.width, residual_[token]);
+  batch_.tokens = batch_.tokens.last(count);
+  batch_.position += first;
+  if (!batch_.places.empty()) batch_.places = batch_.places.last(count);
+  attention_.start_batch(batch_);
+  per_layer_.start_batch(batch_.tokens);
 }
 
 void Device::begin(const Batch& batch) {
@@ -93,6 +126,7 @@ void Device::begin(const Batch& batch) {
   traffic_.tokens += batch.tokens.size();
   cache_.begin(batch);
   attention_.start_batch(batch);
+  per_layer_.start_batch(batch.tokens);
 }
 
 void Device::for_each_token(size_t count, FunctionRef<void(size_t token, size_t thread)> action) {
@@ -133,18 +167,16 @@ Norm Device::norm_of(size_t layer, Branch branch) const {
 
 void Device::normalize(size_t layer, Branch branch) {
   const Norm norm = norm_of(layer, branch);
+  const bool starts_layer = branch == config_.specs[layer].products.front().branch();
   for_each_token(batch_.tokens.size(), [&](size_t token, size_t /*thread*/) {
     const float length = team_.kernels().normalize(residual_[token], norm, normed_[token]);
     if (config_.norms_after) std::copy_n(residual_[token], config_.width, normed_[token]);
-    if (branch == Branch::mixer)
-      sinks_[token] = is_sink(batch_.place(token).position, length, model_.layers[layer].sink_norm);
+    if (starts_layer) sinks_[token] = is_sink(batch_.place(token).position, length, model_.layers[layer].sink_norm);
   });
 }
 
 uint64_t Device::compute(std::span<const Product> products) {
-  if (!model_.packing) {
-    return stored_.multiply(products, batch_.batch_invariant && batch_.tokens.size() >= least_gemm_uses);
-  }
+  if (!model_.packing) return stored_.multiply(products, always_gemm());
   const bool every_row = batch_.reading == Reading::every_row;
   const float lambda = every_row ? 0 : model_.packing->lambda;
   if (batch_.tokens.size() == 1) return gathered_.multiply(products, lambda);
@@ -174,12 +206,15 @@ void Device::multiply_share(const ProductSpec& product, const Handover& handover
 
 RowsView Device::neuron_rows(const ProductSpec& product) const {
   const ProductSpec& gate_up = config_.specs[product.layer].gate_up(product.ffn);
-  return {neuron_sums_[product.ffn].data(), Rows::stride_for(gate_up.outputs)};
+  return {neuron_sums_[product.ffn].data(), neuron_stride(config_, gate_up)};
 }
 
 RowsView Device::inputs_of(const ProductSpec& product) const {
   if (product.from == Port::neurons) return neuron_rows(product);
-  return product.from == Port::mixer ? attended_ : normed_;
+  if (product.from == Port::mixer) return attended_;
+  const LayerSpec& spec = config_.specs[product.layer];
+  if (spec.takes_embedding(product)) return residual_;
+  return spec.has_expert_norms && product.routed ? routed_ : normed_;
 }
 
 RowsView Device::outputs_of(const ProductSpec& product) const {
@@ -199,14 +234,35 @@ void Device::multiply(const ProductSpec& product) {
 // Of what a use adds to the residual.
 float Device::weight_of(const ProductSpec& product, size_t use) const {
   if (product.routed) return choices_[use].weight;
-  return config_.specs[product.layer].ffns[product.ffn].has_output_gate ? shared_weights_[use] : 1;
+  return config_.specs[product.layer].ffn_of(product).has_output_gate ? shared_weights_[use] : 1;
+}
+
+// In a layer with expert norms. The shared expert's product then adds both to the residual.
+void Device::sum_experts(const ProductSpec& down) {
+  const Kernels& kernels = team_.kernels();
+  const size_t per_token = down.uses_per_token;
+  for_each_token(batch_.tokens.size(), [&](size_t token, size_t /*thread*/) {
+    std::fill_n(routed_[token], config_.width, 0.F);
+    for (size_t use = token * per_token; use < (token + 1) * per_token; ++use) {
+      kernels.add_scaled(routed_[token], branch_[use], choices_[use].weight, config_.width);
+    }
+    kernels.normalize(routed_[token], norm_of(down.layer, Vector::experts_out_norm), routed_[token]);
+  });
 }
 
 void Device::add_branch(const ProductSpec& product) {
+  const LayerSpec& spec = config_.specs[product.layer];
+  if (spec.has_expert_norms && product.routed) return sum_experts(product);
   const Kernels& kernels = team_.kernels();
+  const auto& vectors = model_.layers[product.layer].vectors;
   const size_t per_token = product.uses_per_token;
-  const std::vector<float>& branch_norm = model_.layers[product.layer].vectors[norms_of(product.branch()).output];
+  const std::vector<float>& branch_norm = vectors[spec.output_norm(product)];
+  const bool joins_experts = spec.joins_experts(product), scales = spec.has_output_scale && spec.ends_with(product);
   for_each_token(batch_.tokens.size(), [&](size_t token, size_t /*thread*/) {
+    if (joins_experts) {
+      kernels.normalize(branch_[token], norm_of(product.layer, Vector::shared_out_norm), branch_[token]);
+      kernels.add_scaled(branch_[token], routed_[token], 1, config_.width);
+    }
     for (size_t use = token * per_token; use < (token + 1) * per_token; ++use) {
       if (!branch_norm.empty()) kernels.normalize(branch_[use], norm_of(branch_norm, {}), branch_[use]);
       kernels.add_scaled(residual_[token], branch_[use], weight_of(product, use) * config_.residual_scale,
@@ -214,12 +270,22 @@ void Device::add_branch(const ProductSpec& product) {
     }
     if (config_.norms_after)
       kernels.normalize(residual_[token], norm_of(product.layer, product.branch()), residual_[token]);
+    if (scales) scale_floats(residual(token), vectors[Vector::output_scale].front());
   });
+}
+
+std::span<float> Device::keys_and_values(size_t layer, size_t token) const {
+  const AttentionSpec& attention = config_.specs[layer].attention();
+  return {qkv_[token] + attention.queries(), 2 * attention.keys()};
 }
 
 void Device::attend(size_t layer) { attend(layer, qkv_, attended_); }
 
 void Device::attend(size_t layer, RowsView qkv, RowsView attended) {
+  if (config_.specs[layer].has_latents()) {
+    traffic_.other_bytes += latent_attention_.attend(layer, batch_.tokens.size(), always_gemm(), qkv, attended);
+    return;
+  }
   traffic_.other_bytes += attention_.attend(layer, qkv, attended);
   const AttentionSpec& spec = config_.specs[layer].attention();
   if (!spec.has_output_gate) return;
@@ -230,13 +296,28 @@ void Device::attend(size_t layer, RowsView qkv, RowsView attended) {
 
 void Device::run_delta_net(size_t layer) { traffic_.other_bytes += delta_net_.run(layer, qkv_, attended_); }
 
+void Device::run_mamba(size_t layer) { traffic_.other_bytes += mamba_.run(layer, qkv_, attended_); }
+
+void Device::run_short_convolution(size_t layer) {
+  traffic_.other_bytes += short_convolution_.run(layer, qkv_, attended_);
+}
+
 void Device::route(size_t layer) {
   const RouterRule rule = config_.specs[layer].router();
   const Layer& weights = model_.layers[layer];
   const std::vector<float>& bias = weights.vectors[Vector::router_bias];
   const std::vector<float>& shared_gate = weights.vectors[Vector::shared_gate];
   const size_t tokens = batch_.tokens.size();
-  traffic_.other_bytes += stored_.multiply(weights.router, token_uses(normed_, branch_, tokens));
+  const std::vector<float>& expert_scales = weights.vectors[Vector::expert_scale];
+  const bool own_norms = config_.specs[layer].has_expert_norms;
+  const auto normalize_with = [&](Vector weight) {
+    for_each_token(tokens, [&](size_t token, size_t /*thread*/) {
+      team_.kernels().normalize(residual_[token], norm_of(layer, weight), routed_[token]);
+    });
+  };
+  if (own_norms) normalize_with(Vector::router_norm);
+  traffic_.other_bytes += stored_.multiply(weights.router, token_uses(own_norms ? routed_ : normed_, branch_, tokens));
+  if (own_norms) normalize_with(Vector::experts_norm);
   for_each_token(tokens, [&](size_t token, size_t /*thread*/) {
     float* logits = branch_[token];
     team_.kernels().add_scaled(logits, bias.data(), 1, bias.size());
@@ -244,6 +325,9 @@ void Device::route(size_t layer) {
     choose_experts(rule, logits, weights.vectors[Vector::selection_bias], experts.data());
     if (replay_ != nullptr) std::copy_n(&replay_->experts()[replay_->experts_at(layer)], rule.used, experts.begin());
     weight_experts(rule, logits, experts.data(), &choices_[token * rule.used]);
+    for (size_t use = token * rule.used; !expert_scales.empty() && use < (token + 1) * rule.used; ++use) {
+      choices_[use].weight *= expert_scales[choices_[use].expert];
+    }
     if (!shared_gate.empty()) shared_weights_[token] = weight_shared_expert(shared_gate, normed_[token]);
   });
 }
@@ -251,6 +335,9 @@ void Device::route(size_t layer) {
 void Device::activate(const ProductSpec& gate_up) {
   const size_t neurons = config_.specs[gate_up.layer].ffns[gate_up.ffn].neurons;
   const RowsView sums = neuron_rows(gate_up);
+  if (config_.specs[gate_up.layer].takes_embedding(gate_up)) {
+    traffic_.other_bytes += per_layer_.embed(gate_up.layer, sums.from_column(neurons));
+  }
   for_each_token(batch_.tokens.size() * gate_up.uses_per_token, [&](size_t use, size_t /*thread*/) {
     team_.kernels().activate(config_.neuron, sums[use], sums[use] + neurons, neurons);
   });

@@ -2,12 +2,16 @@
 
 #include "cpu/attention.h"
 #include "cpu/delta_net.h"
+#include "cpu/latent_attention.h"
+#include "cpu/mamba.h"
+#include "cpu/per_layer_embeddings.h"
 #include "cpu/products/batched.h"
 #include "cpu/products/gathered.h"
 #include "cpu/products/neurons.h"
 #include "cpu/products/product_list.h"
 #include "cpu/products/stored.h"
 #include "cpu/products/vocabulary.h"
+#include "cpu/short_convolution.h"
 #include "predictor/placement/replay.h"
 #include "runtime/decoder/backend.h"
 #include "runtime/decoder/layer_steps.h"
@@ -33,6 +37,8 @@ class Device final : public Backend, public LayerSteps {
   void multiply(const ProductSpec& product) override;
   void attend(size_t layer) override;
   void run_delta_net(size_t layer) override;
+  void run_mamba(size_t layer) override;
+  void run_short_convolution(size_t layer) override;
   void route(size_t layer) override;
   void activate(const ProductSpec& gate_up) override;
   void predict_neurons(size_t layer) override;
@@ -49,10 +55,14 @@ class Device final : public Backend, public LayerSteps {
   void multiply_share(const ProductSpec& product, const Handover& handover, std::span<const RowSplit> splits);
   void multiply_neurons(size_t layer, const NeuronHandover& handover, std::span<const uint32_t> on_gpu);
   void attend(size_t layer, RowsView qkv, RowsView attended);
+  // Where attention leaves a token's keys and values, and where restore_cache() takes them from.
+  std::span<float> keys_and_values(size_t layer, size_t token) const;
+  void restore_cache(size_t layer) { attention_.restore(layer, qkv_); }
   std::span<float> residual(size_t token) const { return {residual_[token], config_.width}; }
   size_t batch_tokens() const { return batch_.tokens.size(); }
   Norm norm_of(const std::vector<float>& weight, const std::vector<float>& bias) const;
   Norm norm_of(size_t layer, Branch branch) const;
+  Norm norm_of(size_t layer, Vector weight) const { return norm_of(model_.layers[layer].vectors[weight], {}); }
   Team& team() const { return team_; }
   const Model& model() const { return model_; }
 
@@ -63,12 +73,15 @@ class Device final : public Backend, public LayerSteps {
  private:
   void for_each_token(size_t count, FunctionRef<void(size_t token, size_t thread)> action);
   std::span<const MatrixUse> token_uses(RowsView inputs, RowsView outputs, size_t count);
+  bool always_gemm() const { return batch_.batch_invariant && batch_.tokens.size() >= least_gemm_uses; }
   uint64_t compute(std::span<const Product> products);
   RowsView neuron_rows(const ProductSpec& product) const;
   RowsView inputs_of(const ProductSpec& product) const;
   RowsView outputs_of(const ProductSpec& product) const;
   float weight_of(const ProductSpec& product, size_t use) const;
   void add_branch(const ProductSpec& product);
+  void sum_experts(const ProductSpec& down);
+  void keep_last_tokens(size_t count);
 
   Team& team_;
   const Model& model_;
@@ -78,6 +91,8 @@ class Device final : public Backend, public LayerSteps {
 
   Rows residual_;  // [tokens, width]
   Rows normed_;    // [tokens, width]
+  // [tokens, width] in a layer with expert norms: the router's input, then the experts', then their sum.
+  Rows routed_;
   Rows qkv_;       // [tokens, the mixer's inputs]
   Rows attended_;  // [tokens, the mixer's outputs]
   // For each of a layer's FFNs, [uses, outputs of gate_up]; the activation replaces the gate. Or a neuron predictor's
@@ -97,7 +112,11 @@ class Device final : public Backend, public LayerSteps {
   NeuronProducts neurons_;
   VocabularyProducts vocabulary_;
   CachedAttention attention_;
+  LatentAttention latent_attention_;
   DeltaNet delta_net_;
+  Mamba mamba_;
+  ShortConvolution short_convolution_;
+  PerLayerEmbeddings per_layer_;
 
   Batch batch_;
   Traffic traffic_;

@@ -126,6 +126,8 @@ struct Attention {
   const uint8_t* values[span_pages];
   size_t count;
   const float* queries[max_queries];  // [keys.size] each, scaled, and rotated as the keys are
+  // In latent attention, [values.size] each: what the values add to the scores. Otherwise null.
+  const float* latent_queries[max_queries];
   RunningSoftmax* softmaxes[max_queries];
   size_t starts[max_queries];     // the first position that each sees
   size_t ends[max_queries];       // after its last, and after its start; ascending
@@ -148,6 +150,39 @@ struct DeltaRule {
   size_t stride;
   float* out;  // [tokens, out_stride]
   size_t out_stride;
+};
+
+// Consecutive tokens of one sequence, through one head of a MambaSpec.
+struct StateScan {
+  float* state;  // [state_size * head_size, rounded up to 32], in an order that is the kernel's own
+  size_t state_size;
+  size_t head_size;
+  size_t tokens;
+  // The first token's. The next one's are `stride` floats on.
+  const float* x;  // [head_size]
+  const float* b;  // [state_size]
+  const float* c;  // [state_size]
+  size_t stride;
+  const float* time_steps;  // [tokens]
+  const float* decays;      // [tokens]
+  float skip;
+  float* out;  // [tokens, out_stride]
+  size_t out_stride;
+};
+
+// Consecutive tokens of one sequence, through some channels of a ConvolutionSpec.
+struct Convolution {
+  static constexpr size_t max_channels = 256, max_taps = 16;
+
+  const float* weights;  // [taps, weight_stride], the oldest input's first
+  size_t weight_stride;
+  const float* bias;  // [channels], or null
+  size_t taps;
+  size_t channels;
+  float* history;  // [taps - 1, channels] the inputs before the first token, the oldest first
+  float* values;   // [tokens, stride]
+  size_t stride;
+  size_t tokens;
 };
 
 // RMSNorm; or, with a bias, LayerNorm.
@@ -205,6 +240,10 @@ struct Kernels {
   void (*to_halves)(const float* values, size_t count, Half* out);
   // For each token: S = decay * S, then S += key * (beta * (value - S'key))', and out = S'query.
   void (*delta_rule)(const DeltaRule& rule);
+  // For each token: S = decay * S + b * (time_step * x)', and out = S'c + skip * x.
+  void (*scan_state)(const StateScan& scan);
+  // Replaces the values by their convolution, and moves the history on past them.
+  void (*convolve)(const Convolution& convolution);
 
   // Returns the Euclidean norm of x, which may be `out`.
   float (*normalize)(const float* x, const Norm& norm, float* out);

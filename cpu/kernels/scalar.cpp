@@ -205,6 +205,8 @@ void attend(const Attention& task) {
       float score = 0;
       for (size_t d = 0; d < keys.size; ++d)
         score += task.queries[q][d] * read_cached(keys, task.keys[page], p % page_tokens, d);
+      for (size_t d = 0; task.latent_queries[q] != nullptr && d < values.size; ++d)
+        score += task.latent_queries[q][d] * read_cached(values, task.values[page], p % page_tokens, d);
       score -= task.slopes[q] * static_cast<float>(task.positions[q] - p);
       const float peak = std::max(softmax.peak, score);
       const float kept = std::exp(softmax.peak - peak), weight = std::exp(score - peak);
@@ -272,6 +274,37 @@ void gate(float* values, const float* gates, size_t count) {
   for (size_t i = 0; i < count; ++i) values[i] /= 1 + std::exp(-gates[i]);
 }
 
+void scan_state(const StateScan& scan) {
+  for (size_t token = 0; token < scan.tokens; ++token) {
+    const size_t at = token * scan.stride;
+    for (size_t column = 0; column < scan.head_size; ++column) {
+      const float x = scan.x[at + column];
+      float out = scan.skip * x;
+      for (size_t row = 0; row < scan.state_size; ++row) {
+        float& element = scan.state[column * scan.state_size + row];
+        element = scan.decays[token] * element + scan.b[at + row] * scan.time_steps[token] * x;
+        out += scan.c[at + row] * element;
+      }
+      scan.out[token * scan.out_stride + column] = out;
+    }
+  }
+}
+
+void convolve(const Convolution& task) {
+  for (size_t token = 0; token < task.tokens; ++token) {
+    for (size_t channel = 0; channel < task.channels; ++channel) {
+      float& value = task.values[token * task.stride + channel];
+      float sum = task.bias != nullptr ? task.bias[channel] : 0;
+      for (size_t tap = 0; tap < task.taps; ++tap) {
+        const float input = tap + 1 < task.taps ? task.history[tap * task.channels + channel] : value;
+        sum += task.weights[tap * task.weight_stride + channel] * input;
+        if (tap > 0) task.history[(tap - 1) * task.channels + channel] = input;
+      }
+      value = sum;
+    }
+  }
+}
+
 void delta_rule(const DeltaRule& rule) {
   for (size_t token = 0; token < rule.tokens; ++token) {
     const size_t at = token * rule.stride;
@@ -311,6 +344,8 @@ const Kernels scalar_kernels = {
     rope,
     to_halves,
     delta_rule,
+    scan_state,
+    convolve,
     normalize,
     activate,
     gate,

@@ -64,6 +64,41 @@ HOTROW_INLINE void score_page(const Attention& task, const uint8_t* keys, const 
   }
 }
 
+// Adds to scores[query, position] the latent queries' dot products with a page's first `count` values. It may go a few
+// positions further, whose scores are never used.
+template <class V, CacheType Type, size_t Queries>
+HOTROW_INLINE void score_latents(const Attention& task, const uint8_t* values, size_t count, float* scores) {
+  constexpr size_t together = V::registers > 16 ? 4 : 2;
+  const VectorFormat format{.type = Type, .transposed = false, .size = task.format.values.size};
+  for (size_t first = 0; first < count; first += together) {
+    typename V::F sums[Queries][together] = {};
+    for (size_t d = 0; d < format.size; d += V::lanes) {
+      typename V::F loaded[together];
+      HOTROW_UNROLL
+      for (size_t p = 0; p < together; ++p) {
+        const uint8_t* codes = values + format.code_at(first + p, d);
+        __builtin_prefetch(codes + format.code_at(2 * together, 0));
+        loaded[p] = load_cached<V, Type>(codes, d);
+        if (format.quantized()) {
+          loaded[p] *= V::broadcast(
+              _cvtsh_ss(*reinterpret_cast<const uint16_t*>(values + format.scale_at(first + p, d / cache_group))));
+        }
+      }
+      HOTROW_UNROLL
+      for (size_t q = 0; q < Queries; ++q) {
+        const auto query = V::load(task.latent_queries[q] + d);
+        HOTROW_UNROLL
+        for (size_t p = 0; p < together; ++p) sums[q][p] = V::fma(query, loaded[p], sums[q][p]);
+      }
+    }
+    HOTROW_UNROLL
+    for (size_t q = 0; q < Queries; ++q) {
+      HOTROW_UNROLL
+      for (size_t p = 0; p < together; ++p) scores[q * span_tokens + first + p] += V::sum(sums[q][p]);
+    }
+  }
+}
+
 // Turns query q's scores into its weights, which are zero where it does not see, and rescales its running softmax.
 template <class V>
 HOTROW_INLINE void update_softmax(const Attention& task, size_t q, size_t positions, float* scores) {
@@ -153,6 +188,15 @@ void score_pages(const Attention& shared, size_t pages, float* scores) {
 }
 
 template <class V, CacheType Type, size_t Queries>
+void score_latent_pages(const Attention& shared, size_t pages, float* scores) {
+  const Attention task = shared;
+  for (size_t page = 0; page < pages; ++page) {
+    const size_t count = smaller(page_tokens, task.ends[Queries - 1] - page * page_tokens);
+    score_latents<V, Type, Queries>(task, task.values[page], count, scores + page * page_tokens);
+  }
+}
+
+template <class V, CacheType Type, size_t Queries>
 void mix_pages(const Attention& shared, size_t pages, float* weights) {
   const Attention task = shared;
   constexpr size_t wide = attention_vectors<V, Queries>, narrow = 16 / V::lanes;
@@ -177,11 +221,14 @@ void attend_with(const Attention& task) {
   using Pass = void (*)(const Attention&, size_t, float*);
   constexpr Pass score[] = {score_pages<V, f32, Queries>, score_pages<V, f16, Queries>, score_pages<V, q8_0, Queries>,
                             score_pages<V, q4_0, Queries>};
+  constexpr Pass add_latents[] = {score_latent_pages<V, f32, Queries>, score_latent_pages<V, f16, Queries>,
+                                  score_latent_pages<V, q8_0, Queries>, score_latent_pages<V, q4_0, Queries>};
   constexpr Pass mix[] = {mix_pages<V, f32, Queries>, mix_pages<V, f16, Queries>, mix_pages<V, q8_0, Queries>,
                           mix_pages<V, q4_0, Queries>};
   alignas(64) float scores[Queries * span_tokens];
   const size_t end = task.ends[Queries - 1], pages = (end + page_tokens - 1) / page_tokens;
   score[static_cast<size_t>(task.format.keys.type)](task, pages, scores);
+  if (task.latent_queries[0] != nullptr) add_latents[static_cast<size_t>(task.format.values.type)](task, pages, scores);
   for (size_t q = 0; q < Queries; ++q) update_softmax<V>(task, q, end, scores + q * span_tokens);
   mix[static_cast<size_t>(task.format.values.type)](task, pages, scores);
 }

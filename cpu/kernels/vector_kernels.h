@@ -4,6 +4,7 @@
 #include "cpu/kernels/vector_delta.h"
 #include "cpu/kernels/vector_float.h"
 #include "cpu/kernels/vector_packed.h"
+#include "cpu/kernels/vector_scan.h"
 #include "cpu/kernels/vector_shared.h"
 
 namespace hotrow::cpu {
@@ -32,6 +33,8 @@ constexpr Kernels vector_kernels(const char* name, const char* description, cons
           rope<V>,
           to_halves<V>,
           delta_rule<V>,
+          scan_state<V>,
+          convolve<V>,
           normalize<V>,
           activate<V>,
           gate<V>,

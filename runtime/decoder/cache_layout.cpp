@@ -34,18 +34,19 @@ CacheLayout::CacheLayout(const Model& model, Capacity its_capacity, size_t max_b
   uint64_t window_bytes = 0;  // of one sequence, in all the windowed layers
   uint64_t state_bytes = 0;   // likewise, in the recurrent ones
   for (const LayerSpec& layer : config.specs) {
-    const AttentionSpec attention = layer.is_recurrent() ? AttentionSpec{.kv_heads = 0} : layer.attention();
+    const AttentionSpec& attention = layer.attention();
     const size_t window = attention.window < capacity.context ? attention.window : 0;
     const auto group = std::ranges::find(groups, window, &Group::window) - groups.begin();
     if (group == std::ssize(groups)) groups.push_back({.window = window});
     layers.push_back({.group = static_cast<size_t>(group),
                       .window = window,
-                      .kv_heads = attention.kv_heads,
+                      .kv_heads = layer.attends() ? attention.kv_heads : 0,
                       .head = {.keys = vector_format(keys, true, attention.head_size),
-                               .values = vector_format(values, false, attention.head_size)},
-                      .state_bytes = layer.is_recurrent() ? layer.delta_net().state_floats() * sizeof(float) : 0});
+                               .values = vector_format(values, false, attention.value_size())},
+                      .state_bytes = layer.state_floats() * sizeof(float),
+                      .owns_pages = !attention.cache_source});
     state_bytes += layers.back().state_bytes;
-    if (window > 0) window_bytes += pages_of_window(window) * layers.back().page_bytes();
+    if (window > 0 && layers.back().owns_pages) window_bytes += pages_of_window(window) * layers.back().page_bytes();
   }
   if (state_bytes > 0)
     snapshots = std::clamp<size_t>(most_checkpoint_bytes / state_bytes, least_snapshots, most_snapshots);

@@ -48,6 +48,7 @@ struct CacheLayout {
     size_t kv_heads = 0;
     HeadFormat head;
     uint64_t state_bytes = 0;  // of one recurrent state
+    bool owns_pages = true;    // or it reads those of its AttentionSpec::cache_source
 
     uint64_t page_bytes() const { return kv_heads * head.bytes(); }
     size_t first_seen(size_t position) const { return window_start(window, position); }
@@ -61,8 +62,9 @@ struct CacheLayout {
   size_t table_size() const;  // pages in a whole context
   bool is_recurrent() const { return snapshots > 0; }
   size_t states() const { return is_recurrent() ? capacity.sequences * (1 + snapshots) : 0; }  // in their pool
+  size_t pages(size_t layer) const { return layers[layer].owns_pages ? groups[layers[layer].group].pages : 0; }
   uint64_t bytes(size_t layer) const {
-    return groups[layers[layer].group].pages * layers[layer].page_bytes() + states() * layers[layer].state_bytes;
+    return pages(layer) * layers[layer].page_bytes() + states() * layers[layer].state_bytes;
   }
   uint64_t bytes() const;
 

@@ -8,7 +8,7 @@
 
 #include "runtime/base/json.h"
 #include "runtime/base/plain_text.h"
-#include "runtime/loading/gguf_keys.h"
+#include "runtime/loading/gguf_layers.h"
 #include "runtime/model/config.h"
 
 namespace hotrow {
@@ -39,12 +39,17 @@ constexpr std::pair<const char*, const char*> keys_from_zero[] = {
     {"expert_shared_count", "n_shared_experts"},
     {"leading_dense_block_count", "first_k_dense_replace"},
     {"nextn_predict_layers", "num_mtp_layers"},
+    {"attention.shared_kv_layers", "num_kv_shared_layers"},
+    {"embedding_length_per_layer_input", "hidden_size_per_layer_input"},
+    {"expert_count", "enable_moe_block"},
+    {"attention.q_lora_rank", "q_lora_rank"},
+    {"attention.kv_lora_rank", "kv_lora_rank"},
+    {"attention.key_length_nope", "qk_nope_head_dim"},
+    {"attention.value_length_mla", "v_head_dim"},
+    {"expert_shared_feed_forward_length", "shared_intermediate_size"},
 };
 
-constexpr double sigmoid_gating = 2;  // as expert_gating_func gives it
 constexpr auto temperature_key = "attention.temperature_scale";
-constexpr auto window_pattern_key = "attention.sliding_window_pattern";
-constexpr auto recurrent_layers_key = "attention.recurrent_layers";
 
 void require_known_architecture(const GgufKeys& keys) {
   std::vector<std::string_view> known;
@@ -65,11 +70,13 @@ const Architecture& find_architecture(const GgufKeys& keys) {
   const bool has_experts = keys.number("expert_count") > 0 && !keys.header().is_powerinfer();
   const bool has_window = keys.number("attention.sliding_window") > 0;
   const auto fit = [&](const Architecture& architecture) {
-    return std::array{std::ranges::count(architecture.gguf_names, keys.architecture()) > 0,
-                      architecture.has_experts == has_experts,
-                      architecture.attention_temperature == (keys.number(temperature_key) > 0),
-                      has_window && architecture.reads("sliding_window"),
-                      has_window && keys.has(window_pattern_key) && architecture.reads("layer_types")};
+    return std::array{
+        std::ranges::count(architecture.gguf_names, keys.architecture()) > 0,
+        architecture.has_experts == has_experts,
+        architecture.attention_temperature == (keys.number(temperature_key) > 0),
+        has_window && architecture.reads("sliding_window"),
+        has_window && keys.has(window_pattern_key) && architecture.reads("layer_types"),
+        (architecture.router.score == RouterRule::sigmoid) == (keys.number("expert_gating_func") == sigmoid_gating)};
   };
   return *std::ranges::max_element(architectures(), {}, fit);
 }
@@ -83,11 +90,14 @@ void refuse_unsupported_keys(const GgufKeys& keys, const Architecture& architect
     keys.require("expert_gating_func", sigmoid_gating);
   }
   if (!architecture.attention_temperature) keys.require(temperature_key, 0);
-  for (const char* key : {"attention.value_length", "attention.key_length_swa", "attention.value_length_swa"}) {
-    if (keys.number(key) > 0) keys.require(key, static_cast<double>(head_size));
+  if (keys.number("attention.value_length") > 0) keys.require("attention.value_length", static_cast<double>(head_size));
+  const bool differ = architecture.reads("per_layer_config");
+  const size_t windowed_size = differ ? keys.count(windowed_head_key, max_cpu_head_size) : head_size;
+  for (const char* key : {windowed_head_key, "attention.value_length_swa"}) {
+    if (keys.number(key) > 0) keys.require(key, static_cast<double>(windowed_size));
   }
-  keys.require("rope.dimension_count_swa",
-               static_cast<double>(keys.count("rope.dimension_count", head_size, head_size)));
+  const size_t rotated = differ ? windowed_size : keys.count("rope.dimension_count", head_size, head_size);
+  keys.require("rope.dimension_count_swa", static_cast<double>(rotated));
 }
 
 // Blocks for multi-token prediction come last, and are counted too.
@@ -146,56 +156,7 @@ Json rope_parameters(const GgufKeys& keys, const Architecture& architecture, Ten
   return rope;
 }
 
-// The key is a flag for each layer, or a period whose last layer has no window. A period of 0 has no last layer.
-Json layer_types(const GgufKeys& keys, size_t layers) {
-  const std::string key = keys.full(window_pattern_key);
-  std::vector<double> windowed(layers, 1);
-  if (keys.header().is_list(key)) {
-    windowed = keys.header().numbers(key);
-  } else if (keys.number(window_pattern_key) > 0) {
-    const size_t period = keys.count(window_pattern_key, 1024);
-    for (size_t layer = period - 1; layer < layers; layer += period) windowed[layer] = 0;
-  }
-  if (windowed.size() != layers) {
-    keys.header().refuse(fmt::format("{} has {} values for {} layers", key, windowed.size(), layers));
-  }
-  Json types;
-  for (const double flag : windowed) types.push_back(flag != 0 ? "sliding_attention" : "full_attention");
-  return types;
-}
-
-// The list covers the blocks for multi-token prediction too.
-Json recurrent_layer_types(const GgufKeys& keys, size_t layers) {
-  const std::string key = keys.full(recurrent_layers_key);
-  const std::vector<double> flags =
-      keys.header().is_list(key) ? keys.header().numbers(key) : std::vector(layers, keys.number(recurrent_layers_key));
-  if (flags.size() < layers) {
-    keys.header().refuse(fmt::format("{} has {} values for {} layers", key, flags.size(), layers));
-  }
-  Json types;
-  for (const double flag : std::span(flags).first(layers))
-    types.push_back(flag != 0 ? "linear_attention" : "full_attention");
-  return types;
-}
-
-// GGUF gives DeltaNet's sizes under Mamba's names.
-void add_delta_net(const GgufKeys& keys, const Architecture& architecture, size_t layers, Json& config) {
-  // Ollama files Qwen3-Next, whose heads keep their order, under Qwen3.5's name. Only Qwen3-Next has this tensor.
-  const bool is_next = std::ranges::any_of(keys.header().tensors(), [](const GgufHeader::Tensor& tensor) {
-    return tensor.name.ends_with(".ssm_ba.weight");
-  });
-  const size_t value_heads = keys.count("ssm.time_step_rank", 1024);
-  config.update({{"linear_num_key_heads", keys.count("ssm.group_count", 1024)},
-                 {"linear_num_value_heads", value_heads},
-                 {"linear_key_head_dim", keys.count("ssm.state_size", max_head_size)},
-                 {"linear_value_head_dim", keys.count("ssm.inner_size", max_width) / value_heads},
-                 {"linear_conv_kernel_dim", keys.count("ssm.conv_kernel", 1024)},
-                 {"full_attention_interval", keys.count("full_attention_interval", 1024, 4)},
-                 {"gguf_tiled_heads", architecture.gguf_tiles_heads && !is_next}});
-  if (keys.has(recurrent_layers_key)) config["layer_types"] = recurrent_layer_types(keys, layers);
-}
-
-void add_optional_settings(const GgufKeys& keys, const Architecture& architecture, size_t layers, Json& config) {
+void add_optional_settings(const GgufKeys& keys, const Architecture& architecture, Json& config) {
   for (const auto& [key, setting] : optional_keys) {
     if (architecture.reads(setting) && keys.number(key) > 0) config[setting] = keys.number(key);
   }
@@ -206,13 +167,12 @@ void add_optional_settings(const GgufKeys& keys, const Architecture& architectur
     config["intermediate_size"] = keys.count("feed_forward_length", max_width);
   const char* epsilon = architecture.layer_norm ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon";
   if (keys.number(epsilon) > 0) config["rms_norm_eps"] = keys.number(epsilon);
-  if (architecture.delta_net) {
-    add_delta_net(keys, architecture, layers, config);
-  } else if (architecture.reads("layer_types") && keys.has(window_pattern_key)) {
-    config["layer_types"] = layer_types(keys, layers);
-  }
-  if (architecture.reads("norm_topk_prob") && keys.has("expert_weights_norm")) {
+  if ((architecture.reads("norm_topk_prob") || architecture.latent_attention) && keys.has("expert_weights_norm")) {
     config["norm_topk_prob"] = keys.number("expert_weights_norm") != 0;
+  }
+  if (architecture.latent_attention) {
+    config["topk_method"] = "group_limited_greedy";
+    config["gguf_latent_epsilon"] = config.value("rms_norm_eps", Json());
   }
   // LongRoPE has taken this key as its own gain.
   if (const double gain = keys.number("rope.scaling.attn_factor"); gain > 0) {
@@ -228,7 +188,7 @@ std::string gguf_config_json(const GgufHeader& header, TensorStore& store, std::
   const size_t layers = layers_of(keys, architecture), width = keys.count("embedding_length", max_width);
   const size_t heads = keys.count("attention.head_count", std::min<size_t>(width, 1024));
   const size_t head_size =
-      keys.number("attention.key_length") > 0 ? keys.count("attention.key_length", max_head_size) : width / heads;
+      keys.number("attention.key_length") > 0 ? keys.count("attention.key_length", max_cpu_head_size) : width / heads;
   refuse_unsupported_keys(keys, architecture, width, head_size);
   const size_t neurons = neurons_of(keys, architecture, store);
   const TensorStore::Shape& embedding = store.shape_of("token_embd");
@@ -251,7 +211,8 @@ std::string gguf_config_json(const GgufHeader& header, TensorStore& store, std::
                  {"tie_word_embeddings", true},  // unless there is a head
                  {"rope_parameters", rope_parameters(keys, architecture, store, head_size)},
                  {"gguf_permuted", architecture.gguf_permutes}};
-  add_optional_settings(keys, architecture, layers, config);
+  add_optional_settings(keys, architecture, config);
+  add_layer_settings(keys, architecture, store, layers, config);
   if (architecture.reads("use_qk_norm")) config["use_qk_norm"] = store.has("blk.0.attn_q_norm");
   if (header.is_powerinfer()) config["hidden_act"] = "relu";
   if (!activation.empty()) config["hidden_act"] = activation;

@@ -78,6 +78,49 @@ void amend_gemma3(GgufKeys& keys) {
   if (first_converter && keys.number("final_logit_softcapping") == 30) keys.replace("final_logit_softcapping", 0);
 }
 
+// The model's own values are those of its first layer. Each layer's are read with for_layers().
+void amend_gemma4(GgufKeys& keys) {
+  for (const char* key : {"attention.head_count_kv", "feed_forward_length"}) {
+    if (keys.has(key)) keys.replace(key, keys.for_layers(key, 1).front());
+  }
+}
+
+// Its keys describe the latents as one large head, or in early files the heads that they stand for.
+void amend_deepseek2(GgufKeys& keys) {
+  const double rope_size = keys.number("rope.dimension_count");
+  keys.assume("attention.key_length_mla", keys.number("attention.key_length"));
+  keys.assume("attention.value_length_mla", keys.number("attention.value_length"));
+  keys.replace("attention.key_length_nope", std::max(0.0, keys.number("attention.key_length_mla") - rope_size));
+  for (const char* key : {"attention.key_length", "attention.value_length"}) keys.replace(key, rope_size);
+
+  const bool has_selection_bias = std::ranges::any_of(keys.header().tensors(), [](const GgufHeader::Tensor& tensor) {
+    return tensor.name.ends_with(".exp_probs_b.bias");
+  });
+  if (keys.number("expert_gating_func") == 0)
+    keys.replace("expert_gating_func", has_selection_bias ? sigmoid_gating : softmax_gating);
+  if (keys.number("expert_gating_func") != sigmoid_gating) keys.require("expert_gating_func", softmax_gating);
+  keys.assume("expert_weights_norm", 0);
+  for (const char* key : {"expert_weights_scale", "expert_group_count", "expert_group_used_count"}) {
+    if (keys.number(key) == 0) keys.replace(key, 1);
+  }
+
+  keys.require("rope.scaling.attn_factor", 1);
+  // The converter writes a tenth of mscale_all_dim, and leaves out mscale, which is the same in every such model.
+  constexpr auto multiplier = "rope.scaling.yarn_log_multiplier";
+  keys.replace(multiplier, 10 * keys.number(multiplier));
+  keys.assume("rope.scaling.mscale", keys.number(multiplier));
+}
+
+void amend_granite_hybrid(GgufKeys& keys) { keys.assume("rope.scaling.finetuned", 1); }
+
+void amend_nemotron_h(GgufKeys& keys) {
+  keys.assume("expert_weights_norm", 0);
+  keys.require("moe_latent_size", 0);
+  // The converter writes one, which need not fit a head, although there is no RoPE.
+  if (keys.number("attention.key_length") > 0)
+    keys.replace("rope.dimension_count", keys.number("attention.key_length"));
+}
+
 void amend_gpt_oss(GgufKeys& keys) {
   keys.assume("attention.sliding_window", 128);
   constexpr auto original_context = "rope.scaling.original_context_length";  // Ollama's converter could write 0
@@ -85,11 +128,21 @@ void amend_gpt_oss(GgufKeys& keys) {
   if (keys.has("rope.freq_base")) keys.require("rope.freq_base_swa", keys.number("rope.freq_base"));
 }
 
-constexpr std::pair<std::string_view, void (*)(GgufKeys&)> amendments[] = {
-    {"llama", amend_llama},     {"mistral3", amend_mistral3},  {"qwen3moe", amend_qwen3moe},
-    {"granite", amend_granite}, {"granitemoe", amend_granite}, {"phi3", amend_phi3},
-    {"glm4moe", amend_glm4moe}, {"gemma3", amend_gemma3},      {"gpt-oss", amend_gpt_oss},
-    {"gptoss", amend_gpt_oss}};
+constexpr std::pair<std::string_view, void (*)(GgufKeys&)> amendments[] = {{"llama", amend_llama},
+                                                                           {"mistral3", amend_mistral3},
+                                                                           {"qwen3moe", amend_qwen3moe},
+                                                                           {"granite", amend_granite},
+                                                                           {"granitemoe", amend_granite},
+                                                                           {"phi3", amend_phi3},
+                                                                           {"glm4moe", amend_glm4moe},
+                                                                           {"gemma3", amend_gemma3},
+                                                                           {"gemma4", amend_gemma4},
+                                                                           {"deepseek2", amend_deepseek2},
+                                                                           {"granitehybrid", amend_granite_hybrid},
+                                                                           {"nemotron_h", amend_nemotron_h},
+                                                                           {"nemotron_h_moe", amend_nemotron_h},
+                                                                           {"gpt-oss", amend_gpt_oss},
+                                                                           {"gptoss", amend_gpt_oss}};
 
 }  // namespace
 
@@ -114,13 +167,23 @@ bool GgufKeys::has(std::string_view key) const { return amended_.contains(key) |
 double GgufKeys::number(std::string_view key) const {
   if (const auto found = amended_.find(key); found != amended_.end()) return found->second;
   const std::string name = full(key);
-  const std::vector<double> values =
+  std::vector<double> values =
       header_.is_list(name) ? header_.numbers(name) : std::vector{header_.number(name).value_or(0)};
+  if (std::erase(values, 0) > 0 && values.empty()) return 0;
   if (values.empty() || !(values.front() >= 0 && values.front() < 1e30)) {
     header_.refuse(fmt::format("{} must be a positive number", name));
   }
   if (std::count(values.begin(), values.end(), values.front()) == std::ssize(values)) return values.front();
   header_.refuse(fmt::format("{} differs from layer to layer, which is not supported", name), "use another model");
+}
+
+std::vector<double> GgufKeys::for_layers(std::string_view key, size_t layers) const {
+  const std::string name = full(key);
+  std::vector<double> values = header_.is_list(name) ? header_.numbers(name) : std::vector(layers, number(key));
+  if (values.size() < layers)
+    header_.refuse(fmt::format("{} has {} values for {} layers", name, values.size(), layers));
+  values.resize(layers);
+  return values;
 }
 
 size_t GgufKeys::count(std::string_view key, size_t limit, size_t fallback) const {

@@ -7,6 +7,8 @@
 
 namespace hotrow {
 
+constexpr double softmax_gating = 1, sigmoid_gating = 2;  // as expert_gating_func gives them
+
 // The keys under a GGUF file's architecture, named without that prefix. They read as llama.cpp's converter writes them
 // today: Ollama's names are understood, and what a converter is known to leave out or get wrong is amended.
 class GgufKeys {
@@ -19,8 +21,10 @@ class GgufKeys {
   std::string full(std::string_view key) const;
 
   bool has(std::string_view key) const;
-  // 0 if it is absent. A list must have the same number for every layer.
+  // 0 if it is absent. A list must have the same number for every layer, but for those where it has 0.
   double number(std::string_view key) const;
+  // One for each layer, from a list or a single number. A list may go on, for the blocks after the layers.
+  std::vector<double> for_layers(std::string_view key, size_t layers) const;
   // With no fallback the key is required.
   size_t count(std::string_view key, size_t limit, size_t fallback = 0) const;
   // For a feature that hotrow lacks: an Error if the key has any other value.

@@ -56,6 +56,12 @@ DenseMatrix open_dense(const Container& container, std::string_view name, uint32
   return matrix;
 }
 
+// Nothing if the shape is empty.
+DenseMatrix open_with_type(const Container& container, std::string_view name, std::array<size_t, 2> shape) {
+  if (shape[0] == 0 || shape[1] == 0) return {};
+  return open_dense(container, name, container.array<uint8_t>(fmt::format("{}_type", name), 1)[0], shape[0], shape[1]);
+}
+
 std::vector<PredictorScore> read_predictor_scores(const Container& container, const ModelConfig& config) {
   constexpr std::string_view name = predictors_section;
   if (!container.sections().contains(name)) return {};
@@ -97,6 +103,12 @@ void add_dense(SectionSink add, std::string_view name, const DenseMatrix& matrix
   if (matrix.data != nullptr) add(name, {matrix.data, bytes_in(matrix)});
 }
 
+void add_with_type(SectionSink add, std::string_view name, const DenseMatrix& matrix) {
+  if (matrix.data == nullptr) return;
+  add(fmt::format("{}_type", name), std::as_bytes(std::span(&matrix.type, 1)));
+  add_dense(add, name, matrix);
+}
+
 void list_neurons(const NeuronFfn& ffn, const std::string& section, SectionSink add) {
   const auto type_of = [](const SourceMatrix& matrix) {
     return static_cast<uint32_t>(matrix.parts.front().weights.type);
@@ -122,6 +134,9 @@ void list_layer_vectors(const Layer& layer, size_t index, SectionSink add) {
   for (const VectorTensor& tensor : tensor_registry().vectors) {
     add_floats(add, layer_section(index, tensor.name), layer.vectors[tensor.vector]);
   }
+  for (const LatentTensor& tensor : tensor_registry().latent) {
+    add_with_type(add, layer_section(index, tensor.name), layer.latent.*tensor.matrix);
+  }
   add_dense(add, layer_section(index, "router"), layer.router);
   if (layer.neurons) list_neurons(*layer.neurons, layer_section(index, "neurons"), add);
 }
@@ -137,12 +152,7 @@ void list_model_description(const Model& model, SectionSink add) {
   add("name", bytes_of(model.name));
   add_floats(add, "final_norm", model.final_norm);
   add_floats(add, "final_norm_bias", model.final_norm_bias);
-  for (const OuterTensor& tensor : tensor_registry().outer) {
-    const DenseMatrix& matrix = model.*tensor.matrix;
-    if (matrix.data == nullptr) continue;
-    add(fmt::format("{}_type", tensor.name), std::as_bytes(std::span(&matrix.type, 1)));
-    add_dense(add, tensor.name, matrix);
-  }
+  for (const OuterTensor& tensor : tensor_registry().outer) add_with_type(add, tensor.name, model.*tensor.matrix);
   for (const auto& [name, text] : model.documents) add(std::string(document_prefix) + name, bytes_of(text));
 }
 
@@ -158,7 +168,7 @@ NeuronFfn open_neurons(const Container& container, const ModelConfig& config, si
   const std::string section = layer_section(index, "neurons");
   const NeuronHeader header = container.array<NeuronHeader>(section, 1)[0];
   container.require(header.rank > 0 && header.rank <= spec.width && std::isfinite(header.threshold) &&
-                        !spec.has_router() && config.neuron.is_rectified(),
+                        !spec.has_router() && spec.ffns.size() == 1 && config.neuron.is_rectified(),
                     section);
   const auto part = [&](const char* name, uint32_t type, size_t outputs, size_t inputs, size_t biases) {
     const std::string weights = section + '/' + name, bias = weights + "_bias";
@@ -186,6 +196,10 @@ Layer open_packed_layer(const Container& container, const ModelConfig& config, s
   Layer layer{.sink_norm = header.sink_norm};
   for (const VectorTensor& tensor : tensor_registry().vectors) {
     layer.vectors[tensor.vector] = read_floats(container, layer_section(index, tensor.name), tensor.size(spec));
+  }
+  for (const LatentTensor& tensor : tensor_registry().latent) {
+    layer.latent.*tensor.matrix =
+        open_with_type(container, layer_section(index, tensor.name), tensor.shape(spec.latent_attention()));
   }
   if (spec.has_router()) {
     const std::string name = layer_section(index, "router");
@@ -243,10 +257,7 @@ Model open_packed_in_scope(const Container& container, KeyScope scope) {
   model.final_norm_bias =
       read_floats(container, "final_norm_bias", config.architecture->layer_norm ? model.final_norm.size() : 0);
   for (const OuterTensor& tensor : tensor_registry().outer) {
-    const auto [outputs, inputs] = tensor.shape(config);
-    if (outputs == 0) continue;
-    const uint8_t type = container.array<uint8_t>(fmt::format("{}_type", tensor.name), 1)[0];
-    model.*tensor.matrix = open_dense(container, tensor.name, type, outputs, inputs);
+    model.*tensor.matrix = open_with_type(container, tensor.name, tensor.shape(config));
   }
   open_packed_vocabulary(container, model);
   for (size_t layer = 0; layer < model.config.layers; ++layer) {

@@ -8,6 +8,7 @@
 #include <set>
 
 #include "runtime/base/error.h"
+#include "runtime/loading/latent_matrices.h"
 #include "runtime/model/tensors.h"
 
 namespace hotrow {
@@ -34,7 +35,7 @@ std::vector<Part> split_parts(const Part& fused, std::span<const size_t> sizes, 
   std::vector<Part> parts;
   size_t first = 0;
   for (const size_t outputs : sizes) {
-    for (size_t group = 0; group < groups; ++group) {
+    for (size_t group = 0; outputs > 0 && group < groups; ++group) {
       parts.push_back(slice(fused, (group * fused.weights.outputs + first) / groups, outputs / groups));
     }
     first += outputs;
@@ -102,13 +103,16 @@ class Loader {
     take_vocabulary();
     for (const OuterTensor& tensor : registry_.outer) {
       const auto [outputs, inputs] = tensor.shape(config_);
-      if (outputs > 0) model_.*tensor.matrix = store_.take(choose(prefix_, in_source(tensor.names)), {outputs, inputs});
+      if (outputs == 0) continue;
+      const auto shape = tensor.is_vector ? TensorStore::Shape{inputs} : TensorStore::Shape{outputs, inputs};
+      model_.*tensor.matrix = store_.take(choose(prefix_, in_source(tensor.names)), shape);
     }
     if (config_.has_final_norm) {
       const std::string name = choose(prefix_, in_source(registry_.final_norm));
       model_.final_norm = take_norm(name, config_.width);
       if (architecture_.layer_norm) model_.final_norm_bias = store_.take_floats(name + ".bias", {config_.width});
     }
+    chosen_.clear();  // a name can mean another tensor inside a layer
     const auto has_layer = [&](std::string_view layers) {
       const VectorTensor& first_norm = registry_.vectors.front();
       return store_.has(choose(fmt::format("{}{}.0.", prefix_, layers), in_source(first_norm.names)));
@@ -198,7 +202,7 @@ class Loader {
     if (std::ranges::all_of(part.bias, [](float value) { return value == 0; })) return;
     const char* setting = architecture_.bias_settings[group];
     store_.refuse(fmt::format("tensor {} has a bias, but {}", part.name,
-                              architecture_.reads(setting)
+                              setting != nullptr && architecture_.reads(setting)
                                   ? fmt::format("{} is not true in config.json", setting)
                                   : fmt::format("a {} model has none there", architecture_.name)));
   }
@@ -290,8 +294,8 @@ class Loader {
     return store_.take_floats(name, !stored.empty() && squeezed(stored) == squeezed(shape) ? stored : shape);
   }
 
-  std::vector<float> take_convolution(const std::string& name, const DeltaNetSpec& delta) {
-    const size_t channels = delta.channels(), taps = delta.taps;
+  std::vector<float> take_convolution(const std::string& name, const ConvolutionSpec& convolution) {
+    const size_t channels = convolution.channels, taps = convolution.taps;
     const std::vector<float> by_channel = take_squeezed(name, {channels, taps});
     std::vector<float> by_tap(by_channel.size());
     for (size_t i = 0; i < by_tap.size(); ++i) by_tap[i] = by_channel[i % channels * taps + i / channels];
@@ -300,10 +304,17 @@ class Loader {
 
   std::vector<float> take_vector(const std::string& name, const VectorTensor& tensor, const LayerSpec& spec) {
     if (tensor.is_norm) return take_norm(name, tensor.size(spec));
-    if (tensor.form == VectorTensor::by_channel) return take_convolution(name, spec.delta_net());
+    if (tensor.form == VectorTensor::by_channel) return take_convolution(name, spec.convolution());
+    const auto* mamba = std::get_if<MambaSpec>(&spec.mixer);
+    if (tensor.form == VectorTensor::by_group && mamba != nullptr && kind_ == SourceKind::gguf) {
+      return take_squeezed(name, {mamba->groups, mamba->group_size()});
+    }
     std::vector<float> values = take_squeezed(name, {tensor.size(spec)});
     if (tensor.form == VectorTensor::negated_log && kind_ == SourceKind::folder) {
       for (float& value : values) value = -std::exp(value);
+    }
+    if (tensor.form == VectorTensor::times_root_size) {
+      for (float& value : values) value /= std::sqrt(static_cast<float>(values.size()));
     }
     return values;
   }
@@ -315,6 +326,10 @@ class Loader {
     for (const VectorTensor& tensor : registry_.vectors) {
       const size_t size = tensor.size(spec);
       if (size == 0 || (one_norm && tensor.bias_of == Vector::ffn_norm)) continue;
+      if (tensor.form == VectorTensor::absent) {
+        vectors[tensor.vector].assign(size, 1);
+        continue;
+      }
       std::string& name = names[tensor.vector];
       name = tensor.bias_of ? names[*tensor.bias_of] + ".bias" : choose(prefix, in_source(tensor.names));
       if (tensor.vector == Vector::ffn_norm && spec.parallel_branches && !store_.has(name)) {
@@ -328,13 +343,41 @@ class Loader {
     return vectors;
   }
 
+  LatentMatrices take_latent_matrices(const std::string& prefix, const LatentAttentionSpec& spec) {
+    LatentMatrices matrices;
+    const size_t heads = spec.cached.heads;
+    const std::string both = choose(prefix, in_source(registry_.latent_up));
+    const bool apart = kind_ == SourceKind::gguf && store_.has(choose(prefix, registry_.latent.back().names.gguf));
+    for (const LatentTensor& tensor : registry_.latent) {
+      const auto [outputs, inputs] = tensor.shape(spec);
+      const bool by_head = tensor.matrix != &LatentMatrices::query_up;
+      if (inputs == 0 || (by_head && !apart)) continue;
+      const auto shape =
+          by_head ? TensorStore::Shape{heads, outputs / heads, inputs} : TensorStore::Shape{outputs, inputs};
+      matrices.*tensor.matrix = store_.take_matrix(choose(prefix, in_source(tensor.names)), shape, config_.scale_block);
+    }
+    if (apart) {
+      store_.discard_starting_with(both + ".");  // some converters write both forms
+      return matrices;
+    }
+    const TensorStore::Shape shape = {heads * (spec.key_size + spec.value_size), spec.cached.latent_size};
+    split_latent_up(store_.take_matrix(both, shape, config_.scale_block), spec, matrices, model_);
+    return matrices;
+  }
+
   Layer take_layer(const std::string& prefix, const LayerSpec& spec) {
     Layer layer{.vectors = take_vectors(prefix, spec)};
+    if (spec.has_latents()) layer.latent = take_latent_matrices(prefix, spec.latent_attention());
     if (spec.has_router()) layer.router = take_router(prefix, spec);
     if (kind_ == SourceKind::powerinfer) layer.neurons = take_neurons(prefix, spec);
     for (const ProductSpec& product : spec.products) {
       layer.matrices.push_back(layer.uses_neurons_for(product) ? std::vector<Matrix>()
                                                                : take_matrices(prefix, product));
+    }
+    if (spec.attention().cache_source) {
+      for (const std::string_view name : in_source(registry_.unused_with_cache_source)) {
+        store_.discard_starting_with(fmt::format("{}{}.", prefix, name));
+      }
     }
     return layer;
   }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/base/json.h"
+
 namespace hotrow {
 namespace {
 
@@ -11,6 +13,26 @@ KeyList join_keys(std::initializer_list<KeyList> lists) {
   KeyList keys;
   for (const KeyList& list : lists) keys.insert(keys.end(), list.begin(), list.end());
   return keys;
+}
+
+// What the Gemma 4 types have in common.
+Architecture as_gemma4(Architecture type) {
+  Json defaults = Json::parse(R"({"num_key_value_heads": 4, "head_dim": 256, "global_head_dim": 512,
+      "hidden_act": "gelu_pytorch_tanh", "tie_word_embeddings": true, "scale_attn_weights": false,
+      "sliding_window_pattern": 6, "last_layer_is_global": true, "rope_local_base_freq": 1e4,
+      "rope_parameters": {"sliding_attention": {}, "full_attention": {"rope_type": "proportional", "rope_theta": 1e6,
+                                                                      "partial_rotary_factor": 0.25}}})");
+  defaults.update(Json::parse(type.defaults));
+  type.defaults = defaults.dump();
+  type.supported_only = R"({"use_bidirectional_attention": "vision", "rope_scaling": {}})";
+  type.branch_norms = true;
+  type.value_norm = true;
+  type.layer_scales = true;
+  type.qk_norm = QkNorm::each_head;
+  type.scales_embedding = true;
+  type.windows = Windows::all_but_each_nth;
+  type.local_rope = true;
+  return type;
 }
 
 std::vector<Architecture> make_architectures() {
@@ -32,6 +54,33 @@ std::vector<Architecture> make_architectures() {
                   "linear_num_value_heads", ConfigKey("mtp_num_hidden_layers", "num_mtp_layers")}});
   const KeyList qwen_experts =
       join_keys({num_experts, {"num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size"}});
+  const KeyList sigmoid_experts = {ConfigKey("n_routed_experts", "num_local_experts"),
+                                   "num_local_experts",
+                                   "num_experts_per_tok",
+                                   "moe_intermediate_size",
+                                   "norm_topk_prob",
+                                   "routed_scaling_factor",
+                                   "n_group",
+                                   "topk_group"};
+  const KeyList latent =
+      join_keys({common,
+                 rope,
+                 {"intermediate_size", "rms_norm_eps", "hidden_act", "original_max_position_embeddings",
+                  "attention_bias", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim",
+                  ConfigKey("qk_rope_head_dim", "head_dim"), "v_head_dim", "n_shared_experts"}});
+  const KeyList mtp = {"num_mtp_layers", ConfigKey("num_nextn_predict_layers", "num_mtp_layers")};
+  const KeyList lfm2 =
+      join_keys({common,
+                 rope,
+                 {"intermediate_size", "num_key_value_heads", "head_dim", ConfigKey("norm_eps", "rms_norm_eps"),
+                  ConfigKey("tie_embedding", "tie_word_embeddings"), "original_max_position_embeddings", "layer_types",
+                  "conv_bias", "conv_L_cache"}});
+  const KeyList gemma4 =
+      join_keys({common,
+                 llama_sizes,
+                 {ConfigKey("hidden_activation", "hidden_act"), "rope_parameters", "sliding_window", "layer_types",
+                  "final_logit_softcapping", "attention_bias", "per_layer_config", "global_head_dim",
+                  "num_global_key_value_heads", "attention_k_eq_v", "num_kv_shared_layers", "use_double_wide_mlp"}});
   return {
       {.name = "llama",
        .gguf_names = {"llama"},
@@ -128,7 +177,7 @@ std::vector<Architecture> make_architectures() {
        .norms_add_one = true,
        .qk_norm = QkNorm::each_head,
        .gated_attention = true,
-       .delta_net = true},
+       .recurrence = Recurrence::delta_net},
       {.name = "qwen3_5_moe_text",
        .gguf_names = {"qwen35moe"},
        .keys = join_keys({qwen_hybrid, qwen_experts}),
@@ -139,7 +188,7 @@ std::vector<Architecture> make_architectures() {
        .norms_add_one = true,
        .qk_norm = QkNorm::each_head,
        .gated_attention = true,
-       .delta_net = true,
+       .recurrence = Recurrence::delta_net,
        .has_experts = true},
       {.name = "qwen3_next",
        .gguf_names = {"qwen3next"},
@@ -152,7 +201,7 @@ std::vector<Architecture> make_architectures() {
        .norms_add_one = true,
        .qk_norm = QkNorm::each_head,
        .gated_attention = true,
-       .delta_net = true,
+       .recurrence = Recurrence::delta_net,
        .has_experts = true},
       {.name = "olmoe",
        .gguf_names = {"olmoe"},
@@ -164,18 +213,49 @@ std::vector<Architecture> make_architectures() {
       {.name = "glm4_moe",
        .gguf_names = {"glm4moe"},
        .keys = join_keys({llama,
-                          {ConfigKey("n_routed_experts", "num_local_experts")},
-                          experts,
-                          {"moe_intermediate_size", "n_shared_experts", "first_k_dense_replace", "norm_topk_prob",
-                           "routed_scaling_factor", "n_group", "topk_group", "use_qk_norm", "partial_rotary_factor",
-                           ConfigKey("attention_bias", "qkv_bias"), "num_mtp_layers",
-                           ConfigKey("num_nextn_predict_layers", "num_mtp_layers")}}),
+                          sigmoid_experts,
+                          mtp,
+                          {"n_shared_experts", "first_k_dense_replace", "use_qk_norm", "partial_rotary_factor",
+                           ConfigKey("attention_bias", "qkv_bias")}}),
        .defaults = R"({"num_key_value_heads": 8, "max_position_embeddings": 131072, "rms_norm_eps": 1e-5,
                        "partial_rotary_factor": 0.5, "moe_intermediate_size": 1408, "num_local_experts": 128,
                        "num_experts_per_tok": 8, "n_shared_experts": 1, "first_k_dense_replace": 1,
                        "num_mtp_layers": 1})",
        .bias_settings = {{"qkv_bias", "attention_bias", "mlp_bias"}},
        .qk_norm = QkNorm::each_head,
+       .has_experts = true,
+       .router = {.score = RouterRule::sigmoid, .has_selection_bias = true}},
+      {.name = "glm4_moe_lite",
+       .keys = join_keys({latent, sigmoid_experts, mtp, {"head_dim", "rope_interleave", "mlp_layer_types"}}),
+       .defaults = R"({"max_position_embeddings": 202752, "rms_norm_eps": 1e-5, "q_lora_rank": 768, "kv_lora_rank": 512,
+                       "qk_nope_head_dim": 192, "head_dim": 64, "v_head_dim": 256, "moe_intermediate_size": 1536,
+                       "num_local_experts": 64, "num_experts_per_tok": 4, "n_shared_experts": 1,
+                       "routed_scaling_factor": 1.8, "num_mtp_layers": 1})",
+       .latent_attention = true,
+       .has_experts = true,
+       .router = {.score = RouterRule::sigmoid, .has_selection_bias = true}},
+      {.name = "deepseek_v2",
+       .gguf_names = {"deepseek2"},
+       .keys = join_keys({latent,
+                          {ConfigKey("n_routed_experts", "num_local_experts")},
+                          num_experts,
+                          {"num_experts_per_tok", "moe_intermediate_size", "routed_scaling_factor", "topk_method",
+                           "n_group", "topk_group", "first_k_dense_replace", "mlp_bias"}}),
+       .defaults = R"({"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "head_dim": 64,
+                       "v_head_dim": 128, "moe_intermediate_size": 1407, "num_local_experts": 64, "n_shared_experts": 2,
+                       "norm_topk_prob": false})",
+       .gguf_permutes = true,
+       .latent_attention = true,
+       .has_experts = true},
+      {.name = "deepseek_v3",
+       .gguf_names = {"deepseek2"},
+       .keys = join_keys({latent, sigmoid_experts, mtp, {"rope_interleave", "first_k_dense_replace"}}),
+       .defaults = R"({"max_position_embeddings": 4096, "q_lora_rank": 1536, "kv_lora_rank": 512,
+                       "qk_nope_head_dim": 128, "head_dim": 64, "v_head_dim": 128, "moe_intermediate_size": 2048,
+                       "num_local_experts": 256, "num_experts_per_tok": 8, "n_shared_experts": 1, "n_group": 8,
+                       "topk_group": 4, "routed_scaling_factor": 2.5, "first_k_dense_replace": 3, "num_mtp_layers": 1})",
+       .gguf_permutes = true,
+       .latent_attention = true,
        .has_experts = true,
        .router = {.score = RouterRule::sigmoid, .has_selection_bias = true}},
       {.name = "minimax_m2",
@@ -198,6 +278,90 @@ std::vector<Architecture> make_architectures() {
        .gguf_permutes = true,
        .has_multipliers = true,
        .has_experts = true},
+      {.name = "granitemoehybrid",
+       .gguf_names = {"granitehybrid"},
+       .keys = join_keys({llama,
+                          multipliers,
+                          experts,
+                          {"attention_bias", "shared_intermediate_size", "position_embedding_type", "layer_types",
+                           ConfigKey("layers_block_type", "layer_types"), ConfigKey("mamba_n_heads", "mamba_num_heads"),
+                           ConfigKey("mamba_n_groups", "n_groups"), ConfigKey("mamba_d_state", "ssm_state_size"),
+                           ConfigKey("mamba_d_conv", "conv_kernel"), ConfigKey("mamba_conv_bias", "use_conv_bias"),
+                           "mamba_expand", "mamba_proj_bias", "time_step_limit"}}),
+       .defaults = R"({"num_local_experts": 8, "num_experts_per_tok": 2, "shared_intermediate_size": 1024,
+                       "mamba_num_heads": 128, "n_groups": 1, "ssm_state_size": 256, "mamba_expand": 2})",
+       .bias_settings = {{"attention_bias", "attention_bias", nullptr, "mamba_proj_bias"}},
+       .gguf_permutes = true,
+       .has_multipliers = true,
+       .recurrence = Recurrence::mamba,
+       .has_experts = true,
+       .optional_experts = true},
+      {.name = "nemotron_h",
+       .gguf_names = {"nemotron_h", "nemotron_h_moe"},
+       .keys = join_keys({common,
+                          sigmoid_experts,
+                          {"intermediate_size",
+                           "num_key_value_heads",
+                           "head_dim",
+                           "mlp_bias",
+                           "use_bias",
+                           ConfigKey("layer_norm_epsilon", "rms_norm_eps"),
+                           ConfigKey("mlp_hidden_act", "hidden_act"),
+                           "hybrid_override_pattern",
+                           ConfigKey("layers_block_type", "layer_types"),
+                           "layer_types",
+                           ConfigKey("moe_shared_expert_intermediate_size", "shared_intermediate_size"),
+                           ConfigKey("num_nextn_predict_layers", "num_mtp_layers"),
+                           "mamba_num_heads",
+                           "mamba_head_dim",
+                           "mamba_hidden_act",
+                           "ssm_state_size",
+                           "n_groups",
+                           ConfigKey("mamba_n_groups", "n_groups"),
+                           "conv_kernel",
+                           ConfigKey("mamba_d_conv", "conv_kernel"),
+                           "use_conv_bias",
+                           ConfigKey("mamba_conv_bias", "use_conv_bias"),
+                           "time_step_limit",
+                           ConfigKey("mamba_dt_limit", "time_step_limit")}}),
+       .supported_only = R"({"moe_latent_size": null})",
+       .defaults = R"({"num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 4096,
+                       "hidden_act": "relu2", "rms_norm_eps": 1e-5, "hybrid_override_pattern": "ME*-",
+                       "num_local_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 7688,
+                       "shared_intermediate_size": 7688, "mamba_num_heads": 128, "mamba_head_dim": 64, "n_groups": 8,
+                       "ssm_state_size": 128})",
+       .bias_settings = {{nullptr, nullptr, "mlp_bias", "use_bias"}},
+       .positions = Positions::none,
+       .gated = false,
+       .recurrence = Recurrence::mamba,
+       .single_blocks = true,
+       .has_experts = true,
+       .router = {.score = RouterRule::sigmoid, .has_selection_bias = true}},
+      {.name = "lfm2",
+       .gguf_names = {"lfm2"},
+       .keys = join_keys({lfm2,
+                          {ConfigKey("block_ff_dim", "intermediate_size"), "block_auto_adjust_ff_dim",
+                           "block_ffn_dim_multiplier", "block_multiple_of", "full_attn_idxs"}}),
+       .defaults = R"({"num_key_value_heads": 8, "max_position_embeddings": 128000, "rms_norm_eps": 1e-5,
+                       "tie_word_embeddings": true, "rope_theta": 1e6, "block_auto_adjust_ff_dim": true,
+                       "block_ffn_dim_multiplier": 1})",
+       .bias_settings = {{nullptr, nullptr, nullptr, "conv_bias"}},
+       .qk_norm = QkNorm::each_head,
+       .recurrence = Recurrence::short_convolution},
+      {.name = "lfm2_moe",
+       .gguf_names = {"lfm2moe"},
+       .keys = join_keys({lfm2,
+                          num_experts,
+                          {"num_experts_per_tok", "moe_intermediate_size", "norm_topk_prob", "routed_scaling_factor",
+                           "use_expert_bias", ConfigKey("num_dense_layers", "first_k_dense_replace")}}),
+       .defaults = R"({"num_key_value_heads": 8, "max_position_embeddings": 128000, "rms_norm_eps": 1e-5,
+                       "tie_word_embeddings": true, "rope_theta": 1e6, "moe_intermediate_size": 1792,
+                       "num_local_experts": 32, "num_experts_per_tok": 4, "first_k_dense_replace": 2})",
+       .bias_settings = {{nullptr, nullptr, nullptr, "conv_bias"}},
+       .qk_norm = QkNorm::each_head,
+       .recurrence = Recurrence::short_convolution,
+       .has_experts = true,
+       .router = {.score = RouterRule::sigmoid, .has_selection_bias = true}},
       {.name = "gemma3_text",
        .gguf_names = {"gemma3"},
        .keys = join_keys({common,
@@ -219,6 +383,20 @@ std::vector<Architecture> make_architectures() {
        .scales_embedding = true,
        .windows = Windows::all_but_each_nth,
        .local_rope = true},
+      as_gemma4(
+          {.name = "gemma4_text",
+           .gguf_names = {"gemma4"},
+           .keys = join_keys({gemma4,
+                              num_experts,
+                              {"hidden_size_per_layer_input", "vocab_size_per_layer_input", "enable_moe_block",
+                               ConfigKey("top_k_experts", "num_experts_per_tok"), "moe_intermediate_size"}}),
+           .defaults = R"({"max_position_embeddings": 131072, "sliding_window": 512, "hidden_size_per_layer_input": 256,
+                       "vocab_size_per_layer_input": 262144, "enable_moe_block": false})",
+           .has_experts = true,
+           .experts_beside_ffn = true}),
+      as_gemma4({.name = "gemma4_unified_text",
+                 .keys = gemma4,
+                 .defaults = R"({"max_position_embeddings": 262144, "sliding_window": 1024})"}),
       {.name = "phi3",
        .gguf_names = {"phi3"},
        .keys = join_keys({llama, {"sliding_window", "partial_rotary_factor"}}),
@@ -291,12 +469,21 @@ constexpr Multimodal multimodal_table[] = {
     {.name = "gemma3",
      .text_type = "gemma3_text",
      .overrides = R"({"model_type": "gemma3_text", "final_logit_softcapping": null})"},
+    {.name = "gemma4", .text_type = "gemma4_text"},
+    {.name = "gemma4_unified", .text_type = "gemma4_unified_text"},
+    {.name = "lfm2_vl", .text_type = "lfm2"},
     {.name = "mistral3", .text_type = "mistral"},
     {.name = "qwen3_5", .text_type = "qwen3_5_text"},
     {.name = "qwen3_5_moe", .text_type = "qwen3_5_moe_text"},
 };
 
 }  // namespace
+
+std::string_view name_of(Recurrence recurrence) {
+  constexpr std::array<std::string_view, 4> names = {"no recurrence", "Gated DeltaNet", "Mamba-2",
+                                                     "short convolutions"};
+  return names.at(static_cast<size_t>(recurrence));
+}
 
 bool Architecture::reads(std::string_view setting) const {
   return std::ranges::find(keys, setting, &ConfigKey::setting) != keys.end();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -8,13 +9,16 @@
 
 namespace hotrow {
 
-enum class Positions { rope, learned, alibi };
+enum class Positions { rope, learned, alibi, none };
+// The mixer of the layers that do not attend.
+enum class Recurrence { none, delta_net, mamba, short_convolution };
+std::string_view name_of(Recurrence recurrence);
 // Which layers have the sliding window, if there is one. layer_types replaces any of the last four.
 enum class Windows { none, all, all_unless_listed, from_max_window_layers, all_but_each_nth, those_without_rope };
 
 // The products that one setting gives a bias.
-enum class BiasGroup { qkv, attention_out, ffn };
-constexpr std::array bias_groups = {BiasGroup::qkv, BiasGroup::attention_out, BiasGroup::ffn};
+enum class BiasGroup { qkv, attention_out, ffn, recurrence };
+constexpr std::array bias_groups = {BiasGroup::qkv, BiasGroup::attention_out, BiasGroup::ffn, BiasGroup::recurrence};
 template <class T>
 using PerBiasGroup = Table<BiasGroup, bias_groups.size(), T>;
 
@@ -43,14 +47,16 @@ struct Architecture {
   // A JSON object: more such keys, each with the only value that is supported.
   std::string_view supported_only = "{}";
   // A JSON object: the settings that transformers assumes, where they are not Llama's. One with no key is a constant.
-  std::string_view defaults = "{}";
-  PerBiasGroup<const char*> bias_settings{{"attention_bias", "attention_bias", "mlp_bias"}};
+  std::string defaults = "{}";
+  PerBiasGroup<const char*> bias_settings{{"attention_bias", "attention_bias", "mlp_bias"}};  // null for none
 
   bool gguf_permutes = false;     // its converter reorders Q and K, so that RoPE rotates adjacent pairs
   bool gguf_tiles_heads = false;  // its converter reorders DeltaNet's value heads
   bool layer_norm = false;
   bool norms_add_one = false;  // to the weights that a folder stores
   bool branch_norms = false;   // on the outputs of attention and the FFN
+  bool value_norm = false;     // without weights
+  bool layer_scales = false;   // on the residual, after each layer
   QkNorm qk_norm = QkNorm::none;
   bool scales_embedding = false;  // by the root of the width
   bool has_multipliers = false;   // Granite's scales on embeddings, attention scores, branches and logits
@@ -64,13 +70,17 @@ struct Architecture {
   bool clamped_swish = false;  // in place of hidden_act
   bool null_logits = false;    // see AttentionSpec
   bool gated_attention = false;
-  bool delta_net = false;  // in the layers that do not attend
+  bool latent_attention = false;
+  Recurrence recurrence = Recurrence::none;
+  bool single_blocks = false;  // each layer is a mixer or an FFN, as layer_types says
 
   bool has_experts = false;
   RouterRule router;                   // its score and biases; the settings give the rest
   bool experts_by_input = false;       // a folder stores each expert as [inputs, outputs]
   bool gate_and_up_alternate = false;  // in a tensor that holds both
   bool mxfp4_experts = false;          // a folder may hold them
+  bool optional_experts = false;       // without them, the shared expert is the FFN
+  bool experts_beside_ffn = false;     // the dense FFN is their shared expert, and each has norms of its own
 
   // Whether one of its keys gives that setting.
   bool reads(std::string_view setting) const;

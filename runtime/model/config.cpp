@@ -45,13 +45,9 @@ NeuronRule read_neuron(const Settings& settings, const Architecture& architectur
             .sharpness = settings.real("swiglu_alpha", 1.702),
             .limit = settings.real("swiglu_limit", 7)};
   }
-  const auto name = settings.value<std::string>("hidden_act", "silu");
-  for (const auto& [spelling, activation] : activation_names) {
-    if (spelling != name) continue;
-    return {activation == Activation::relu && architecture.relu_on_up ? Activation::relu_both : activation,
-            architecture.gated};
-  }
-  settings.refuse(fmt::format("hidden_act \"{:.40}\" is not supported", name), "use a model with silu, relu or gelu");
+  const Activation activation = settings.activation("hidden_act");
+  return {activation == Activation::relu && architecture.relu_on_up ? Activation::relu_both : activation,
+          architecture.gated};
 }
 
 void read_sizes(const Settings& settings, ModelConfig& config) {
@@ -61,12 +57,21 @@ void read_sizes(const Settings& settings, ModelConfig& config) {
   config.vocabulary = settings.count("vocab_size", 1 << 21);
   config.vocabulary_width = settings.count("word_embed_proj_dim", config.width, config.width);
   config.max_context = settings.count("max_position_embeddings", 1 << 24, 2048);
+  if (!config.architecture->reads("hidden_size_per_layer_input") || !settings.truthy("hidden_size_per_layer_input"))
+    return;
+  config.per_layer = {.size = settings.count("hidden_size_per_layer_input", max_width / config.layers),
+                      .tokens = settings.count("vocab_size_per_layer_input", 1 << 21)};
+  if (config.per_layer.tokens < config.vocabulary)
+    settings.refuse("vocab_size_per_layer_input is less than vocab_size");
 }
 
 void read_arithmetic(const Settings& settings, ModelConfig& config) {
   const Architecture& architecture = *config.architecture;
   config.tied_head = settings.value("tie_word_embeddings", false);
-  for (const BiasGroup group : bias_groups) config.biased[group] = settings.truthy(architecture.bias_settings[group]);
+  for (const BiasGroup group : bias_groups) {
+    const char* setting = architecture.bias_settings[group];
+    config.biased[group] = setting != nullptr && settings.truthy(setting);
+  }
   config.neuron = read_neuron(settings, architecture);
   config.norms_after = architecture.reads("do_layer_norm_before") && !settings.value("do_layer_norm_before", true);
   config.has_final_norm = !config.norms_after && !settings.value("_remove_final_layer_norm", false);
@@ -110,7 +115,25 @@ size_t ModelConfig::active_layer_weights() const {
   return weights;
 }
 
-size_t ModelConfig::parameters() const { return layer_weights() + (tied_head ? 1 : 2) * vocabulary * vocabulary_width; }
+size_t ModelConfig::side_weights() const {
+  size_t weights = per_layer.tokens * layers * per_layer.size;
+  for (const LayerSpec& layer : specs) weights += layer.latent_attention().up_weights();
+  return weights;
+}
+
+size_t ModelConfig::parameters() const {
+  return layer_weights() + (tied_head ? 1 : 2) * vocabulary * vocabulary_width + side_weights();
+}
+
+bool ModelConfig::shares_cache(size_t layer) const {
+  return std::ranges::any_of(specs, [&](const LayerSpec& spec) { return spec.attention().cache_source == layer; });
+}
+
+size_t ModelConfig::first_stateless_layer() const {
+  size_t first = layers;
+  while (first > 0 && specs[first - 1].attention().cache_source) --first;
+  return first;
+}
 
 size_t ModelConfig::angle_count() const {
   size_t count = 0;
@@ -125,8 +148,23 @@ void ModelConfig::rope_angles(size_t position, bool long_rope, float* out) const
   }
 }
 
+std::string with_finite_numbers(std::string_view json) {
+  constexpr std::string_view infinity = "Infinity", finite = "1e300   ";  // errors then give the same positions
+  std::string text(json);
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') in_string = !in_string;
+    if (in_string && text[i] == '\\') {
+      ++i;
+    } else if (!in_string && json.substr(i).starts_with(infinity)) {
+      text.replace(i, infinity.size(), finite);
+    }
+  }
+  return text;
+}
+
 ModelConfig parse_config(std::string_view json, std::string_view origin, KeyScope scope) {
-  return read_json(json, origin, Settings::damaged_fix, [&](Json document) {
+  return read_json(with_finite_numbers(json), origin, Settings::damaged_fix, [&](Json document) {
     return config_from(resolve_config(std::move(document), origin, scope), origin);
   });
 }

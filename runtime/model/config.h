@@ -17,8 +17,19 @@ namespace hotrow {
 // A model's small files by name: config.json, tokenizer.json and so on. A packed model carries them unchanged.
 using Documents = std::map<std::string, std::string_view, std::less<>>;
 
-constexpr size_t max_head_size = 256;
-constexpr size_t max_width = 65535;  // packed rows name their input in 16 bits
+constexpr size_t max_head_size = 256;      // in a recurrent mixer, and in attention on a GPU
+constexpr size_t max_cpu_head_size = 512;  // in attention
+constexpr size_t max_width = 65535;        // packed rows name their input in 16 bits
+
+// Each layer gets a vector of its own for a token, from its rows of a projection and its columns of a table:
+//
+//   (norm(projection * embedding / sqrt(width)) + table[token] * sqrt(size)) / sqrt(2)
+struct PerLayerEmbedding {
+  size_t size = 0;    // 0 if the model has none
+  size_t tokens = 0;  // in the table: the vocabulary, or more
+
+  bool operator==(const PerLayerEmbedding&) const = default;
+};
 
 struct ModelConfig {
   const Architecture* architecture = nullptr;
@@ -30,6 +41,7 @@ struct ModelConfig {
   size_t vocabulary_width = 0;  // less than the width if embeddings are projected
   size_t max_context = 0;
   std::vector<LayerSpec> specs;  // [layers]
+  PerLayerEmbedding per_layer;
   bool tied_head = false;
   PerBiasGroup<bool>
       biased{};  // whether config.json gives those products a bias. A GGUF file says so only by its tensors
@@ -73,9 +85,14 @@ struct ModelConfig {
   }
   bool is_recurrent() const { return std::ranges::any_of(specs, &LayerSpec::is_recurrent); }
   bool has_router() const { return std::ranges::any_of(specs, &LayerSpec::has_router); }
+  // Whether a later layer reads this one's KV cache.
+  bool shares_cache(size_t layer) const;
+  // The layers from this one on keep nothing of a token, so only the tokens that are to give logits need them.
+  size_t first_stateless_layer() const;
 
   size_t layer_weights() const;         // in the matrices of all layers
   size_t active_layer_weights() const;  // those in the matrices that one token uses
+  size_t side_weights() const;          // in the per-layer table, and in the layers' matrices that are no products
   size_t parameters() const;
   double bits_per_parameter(uint64_t bytes) const {
     return 8.0 * static_cast<double>(bytes) / static_cast<double>(parameters());
@@ -91,6 +108,9 @@ enum class KeyScope {
   own,  // those of its architecture, as in transformers
   all,  // those of any architecture: for a config that is derived from a GGUF file, or that a pack was made for so
 };
+
+// Python writes an infinite setting as `Infinity`, which is not JSON. This puts a huge number in its place.
+std::string with_finite_numbers(std::string_view json);
 
 // Reads a config.json. `origin` names it in errors.
 ModelConfig parse_config(std::string_view json, std::string_view origin, KeyScope scope = KeyScope::own);

@@ -48,10 +48,23 @@ const Architecture& architecture_of(const Json& document, std::string_view origi
                   "use a model without that setting");
 }
 
+// Layers can differ only in the shape of their heads.
+void refuse_unsupported_overrides(const Settings& settings) {
+  if (!settings.has("per_layer_config")) return;
+  for (const Json& layer : settings.at("per_layer_config")) {
+    if (layer.size() == layer.count("head_dim") + layer.count("num_key_value_heads")) continue;
+    refuse_value(settings, "per_layer_config", settings.at("per_layer_config"));
+  }
+}
+
 void refuse_unsupported(const Json& document, const Architecture& architecture, std::string_view origin) {
   const Settings settings(document, origin);
   Json supported = Json::parse(always_supported_only);
   supported.update(Json::parse(architecture.supported_only));
+  if (architecture.reads("per_layer_config")) {
+    supported.erase("per_layer_config");
+    refuse_unsupported_overrides(settings);
+  }
   for (const auto& [key, value] : supported.items()) {
     if (has_value(document, key) && document.at(key) != value) refuse_value(settings, key, document.at(key));
   }
@@ -59,23 +72,43 @@ void refuse_unsupported(const Json& document, const Architecture& architecture, 
   if (weights != "model.safetensors" && weights != "model.safetensors.index.json") {
     refuse_value(settings, "transformers_weights", weights);
   }
-  if (!architecture.reads("layer_types") || !has_value(document, "layer_types")) return;
-  const char* other_type = architecture.delta_net ? "linear_attention" : "sliding_attention";
-  for (const Json& type : document.at("layer_types")) {
-    if (type != "full_attention" && type != "attention" && type != other_type) {
-      refuse_value(settings, "one of layer_types", type);
+}
+
+bool has_layer_type(const Architecture& architecture, const Json& type) {
+  if (type == "full_attention" || type == "attention") return true;
+  if (architecture.single_blocks && (type == "mlp" || type == "moe")) return true;
+  if (architecture.recurrence == Recurrence::none) return type == "sliding_attention";
+  if (architecture.recurrence == Recurrence::short_convolution) return type == "conv";
+  return type == "linear_attention" || (type == "mamba" && architecture.recurrence == Recurrence::mamba);
+}
+
+// Where each layer is one block, a pattern can spell their types, and it is the types that give their number.
+void resolve_blocks(Json& settings, std::string_view origin) {
+  if (!has_value(settings, "layer_types")) {
+    constexpr std::string_view letters = "M*-E";
+    constexpr std::array types = {"linear_attention", "full_attention", "mlp", "moe"};
+    const Json pattern = settings.at("hybrid_override_pattern");
+    const auto spelled = pattern.get<std::string>();
+    if (spelled.size() > 1024 || spelled.find_first_not_of(letters) != spelled.npos) {
+      refuse_value({settings, origin}, "hybrid_override_pattern", pattern);
     }
+    for (const char letter : spelled) settings["layer_types"].push_back(types[letters.find(letter)]);
   }
+  settings["num_hidden_layers"] = settings["layer_types"].size();
 }
 
 // transformers takes partial_rotary_factor into every type's RoPE parameters. Where the model does not support it,
-// plain RoPE ignores it, and a scaled one fails.
+// plain RoPE ignores it, and a scaled one fails. Proportional RoPE gives it a meaning of its own.
 void drop_partial_rope(Json& rope, const Json& document, const Settings& settings) {
   constexpr auto key = "partial_rotary_factor";
   if (!rope.is_object()) return;
   const Json share = rope.value(key, document.value(key, Json()));
-  const bool scaled = rope.value("rope_type", rope.value("type", Json("default"))) != "default";
-  if (scaled && !share.is_null() && share != 1) refuse_value(settings, key, share);
+  const Json type = rope.value("rope_type", rope.value("type", Json("default")));
+  if (type == "proportional") {
+    rope[key] = share;
+    return;
+  }
+  if (type != "default" && !share.is_null() && share != 1) refuse_value(settings, key, share);
   rope.erase(key);
 }
 
@@ -116,6 +149,9 @@ Json own_settings(const Json& document, const Architecture& architecture, std::s
   refuse_unsupported(document, architecture, origin);
   Json own = Json::object();
   for (const ConfigKey& key : architecture.keys) copy_key(document, key, own);
+  for (const Json& type : own.value("layer_types", Json())) {
+    if (!has_layer_type(architecture, type)) refuse_value({document, origin}, "one of layer_types", type);
+  }
   resolve_rope(own, document, architecture, origin);
   return own;
 }
@@ -136,6 +172,7 @@ ResolvedConfig resolve_config(Json document, std::string_view origin, KeyScope s
   const Architecture& architecture = architecture_of(document, origin, scope);
   Json settings = Json::parse(architecture.defaults);
   settings.update(scope == KeyScope::own ? own_settings(document, architecture, origin) : all_settings(document));
+  if (architecture.single_blocks) resolve_blocks(settings, origin);
   return {&architecture, std::move(settings)};
 }
 

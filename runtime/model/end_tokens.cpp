@@ -35,13 +35,14 @@ std::vector<Token> end_tokens(const Model& model, const Tokenizer& tokenizer) {
        {"config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json"}) {
     const auto found = model.documents.find(name);
     if (found == model.documents.end()) continue;
-    read_json(found->second, (model.path / name).native(), Settings::damaged_fix, [&](const Json& document) {
-      if (!document.is_object()) return;
-      add_named_ends(document, tokenizer, ends);
-      if (const Json text = document.value("text_config", Json()); text.is_object()) {
-        add_named_ends(text, tokenizer, ends);
-      }
-    });
+    read_json(with_finite_numbers(found->second), (model.path / name).native(), Settings::damaged_fix,
+              [&](const Json& document) {
+                if (!document.is_object()) return;
+                add_named_ends(document, tokenizer, ends);
+                if (const Json text = document.value("text_config", Json()); text.is_object()) {
+                  add_named_ends(text, tokenizer, ends);
+                }
+              });
   }
   if (const auto header = model.documents.find(gguf_document); header != model.documents.end()) {
     for (const Token id : gguf_end_tokens({bytes_of(header->second), model.path})) ends.insert(id);

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <charconv>
 
+#include "runtime/model/recurrence_settings.h"
 #include "runtime/weights/scalar.h"
 
 namespace hotrow {
@@ -13,7 +15,7 @@ AttentionSpec read_heads(const Settings& settings, size_t width) {
   const bool one_kv_head = settings.value("multi_query", false) && !settings.value("new_decoder_architecture", false);
   const AttentionSpec attention{.heads = heads,
                                 .kv_heads = one_kv_head ? 1 : settings.count("num_key_value_heads", heads, heads),
-                                .head_size = settings.count("head_dim", max_head_size, width / heads)};
+                                .head_size = settings.count("head_dim", max_cpu_head_size, width / heads)};
   if (heads % attention.kv_heads != 0 || attention.queries() > max_width) {
     settings.refuse(fmt::format("{} heads of size {} on {} KV heads is not a usable shape", heads, attention.head_size,
                                 attention.kv_heads));
@@ -32,12 +34,19 @@ bool has_rope(const Settings& settings, const ModelConfig& config, size_t layer)
   return flags[layer] != 0;
 }
 
-std::string listed_type(const Settings& settings, const ModelConfig& config, size_t layer) {
-  const auto types = settings.value<std::vector<std::string>>("layer_types", {});
+std::string listed_type(const Settings& settings, const ModelConfig& config, size_t layer,
+                        const char* key = "layer_types") {
+  const auto types = settings.value<std::vector<std::string>>(key, {});
   if (types.size() != config.layers) {
-    settings.refuse(fmt::format("layer_types has {} values for {} layers", types.size(), config.layers));
+    settings.refuse(fmt::format("{} has {} values for {} layers", key, types.size(), config.layers));
   }
   return types[layer];
+}
+
+bool lists_layer(const Settings& settings, const char* key, size_t layer) {
+  const auto layers = settings.value<std::vector<double>>(key, {});
+  if (layers.size() > 1024) settings.refuse(fmt::format("{} lists more than 1024 layers", key));
+  return std::ranges::count(layers, static_cast<double>(layer)) > 0;
 }
 
 bool is_windowed(const Settings& settings, const ModelConfig& config, size_t layer) {
@@ -46,12 +55,69 @@ bool is_windowed(const Settings& settings, const ModelConfig& config, size_t lay
     return false;
   }
   if (windows == Windows::all) return true;
+  if (layer + 1 == config.layers && settings.value("last_layer_is_global", false)) return false;
   if (settings.has("layer_types")) return listed_type(settings, config, layer) == "sliding_attention";
   if (windows == Windows::all_unless_listed) return true;
   if (windows == Windows::those_without_rope)
     return settings.truthy("use_sliding_window") && !has_rope(settings, config, layer);
   if (windows == Windows::all_but_each_nth) return (layer + 1) % settings.count("sliding_window_pattern", 1024) != 0;
   return static_cast<double>(layer) >= settings.value("max_window_layers", 0.0);
+}
+
+// For each layer, the settings that replace the model's: an object, or null.
+std::vector<Json> read_overrides(const Settings& settings, const ModelConfig& config) {
+  std::vector<Json> overrides(config.layers);
+  if (!config.architecture->reads("per_layer_config")) return overrides;
+  if (settings.has("per_layer_config")) {
+    for (const auto& entry : settings.at("per_layer_config").items()) {
+      const std::string& key = entry.key();
+      size_t layer = SIZE_MAX;
+      if (std::from_chars(key.data(), key.data() + key.size(), layer).ptr != key.data() + key.size() ||
+          layer >= config.layers) {
+        settings.refuse(fmt::format("per_layer_config has \"{:.40}\", which is not the number of a layer", key));
+      }
+      overrides[layer] = entry.value();
+    }
+    return overrides;
+  }
+  Json global = {{"head_dim", settings.count("global_head_dim", max_cpu_head_size)}};
+  if (settings.truthy("attention_k_eq_v") && settings.has("num_global_key_value_heads")) {
+    global["num_key_value_heads"] = settings.count("num_global_key_value_heads", 1024);
+  }
+  for (size_t layer = 0; layer < config.layers; ++layer) {
+    if (!is_windowed(settings, config, layer)) overrides[layer] = global;
+  }
+  return overrides;
+}
+
+// Those of the layers without a window, then of those with one. A RoPE is made for each.
+std::array<size_t, 2> read_head_sizes(const Settings& settings, const ModelConfig& config,
+                                      const std::vector<Json>& overrides) {
+  std::array<std::optional<size_t>, 2> sizes;
+  for (size_t layer = 0; layer < config.layers; ++layer) {
+    const size_t size = read_heads(settings.with(&overrides[layer]), config.width).head_size;
+    std::optional<size_t>& of_kind = sizes[is_windowed(settings, config, layer) ? 1 : 0];
+    if (of_kind.value_or(size) != size) settings.refuse("layers of one type differ in head_dim");
+    of_kind = size;
+  }
+  return {sizes[0].value_or(sizes[1].value_or(0)), sizes[1].value_or(sizes[0].value_or(0))};
+}
+
+bool reads_earlier_cache(const Settings& settings, const ModelConfig& config, size_t layer) {
+  return config.architecture->reads("num_kv_shared_layers") &&
+         layer + settings.count_or_zero("num_kv_shared_layers", config.layers) >= config.layers;
+}
+
+// The last of the layers so far that has a cache of its own, and the same window.
+size_t find_cache_source(const Settings& settings, const ModelConfig& config, const AttentionSpec& attention) {
+  for (size_t layer = config.specs.size(); layer-- > 0;) {
+    const AttentionSpec& source = config.specs[layer].attention();
+    if (source.cache_source || source.window != attention.window) continue;
+    if (source.kv_heads == attention.kv_heads) return layer;
+    break;
+  }
+  settings.refuse(
+      fmt::format("num_kv_shared_layers leaves layer {} no cache of its kind to read", config.specs.size()));
 }
 
 float attention_scale(const Settings& settings, const Architecture& architecture, size_t head_size, size_t layer) {
@@ -76,43 +142,77 @@ AttentionSpec read_attention(const Settings& settings, const ModelConfig& config
   attention.qkv_limit = architecture.reads("clip_qkv") ? settings.real_or_zero("clip_qkv") : 0;
   attention.has_null_logits = architecture.null_logits;
   attention.has_output_gate = architecture.gated_attention;
+  if (reads_earlier_cache(settings, config, layer)) {
+    attention.cache_source = find_cache_source(settings, config, attention);
+    return attention;
+  }
+  attention.has_value_norm = architecture.value_norm;
+  attention.values_from_keys =
+      architecture.reads("attention_k_eq_v") && settings.truthy("attention_k_eq_v") && attention.window == 0;
   return attention;
 }
 
-DeltaNetSpec read_delta_net(const Settings& settings) {
-  constexpr size_t most_taps = 16;
-  const DeltaNetSpec delta{.key_heads = settings.count("linear_num_key_heads", 1024, 16),
-                           .value_heads = settings.count("linear_num_value_heads", 1024, 32),
-                           .key_size = settings.count("linear_key_head_dim", max_head_size, 128),
-                           .value_size = settings.count("linear_value_head_dim", max_head_size, 128),
-                           .taps = settings.count("linear_conv_kernel_dim", most_taps, 4),
-                           .tiled_heads = settings.value("gguf_tiled_heads", false)};
-  if (delta.value_heads % delta.key_heads != 0 || delta.channels() > max_width) {
-    settings.refuse(fmt::format("{} value heads of size {} on {} key heads of size {} is not a usable shape",
-                                delta.value_heads, delta.value_size, delta.key_heads, delta.key_size));
+LatentAttentionSpec read_latent_attention(const Settings& settings, const ModelConfig& config, size_t layer) {
+  LatentAttentionSpec latent{.cached = read_attention(settings, config, layer),
+                             .query_rank = settings.count_or_zero("q_lora_rank", max_width),
+                             .key_size = settings.count("qk_nope_head_dim", max_cpu_head_size),
+                             .value_size = settings.count("v_head_dim", max_cpu_head_size),
+                             .norm_epsilon = settings.real("gguf_latent_epsilon", 1e-6)};  // not rms_norm_eps
+  latent.cached.kv_heads = 1;
+  latent.cached.latent_size = settings.count("kv_lora_rank", max_cpu_head_size);
+  latent.cached.scale = read_latent_score_gain(settings) / std::sqrt(static_cast<float>(latent.query_size()));
+  if (latent.queries() > max_width || latent.values() > max_width) {
+    settings.refuse(fmt::format("{} heads with queries of {} and values of {} is not a usable shape",
+                                latent.cached.heads, latent.query_size(), latent.value_size));
   }
-  return delta;
+  return latent;
 }
 
+bool is_ffn_type(std::string_view type) { return type == "mlp" || type == "moe"; }
+
 bool attends(const Settings& settings, const ModelConfig& config, size_t layer) {
-  if (!config.architecture->delta_net) return true;
-  if (settings.has("layer_types")) return listed_type(settings, config, layer) != "linear_attention";
-  return (layer + 1) % settings.count("full_attention_interval", 1024, 4) == 0;
+  const Architecture& architecture = *config.architecture;
+  if (architecture.recurrence == Recurrence::none) return true;
+  if (settings.has("layer_types")) {
+    const std::string type = listed_type(settings, config, layer);
+    return type == "full_attention" || type == "attention";
+  }
+  if (architecture.recurrence == Recurrence::short_convolution) {
+    return !settings.has("full_attn_idxs") || lists_layer(settings, "full_attn_idxs", layer);
+  }
+  return architecture.reads("full_attention_interval") &&
+         (layer + 1) % settings.count("full_attention_interval", 1024, 4) == 0;
 }
 
 MixerSpec read_mixer(const Settings& settings, const ModelConfig& config, size_t layer) {
+  if (config.architecture->single_blocks && is_ffn_type(listed_type(settings, config, layer))) return NoMixer();
+  if (config.architecture->latent_attention) return read_latent_attention(settings, config, layer);
   if (attends(settings, config, layer)) return read_attention(settings, config, layer);
-  return read_delta_net(settings);
+  return read_recurrence(settings, config);
 }
 
-bool is_routed(const Settings& settings, const Architecture& architecture, size_t layer) {
+bool is_routed(const Settings& settings, const ModelConfig& config, size_t layer) {
+  const Architecture& architecture = *config.architecture;
+  if (architecture.single_blocks) return listed_type(settings, config, layer) == "moe";
+  if (architecture.reads("mlp_layer_types")) {
+    return settings.has("mlp_layer_types") ? listed_type(settings, config, layer, "mlp_layer_types") == "sparse"
+                                           : layer > 0;
+  }
+  if (architecture.optional_experts) return settings.truthy("num_local_experts");
   if (architecture.reads("first_k_dense_replace") && layer < settings.count_or_zero("first_k_dense_replace", 1024)) {
     return false;
   }
-  const auto dense_layers = settings.value<std::vector<double>>("mlp_only_layers", {});
-  if (dense_layers.size() > 1024) settings.refuse("mlp_only_layers lists more than 1024 layers");
+  if (architecture.reads("enable_moe_block") && !settings.truthy("enable_moe_block")) return false;
   return architecture.has_experts && (layer + 1) % settings.count("decoder_sparse_step", 1024, 1) == 0 &&
-         std::ranges::count(dense_layers, static_cast<double>(layer)) == 0;
+         !lists_layer(settings, "mlp_only_layers", layer);
+}
+
+bool has_groups(const Settings& settings, const Architecture& architecture) {
+  if (!architecture.reads("topk_method")) return architecture.reads("n_group");
+  const auto method = settings.value<std::string>("topk_method", "greedy");
+  if (method == "greedy" || method == "group_limited_greedy") return method != "greedy";
+  settings.refuse(fmt::format("topk_method \"{:.40}\" is not supported", method),
+                  "use a model with greedy or group_limited_greedy");
 }
 
 void read_groups(const Settings& settings, RouterRule& rule) {
@@ -131,21 +231,52 @@ RouterRule read_router(const Settings& settings, const Architecture& architectur
   rule.used = static_cast<uint32_t>(settings.count("num_experts_per_tok", std::min(rule.experts, max_experts_used)));
   rule.renormalizes = settings.value("norm_topk_prob", true);
   if (architecture.reads("routed_scaling_factor")) rule.scale = settings.real("routed_scaling_factor", 1);
-  if (architecture.reads("n_group")) read_groups(settings, rule);
+  if (architecture.reads("use_expert_bias")) rule.has_selection_bias = settings.value("use_expert_bias", true);
+  if (has_groups(settings, architecture)) read_groups(settings, rule);
   return rule;
+}
+
+// LFM2 gives the width that an FFN without a gate would have.
+size_t read_adjusted_neurons(const Settings& settings) {
+  const size_t neurons = 2 * settings.count("intermediate_size", max_width, 12288) / 3;
+  const bool rounds = settings.has("block_ffn_dim_multiplier");
+  const double scaled = std::floor(static_cast<double>(neurons) * settings.positive("block_ffn_dim_multiplier", 1));
+  const size_t multiple = rounds ? settings.count("block_multiple_of", max_width, 256) : 1;
+  if (scaled < 1 || scaled + static_cast<double>(multiple) > max_width) {
+    settings.refuse(fmt::format("block_auto_adjust_ff_dim gives an FFN of {} neurons, which is not usable", scaled));
+  }
+  return round_up(static_cast<size_t>(scaled), multiple);
+}
+
+FfnSpec read_dense_ffn(const Settings& settings, const ModelConfig& config, size_t layer) {
+  const bool gated = config.architecture->gated;
+  if (config.architecture->optional_experts) return {.neurons = settings.count("shared_intermediate_size", max_width)};
+  if (config.architecture->reads("block_auto_adjust_ff_dim") && settings.truthy("block_auto_adjust_ff_dim")) {
+    return {.neurons = read_adjusted_neurons(settings)};
+  }
+  const size_t factor = reads_earlier_cache(settings, config, layer) && settings.truthy("use_double_wide_mlp") ? 2 : 1;
+  return {.neurons = factor * settings.count("intermediate_size", max_width / factor, gated ? 0 : 4 * config.width),
+          .gated = gated};
 }
 
 std::vector<FfnSpec> read_ffns(const Settings& settings, const ModelConfig& config, size_t layer) {
   const Architecture& architecture = *config.architecture;
-  const bool routed = is_routed(settings, architecture, layer), gated = architecture.gated;
-  const char* size = routed && settings.has("moe_intermediate_size") ? "moe_intermediate_size" : "intermediate_size";
-  const size_t neurons = settings.count(size, max_width, gated ? 0 : 4 * config.width);
-  std::vector<FfnSpec> ffns = {{.neurons = neurons, .gated = gated}};
-  if (!routed) return ffns;
-  ffns.front().router = read_router(settings, architecture);
+  if (architecture.single_blocks && !is_ffn_type(listed_type(settings, config, layer))) return {};
+  if (!is_routed(settings, config, layer)) return {read_dense_ffn(settings, config, layer)};
+  const bool gated = architecture.gated;
+  const size_t neurons =
+      settings.count(settings.has("moe_intermediate_size") ? "moe_intermediate_size" : "intermediate_size", max_width);
+  std::vector<FfnSpec> ffns = {{.neurons = neurons,
+                                .gated = gated,
+                                .router = read_router(settings, architecture),
+                                .has_expert_scales = architecture.experts_beside_ffn}};
+  if (architecture.experts_beside_ffn) ffns.push_back(read_dense_ffn(settings, config, layer));
   // Shared experts are stored as one.
   if (architecture.reads("n_shared_experts") && settings.truthy("n_shared_experts")) {
     ffns.push_back({.neurons = neurons * settings.count("n_shared_experts", max_width / neurons), .gated = gated});
+  }
+  if (architecture.reads("shared_intermediate_size") && settings.truthy("shared_intermediate_size")) {
+    ffns.push_back({.neurons = settings.count("shared_intermediate_size", max_width), .gated = gated});
   }
   if (architecture.reads("shared_expert_intermediate_size")) {
     ffns.push_back({.neurons = settings.count("shared_expert_intermediate_size", max_width), .has_output_gate = true});
@@ -154,14 +285,19 @@ std::vector<FfnSpec> read_ffns(const Settings& settings, const ModelConfig& conf
 }
 
 LayerSpec read_layer(const Settings& settings, const ModelConfig& config, size_t index) {
-  LayerSpec layer{
-      .index = index,
-      .width = config.width,
-      .mixer = read_mixer(settings, config, index),
-      .ffns = read_ffns(settings, config, index),
-      .parallel_branches = settings.value("parallel_attn", false) || settings.value("new_decoder_architecture", false),
-      .has_norm_biases = config.architecture->layer_norm,
-      .has_output_norms = config.architecture->branch_norms};
+  const bool is_parallel = settings.value("parallel_attn", false) || settings.value("new_decoder_architecture", false);
+  LayerSpec layer{.index = index,
+                  .width = config.width,
+                  .mixer = read_mixer(settings, config, index),
+                  .ffns = read_ffns(settings, config, index),
+                  .parallel_branches = is_parallel && !config.architecture->single_blocks,
+                  .has_norm_biases = config.architecture->layer_norm,
+                  .has_output_norms = config.architecture->branch_norms,
+                  .has_output_scale = config.architecture->layer_scales};
+  layer.has_expert_norms = layer.has_router() && config.architecture->experts_beside_ffn;
+  if (config.per_layer.size > 0) {
+    layer.ffns.push_back({.neurons = config.per_layer.size, .gated = false, .takes_embedding = true});
+  }
   layer.complete();
   return layer;
 }
@@ -181,11 +317,20 @@ std::vector<float> alibi_slopes(size_t heads, float scale) {
 
 void read_layers(const Settings& settings, ModelConfig& config) {
   config.positions = settings.value("alibi", false) ? Positions::alibi : config.architecture->positions;
-  if (config.positions == Positions::rope) {
-    config.ropes = read_ropes(settings, config, read_heads(settings, config.width).head_size);
+  if (config.architecture->reads("position_embedding_type") &&
+      settings.value("position_embedding_type", Json()) != "rope") {
+    config.positions = Positions::none;
   }
-  config.rope_adjacent = settings.value("gguf_permuted", false);
-  for (size_t layer = 0; layer < config.layers; ++layer) config.specs.push_back(read_layer(settings, config, layer));
+  const std::vector<Json> overrides = read_overrides(settings, config);
+  if (config.positions == Positions::rope) {
+    const std::array<size_t, 2> head_sizes = read_head_sizes(settings, config, overrides);
+    config.ropes = read_ropes(settings, config, head_sizes[0], head_sizes[1]);
+  }
+  config.rope_adjacent = settings.value("gguf_permuted", false) ||
+                         (config.architecture->latent_attention && settings.value("rope_interleave", true));
+  for (size_t layer = 0; layer < config.layers; ++layer) {
+    config.specs.push_back(read_layer(settings.with(&overrides[layer]), config, layer));
+  }
   if (config.positions != Positions::alibi) return;
   const AttentionSpec attention = read_attention(settings, config, 0);
   config.alibi_slopes = alibi_slopes(attention.heads, attention.scale);

@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "runtime/base/error.h"
+#include "runtime/model/tensors.h"
 
 namespace hotrow {
 namespace {
@@ -79,9 +80,15 @@ std::vector<SourceMatrix::Part> Model::source_matrices() const {
   add("of the embedding", std::get_if<DenseMatrix>(&embedding));
   add("of positions", &positions);
   add("project_in", &project_in);
+  add("of per-layer embeddings", &per_layer_table);
+  add("of per-layer embeddings' projection", &per_layer_projection);
+  add("of per-layer embeddings' norm", &per_layer_norm);
   for (size_t index = 0; index < layers.size(); ++index) {
     const Layer& layer = layers[index];
     add(fmt::format("of layer {}'s router", index), &layer.router);
+    for (const LatentTensor& tensor : tensor_registry().latent) {
+      add(fmt::format("of layer {}'s {}", index, tensor.name), &(layer.latent.*tensor.matrix));
+    }
     for (const std::vector<Matrix>& matrices : layer.matrices) {
       for (const Matrix& matrix : matrices) add_parts(std::get_if<SourceMatrix>(&matrix));
     }

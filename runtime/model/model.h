@@ -48,8 +48,18 @@ struct NeuronFfn {
   uint64_t neuron_bytes() const;  // of one
 };
 
+// The matrices of a LatentAttentionSpec that are no products. They are never packed in planes.
+struct LatentMatrices {
+  DenseMatrix query_up;  // [queries, query_rank]
+  DenseMatrix key_up;    // [heads * latent_size, key_size]
+  DenseMatrix value_up;  // [heads * value_size, latent_size]
+
+  uint64_t bytes() const { return bytes_in(query_up) + bytes_in(key_up) + bytes_in(value_up); }
+};
+
 struct Layer {
   PerVector<std::vector<float>> vectors;
+  LatentMatrices latent;
   DenseMatrix router;                        // [experts, width] in a float type, if the layer has one
   PerProduct<std::vector<Matrix>> matrices;  // one for each expert
   std::optional<NeuronFfn> neurons;          // in place of the layer's one FFN, whose products then have no matrices
@@ -90,9 +100,13 @@ struct Model {
   ModelConfig config;
   Vocabulary embedding;
   Vocabulary head;
-  DenseMatrix positions;               // [position_offset + max_context, width], if they are learned
-  DenseMatrix project_in;              // [width, vocabulary_width], if the two differ
-  DenseMatrix project_out;             // [vocabulary_width, width]
+  DenseMatrix positions;    // [position_offset + max_context, width], if they are learned
+  DenseMatrix project_in;   // [width, vocabulary_width], if the two differ
+  DenseMatrix project_out;  // [vocabulary_width, width]
+  // See PerLayerEmbedding.
+  DenseMatrix per_layer_table;         // [tokens, layers * size]
+  DenseMatrix per_layer_projection;    // [layers * size, width]
+  DenseMatrix per_layer_norm;          // [1, size]
   std::vector<float> final_norm;       // [width], or empty
   std::vector<float> final_norm_bias;  // [width], or empty
   std::vector<Layer> layers;

@@ -25,7 +25,10 @@ struct Rope {
 };
 
 // The model's RoPE, then that of its windowed layers if they have their own. `config` has its sizes already.
-std::vector<Rope> read_ropes(const Settings& settings, const ModelConfig& config, size_t head_size);
+std::vector<Rope> read_ropes(const Settings& settings, const ModelConfig& config, size_t head_size,
+                             size_t windowed_head_size);
+// What scaled RoPE multiplies the scores of latent attention by.
+float read_latent_score_gain(const Settings& settings);
 // Which a config.json keeps among its RoPE parameters.
 QueryTemperature read_temperature(const Settings& settings, const ModelConfig& config);
 

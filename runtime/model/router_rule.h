@@ -35,7 +35,7 @@ struct RouterRule {
   HOTROW_SHARED bool limits_groups() const { return groups_used < groups; }
   HOTROW_SHARED uint32_t group_of(uint32_t expert) const { return expert / (experts / groups); }
 
-  // The sum of the group's two highest priorities. `priorities` is [experts].
+  // The sum of the group's two highest priorities; or with softmax, the highest. `priorities` is [experts].
   HOTROW_SHARED float group_priority(const float* priorities, uint32_t group) const {
     const uint32_t size = experts / groups;
     float best = -INFINITY, second = -INFINITY;
@@ -43,7 +43,7 @@ struct RouterRule {
       second = fmaxf(second, fminf(best, priorities[expert]));
       best = fmaxf(best, priorities[expert]);
     }
-    return best + second;
+    return score == softmax ? best : best + second;
   }
 
   // What weight() divides by. `logits` is [experts]; `chosen` is [used], highest priority first.

@@ -19,11 +19,18 @@ struct BySource {
 enum class Dim {
   width,
   queries,
-  gated_queries,  // with the gates on attention's outputs
-  keys,           // and values
-  delta_keys,     // and queries
-  delta_values,   // and gates
-  delta_heads,    // those of the values
+  gated_queries,   // with the gates on attention's outputs
+  keys,            // none if the layer reads another's cache
+  values,          // likewise, or if they come from the keys
+  attended,        // the outputs of all heads
+  latent_queries,  // or what they are made from
+  latent_keys,     // the latent, and the key for RoPE
+  delta_keys,      // and queries
+  delta_values,    // and gates
+  delta_heads,     // those of the values
+  mamba_values,    // x, and the gates
+  mamba_states,    // B and C together
+  mamba_heads,
   neurons,
   gates,  // as many as the neurons, or none
 };
@@ -66,8 +73,11 @@ struct VectorTensor {
   // How a source stores it.
   enum Form {
     plain,
-    by_channel,   // [channels, taps]
-    negated_log,  // a folder has log(-x)
+    by_channel,       // [channels, taps]
+    negated_log,      // a folder has log(-x)
+    by_group,         // in GGUF, Mamba's has an axis for its groups
+    times_root_size,  // of the vector
+    absent,           // it is all ones
   };
 
   Vector vector;
@@ -85,6 +95,15 @@ struct OuterTensor {
   DenseMatrix Model::*matrix;
   std::array<size_t, 2> (*shape)(const ModelConfig&);  // [outputs, inputs], with no outputs if the model has none
   BySource<Names> names;
+  bool is_vector = false;  // a source has no axis for its one output
+};
+
+// One of a layer's LatentMatrices.
+struct LatentTensor {
+  std::string_view name;
+  DenseMatrix LatentMatrices::*matrix;
+  std::array<size_t, 2> (*shape)(const LatentAttentionSpec&);  // [outputs, inputs], with no inputs if there is none
+  BySource<Names> names;  // of key_up and value_up: in a source without `latent_up`
 };
 
 struct TensorRegistry {
@@ -95,8 +114,12 @@ struct TensorRegistry {
   BySource<Names> layers;  // what comes before a layer's number. The names below come after it
   std::vector<VectorTensor> vectors;
   BySource<Names> router;  // [experts, width]
-  MatrixTensor qkv, gated_qkv, attention_out, delta_in, delta_out;
-  FfnTensors dense_ffn, experts, shared_expert;
+  std::vector<LatentTensor> latent;
+  BySource<Names> latent_up;  // for each head, the transpose of its key_up, then its value_up
+  MatrixTensor qkv, gated_qkv, latent_in, attention_out, delta_in, delta_out, mamba_in, mamba_out, convolution_in,
+      convolution_out;
+  FfnTensors dense_ffn, experts, shared_expert, embedding_ffn;
+  BySource<Names> unused_with_cache_source;  // which a source may have all the same
 };
 
 const TensorRegistry& tensor_registry();

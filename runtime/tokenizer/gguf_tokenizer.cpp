@@ -40,6 +40,7 @@ struct TokenizerTraits {
 };
 constexpr TokenizerTraits tokenizer_traits[] = {
     {.architecture = "gemma3", .space_prefix = false, .lists_image_token = true},
+    {.architecture = "gemma4", .space_prefix = false},
     {.architecture = "phi3", .markers_strip_right = true}};
 
 TokenizerTraits traits_of(const GgufHeader& header) {
@@ -63,6 +64,8 @@ class TokenList {
   explicit TokenList(const GgufHeader& header);
 
   bool is_sentencepiece() const { return is_sentencepiece_; }
+  // Gemma 4's vocabulary is spelled as SentencePiece's are, but lists its merges.
+  bool is_gemma4() const { return is_gemma4_; }
   Token size() const { return static_cast<Token>(spellings_.size()); }
   std::string_view spelling(Token id) const { return spellings_[id]; }
   bool contains(std::string_view text) const { return std::ranges::find(spellings_, text) != spellings_.end(); }
@@ -78,6 +81,7 @@ class TokenList {
 
   const GgufHeader& header_;
   bool is_sentencepiece_ = false;
+  bool is_gemma4_ = false;
   std::vector<std::string_view> spellings_;
   std::vector<Type> types_;
 };
@@ -87,10 +91,11 @@ TokenList::TokenList(const GgufHeader& header) : header_(header), spellings_(rea
   if (!model || spellings_.empty()) {
     header.refuse("it has no tokenizer", "give a whole model, or the first part of a split one");
   }
-  is_sentencepiece_ = model == "llama";
+  is_gemma4_ = model == "gemma4" || (model == "llama" && header.text("tokenizer.ggml.pre") == "gemma4");  // Ollama's
+  is_sentencepiece_ = model == "llama" || is_gemma4_;
   if (!is_sentencepiece_ && model != "gpt2") {
     header.refuse(fmt::format("the tokenizer \"{}\" is not supported", printable(*model)),
-                  "use a model whose tokenizer.ggml.model is llama (SentencePiece) or gpt2 (byte-level BPE)");
+                  "use a model whose tokenizer.ggml.model is llama (SentencePiece), gpt2 (byte-level BPE) or gemma4");
   }
   size_t bytes = 0;
   for (const std::string_view spelling : spellings_) bytes += spelling.size();
@@ -129,8 +134,8 @@ std::optional<Token> TokenList::marker(const std::string& key, Token otherwise) 
   return static_cast<Token>(id);
 }
 
-Token default_bos(const TokenList& tokens) { return tokens.is_sentencepiece() ? 1 : 11; }
-Token default_eos(const TokenList& tokens) { return tokens.is_sentencepiece() ? 2 : 11; }
+Token default_bos(const TokenList& tokens) { return tokens.is_gemma4() ? 2 : tokens.is_sentencepiece() ? 1 : 11; }
+Token default_eos(const TokenList& tokens) { return tokens.is_gemma4() ? 1 : tokens.is_sentencepiece() ? 2 : 11; }
 
 // The tokens that merging can give. SentencePiece joins whatever spells one, so text could forge a control token.
 TokenTable read_vocabulary(const TokenList& tokens) {
@@ -145,19 +150,51 @@ TokenTable read_vocabulary(const TokenList& tokens) {
   return {std::move(spellings), std::move(ids)};
 }
 
-Pipeline read_sentencepiece(const GgufHeader& header, const TokenList& tokens) {
+std::vector<Bpe::Merge> read_merges(const GgufHeader& header, const TokenTable& vocabulary, Reporter& reporter) {
+  if (!header.has("tokenizer.ggml.merges")) header.refuse("it has no tokenizer.ggml.merges", convert_again);
+  const std::vector<std::string_view> lines = header.texts("tokenizer.ggml.merges");
+  std::vector<Bpe::Merge> merges;
+  merges.reserve(lines.size());
+  std::string spelling;
+  for (uint32_t rank = 0; rank < lines.size(); ++rank) {
+    const std::string_view line = lines[rank];
+    const size_t space = line.find(' ', 1);  // the left token may itself be a space
+    if (space == line.npos) continue;
+    const auto left = vocabulary.find(line.substr(0, space)), right = vocabulary.find(line.substr(space + 1));
+    const auto joined = vocabulary.find(spelling.assign(line).erase(space, 1));
+    if (left && right && joined) merges.push_back({*left, *right, *joined, rank});
+  }
+  // Not an error, since llama.cpp runs such files: a converter may cut or respell the vocabulary, and keep the merges.
+  if (merges.size() < lines.size()) {
+    reporter.note(fmt::format("warning: {}: {} of its {} merges do not join two tokens into a third, and are ignored",
+                              header.origin(), lines.size() - merges.size(), lines.size()));
+  }
+  return merges;
+}
+
+Bpe read_sentencepiece_model(const GgufHeader& header, const TokenList& tokens, Reporter& reporter) {
+  const BpeOptions options{
+      .byte_fallback = true, .unknown = tokens.marker("tokenizer.ggml.unknown_token_id", 0), .fuse_unknown = true};
+  TokenTable vocabulary = read_vocabulary(tokens);
+  if (tokens.is_gemma4()) {
+    std::vector<Bpe::Merge> merges = read_merges(header, vocabulary, reporter);
+    return {std::move(vocabulary), std::move(merges), options};
+  }
   std::vector<float> scores;
   scores.reserve(tokens.size());
   for (const double score : tokens.numbers("tokenizer.ggml.scores", 0)) {
     if (std::isnan(score)) header.refuse(fmt::format("the score of token {} is not a number", scores.size()));
     scores.push_back(static_cast<float>(score));
   }
-  const BpeOptions options{
-      .byte_fallback = true, .unknown = tokens.marker("tokenizer.ggml.unknown_token_id", 0), .fuse_unknown = true};
-  Pipeline pipeline{.model = Bpe::by_score(read_vocabulary(tokens), std::move(scores), options)};
+  return Bpe::by_score(std::move(vocabulary), std::move(scores), options);
+}
+
+Pipeline read_sentencepiece(const GgufHeader& header, const TokenList& tokens, Reporter& reporter) {
+  Pipeline pipeline{.model = read_sentencepiece_model(header, tokens, reporter)};
 
   // Normalizers see each stretch between added tokens, so each of those gets the space, as in llama.cpp.
   const bool space_prefix =
+      !tokens.is_gemma4() &&
       header.number("tokenizer.ggml.add_space_prefix").value_or(traits_of(header).space_prefix) != 0;
   if (space_prefix) pipeline.normalizers.push_back(prepend_normalizer(" "));
   pipeline.normalizers.push_back(replace_normalizer(Pattern::literal(" "), std::string(space_marker)));
@@ -194,28 +231,6 @@ const SplitRule& read_split_rule(const GgufHeader& header, const TokenList& toke
                 "use the model's Hugging Face folder, whose tokenizer.json spells the rule out");
 }
 
-std::vector<Bpe::Merge> read_merges(const GgufHeader& header, const TokenTable& vocabulary, Reporter& reporter) {
-  if (!header.has("tokenizer.ggml.merges")) header.refuse("it has no tokenizer.ggml.merges", convert_again);
-  const std::vector<std::string_view> lines = header.texts("tokenizer.ggml.merges");
-  std::vector<Bpe::Merge> merges;
-  merges.reserve(lines.size());
-  std::string spelling;
-  for (uint32_t rank = 0; rank < lines.size(); ++rank) {
-    const std::string_view line = lines[rank];
-    const size_t space = line.find(' ', 1);  // the left token may itself be a space
-    if (space == line.npos) continue;
-    const auto left = vocabulary.find(line.substr(0, space)), right = vocabulary.find(line.substr(space + 1));
-    const auto joined = vocabulary.find(spelling.assign(line).erase(space, 1));
-    if (left && right && joined) merges.push_back({*left, *right, *joined, rank});
-  }
-  // Not an error, since llama.cpp runs such files: a converter may cut or respell the vocabulary, and keep the merges.
-  if (merges.size() < lines.size()) {
-    reporter.note(fmt::format("warning: {}: {} of its {} merges do not join two tokens into a third, and are ignored",
-                              header.origin(), lines.size() - merges.size(), lines.size()));
-  }
-  return merges;
-}
-
 Pipeline read_byte_level(const GgufHeader& header, const TokenList& tokens, const SplitRule& rule, Reporter& reporter) {
   TokenTable vocabulary = read_vocabulary(tokens);
   std::vector<Bpe::Merge> merges = read_merges(header, vocabulary, reporter);
@@ -242,7 +257,9 @@ std::vector<AddedToken> read_added_tokens(const GgufHeader& header, const TokenL
 // The "bos" or "eos" token, if it is to be added to every text.
 std::vector<Token> read_marker(const GgufHeader& header, const TokenList& tokens, std::string_view name,
                                bool added_by_default, Token default_id) {
-  if (header.number(fmt::format("tokenizer.ggml.add_{}_token", name)).value_or(added_by_default) == 0) return {};
+  const bool required = tokens.is_gemma4() && name == "bos";  // its first files deny it
+  if (!required && header.number(fmt::format("tokenizer.ggml.add_{}_token", name)).value_or(added_by_default) == 0)
+    return {};
   const std::string key = fmt::format("tokenizer.ggml.{}_token_id", name);
   const auto id = tokens.marker(key, default_id);
   if (!id) header.refuse(fmt::format("{} is not the id of a token", key), convert_again);
@@ -257,7 +274,8 @@ Pipeline read_pipeline(const GgufHeader& header, Reporter& reporter) {
     header.refuse(fmt::format("token {} is not valid UTF-8", id), convert_again);
   }
   const SplitRule* rule = tokens.is_sentencepiece() ? nullptr : &read_split_rule(header, tokens, reporter);
-  Pipeline pipeline = rule ? read_byte_level(header, tokens, *rule, reporter) : read_sentencepiece(header, tokens);
+  Pipeline pipeline =
+      rule ? read_byte_level(header, tokens, *rule, reporter) : read_sentencepiece(header, tokens, reporter);
   pipeline.added_tokens = read_added_tokens(header, tokens);
   pipeline.prefix = read_marker(header, tokens, "bos", !rule || rule->adds_bos, default_bos(tokens));
   pipeline.suffix = read_marker(header, tokens, "eos", false, default_eos(tokens));

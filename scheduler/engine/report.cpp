@@ -22,7 +22,7 @@ MixerCounts count_mixers(const Model& model, const Plan* plan, bool on_gpu) {
   MixerCounts counts;
   for (const LayerSpec& layer : model.config.specs) {
     if ((plan != nullptr && plan->placement.layers[layer.index].attention_on_gpu) != on_gpu) continue;
-    ++(layer.is_recurrent() ? counts.recurrent : counts.attention);
+    if (layer.has_mixer()) ++(layer.is_recurrent() ? counts.recurrent : counts.attention);
   }
   return counts;
 }
@@ -173,7 +173,8 @@ std::vector<ReportLine> describe_operations(const Model& model, const Backend& b
         fmt::format("{}: {}", device, describe_products(model, integers, library ? "for short batches" : "to prefill"));
     if (mixers.attention > 0)
       text += ", attention over " + describe_cache(backend.cache().layout().layers.front().head);
-    if (mixers.recurrent > 0) text += ", Gated DeltaNet over an f32 state";
+    if (mixers.recurrent > 0)
+      text += fmt::format(", {} over an f32 state", name_of(model.config.architecture->recurrence));
     if (router && model.config.has_router()) text += ", f32 router";
     if (head) text += model.packing ? fmt::format(", two-pass {} head", integers) : ", dense head";
     return ReportLine{"kernels", text};

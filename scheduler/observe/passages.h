@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "cpu/device.h"
@@ -17,8 +18,12 @@ class Passages {
   size_t size() const { return texts_.size(); }
   size_t length(size_t passage) const { return texts_[passage].size(); }
   size_t start(size_t passage) const { return starts_[passage]; }  // among the tokens of all
-  size_t tokens() const { return residuals_.size() / config_.width; }
-  std::span<float> residuals() { return residuals_; }  // [tokens, width], between two layers
+  size_t tokens() const { return tokens_; }
+  // All that passes from layer to layer: the residuals, then the keys and values of each layer that shares its cache.
+  std::span<float> state() { return state_; }
+  std::span<float> residuals() { return state().first(tokens_ * config_.width); }  // [tokens, width]
+  // The passage's keys and values that the layer shares or reads, or null. `state` may also be a gradient of state().
+  RowsView shared_rows(std::span<float> state, size_t layer, size_t passage) const;
 
   void embed(cpu::Device& device);
   void run_layer(cpu::Device& device, size_t layer, Reading reading = Reading::selected);
@@ -32,8 +37,10 @@ class Passages {
 
   const ModelConfig& config_;
   std::vector<std::vector<Token>> texts_;
-  std::vector<size_t> starts_;  // [passages] the first token's index in residuals_
-  std::vector<float> residuals_;
+  std::vector<size_t> starts_;  // [passages] the first token's index among the tokens of all
+  size_t tokens_ = 0;
+  std::map<size_t, size_t> shared_starts_;  // by layer, in state_
+  std::vector<float> state_;
 };
 
 }  // namespace hotrow

@@ -42,6 +42,12 @@ class WatchedSteps final : public LayerSteps {
   void run_delta_net(size_t layer) override {
     watch_({CpuStep::attention, "delta net", layer}, [&] { device_.run_delta_net(layer); });
   }
+  void run_mamba(size_t layer) override {
+    watch_({CpuStep::attention, "mamba", layer}, [&] { device_.run_mamba(layer); });
+  }
+  void run_short_convolution(size_t layer) override {
+    watch_({CpuStep::attention, "convolution", layer}, [&] { device_.run_short_convolution(layer); });
+  }
   void route(size_t layer) override {
     watch_({CpuStep::router, "router", layer}, [&] { device_.route(layer); });
   }

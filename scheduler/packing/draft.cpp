@@ -7,6 +7,7 @@
 #include "scheduler/packing/draft_files.h"
 #include "scheduler/packing/layer_encoder.h"
 #include "scheduler/packing/neuron_encoder.h"
+#include "scheduler/packing/side_matrices.h"
 
 namespace hotrow {
 namespace {
@@ -42,6 +43,7 @@ Draft::Draft(cpu::Team& team, const Model& source, Passages& calibration, Passag
     ranked.matrix->header.energy_unit /= ranked.stake;
   }
   open_packed_vocabulary(parts_.emplace_back(vocabulary_file(folder)), model_);
+  model_.per_layer_table = round_side_matrix(team, source.per_layer_table, folder / "per-layer-table", model_);
   for (const Container& part : parts_) part.verify(team.threads(), false);
   model_.packing.emplace();
   for (size_t layer = 0; layer < config.layers; ++layer) {  // so that the model's size counts their scores

@@ -33,14 +33,14 @@ class Checkpoint {
     if (!exists(path_)) return 0;
     const Container saved(path_);
     saved.verify(1, true);
-    for (const auto& [name, text] : texts_) restore_floats(saved, name, text->residuals());
+    for (const auto& [name, text] : texts_) restore_floats(saved, name, text->state());
     return saved.array<size_t>("layers", 1)[0];
   }
 
   void save(size_t layers) const {
     ContainerWriter writer(path_);
     writer.add_value("layers", layers);
-    for (const auto& [name, text] : texts_) writer.add(name, std::as_bytes(text->residuals()));
+    for (const auto& [name, text] : texts_) writer.add(name, std::as_bytes(text->state()));
     writer.finish();
   }
 
@@ -102,7 +102,7 @@ void encode_backwards(cpu::Device& device, Model& source, Passages& calibration,
   while (left > 0 && exists(layer_file(folder, left - 1))) --left;
   if (left == 0) return;
   std::vector<float> gradient =
-      left == layers ? head_gradient(device, calibration) : std::vector<float>(calibration.residuals().size());
+      left == layers ? head_gradient(device, calibration) : std::vector<float>(calibration.state().size());
   if (left < layers) restore_floats(Container(layer_file(folder, left)), "gradient", gradient);
   for (size_t layer = left; layer-- > 0;) {
     reporter.progress("packing layers", layers - 1 - layer, layers);

@@ -5,8 +5,10 @@
 #include <numeric>
 
 #include "runtime/loading/packed_file.h"
+#include "runtime/model/tensors.h"
 #include "scheduler/packing/gradient/layer_gradient.h"
 #include "scheduler/packing/matrix_encoder.h"
+#include "scheduler/packing/side_matrices.h"
 
 namespace hotrow {
 namespace {
@@ -59,6 +61,15 @@ void encode_product(cpu::Device& source, const ProductSpec& product, std::span<I
   }
 }
 
+void write_all_but_products(cpu::Device& source, size_t index, ContainerWriter& writer) {
+  Layer layer = source.model().layers[index];
+  std::vector<Buffer<std::byte>> copies;
+  for (const LatentTensor& tensor : tensor_registry().latent) {
+    layer.latent.*tensor.matrix = round_side_matrix(source.team(), layer.latent.*tensor.matrix, copies.emplace_back());
+  }
+  write_layer_vectors(writer, layer, index);
+}
+
 }  // namespace
 
 std::string gain_section(const ProductSpec& product, size_t expert) {
@@ -81,11 +92,12 @@ void encode_layer(cpu::Device& source, size_t layer, Passages& text, std::span<f
       text.run_layer(source, layer, passage);
       pass.take_back(
           {&gradient[text.start(passage) * spec.width], spec.width},
-          [&](const ProductSpec& product, const OutputGradients& gradients) { sensitivity.add(product, gradients); });
+          [&](const ProductSpec& product, const OutputGradients& gradients) { sensitivity.add(product, gradients); },
+          text.shared_rows(gradient, layer, passage));
     }
     source.set_observer(nullptr);
   }
-  write_layer_vectors(writer, source.model().layers[layer], layer);
+  write_all_but_products(source, layer, writer);
   for (const ProductSpec& product : spec.products)
     encode_product(source, product, inputs.samples(product), sensitivity, writer);
 }

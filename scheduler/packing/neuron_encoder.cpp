@@ -268,7 +268,7 @@ std::vector<NeuronPredictor> fit(cpu::Team& team, const NeuronTask& task, std::s
 
 bool can_predict_neurons(const ModelConfig& config, size_t layer) {
   const LayerSpec& spec = config.specs[layer];
-  return config.neuron.is_rectified() && !spec.has_router() && spec.width % block == 0 &&
+  return config.neuron.is_rectified() && !spec.has_router() && spec.ffns.size() == 1 && spec.width % block == 0 &&
          spec.ffns.front().neurons >= block;
 }
 

@@ -156,7 +156,8 @@ void add_layer(Items& all, const Model& model, uint32_t index, const CacheLayout
   const double sequences = static_cast<double>(capacity.pool_tokens) / static_cast<double>(capacity.context);
   const double handover = costs.handover_seconds * costs.cpu_bytes_per_second;
   const auto writes = static_cast<double>(layout.layers[index].state_bytes);  // a token replaces all of a state
-  cache.value = ((cache.reads + writes) * sequences + handover) / static_cast<double>(cache.bytes);
+  cache.value =
+      ((cache.reads + writes) * sequences + handover) / static_cast<double>(std::max<uint64_t>(cache.bytes, 1));
   items.push_back(cache);
 }
 
@@ -249,7 +250,8 @@ Loads no_loads(const Model& model) {
 
 // What the device that leads a layer reads by itself: the router, the predictor, and what finishes a packed product.
 double leader_reads(const Layer& layer) {
-  auto bytes = static_cast<double>(bytes_in(layer.router) + (layer.neurons ? layer.neurons->predictor_bytes() : 0));
+  auto bytes = static_cast<double>(bytes_in(layer.router) + layer.latent.bytes() +
+                                   (layer.neurons ? layer.neurons->predictor_bytes() : 0));
   for (const std::vector<Matrix>& matrices : layer.matrices) {
     for (const Matrix& matrix : matrices) {
       if (const auto* packed = std::get_if<PackedMatrix>(&matrix))

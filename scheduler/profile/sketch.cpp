@@ -17,6 +17,7 @@
 #include "runtime/loading/weight_loader.h"
 #include "runtime/model/documents.h"
 #include "runtime/model/tensors.h"
+#include "scheduler/packing/side_matrices.h"
 #include "scheduler/profile/measure.h"
 
 namespace hotrow {
@@ -71,16 +72,21 @@ class BlankPack {
     if (config_.has_final_norm) model_.final_norm.resize(config_.width);
     for (const OuterTensor& tensor : tensor_registry().outer) {
       const auto [outputs, inputs] = tensor.shape(config_);
-      if (outputs > 0) model_.*tensor.matrix = dense(outputs, inputs);
+      if (outputs == 0) continue;
+      model_.*tensor.matrix =
+          tensor.matrix == &Model::per_layer_table ? side_matrix(outputs, inputs) : dense(outputs, inputs);
     }
     for (const LayerSpec& spec : config_.specs) model_.layers.push_back(layer(spec));
     return std::move(model_);
   }
 
  private:
-  DenseMatrix dense(size_t outputs, size_t inputs) {
-    return {blank_bytes(model_, bytes_for(WeightType::bf16, outputs * inputs)).data(), WeightType::bf16, outputs,
-            inputs};
+  DenseMatrix dense(size_t outputs, size_t inputs, WeightType type = WeightType::bf16) {
+    return {blank_bytes(model_, bytes_for(type, outputs * inputs)).data(), type, outputs, inputs};
+  }
+
+  DenseMatrix side_matrix(size_t outputs, size_t inputs) {
+    return dense(outputs, inputs, side_matrix_type({.type = WeightType::bf16, .inputs = inputs}));
   }
 
   template <class Header>
@@ -133,6 +139,14 @@ class BlankPack {
   Layer layer(const LayerSpec& spec) {
     Layer layer{.sink_norm = INFINITY};
     for (const VectorTensor& tensor : tensor_registry().vectors) layer.vectors[tensor.vector].resize(tensor.size(spec));
+    std::ranges::fill(layer.vectors[Vector::expert_scale], 1.F);  // or no expert's rows would be read
+    for (const LatentTensor& tensor : tensor_registry().latent) {
+      const auto [outputs, inputs] = tensor.shape(spec.latent_attention());
+      if (inputs == 0) continue;
+      const DenseMatrix matrix = side_matrix(outputs, inputs);
+      layer.latent.*tensor.matrix = matrix;
+      if (runnable_) give_own_pages({matrix.data, bytes_in(matrix)});
+    }
     if (spec.has_router()) layer.router = dense(spec.router().experts, spec.width);
     for (const ProductSpec& product : spec.products) {
       const std::array key{product.inputs, product.outputs, product.matrices};

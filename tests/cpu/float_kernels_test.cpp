@@ -244,5 +244,63 @@ TEST_CASE("the delta rule matches the reference, and carries its state from call
   }
 }
 
+TEST_CASE("Mamba's scan matches the reference, and gives the same bits wherever its tokens are cut") {
+  constexpr size_t tokens = 15, state_size = 21;
+  for (const size_t head_size : {1, 17, 64, 100}) {
+    CAPTURE(head_size);
+    const size_t stride = head_size + 2 * state_size;
+    const Floats inputs = random_floats(tokens * stride, 1), time_steps = random_floats(tokens, 2);
+    Floats decays = random_floats(tokens, 3, 0.1F);
+    for (float& decay : decays) decay += 0.7F;
+    const auto run = [&](const Kernels& kernels, size_t at_once) {
+      Floats state(state_size * round_up(head_size, 32)), out(tokens * head_size);
+      for (size_t token = 0; token < tokens; token += at_once) {
+        const float* first = &inputs[token * stride];
+        kernels.scan_state({.state = state.data(),
+                            .state_size = state_size,
+                            .head_size = head_size,
+                            .tokens = at_once,
+                            .x = first,
+                            .b = first + head_size,
+                            .c = first + head_size + state_size,
+                            .stride = stride,
+                            .time_steps = &time_steps[token],
+                            .decays = &decays[token],
+                            .skip = 0.6F,
+                            .out = &out[token * head_size],
+                            .out_stride = head_size});
+      }
+      return out;
+    };
+    check_against_scalar([&](const Kernels& kernels) { return run(kernels, tokens); }, 1e-5);
+    for (const Kernels* kernels : supported_kernels()) CHECK(run(*kernels, 1) == run(*kernels, tokens));
+  }
+}
+
+TEST_CASE("a convolution matches the reference, and carries its history from call to call") {
+  constexpr size_t tokens = 6, channels = 37, stride = 40;
+  for (const size_t taps : {1, 2, 4, 16}) {
+    CAPTURE(taps);
+    const Floats weights = random_floats(taps * stride, 1), bias = random_floats(channels, 2);
+    const auto run = [&](const Kernels& kernels, size_t at_once) {
+      Floats history = random_floats(taps * channels, 3), values = random_floats(tokens * stride, 4);
+      for (size_t token = 0; token < tokens; token += at_once) {
+        kernels.convolve({.weights = weights.data(),
+                          .weight_stride = stride,
+                          .bias = taps == 2 ? nullptr : bias.data(),
+                          .taps = taps,
+                          .channels = channels,
+                          .history = history.data(),
+                          .values = &values[token * stride],
+                          .stride = stride,
+                          .tokens = at_once});
+      }
+      return values;
+    };
+    check_against_scalar([&](const Kernels& kernels) { return run(kernels, tokens); }, 1e-5);
+    for (const Kernels* kernels : supported_kernels()) CHECK(run(*kernels, 2) == run(*kernels, tokens));
+  }
+}
+
 }  // namespace
 }  // namespace hotrow::test

@@ -69,12 +69,17 @@ def torch_seeds(_: Path) -> Iterator[list[bytes]]:
             yield [archive.read("archive/data.pkl"), archive.read("archive/data/0")]
 
 
+SMALLER = dict.fromkeys(["moe_intermediate_size", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"], 8)
+SMALLER |= {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": SMALL["vocab_size"]}
+
+
 def small_models(names) -> Iterator:
     for name in names:
         settings = VARIANTS[name].settings | {"intermediate_size": 32}
-        if "head_dim" in settings:
+        settings |= {key: size for key, size in SMALLER.items() if settings.get(key)}
+        if settings.keys() & {"head_dim", "mamba_n_heads", "kv_lora_rank"}:
             settings["hidden_size"] = 24
-        if VARIANTS[name].is_recurrent:
+        if "full_attention_interval" in settings or "full_attn_idxs" in settings:
             settings["num_hidden_layers"] = 2
         if "layer_types" in settings:
             settings["num_hidden_layers"] = len(settings["layer_types"])
@@ -168,6 +173,13 @@ def packed_seeds(scratch: Path) -> Iterator[list[bytes]]:
     experts = {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 4}
     for model_type, settings in {
         "llama": {},
+        "gemma4_text": {
+            "head_dim": 4,
+            "global_head_dim": 8,
+            "hidden_size_per_layer_input": 32,
+            "vocab_size_per_layer_input": 20,
+        },
+        "deepseek_v3": SMALLER | {"qk_rope_head_dim": 4},
         "gpt_oss": experts,
         "opt": {"word_embed_proj_dim": 4},
         "gemma3_text": {"head_dim": 4},

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import gguf
 import numpy as np
-from gguf_files import Gguf
+from gguf_files import Gguf, Stored, Type
 from tiny_models import byte_tokenizer, weights_of
 from tokenizers import Tokenizer
 
@@ -22,10 +22,33 @@ ARCHITECTURES = {
     "qwen3_5_moe_text": "qwen35moe",
     "qwen3_next": "qwen3next",
     "gemma3_text": "gemma3",
+    "gemma4_text": "gemma4",
+    "gemma4_unified_text": "gemma4",
     "gpt_oss": "gpt-oss",
+    "granitemoehybrid": "granitehybrid",
+    "lfm2_moe": "lfm2moe",
+    **dict.fromkeys(["glm4_moe_lite", "deepseek_v2", "deepseek_v3"], "deepseek2"),
 }
-PERMUTED = ("llama", "mistral3", "smollm3", "arcee", "granite", "granitemoe")
+PERMUTED = (
+    "llama",
+    "mistral3",
+    "smollm3",
+    "arcee",
+    "granite",
+    "granitemoe",
+    "granitehybrid",
+    "nemotron_h",
+    "nemotron_h_moe",
+)
 HYBRID = ("qwen35", "qwen35moe", "qwen3next")
+GEMMA4_NAMES = {
+    "router.scale": "ffn_gate_inp.scale",
+    "router.per_expert_scale": "ffn_down_exps.scale",
+    "experts.gate_up_proj": "ffn_gate_up_exps.weight",
+    "layer_scalar": "layer_output_scale.weight",
+}
+SIGMOID = int(gguf.ExpertGatingFuncType.SIGMOID)
+UNQUANTISED = ("ssm_a", "ssm_d", "ssm_norm.weight", "shortconv.conv.weight")
 OPTIONAL_KEYS = {
     "attention.key_length": ("head_dim", int),
     "attention.value_length": ("head_dim", int),
@@ -110,13 +133,121 @@ def delta_net_keys(config) -> dict:
     }
 
 
-def model_keys(config, architecture: str) -> dict:
+def gemma4_keys(config) -> dict:
+    layers = [config.per_layer_config[layer] for layer in range(config.num_hidden_layers)]
+    windowed = [kind == "sliding_attention" for kind in config.layer_types]
+    keys = {
+        "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "attention.head_count_kv": [layer.num_key_value_heads for layer in layers],
+        "feed_forward_length": [
+            config.intermediate_size * (2 if config.use_double_wide_mlp and mode == "reuse" else 1)
+            for mode in config.kv_sharing_modes
+        ],
+        "attention.sliding_window": config.sliding_window,
+        "attention.sliding_window_pattern": windowed,
+        "attention.shared_kv_layers": config.num_kv_shared_layers,
+        "embedding_length_per_layer_input": getattr(config, "hidden_size_per_layer_input", 0),
+        "final_logit_softcapping": config.final_logit_softcapping or 0.0,
+    }
+    for suffix, layer in (("", layers[-1]), ("_swa", layers[windowed.index(True)])):
+        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            keys[key + suffix] = layer.head_dim
+    if getattr(config, "enable_moe_block", False):
+        keys |= {"expert_count": config.num_experts, "expert_used_count": config.top_k_experts}
+        keys["expert_feed_forward_length"] = config.moe_intermediate_size
+    return keys | rope_keys(config)
+
+
+def in_layers(config, value: int, *kinds: str) -> list[int]:
+    return [value if kind in kinds else 0 for kind in config.layer_types]
+
+
+def mamba_keys(model) -> dict:
+    mixer = next(module for module in model.modules() if hasattr(module, "A_log"))
+    return {
+        "attention.head_count_kv": in_layers(model.config, model.config.num_key_value_heads, "full_attention"),
+        "ssm.conv_kernel": mixer.conv_kernel_size,
+        "ssm.state_size": mixer.ssm_state_size,
+        "ssm.group_count": mixer.n_groups,
+        "ssm.inner_size": mixer.intermediate_size,
+        "ssm.time_step_rank": mixer.num_heads,
+        "rope.scaling.finetuned": getattr(model.config, "position_embedding_type", None) == "rope",
+    }
+
+
+def nemotron_keys(config) -> dict:
+    keys = {
+        "attention.layer_norm_rms_epsilon": config.layer_norm_epsilon,
+        "attention.key_length": config.head_dim,
+        "attention.value_length": config.head_dim,
+        "rope.dimension_count": config.hidden_size // config.num_attention_heads,
+        "feed_forward_length": in_layers(config, config.intermediate_size, "mlp"),
+    }
+    if "moe" not in config.layer_types:
+        return keys
+    return (keys | optional_keys(config)) | {
+        "feed_forward_length": in_layers(config, config.moe_intermediate_size, "moe"),
+        "expert_shared_feed_forward_length": config.moe_shared_expert_intermediate_size,
+        "expert_weights_norm": config.norm_topk_prob,
+    }
+
+
+def lfm2_keys(model) -> dict:
+    config = model.config
+    keys = {
+        "attention.head_count_kv": in_layers(config, config.num_key_value_heads, "full_attention"),
+        "attention.layer_norm_rms_epsilon": config.norm_eps,
+        "feed_forward_length": model.model.layers[0].feed_forward.w1.out_features,
+        "shortconv.l_cache": config.conv_L_cache,
+    }
+    if config.model_type == "lfm2_moe":
+        keys |= {"expert_count": config.num_experts, "expert_used_count": config.num_experts_per_tok}
+        keys |= {"expert_feed_forward_length": config.moe_intermediate_size, "expert_gating_func": SIGMOID}
+        keys["leading_dense_block_count"] = config.num_dense_layers
+    return keys | rope_keys(config)
+
+
+def latent_keys(config) -> dict:
+    keys = {
+        "attention.head_count_kv": 1,
+        "attention.kv_lora_rank": config.kv_lora_rank,
+        "attention.key_length": config.kv_lora_rank + config.qk_rope_head_dim,
+        "attention.value_length": config.kv_lora_rank,
+        "attention.key_length_mla": config.qk_nope_head_dim + config.qk_rope_head_dim,
+        "attention.value_length_mla": config.v_head_dim,
+        "rope.dimension_count": config.qk_rope_head_dim,
+        "leading_dense_block_count": getattr(config, "first_k_dense_replace", 1),
+        "expert_count": config.n_routed_experts,
+        "expert_weights_norm": config.norm_topk_prob,
+        "expert_gating_func": int(gguf.ExpertGatingFuncType.SOFTMAX) if config.model_type == "deepseek_v2" else SIGMOID,
+        "vocab_size": config.vocab_size,
+    }
+    if config.q_lora_rank:
+        keys["attention.q_lora_rank"] = config.q_lora_rank
+    if "mscale_all_dim" in config.rope_parameters:
+        keys["rope.scaling.yarn_log_multiplier"] = 0.1 * config.rope_parameters["mscale_all_dim"]
+    return keys
+
+
+def optional_keys(config) -> dict:
+    values = {key: (getattr(config, setting, None), kind) for key, (setting, kind) in OPTIONAL_KEYS.items()}
+    return {key: kind(value) for key, (value, kind) in values.items() if value}
+
+
+def model_keys(model, architecture: str) -> dict:
+    config = model.config
     keys = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
         "embedding_length": config.hidden_size,
         "attention.head_count": config.num_attention_heads,
     }
+    if architecture == "gemma4":
+        return keys | gemma4_keys(config)
+    if config.model_type == "nemotron_h":
+        return keys | nemotron_keys(config) | mamba_keys(model)
+    if architecture.startswith("lfm2"):
+        return keys | lfm2_keys(model)
     if architecture != "gpt2":
         keys["attention.head_count_kv"] = config.num_key_value_heads
     if architecture == "falcon":
@@ -127,9 +258,11 @@ def model_keys(config, architecture: str) -> dict:
     keys["attention.layer_norm_rms_epsilon"] = config.rms_norm_eps
     if architecture != "qwen35moe":
         keys["feed_forward_length"] = config.intermediate_size
-    for key, (setting, kind) in OPTIONAL_KEYS.items():
-        if getattr(config, setting, None):
-            keys[key] = kind(getattr(config, setting))
+    keys |= optional_keys(config)
+    if architecture == "deepseek2":
+        keys |= latent_keys(config)
+    if architecture == "granitehybrid":
+        keys |= mamba_keys(model) | {"expert_shared_feed_forward_length": config.shared_intermediate_size}
     if architecture in PERMUTED:
         keys |= {"vocab_size": config.vocab_size, "rope.dimension_count": head_size(config)}
     if architecture in ("gemma3", "phi3", "gpt-oss"):
@@ -137,7 +270,7 @@ def model_keys(config, architecture: str) -> dict:
     if architecture in ("gpt-oss", "minimax-m2"):
         keys["expert_feed_forward_length"] = config.intermediate_size
     if architecture in ("glm4moe", "minimax-m2"):
-        keys["expert_gating_func"] = int(gguf.ExpertGatingFuncType.SIGMOID)
+        keys["expert_gating_func"] = SIGMOID
     if architecture == "glm4moe":
         keys["expert_weights_norm"] = config.norm_topk_prob
     if architecture in HYBRID:
@@ -152,6 +285,8 @@ def rope_tensors(model) -> dict[str, np.ndarray]:
     if rope.get("rope_type") == "llama3":
         scaled = model.model.rotary_emb.inv_freq.numpy()
         return {"rope_freqs.weight": rope["rope_theta"] ** -np.linspace(0, 1, len(scaled), endpoint=False) / scaled}
+    if rope.get("rope_type") == "proportional":
+        return {"rope_freqs.weight": np.where(model.model.rotary_emb.full_attention_inv_freq.numpy() > 0, 1, 1e30)}
     if rope.get("rope_type") == "longrope":
         return {f"rope_factors_{length}.weight": np.array(rope[f"{length}_factor"]) for length in ("long", "short")}
     return {}
@@ -175,6 +310,8 @@ def expert_tensors(name: str, tensor: np.ndarray, interleaved: bool) -> Iterator
         tensor = tensor.swapaxes(1, 2)
     if "down_proj" in name:
         yield f"ffn_down_exps.{kind}", tensor
+    elif name.endswith(".up_proj"):
+        yield "ffn_up_exps.weight", tensor
     else:
         gate, up = (tensor[:, 0::2], tensor[:, 1::2]) if interleaved else np.split(tensor, 2, axis=1)
         yield from [(f"ffn_gate_exps.{kind}", gate), (f"ffn_up_exps.{kind}", up)]
@@ -221,19 +358,56 @@ def delta_net_tensors(name: str, tensor: np.ndarray, config) -> Iterator[tuple[s
             yield "ssm_out.weight", np.ascontiguousarray(tiled(tensor.T).T)
 
 
+def mamba_tensor(name: str, tensor: np.ndarray, groups: int) -> tuple[str, np.ndarray]:
+    match name:
+        case "A_log":
+            return "ssm_a", -np.exp(tensor)[:, None]
+        case "D":
+            return "ssm_d", tensor[:, None]
+        case "dt_bias":
+            return "ssm_dt.bias", tensor
+        case "norm.weight":
+            return "ssm_norm.weight", tensor.reshape(groups, -1)
+    return "ssm_" + name.replace("_proj", ""), tensor.squeeze()
+
+
+def granite_ffn_tensors(name: str, tensor: np.ndarray, config) -> Iterator[tuple[str, np.ndarray]]:
+    parts = ["gate", "up"] if "input_linear" in name else ["down"]
+    for part, rows in zip(parts, np.split(tensor, len(parts)), strict=True):
+        yield f"ffn_{part}{'_shexp' if config.num_local_experts else ''}.weight", rows
+
+
+def own_layer_tensors(model, name: str, tensor: np.ndarray) -> list[tuple[str, np.ndarray]]:
+    """Those that are not just renamed as the gguf package says; or none. `name` is in a layer, or in none."""
+    config, inside = model.config, name.split(".", 3)[-1]
+    if config.model_type.startswith("gemma4") and inside in GEMMA4_NAMES:
+        return [(GEMMA4_NAMES[inside], tensor)]
+    if ".experts." in name:
+        return list(expert_tensors(name, tensor, interleaved=config.model_type == "gpt_oss"))
+    if name.endswith(("e_score_correction_bias", "expert_bias")):
+        return [("exp_probs_b.bias", tensor)]
+    if inside == "self_attn.kv_b_proj.weight":
+        heads = tensor.reshape(config.num_attention_heads, -1, config.kv_lora_rank)
+        keys, values = np.split(heads, [config.qk_nope_head_dim], axis=1)
+        return [("attn_k_b.weight", keys.swapaxes(1, 2)), ("attn_v_b.weight", values)]
+    module, _, rest = inside.partition(".")
+    if module == "linear_attn":
+        return list(delta_net_tensors(rest, tensor, config))
+    if module == "shared_mlp":
+        return list(granite_ffn_tensors(rest, tensor, config))
+    if module in ("mamba", "mixer") and hasattr(mixer := model.get_submodule(name.removesuffix("." + rest)), "A_log"):
+        return [mamba_tensor(rest, tensor, mixer.n_groups)]
+    return [("shortconv.conv.weight", tensor[:, 0])] if inside == "conv.conv.weight" else []
+
+
 def model_tensors(model, architecture: str) -> Iterator[tuple[str, np.ndarray]]:
     config = model.config
     number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
     for name, parameter in weights_of(model):
         tensor = parameter.detach().float().numpy()
-        if ".experts." in name:
-            for part, values in expert_tensors(name, tensor, interleaved=architecture == "gpt-oss"):
-                yield f"blk.{name.split('.')[2]}.{part}", values
-            continue
-        if ".linear_attn." in name:
-            for part, values in delta_net_tensors(name.partition(".linear_attn.")[2], tensor, config):
-                yield f"blk.{name.split('.')[2]}.{part}", values
+        if own := own_layer_tensors(model, name, tensor):
+            yield from ((f"blk.{name.split('.')[2]}.{part}", values) for part, values in own)
             continue
         if architecture in PERMUTED and (".q_proj." in name or ".k_proj." in name):
             tensor = pair_halves(tensor, head_size(config))
@@ -244,8 +418,8 @@ def model_tensors(model, architecture: str) -> Iterator[tuple[str, np.ndarray]]:
         elif architecture == "gpt2" and ".c_" in name:
             tensor = tensor.T
         known = name.replace(".sinks", ".sinks.weight").replace("moe.router.", "moe.router.layer.")
-        if name.endswith("e_score_correction_bias"):
-            known = f"model.layers.{name.split('.')[2]}.mlp.gate.e_score_correction.bias"
+        if config.model_type == "nemotron_h":
+            known = known.replace("model.", "backbone.")
         elif architecture == "glm4moe":  # which names the FFN's norm as transformers does
             known = known.replace("post_attention_layernorm", "post_self_attn_layernorm")
         yield names.get_name(known, try_suffixes=(".weight", ".bias")), tensor
@@ -254,6 +428,12 @@ def model_tensors(model, architecture: str) -> Iterator[tuple[str, np.ndarray]]:
 def convert(model, tokenizer: Tokenizer | None = None) -> Gguf:
     """`convert(make_model("qwen3")).with_types(Type.F16).save(path)` writes a small model with the byte tokenizer."""
     architecture = ARCHITECTURES.get(model.config.model_type, model.config.model_type)
-    keys = {"{arch}." + key: value for key, value in model_keys(model.config, architecture).items()}
+    if architecture == "nemotron_h" and "moe" in model.config.layer_types:
+        architecture = "nemotron_h_moe"
+    keys = {"{arch}." + key: value for key, value in model_keys(model, architecture).items()}
     keys |= tokenizer_keys(tokenizer or byte_tokenizer(), model.config.vocab_size)
-    return Gguf(architecture, keys, rope_tensors(model) | dict(model_tensors(model, architecture)))
+    tensors = rope_tensors(model) | dict(model_tensors(model, architecture))
+    for name, tensor in tensors.items():
+        if tensor.ndim == 2 and name.endswith(UNQUANTISED):
+            tensors[name] = Stored(Type.F32, np.ascontiguousarray(tensor))
+    return Gguf(architecture, keys, tensors)

@@ -23,7 +23,9 @@ def scored(logits) -> torch.Tensor:
 
 def transformers_logits(model, ids: list[int], chunks=1) -> torch.Tensor:
     with torch.no_grad():
-        return torch.cat([scored(logits) for logits in model(torch.tensor(ids).view(chunks, -1)).logits])
+        return torch.cat(
+            [scored(logits) for logits in model(torch.tensor(ids).view(chunks, -1), use_cache=False).logits]
+        )
 
 
 def hotrow_logits(

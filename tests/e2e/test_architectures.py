@@ -80,12 +80,14 @@ def test_a_gguf_of_gemma_27b_gets_the_scale_that_it_cannot_record(assert_matches
     assert_matches(convert(model).save(tmp_path / "model.gguf"), model)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "olmoe", "granitemoe", "glm4_moe", "minimax_m2"])
+@pytest.mark.parametrize(
+    "name", ["mixtral", "qwen3_moe", "olmoe", "granitemoe", "glm4_moe", "minimax_m2", "lfm2_moe", "nemotron_h"]
+)
 def test_experts_match_when_saved_as_one_tensor(assert_matches, tmp_path, name):
     model = VARIANTS[name].model()
     for original in (True, False):
         weights = save(model, tmp_path, save_original_format=original) / "model.safetensors"
-        assert (b"experts.gate_up_proj" in weights.read_bytes()) != original
+        assert bool(re.search(rb"\.experts\.(gate_)?up_proj", weights.read_bytes())) != original
     assert_matches(tmp_path, model)
 
 
@@ -124,18 +126,31 @@ def test_absent_settings_take_the_architecture_s_defaults(assert_matches, tmp_pa
     if model_type == "gemma3_text":  # published files leave out even the heads
         shape["num_hidden_layers"] = 6
         del shape["num_attention_heads"]
+    if model_type.startswith("gemma4"):  # the sixth layer has no window, and neither has the last
+        shape |= {"num_hidden_layers": 7, "num_attention_heads": 4}
+    if model_type == "gemma4_text":
+        shape["vocab_size_per_layer_input"] = SHAPE["vocab_size"]
     if model_type == "ministral":  # transformers fails without it
         shape["head_dim"] = 4
     if model_type in ("qwen3_moe", "qwen3_5_moe_text", "qwen3_next"):
         shape["moe_intermediate_size"] = 4
-    if VARIANTS[model_type].is_recurrent:  # the fourth layer attends, with heads of 256
+    if model_type.startswith(("deepseek", "glm4_moe_lite")):
+        shape |= {"moe_intermediate_size": 4, "num_attention_heads": 2, "num_key_value_heads": 2}
+        shape |= {"deepseek_v2": {"num_experts_per_tok": 2}, "deepseek_v3": {"num_hidden_layers": 4}}.get(
+            model_type, {}
+        )
+    if model_type == "nemotron_h":
+        shape |= {"moe_intermediate_size": 4, "hidden_size": 32}
+    if model_type == "lfm2_moe":  # transformers fails without the list
+        shape |= {"moe_intermediate_size": 4, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
+    if model_type.startswith(("qwen3_5", "qwen3_next")):  # the fourth layer attends, with heads of 256
         shape |= {"num_hidden_layers": 4, "num_attention_heads": 4}
     model = make_model(model_type, shape=shape)
     # With faint embeddings, the first norm depends on its epsilon. The last norm makes up for them in a tied head.
     for name, parameter in model.named_parameters():
-        if re.search(r"embed|wte|wpe|lm_head", name):
+        if re.search(r"embed(?!ding_norm)|wte|wpe|lm_head", name):
             parameter.data /= 50
-        if re.search(r"(model.norm|decoder.final_layer_norm|ln_f).weight", name):
+        if re.search(r"(model.norm|model.norm_f|embedding_norm|decoder.final_layer_norm|ln_f).weight", name):
             parameter.data *= 50
     save(model, tmp_path)
     kept = {*shape, "model_type", "ffn_dim", "ffn_hidden_size", "n_layer", "n_embd", "n_head", "n_inner"}

@@ -39,7 +39,9 @@ HARMLESS = re.compile(
     r".*(drop|dropout|_token_id|_implementation|label|labels|label2id)|(summary|output|router)_.*|init(_std|ializer_range)"
     r"|use_cache|return_dict|(torch_)?dtype|architectures|transformers_version|name_or_path|_commit_hash|problem_type"
     r"|pretraining_tp|chunk_size_feed_forward|is_encoder_decoder|reorder_and_upcast_attn"
-    r"|(text|vision)_config|mm_tokens_per_image|get_text_config|attention_chunk_size"
+    r"|(mamba_)?chunk_size|time_step_(min|max|floor)|mamba_dt_(min|max|init_floor)|mtp_\w+|use_mamba_kernels|expand"
+    r"|mamba_ssm_cache_dtype|num_logits_to_keep|moe_shared_expert_overlap|residual_in_fp32|rescale_prenorm_residual"
+    r"|kv_sharing_modes|(text|vision|audio)_config|mm_tokens_per_image|get_text_config|attention_chunk_size"
 )
 # They decide which tensors there are, and their shapes. A model that misread one would not load.
 SHAPES = {
@@ -52,18 +54,33 @@ SHAPES = {
     *("num_mtp_layers", "num_nextn_predict_layers"),
     *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
     *("linear_conv_kernel_dim", "full_attention_interval", "shared_expert_intermediate_size"),
+    *("global_head_dim", "num_global_key_value_heads", "attention_k_eq_v", "num_kv_shared_layers", "enable_moe_block"),
+    *("use_double_wide_mlp", "hidden_size_per_layer_input", "vocab_size_per_layer_input"),
+    *("hybrid_override_pattern", "layers_block_type", "mamba_num_heads", "mamba_n_heads", "mamba_head_dim"),
+    *("mamba_d_head", "mamba_expand", "n_groups", "mamba_n_groups", "ssm_state_size", "mamba_d_state", "conv_kernel"),
+    *("mamba_d_conv", "use_conv_bias", "mamba_conv_bias", "shared_intermediate_size", "num_dense_layers"),
+    *("moe_shared_expert_intermediate_size", "conv_L_cache", "full_attn_idxs", "tie_embedding", "use_expert_bias"),
+    *("block_ff_dim", "block_auto_adjust_ff_dim", "block_ffn_dim_multiplier", "block_multiple_of"),
+    *("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "mlp_layer_types"),
 }
 BIASES = {"attention_bias": "llama", "mlp_bias": "granite", "bias": "falcon", "enable_bias": "opt"}
+BIASES |= {"use_bias": "nemotron_h", "mamba_proj_bias": "granitemoehybrid", "conv_bias": "lfm2"}
 REFUSED = {
     "is_causal": False,
     "use_bidirectional_attention": True,
     "add_cross_attention": True,
     "layer_norm_elementwise_affine": False,
+    "moe_latent_size": 8,
     "per_layer_config": {"1": {"rms_norm_eps": 0.1}},
 }
 OBEYED = {
     **dict.fromkeys(["hidden_act", "hidden_activation", "activation", "activation_function"], "swish"),
-    **dict.fromkeys(["rms_norm_eps", "layer_norm_epsilon"], 0.05),
+    **dict.fromkeys(["rms_norm_eps", "layer_norm_epsilon", "norm_eps"], 0.05),
+    **dict.fromkeys(["mlp_hidden_act", "mamba_hidden_act"], "gelu"),
+    **dict.fromkeys(["time_step_limit", "mamba_dt_limit"], [0.5, 0.7]),
+    "position_embedding_type": "nope",
+    "rope_interleave": False,
+    "topk_method": "greedy",
     **dict.fromkeys(["embedding_multiplier", "attention_multiplier", "residual_multiplier", "logits_scaling"], 0.9),
     **dict.fromkeys(["final_logit_softcapping", "attn_logit_softcapping", "clip_qkv", "swiglu_limit"], 1.5),
     **dict.fromkeys(["rope_theta", "rope_local_base_freq"], 77.0),
@@ -79,6 +96,7 @@ OBEYED = {
     "layer_types": ["full_attention"],  # for each layer
     "query_pre_attn_scalar": 5,
     "num_experts_per_tok": 1,
+    "top_k_experts": 1,
     "norm_topk_prob": None,  # the opposite
     "routed_scaling_factor": 0.4,
     "n_group": 2,
@@ -95,11 +113,16 @@ OBEYED = {
 }
 # These change the tensors too, so that only VARIANTS can test them.
 IN_VARIANTS = {("falcon", "parallel_attn"), ("opt", "do_layer_norm_before")}
-IN_VARIANTS |= {(name, "layer_types") for name in ARCHITECTURES if VARIANTS[name].is_recurrent}
+IN_VARIANTS |= {(name, "layer_types") for name in ARCHITECTURES if VARIANTS[name].is_recurrent or "gemma4" in name}
+IN_VARIANTS |= {("gemma4_text", "top_k_experts")}
+# transformers fails with any value but the default.
+UNUSABLE = {("glm4_moe_lite", "partial_rotary_factor")}
 # transformers reads these, to no effect.
 WITHOUT_EFFECT = {
     ("gpt_oss", "hidden_act"),
     ("olmoe", "sliding_window"),
+    ("nemotron_h", "sliding_window"),
+    ("deepseek_v2", "norm_topk_prob"),
     ("gemma3_text", "attn_logit_softcapping"),
     ("gemma3_text", "partial_rotary_factor"),
     ("gemma3_text", "original_max_position_embeddings"),
@@ -126,22 +149,23 @@ def found_in(pattern: str, *sources) -> set[str]:
     return {key for source in sources for key in re.findall(pattern, inspect.getsource(source))}
 
 
+def fields_of(config) -> set[str]:
+    return {field.name for field in dataclasses.fields(config)}
+
+
 def keys_read(model_type: str) -> set[str]:
     config = CONFIG_MAPPING[model_type]
-    keys = {field.name for field in dataclasses.fields(config)} | {
-        *config.attribute_map,
-        *config.attribute_map.values(),
-    }
+    keys = fields_of(config) | {*config.attribute_map, *config.attribute_map.values()}
     keys |= found_in(r'kwargs\.(?:get|pop)\("(\w+)"', config, PreTrainedConfig.__post_init__)
     attribute = r'(?:\bconfig\.|attr\((?:self\.)?config, ")(\w+)'
     keys |= found_in(
         attribute, inspect.getmodule(MODEL_FOR_CAUSAL_LM_MAPPING[config]), masking_utils.create_causal_mask
     )
-    if model_type.startswith("qwen3_5"):  # its module has the vision model too
-        vision = CONFIG_MAPPING[model_type.replace("_text", "_vision")]
-        keys -= {field.name for field in dataclasses.fields(vision)} - {
-            field.name for field in dataclasses.fields(config)
-        }
+    for other in (model_type.replace("_text", sense) for sense in ("_vision", "_audio")):  # in the same module
+        if model_type.startswith(("qwen3_5", "gemma4")) and other in CONFIG_MAPPING:
+            keys -= (fields_of(CONFIG_MAPPING[other]) | {*vars(CONFIG_MAPPING[other])}) - fields_of(config)
+    if model_type.startswith("gemma4"):  # it has none of RoPE's old keys
+        return keys - {"rope_scaling", "rope_theta"}
     if "rope_parameters" not in keys:
         return keys - {"rope_scaling", "rope_theta"}
     keys |= {"rope_scaling", "rope_theta", "original_max_position_embeddings", "partial_rotary_factor"}
@@ -155,16 +179,22 @@ def saved_base(model_type: str, folder) -> dict:
         settings = QWEN_WINDOW | ({} if "moe" in model_type else {"max_window_layers": 1})
     if model_type == "smollm3":
         settings = QWEN_WINDOW
-    if model_type == "glm4_moe":
+    if model_type == "granitemoehybrid":
+        settings = {"position_embedding_type": "rope"}
+    if "n_group" in keys_read(model_type):
         settings = {"n_group": 4, "topk_group": 2}
+    if model_type == "deepseek_v2":
+        settings |= rope(PLAIN_ROPE) | {"topk_method": "group_limited_greedy"}
     if model_type in ("mixtral", "glm4_moe", "minimax_m2"):  # transformers' YaRN needs it, and a third must be even
         settings["head_dim"] = 12
-    if VARIANTS[model_type].is_recurrent:  # RoPE covers a quarter of a head, and needs enough pairs to matter
+    if model_type.startswith(
+        ("qwen3_5", "qwen3_next")
+    ):  # RoPE covers a quarter of a head, and needs enough pairs to matter
         settings["head_dim"] = 96
     if model_type == "phi3":
         settings = rope(PLAIN_ROPE) | settings
     config = json.loads((save(VARIANTS[model_type].model(**settings), folder) / "config.json").read_text())
-    if "rope_parameters" in config:
+    if "rope_parameters" in config and "gemma4" not in model_type:
         use_old_rope_keys(config)
     config.pop("no_rope_layers", None)
     if "rotary_dim" in config:
@@ -190,6 +220,8 @@ def change_of(key: str, config: dict) -> dict:
         return {key: not config.get(key)}
     if key == "rope_parameters":
         by_layer = {"full_attention": value, "sliding_attention": value}
+        if "gemma4" in config["model_type"]:
+            return {key: by_layer}
         return {key: by_layer if "rope_local_base_freq" in config else value, "rope_scaling": None}
     if key == "original_max_position_embeddings" and config["model_type"] != "gemma3_text":
         return {key: value, "rope_scaling": LONG_ROPE if config["model_type"] == "phi3" else YARN}
@@ -238,9 +270,9 @@ def test_own_keys_are_obeyed_or_refused_and_others_are_ignored(matching_logits, 
     base, own = saved_base(model_type, tmp_path), keys_read(model_type)
     unchanged = matching_logits(base, "unchanged")
     for key in sorted(own & OBEYED.keys()):
-        change = change_of(key, base)
-        if (model_type, key) in IN_VARIANTS:
+        if (model_type, key) in IN_VARIANTS | UNUSABLE:
             continue
+        change = change_of(key, base)
         moved = mean_kl(unchanged, matching_logits(with_temperature(base | change), key)) > 10 * MAX_KL
         has_effect = (model_type, key) not in WITHOUT_EFFECT
         assert moved == has_effect or key == "partial_rotary_factor", key
@@ -249,12 +281,14 @@ def test_own_keys_are_obeyed_or_refused_and_others_are_ignored(matching_logits, 
         (tmp_path / "config.json").write_text(json.dumps(base | {key: REFUSED[key]}))
         assert f"{key} is " in refusal()
 
-    foreign = OBEYED | REFUSED | dict.fromkeys(SHAPES - {"head_dim"}, 3) | {"parallel_attn": True}
+    foreign = OBEYED | REFUSED | dict.fromkeys(SHAPES - {"head_dim", "mlp_layer_types"}, 3) | {"parallel_attn": True}
     foreign |= change_of("layer_types", {"num_hidden_layers": 2} | base) | {
         "gguf_permuted": True,
         "norm_topk_prob": False,
     }
     foreign = {key: value for key, value in foreign.items() if key not in own and key != "rope_parameters"}
+    if "gemma4" in model_type:  # transformers would take it for rope_parameters, and fail
+        del foreign["rope_scaling"]
     assert mean_kl(unchanged, matching_logits(base | foreign, "foreign keys")) < MAX_KL
 
 

@@ -40,6 +40,16 @@ IN_TRANSFORMERS = {
     "ministral": {"attention.sliding_window": 24, "attention.sliding_window_pattern": [False, True]},
     "olmoe, clipped": {"attention.clamp_kqv": 1.2, "expert_weights_norm": True},
 }
+# llama.cpp ignores the first, and takes any scaling of DeepSeek's RoPE for YaRN.
+UNLIKE_TRANSFORMERS = {
+    "lfm2moe": ["expert_weights_scale"],
+    "deepseek2": [
+        "rope.scaling.type",
+        "rope.scaling.factor",
+        "rope.scaling.attn_factor",
+        "rope.scaling.yarn_log_multiplier",
+    ],
+}
 YARN_KEYS = {
     "rope.scaling.original_context_length": ({"original_max_position_embeddings": 100}, 100),
     "rope.scaling.yarn_beta_fast": ({"beta_fast": 1.5}, 1.5),
@@ -60,6 +70,9 @@ REFUSED = [
     ("granitemoe", "expert_shared_feed_forward_length", 8),
     ("llama", "attention.temperature_scale", 0.1),
     ("glm4moe", "expert_gating_func", 1),
+    ("nemotron_h_moe", "moe_latent_size", 8),
+    ("deepseek2", "rope.scaling.attn_factor", 1.2),
+    ("deepseek2", "expert_gating_func", 3),
 ]
 
 
@@ -80,8 +93,12 @@ def test_all_keys_do_what_they_do_in_llama_cpp(logits_of, llama_cpp, tmp_path, i
     accounted |= {"expert_used_count", *(key for keys in IN_TRANSFORMERS.values() for key in keys)}
     others = {key: 3 for key in keys_in(gguf.Keys) - accounted if "{" not in key}
     assert len(others) > 50
-    model = VARIANTS[name].model(num_hidden_layers=3)  # llama.cpp needs a layer without a window
-    content = convert(model).with_keys(others | CHANGED)
+    lists_layers = {"layer_types", "hybrid_override_pattern"} & VARIANTS[name].settings.keys()
+    model = VARIANTS[name].model(**{} if lists_layers else {"num_hidden_layers": 3})  # one must have no window
+    content = convert(model)
+    own_shapes = {key for key in [*others, "attention.sliding_window_pattern"] if "{arch}." + key in content.keys}
+    content = content.with_keys({key: value for key, value in (others | CHANGED).items() if key not in own_shapes})
+    content = content.with_keys(dict.fromkeys(UNLIKE_TRANSFORMERS.get(content.architecture, [])))
     if "{arch}.expert_count" in content.keys:
         content = content.with_keys({"expert_used_count": 3})
     path = content.save(tmp_path / "model.gguf")

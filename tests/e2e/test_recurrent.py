@@ -1,6 +1,7 @@
-"""Models with Gated DeltaNet: their folders, going back to a snapshot, and the commands that must know of it."""
+"""Recurrent models: their folders, going back to a snapshot, and the commands that must know of it."""
 
 import json
+import math
 import subprocess
 
 import numpy as np
@@ -22,10 +23,10 @@ END = "<|im_end|>"
 OPENING = "assistant:<think> Let me think about it."  # longer than the end of a prompt that the server always runs
 
 
-@pytest.fixture(scope="module")
-def thinker(tmp_path_factory):
+@pytest.fixture(scope="module", params=["qwen3_5_text", "nemotron_h, dense", "lfm2"])
+def thinker(request, tmp_path_factory):
     """As in Qwen's template, an earlier answer loses its reasoning, and the tag that opened that."""
-    model = VARIANTS["qwen3_5_text"].model(max_position_embeddings=2048)
+    model = VARIANTS[request.param].model(max_position_embeddings=2048, tie_word_embeddings=False)
     model.lm_head.weight.data[256:] = 0  # so that no answer ends early
     folder = save(model, tmp_path_factory.mktemp("models") / "thinker")
     tokenizer = byte_tokenizer()
@@ -76,6 +77,30 @@ def test_qwen3_next_matches_as_ollama_and_early_converters_wrote_it(assert_match
     assert_matches(content.save(tmp_path / "model.gguf"), model)
 
 
+def test_nemotron_matches_with_its_published_keys_and_an_mtp_block(assert_matches, tmp_path):
+    model = VARIANTS["nemotron_h"].model()
+    config = json.loads((save(model, tmp_path) / "config.json").read_text())
+    del config["layers_block_type"]
+    config |= {"hybrid_override_pattern": "MEM*E", "time_step_limit": [0.0, math.inf], "remark": 'An " and Infinity'}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_matches(tmp_path, model)
+
+    content = convert(model)
+    longer = {key: [*content.keys["{arch}." + key], 2] for key in ("attention.head_count_kv", "feed_forward_length")}
+    content = content.with_keys(longer | {"block_count": 6, "nextn_predict_layers": 1})
+    content.tensors["blk.5.nextn.enorm.weight"] = np.ones(72)
+    assert_matches(content.save(tmp_path / "model.gguf"), model)
+
+
+def test_lfm2_matches_inside_its_multimodal_model(assert_matches, tmp_path):
+    text = VARIANTS["lfm2"].model()
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("lfm2_vl", text_config=text.config, vision_config=vision, projector_hidden_size=8)
+    model = AutoModelForImageTextToText.from_config(config)
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    assert_matches(save(model, tmp_path), model.eval())
+
+
 def test_a_pack_of_a_gguf_keeps_its_order_of_heads(hotrow, tmp_path, texts, ids):
     model = VARIANTS["qwen3_5_text"].model()
     hotrow("pack", "-m", convert(model).save(tmp_path / "model.gguf"), "--bits", 16, "-o", tmp_path / "model.hotrow")
@@ -108,18 +133,13 @@ def test_a_served_turn_starts_from_the_last_message_and_answers_as_a_fresh_run(h
     assert second["choices"] == fresh["choices"]
 
 
-def test_the_report_says_why_there_is_no_gpu_and_no_speculation(hotrow, gpu, packed_variant):
-    run = ("run", "-m", packed_variant("qwen3_5_text"), "-p", "a", "-n", 2)
-    report = hotrow(*run, env=gpu).stderr
-    assert "not used: there are no GPU kernels for Gated DeltaNet" in report
-    assert "off: recurrent state" in report
-    assert "no GPU kernels for Gated DeltaNet" in hotrow.error(*run, "--device", "cuda", env=gpu)
+def test_the_report_says_why_there_is_no_speculation(hotrow, packed_variant):
+    assert "off: recurrent state" in hotrow("run", "-m", packed_variant("qwen3_5_text"), "-p", "a", "-n", 2).stderr
 
 
 def test_profile_and_bench_go_back_to_a_snapshot(hotrow, packed_variant, texts):
     path = packed_variant("qwen3_5_text")
     for flags in (["--plan-only"], ["-f", texts["prose"], "-n", 200]):
         source = path.parent if "--plan-only" in flags else path
-        report = hotrow("profile", "-m", source, *flags, "--json").stdout
-        assert "no GPU kernels for Gated DeltaNet" in report
+        assert hotrow.json("profile", "-m", source, *flags)["predicted_tok_s"] > 0
     assert "decode" in hotrow("bench", "-m", path, "-p", 8, "-n", 4, "--depth", 20).stdout

@@ -17,8 +17,7 @@ CONTEXT = 36  # tokens: past the windows
 TEXT = "The river rises in the high hills"
 ROUNDING_KL = 0.002  # where the devices round an activation to different int8 values
 WIDE = {"hidden_size": 288, "num_attention_heads": 24, "intermediate_size": 160}  # a quantised layer is worth splitting
-DELTA_NETS = [name for name, variant in VARIANTS.items() if "linear_num_key_heads" in variant.settings]
-SPLIT = [name for name in VARIANTS if name in ON_GPU or name in DELTA_NETS]
+WITHOUT_KERNELS = [name for name in IN_GGUF if name not in ON_GPU]
 
 
 def gpu_share(report: str) -> int:
@@ -40,7 +39,7 @@ def assert_splits(hotrow, gpu, texts):
     return check
 
 
-@pytest.mark.parametrize("name", [name for name in IN_GGUF if name in SPLIT])
+@pytest.mark.parametrize("name", [name for name in IN_GGUF if name in ON_GPU])
 def test_a_float_gguf_splits(assert_splits, tmp_path, name):
     assert_splits(convert(VARIANTS[name].model()).save(tmp_path / "model.gguf"), MAX_KL)
 
@@ -65,7 +64,7 @@ def test_a_powerinfer_file_splits(assert_splits, tmp_path, architecture, kind):
     assert_splits(save_powerinfer(model, tmp_path, counts), MAX_KL if kind == Type.F16 else ROUNDING_KL)
 
 
-@pytest.mark.parametrize("name", SPLIT)
+@pytest.mark.parametrize("name", ON_GPU)
 def test_a_pack_splits(gpu, packed_variant, name):
     result = replay(packed_variant(name), 0.25, TEXT)
     assert result["kl"] < ROUNDING_KL
@@ -93,6 +92,22 @@ def test_a_delta_net_too_large_for_the_kernels_is_named(hotrow, gpu, tmp_path, c
     path = convert(VARIANTS["qwen3_5_text"].model(**change)).save(tmp_path / "model.gguf")
     error = hotrow.error("run", "-m", path, "-p", "a", "--device", "cuda", env=gpu)
     assert "takes keys of up to 128 and 4 taps" in error
+
+
+@pytest.mark.parametrize("name", WITHOUT_KERNELS)
+def test_a_mechanism_without_gpu_kernels_is_named(hotrow, gpu, packed_variant, name):
+    run = ("run", "-m", packed_variant(name), "-p", "a", "-n", 2)
+    assert "not used: there are no GPU kernels for " in hotrow(*run, env=gpu).stderr
+    assert "no GPU kernels for " in hotrow.error(*run, "--device", "cuda", env=gpu)
+
+
+@pytest.mark.parametrize("name", WITHOUT_KERNELS)
+def test_a_model_without_gpu_kernels_profiles_on_the_cpu(hotrow, packed_variant, texts, name):
+    path = packed_variant(name)
+    for source, *flags in ((path.parent, "--plan-only"), (path, "-f", texts["prose"], "-n", 200)):
+        plan = hotrow.json("profile", "-m", source, *flags)
+        assert plan["vram_bytes"] == 0 < plan["predicted_tok_s"]
+        assert "no GPU kernels for " in str(plan["assumptions"])
 
 
 @pytest.fixture(scope="module")

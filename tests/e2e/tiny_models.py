@@ -24,6 +24,7 @@ OTHER_NAMES = {
     "falcon": {"intermediate_size": "ffn_hidden_size", "num_key_value_heads": None},
     "opt": {"intermediate_size": "ffn_dim", "num_key_value_heads": None},
     "gpt2": {"intermediate_size": "n_inner", "num_key_value_heads": None},
+    "nemotron_h": {"num_hidden_layers": None},
 }
 
 
@@ -41,6 +42,10 @@ def random_weights(model_type: str, name: str, noise: torch.Tensor) -> torch.Ten
         return 2 + noise
     if name.endswith("A_log"):  # heads that remember a few tokens, and heads that remember all
         return noise - 2
+    if name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+        return (1 + 0.2 * noise) * (8 if "router.scale" in name else 1)
+    if model_type.startswith("gemma4") and "q_norm" in name:  # the scores have no other scale
+        return 0.25 + 0.08 * noise
     if noise.ndim == 1 or name.endswith("bias"):
         adds_one = model_type.startswith(("gemma3", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
         is_scale = ("norm" in name or ".ln_" in name) and name.endswith("weight") and not adds_one
@@ -49,16 +54,17 @@ def random_weights(model_type: str, name: str, noise: torch.Tensor) -> torch.Ten
         return (4 if "gate_up" in name else 0.1) * noise / noise.shape[-2] ** 0.5
     if model_type == "gpt2" and ".c_" in name:  # stored by input
         return noise / noise.shape[0] ** 0.5
-    if "linear_attn.out_proj" in name:  # its inputs are normalised, and far larger than attention's averages
+    # A recurrent mixer's outputs are far larger than attention's averages.
+    if any(mixer + ".out_proj" in name for mixer in ("linear_attn", "mamba", "mixer", "conv")):
         return 0.5 * noise / noise.shape[-1] ** 0.5
     gain = 2 if any(part in name for part in ("embed", "lm_head", "wte", "wpe")) else 1
     return gain * noise / noise.shape[-1] ** 0.5
 
 
 def weights_of(model) -> list[tuple[str, torch.Tensor]]:
-    """Without a tied head. A router's selection bias is a buffer."""
-    biases = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("e_score_correction_bias")]
-    return [*model.named_parameters(), *biases]
+    """Without a tied head. A router's selection bias is a buffer, as is a layer's scale."""
+    kinds = ("e_score_correction_bias", "expert_bias", "layer_scalar")
+    return [*model.named_parameters(), *(entry for entry in model.named_buffers() if entry[0].endswith(kinds))]
 
 
 def make_model(model_type="llama", seed=0, shape=SHAPE, **settings):

@@ -43,6 +43,26 @@ HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 HYBRID_EXPERTS = HYBRID | QWEN_EXPERTS | {"shared_expert_intermediate_size": 64}
 UNEVEN_HYBRID = HYBRID | {"linear_key_head_dim": 13, "linear_value_head_dim": 70, "linear_conv_kernel_dim": 3}
 UNEVEN_HYBRID |= {"layer_types": ["full_attention", "linear_attention"]}
+GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 24}
+GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"]}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_E = GEMMA4 | {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_E |= {"layer_types": [f"{kind}_attention" for kind in ("sliding", "sliding", "full", "sliding", "full")]}
+GEMMA4_E |= {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 259}
+GEMMA4_EXPERTS = GEMMA4 | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 44}
+PROPORTIONAL_ROPE = PLAIN_ROPE | {"rope_type": "proportional", "partial_rotary_factor": 0.5}
+NEMOTRON = {"head_dim": 16, "mamba_num_heads": 4, "mamba_head_dim": 24, "n_groups": 2, "ssm_state_size": 16}
+NEMOTRON |= {"chunk_size": 32}
+NEMOTRON_EXPERTS = NEMOTRON | {"n_routed_experts": 8, "num_experts_per_tok": 3, "routed_scaling_factor": 1.5}
+NEMOTRON_EXPERTS |= {"moe_intermediate_size": 44, "moe_shared_expert_intermediate_size": 64}
+GRANITE_H = MULTIPLIERS | {"layer_types": ["linear_attention", "full_attention"], "shared_intermediate_size": 64}
+GRANITE_H |= {"mamba_n_heads": 6, "mamba_d_state": 16, "mamba_chunk_size": 32}
+NO_EXPERTS = {"num_local_experts": 0, "num_experts_per_tok": 0, "intermediate_size": 64}
+LFM2 = {"layer_types": ["conv", "full_attention"]}
+LATENT = {"num_key_value_heads": 6, "q_lora_rank": 32, "kv_lora_rank": 64, "qk_nope_head_dim": 32, "v_head_dim": 16}
+LATENT |= {"qk_rope_head_dim": 12, "moe_intermediate_size": 44, "n_routed_experts": 8, "num_experts_per_tok": 3}
+LATENT |= {"routed_scaling_factor": 1.5}
+DEEPSEEK_YARN = YARN | {"mscale": 0.7, "mscale_all_dim": 0.7}
 
 
 def gemma_rope(local=PLAIN_ROPE | {"rope_theta": 50.0}, full=LINEAR_ROPE) -> dict:
@@ -67,7 +87,9 @@ def use_old_rope_keys(config: dict) -> None:
     kind = rope.pop("rope_type")
     spelling = {"llama3": "rope_type", "linear": "rope_type"}.get(kind, "type")
     config["rope_scaling"] = None if kind == "default" else rope | {spelling: kind.replace("longrope", "su")}
-    if "linear_attention" in (types := config.pop("layer_types", None) or []):
+    if config["model_type"].startswith(("granitemoehybrid", "lfm2")):
+        config["layer_types"] = [kind.replace("linear_attention", "mamba") for kind in config["layer_types"]]
+    elif "linear_attention" in (types := config.pop("layer_types", None) or []):
         config["full_attention_interval"] = types.index("full_attention") + 1
 
 
@@ -81,7 +103,7 @@ class Variant:
 
     @property
     def is_recurrent(self) -> bool:
-        return "linear_num_key_heads" in self.settings
+        return self.model_type.startswith(("qwen3_5", "qwen3_next", "nemotron_h", "granitemoehybrid", "lfm2"))
 
     def model(self, **changes):
         return make_model(self.model_type, **(self.settings | changes))
@@ -175,11 +197,65 @@ VARIANTS = {
         | {"n_shared_experts": 2, "first_k_dense_replace": 0, "num_hidden_layers": 2},
         [{"topk_group": 4}, {"n_group": 2, "topk_group": 1}],
     ),
+    "glm4_moe_lite": Variant("glm4_moe_lite", LATENT, [{"rope_interleave": False}]),
+    "deepseek_v2": Variant(
+        "deepseek_v2",
+        LATENT | rope(DEEPSEEK_YARN) | {"first_k_dense_replace": 1},
+        [rope(DEEPSEEK_YARN, mscale=1.0, mscale_all_dim=1.0)],
+    ),
+    "deepseek_v2, groups and plain queries": Variant(
+        "deepseek_v2",
+        LATENT | {"q_lora_rank": None, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2},
+        [{"topk_method": "greedy"}],
+        in_llama_cpp=False,
+    ),
+    "deepseek_v3": Variant(
+        "deepseek_v3", LATENT | {"first_k_dense_replace": 1, "n_group": 2, "topk_group": 1}, [{"topk_group": 2}]
+    ),
+    "deepseek_v3, uneven": Variant(
+        "deepseek_v3",
+        LATENT
+        | rope(DEEPSEEK_YARN, mscale=2.0)
+        | {"q_lora_rank": 19, "kv_lora_rank": 37, "qk_nope_head_dim": 7, "qk_rope_head_dim": 6, "v_head_dim": 11}
+        | {"first_k_dense_replace": 2, "rope_interleave": False, "attention_bias": True},
+        [rope(DEEPSEEK_YARN)],
+        in_gguf=False,
+    ),
     "minimax_m2": Variant(
         "minimax_m2", EXPERTS | {"head_dim": 16, "rotary_dim": 8}, [{"rotary_dim": 16}, {"num_experts_per_tok": 3}]
     ),
     "granite": Variant("granite", MULTIPLIERS, [{name: 1.2 * value} for name, value in MULTIPLIERS.items()]),
     "granitemoe": Variant("granitemoe", MULTIPLIERS | EXPERTS, [{"num_experts_per_tok": 3}]),
+    "granitemoehybrid": Variant(
+        "granitemoehybrid", GRANITE_H | EXPERTS, [{"position_embedding_type": "rope"}, {"num_experts_per_tok": 3}]
+    ),
+    "granitemoehybrid, dense with RoPE": Variant(
+        "granitemoehybrid",
+        GRANITE_H | NO_EXPERTS | {"position_embedding_type": "rope", "mamba_n_groups": 3},
+        [{"position_embedding_type": "nope"}],
+    ),
+    "nemotron_h": Variant(
+        "nemotron_h", NEMOTRON_EXPERTS | {"hybrid_override_pattern": "MEM*E"}, [{"routed_scaling_factor": 1.0}]
+    ),
+    "nemotron_h, dense": Variant(
+        "nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M--*M"}, [{"mlp_hidden_act": "relu"}]
+    ),
+    "nemotron_h, uneven": Variant(
+        "nemotron_h",
+        NEMOTRON_EXPERTS
+        | {"hybrid_override_pattern": "-M*E", "mamba_num_heads": 9, "mamba_head_dim": 37, "n_groups": 3}
+        | {"ssm_state_size": 11, "conv_kernel": 3, "use_conv_bias": False, "use_bias": True, "mlp_bias": True}
+        | {"time_step_limit": [0.3, 1.2], "mamba_hidden_act": "gelu", "n_group": 4, "topk_group": 2},
+        [{"time_step_limit": [0.0, 1.2]}, {"time_step_limit": [0.3, 9.0]}, {"mamba_hidden_act": "silu"}],
+        in_gguf=False,
+    ),
+    "lfm2": Variant("lfm2", LFM2 | {"block_multiple_of": 32}, [{"norm_eps": 0.01}]),
+    "lfm2, biases and more taps": Variant(
+        "lfm2",
+        {"full_attn_idxs": [0], "conv_bias": True, "conv_L_cache": 5, "block_auto_adjust_ff_dim": False},
+        in_gguf=False,
+    ),
+    "lfm2_moe": Variant("lfm2_moe", LFM2 | QWEN_EXPERTS | {"num_dense_layers": 1}, [{"norm_topk_prob": False}]),
     "gemma3_text": Variant(
         "gemma3_text",
         GEMMA | gemma_rope() | {"final_logit_softcapping": 6.0},
@@ -198,6 +274,26 @@ VARIANTS = {
         [{"query_pre_attn_scalar": 16}, {"layer_types": None}],
         in_gguf=False,
     ),
+    "gemma4_text": Variant(
+        "gemma4_text",
+        GEMMA4_E | {"final_logit_softcapping": 6.0},
+        [{"final_logit_softcapping": None}, {"sliding_window": 25}, gemma_rope(full=PROPORTIONAL_ROPE)],
+    ),
+    "gemma4_text, experts": Variant(
+        "gemma4_text", GEMMA4_EXPERTS | KEYS_AS_VALUES | {"hidden_size_per_layer_input": 0}, [{"top_k_experts": 3}]
+    ),
+    "gemma4_text, all at once and uneven": Variant(
+        "gemma4_text",
+        GEMMA4_EXPERTS
+        | GEMMA4_E
+        | KEYS_AS_VALUES
+        | gemma_rope(full=PROPORTIONAL_ROPE | {"factor": 2.0, "partial_rotary_factor": 0.3})
+        | {"head_dim": 10, "global_head_dim": 22, "hidden_size_per_layer_input": 13, "vocab_size_per_layer_input": 270}
+        | {"attention_bias": True, "tie_word_embeddings": False},
+        [gemma_rope(full=PROPORTIONAL_ROPE | {"partial_rotary_factor": 0.3})],
+        in_gguf=False,
+    ),
+    "gemma4_unified_text": Variant("gemma4_unified_text", GEMMA4 | KEYS_AS_VALUES, [{"sliding_window": 25}]),
     "phi3": Variant("phi3", rope(PLAIN_ROPE, partial_rotary_factor=0.5), [rope(PLAIN_ROPE)]),
     "phi3, short factors": Variant(
         "phi3",
@@ -238,4 +334,5 @@ VARIANTS = {
 }
 ARCHITECTURES = [name for name, variant in VARIANTS.items() if name == variant.model_type]
 IN_GGUF = [name for name, variant in VARIANTS.items() if variant.in_gguf]
-ON_GPU = [name for name, variant in VARIANTS.items() if not variant.is_recurrent]
+CPU_ONLY = ("gemma4", "glm4_moe_lite", "deepseek", "nemotron_h", "granitemoehybrid", "lfm2")
+ON_GPU = [name for name in VARIANTS if not name.startswith(CPU_ONLY)]

@@ -5,8 +5,10 @@
 #include <numeric>
 
 #include "cpu/machine/isa.h"
+#include "runtime/base/json.h"
 #include "runtime/loading/model_folder.h"
 #include "runtime/model/documents.h"
+#include "runtime/model/tensors.h"
 #include "scheduler/observe/comparison.h"
 #include "scheduler/packing/gradient/head_gradient.h"
 #include "scheduler/packing/gradient/layer_gradient.h"
@@ -50,35 +52,105 @@ std::vector<float> near_one(size_t size) {
   return values;
 }
 
-void check_layer_gradient(const char* name, const TinyShape& shape, const std::function<void(Model&)>& change) {
-  INFO(std::string(name));
-  constexpr std::string_view words[] = {"eleven byte"};
-  Differentiated subject(shape, words, change);
-  const size_t size = subject.text.residuals().size();
+// Through the layers from `first` on.
+void check_gradient(Differentiated& subject, size_t first) {
+  const ModelConfig& config = subject.model.config;
+  Passages& text = subject.text;
+  const size_t size = text.residuals().size();
   const std::vector<float> start = random_floats(size, 1), at_output = random_floats(size, 2);
+  const auto run_layers = [&](const std::vector<float>& direction, float distance, size_t end) {
+    subject.start_from(start, direction, distance);
+    for (size_t layer = first; layer < end; ++layer) text.run_layer(subject.device, layer);
+  };
   std::vector<float> gradient = at_output;
-  const size_t layer = shape.layers - 1;
-  InputRecorder recorder(subject.model.config.specs[layer]);
-  LayerGradient pass(subject.device, layer, recorder);
-  subject.device.set_observer(&pass);
-  subject.start_from(start, start, 0);
-  subject.text.run_layer(subject.device, layer);
-  subject.device.set_observer(nullptr);
-  pass.take_back({gradient.data(), shape.width}, [](const ProductSpec&, const OutputGradients&) {});
+  gradient.resize(text.state().size());
+  for (size_t layer = config.layers; layer-- > first;) {
+    run_layers(start, 0, layer);
+    InputRecorder recorder(config.specs[layer]);
+    LayerGradient pass(subject.device, layer, recorder);
+    subject.device.set_observer(&pass);
+    text.run_layer(subject.device, layer);
+    subject.device.set_observer(nullptr);
+    pass.take_back(
+        {gradient.data(), config.width}, [](const ProductSpec&, const OutputGradients&) {},
+        text.shared_rows(gradient, layer, 0));
+  }
 
   constexpr float step = 1e-3F;
   std::vector<float> slopes, expected;
   for (unsigned seed = 10; seed < 26; ++seed) {
     const std::vector<float> direction = random_floats(size, seed);
     const auto loss = [&](float distance) {
-      subject.start_from(start, direction, distance);
-      subject.text.run_layer(subject.device, layer);
-      return std::inner_product(at_output.begin(), at_output.end(), subject.text.residuals().begin(), 0.0);
+      run_layers(direction, distance, config.layers);
+      return std::inner_product(at_output.begin(), at_output.end(), text.residuals().begin(), 0.0);
     };
     expected.push_back(static_cast<float>((loss(step) - loss(-step)) / (2 * step)));
-    slopes.push_back(std::inner_product(gradient.begin(), gradient.end(), direction.begin(), 0.F));
+    slopes.push_back(std::inner_product(direction.begin(), direction.end(), gradient.begin(), 0.F));
   }
   CHECK(relative_error(slopes, expected) < 0.002);
+}
+
+constexpr std::string_view words[] = {"eleven byte"};
+
+void check_layer_gradient(const char* name, const TinyShape& shape, const std::function<void(Model&)>& change) {
+  INFO(std::string(name));
+  Differentiated subject(shape, words, change);
+  check_gradient(subject, shape.layers - 1);
+}
+
+// Gives the model random layers, as `settings` describe them on top of its own config.json.
+void replace_layers(Model& model, std::string_view settings) {
+  Json config = Json::parse(model.documents.at("config.json"));
+  config.update(Json::parse(settings));
+  model.config = parse_config(config.dump(), "the test's config");
+  unsigned seed = 100;
+  const auto matrix = [&](std::array<size_t, 2> shape) {
+    if (shape[0] == 0 || shape[1] == 0) return DenseMatrix();
+    const auto& values =
+        model.own(random_floats(shape[0] * shape[1], ++seed, 1 / std::sqrt(static_cast<float>(shape[1]))));
+    return DenseMatrix{std::as_bytes(std::span(values)).data(), WeightType::f32, shape[0], shape[1]};
+  };
+  const TensorRegistry& registry = tensor_registry();
+  for (const OuterTensor& tensor : registry.outer) model.*tensor.matrix = matrix(tensor.shape(model.config));
+  model.layers.clear();
+  for (const LayerSpec& spec : model.config.specs) {
+    Layer& layer = model.layers.emplace_back();
+    for (const VectorTensor& tensor : registry.vectors) {
+      layer.vectors[tensor.vector] = random_floats(tensor.size(spec), ++seed, 0.1F);
+      for (float& value : layer.vectors[tensor.vector]) value += tensor.vector == Vector::decay_rate ? -0.5F : 0.6F;
+    }
+    for (const LatentTensor& tensor : registry.latent)
+      layer.latent.*tensor.matrix = matrix(tensor.shape(spec.latent_attention()));
+    if (spec.has_router()) layer.router = matrix({spec.router().experts, spec.width});
+    for (const ProductSpec& product : spec.products) {
+      std::vector<Matrix>& matrices = layer.matrices.emplace_back();
+      while (matrices.size() < product.matrices) {
+        matrices.emplace_back(SourceMatrix{{{.weights = matrix({product.outputs, product.inputs})}}});
+      }
+    }
+  }
+}
+
+TEST_CASE("a gradient goes back through Gemma 4, Mamba-2, short convolutions and latent attention") {
+  constexpr std::string_view cases[] = {
+      R"({"model_type": "gemma4_text", "num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 4,
+          "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+          "global_head_dim": 24, "attention_k_eq_v": true, "hidden_size_per_layer_input": 9,
+          "vocab_size_per_layer_input": 301})",
+      R"({"model_type": "gemma4_text", "global_head_dim": 24, "hidden_size_per_layer_input": 0,
+          "enable_moe_block": true, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 20})",
+      R"({"model_type": "nemotron_h", "hybrid_override_pattern": "M-", "mamba_num_heads": 6, "mamba_head_dim": 50,
+          "n_groups": 2, "ssm_state_size": 7, "time_step_limit": [0.2, 2.5]})",
+      R"({"model_type": "lfm2", "layer_types": ["conv"], "conv_bias": true})",
+      R"({"model_type": "deepseek_v3", "q_lora_rank": 19, "kv_lora_rank": 21, "qk_nope_head_dim": 7,
+          "qk_rope_head_dim": 6, "v_head_dim": 11})",
+      R"({"model_type": "deepseek_v3", "q_lora_rank": null, "kv_lora_rank": 21, "qk_nope_head_dim": 7,
+          "qk_rope_head_dim": 6, "v_head_dim": 11, "rope_interleave": false})"};
+  for (const std::string_view settings : cases) {
+    INFO(std::string(settings));
+    Differentiated subject({.layers = 1}, words, [&](Model& model) { replace_layers(model, settings); });
+    check_gradient(subject, 0);
+  }
 }
 
 TEST_CASE("a gradient goes back through every kind of layer") {

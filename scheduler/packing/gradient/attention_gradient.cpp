@@ -8,13 +8,6 @@
 namespace hotrow {
 namespace {
 
-struct HeadScratch {
-  Rows keys;    // [head_size, tokens]
-  Rows values;  // [head_size, tokens]
-  Rows shares;  // [tokens, tokens] scores, then their softmax
-  Rows slopes;  // [tokens, tokens] the gradient at the shares, then at the scores
-};
-
 // For the query at `position`: its scores become shares, and the gradient at the shares becomes that at q . k.
 void back_through_softmax(const Model& model, const MixerRecord& record, size_t head, size_t position, float* shares,
                           float* slopes) {
@@ -43,57 +36,59 @@ void back_through_softmax(const Model& model, const MixerRecord& record, size_t 
   }
 }
 
-void back_through_heads(const cpu::Kernels& kernels, const Model& model, const MixerRecord& record, size_t kv_head,
-                        RowsView attended, RowsView qkv, const HeadScratch& scratch) {
-  const AttentionSpec& attention = model.config.specs[record.layer].attention();
-  const size_t size = attention.head_size, tokens = record.tokens, sharing = attention.heads / attention.kv_heads;
-  const size_t key = (attention.heads + kv_head) * size, value = key + attention.kv_heads * size;
-  const RowsView rotated = record.prepared, keys = scratch.keys, values = scratch.values;
-  const RowsView shares = scratch.shares, slopes = scratch.slopes;
-  for (size_t t = 0; t < tokens; ++t) {
-    for (size_t d = 0; d < size; ++d) {
-      keys[d][t] = rotated[t][key + d];
-      values[d][t] = rotated[t][value + d];
-    }
-  }
-  const auto add = [&](RowsView left, bool transposed, RowsView right, RowsView sums, size_t n, size_t k) {
-    kernels.add_product({left.data, transposed ? 1 : left.stride, transposed ? left.stride : 1, right.data,
-                         right.stride, sums.data, sums.stride, tokens, n, k});
-  };
-  for (size_t head = kv_head * sharing; head < (kv_head + 1) * sharing; ++head) {
-    const size_t query = head * size;
-    std::fill(shares[0], shares[tokens], 0.F);
-    std::fill(slopes[0], slopes[tokens], 0.F);
-    add(rotated.from_column(query), false, keys, shares, tokens, size);
-    add(attended.from_column(query), false, values, slopes, tokens, size);
-    for (size_t t = 0; t < tokens; ++t) back_through_softmax(model, record, head, t, shares[t], slopes[t]);
-    add(shares, true, attended.from_column(query), qkv.from_column(value), size, tokens);
-    add(slopes, false, rotated.from_column(key), qkv.from_column(query), size, tokens);
-    add(slopes, true, rotated.from_column(query), qkv.from_column(key), size, tokens);
-  }
-}
-
-// `angles` are the token's, and are overwritten.
-void back_through_rope(const cpu::Kernels& kernels, const ModelConfig& config, size_t layer, float* angles,
-                       float* qkv) {
-  const AttentionSpec& attention = config.specs[layer].attention();
-  const size_t pairs = attention.rope_pairs;
-  float *cos = angles + attention.first_angle, *sin = cos + pairs;
-  std::transform(sin, sin + pairs, sin, std::negate<>());
-  for (size_t index = 0; index < attention.heads + attention.kv_heads; ++index) {
-    float* head = qkv + index * attention.head_size;
-    kernels.rope(head, cos, sin, pairs);
-    if (!config.rope_adjacent) continue;
-    std::array<float, max_head_size> halves;
-    std::copy_n(head, 2 * pairs, halves.begin());
-    for (size_t i = 0; i < pairs; ++i) {
-      head[2 * i] = halves[i];
-      head[2 * i + 1] = halves[pairs + i];
-    }
-  }
-}
-
 }  // namespace
+
+HeadPass::HeadPass(const cpu::Kernels& kernels, const Model& model, const MixerRecord& record, size_t key_size,
+                   size_t value_size)
+    : kernels_(kernels),
+      model_(model),
+      record_(record),
+      key_size_(key_size),
+      value_size_(value_size),
+      transposed_keys_(key_size, record.tokens),
+      transposed_values_(value_size, record.tokens),
+      shares_(record.tokens, record.tokens),
+      slopes_(record.tokens, record.tokens) {}
+
+void HeadPass::set_keys_and_values(Operand keys, Operand values) {
+  keys_ = keys;
+  values_ = values;
+  for (size_t t = 0; t < record_.tokens; ++t) {
+    for (size_t d = 0; d < key_size_; ++d) transposed_keys_[d][t] = keys.values[t][d];
+    for (size_t d = 0; d < value_size_; ++d) transposed_values_[d][t] = values.values[t][d];
+  }
+}
+
+void HeadPass::take_back(size_t head, Operand queries, RowsView at_outputs) const {
+  const size_t tokens = record_.tokens;
+  const auto add = [&](RowsView left, bool transposed, RowsView right, RowsView sums, size_t n, size_t k) {
+    kernels_.add_product({left.data, transposed ? 1 : left.stride, transposed ? left.stride : 1, right.data,
+                          right.stride, sums.data, sums.stride, tokens, n, k});
+  };
+  std::fill(shares_[0], shares_[tokens], 0.F);
+  std::fill(slopes_[0], slopes_[tokens], 0.F);
+  add(queries.values, false, transposed_keys_, shares_, tokens, key_size_);
+  add(at_outputs, false, transposed_values_, slopes_, tokens, value_size_);
+  for (size_t t = 0; t < tokens; ++t) back_through_softmax(model_, record_, head, t, shares_[t], slopes_[t]);
+  add(shares_, true, at_outputs, values_.gradient, value_size_, tokens);
+  add(slopes_, false, keys_.values, queries.gradient, key_size_, tokens);
+  add(slopes_, true, queries.values, keys_.gradient, key_size_, tokens);
+}
+
+void back_through_rope(const cpu::Kernels& kernels, const ModelConfig& config, const AttentionSpec& attention,
+                       const float* angles, float* head) {
+  const size_t pairs = attention.rope_pairs;
+  const float *cos = angles + attention.first_angle, *sin = cos + pairs;
+  std::array<float, max_cpu_head_size> values;
+  std::transform(sin, sin + pairs, values.begin(), std::negate<>());
+  kernels.rope(head, cos, values.data(), pairs);
+  if (!config.rope_adjacent) return;
+  std::copy_n(head, 2 * pairs, values.begin());
+  for (size_t i = 0; i < pairs; ++i) {
+    head[2 * i] = values[i];
+    head[2 * i + 1] = values[pairs + i];
+  }
+}
 
 void back_through_norm(const cpu::Norm& norm, const float* x, float* gradient) {
   const auto size = static_cast<float>(norm.size);
@@ -130,28 +125,45 @@ void back_through_attention(cpu::Team& team, const Model& model, const MixerReco
   const ModelConfig& config = model.config;
   const AttentionSpec& attention = config.specs[record.layer].attention();
   const size_t tokens = record.tokens;
-  std::vector<HeadScratch> scratch;
-  for (size_t thread = 0; thread < team.threads(); ++thread) {
-    scratch.push_back(
-        {{attention.head_size, tokens}, {attention.head_size, tokens}, {tokens, tokens}, {tokens, tokens}});
-  }
+  const size_t size = attention.head_size, sharing = attention.heads_per_kv_head();
+  const auto operand = [&](size_t index) {  // among the heads of the queries, the keys and the values
+    return HeadPass::Operand{record.prepared.from_column(index * size), qkv.from_column(index * size)};
+  };
+  std::vector<HeadPass> passes;
+  passes.reserve(team.threads());
+  while (passes.size() < team.threads()) passes.emplace_back(team.kernels(), model, record, size, size);
   team.run(attention.kv_heads, [&](size_t kv_head, size_t thread) {
-    back_through_heads(team.kernels(), model, record, kv_head, attended, qkv, scratch[thread]);
+    const size_t key = attention.heads + kv_head;
+    passes[thread].set_keys_and_values(operand(key), operand(key + attention.kv_heads));
+    for (size_t head = kv_head * sharing; head < (kv_head + 1) * sharing; ++head) {
+      passes[thread].take_back(head, operand(head), attended.from_column(head * size));
+    }
   });
 
   const Rows angles(team.threads(), config.angle_count());
   team.run(tokens, [&](size_t t, size_t thread) {
+    float *keys = qkv[t] + attention.queries(), *values = keys + attention.keys();
+    if (attention.cache_source) {
+      team.kernels().add_scaled(record.at_shared[t], keys, 1, 2 * attention.keys());
+    } else if (record.at_shared.data != nullptr) {
+      team.kernels().add_scaled(keys, record.at_shared[t], 1, 2 * attention.keys());
+    }
     config.rope_angles(t, record.long_rope, angles[thread]);
-    back_through_rope(team.kernels(), config, record.layer, angles[thread], qkv[t]);
-    const auto back_through = [&](Vector vector, size_t first, size_t end) {
+    for (size_t index = 0; index < attention.heads + attention.kv_heads; ++index) {
+      back_through_rope(team.kernels(), config, attention, angles[thread], qkv[t] + index * size);
+    }
+    const auto back_through = [&](Vector vector, const float* x, float* gradient, size_t count) {
       const std::vector<float>& weight = model.layers[record.layer].vectors[vector];
-      for (; !weight.empty() && first < end; first += weight.size()) {
-        back_through_norm({weight.data(), nullptr, weight.size(), config.norm_epsilon}, record.projected[t] + first,
-                          qkv[t] + first);
+      for (size_t first = 0; !weight.empty() && first < count; first += weight.size()) {
+        back_through_norm({weight.data(), nullptr, weight.size(), config.norm_epsilon}, x + first, gradient + first);
       }
     };
-    back_through(Vector::query_norm, 0, attention.queries());
-    back_through(Vector::key_norm, attention.queries(), attention.queries() + attention.keys());
+    const float* given_keys = record.projected[t] + attention.queries();
+    back_through(Vector::query_norm, record.projected[t], qkv[t], attention.queries());
+    back_through(Vector::key_norm, given_keys, keys, attention.keys());
+    back_through(Vector::value_norm, given_keys + (attention.values_from_keys ? 0 : attention.keys()), values,
+                 attention.keys());
+    if (attention.values_from_keys) team.kernels().add_scaled(keys, values, 1, attention.keys());
   });
 }
 

@@ -4,23 +4,19 @@
 #include <array>
 #include <cmath>
 
+#include "scheduler/packing/gradient/convolution_gradient.h"
+
 namespace hotrow {
 namespace {
 
 using HeadVector = std::array<float, max_head_size>;
-
-float dot_product(const float* a, const float* b, size_t size) {
-  float sum = 0;
-#pragma omp simd reduction(+ : sum)
-  for (size_t i = 0; i < size; ++i) sum += a[i] * b[i];
-  return sum;
-}
 
 // The backward pass of one thread. States are [value_size, key_size], so that each column of S is a row here.
 class DeltaNetPass {
  public:
   DeltaNetPass(const cpu::Kernels& kernels, const Model& model, const MixerRecord& record, RowsView at_inputs)
       : kernels_(kernels),
+        model_(model),
         config_(model.config),
         spec_(config_.specs[record.layer].delta_net()),
         vectors_(model.layers[record.layer].vectors),
@@ -85,9 +81,9 @@ class DeltaNetPass {
     HeadVector normed, at_read;
     kernels_.normalize(reads_[t], norm, normed.data());
     for (size_t j = 0; j < size; ++j) {
-      const float gate = record_.projected[t][first_gate + j], sigmoid = RouterRule::logistic(gate);
-      at_inputs_[t][first_gate + j] = at_output[j] * normed[j] * sigmoid * (1 + gate * (1 - sigmoid));
-      at_read[j] = at_output[j] * gate * sigmoid;
+      const float gate = record_.projected[t][first_gate + j];
+      at_inputs_[t][first_gate + j] = at_output[j] * normed[j] * silu_slope(gate);
+      at_read[j] = at_output[j] * gate * RouterRule::logistic(gate);
     }
     back_through_norm(norm, reads_[t], at_read.data());
     return at_read;
@@ -121,39 +117,26 @@ class DeltaNetPass {
 
   // Through one head's scaling to `length`, unless that is 0, then its activation and its convolution.
   void back_through_convolution(size_t channel, size_t size, float length) const {
-    constexpr float step = 1.F / 256;  // of central differences, which serve every activation
-    const NeuronRule activation{.activation = config_.neuron.activation, .gated = false};
+    const Activation activation = config_.neuron.activation;
     HeadVector weights;  // scaling to a length is an RMSNorm with these
     weights.fill(length / std::sqrt(static_cast<float>(size)));
     const cpu::Norm norm{weights.data(), nullptr, size, DeltaNetSpec::length_epsilon / static_cast<float>(size)};
-    const auto weights_at = [&](size_t age) {
-      return &vectors_[Vector::convolution][(spec_.taps - 1 - age) * spec_.channels() + channel];
-    };
+    const ConvolutionPass convolution(model_, record_.layer, channel, size);
     for (size_t t = 0; t < record_.tokens; ++t) {
-      const size_t ages = std::min(spec_.taps, t + 1);
-      HeadVector sums{}, above, below, gradient;
-      for (size_t age = 0; age < ages; ++age) {
-        const float *weight = weights_at(age), *input = record_.projected[t - age] + channel;
-        for (size_t i = 0; i < size; ++i) sums[i] += weight[i] * input[i];
+      HeadVector sums{};
+      convolution.sum(record_.projected, t, sums.data());
+      if (length > 0) {
+        HeadVector activated = sums;
+        kernels_.activate({.activation = activation, .gated = false}, activated.data(), nullptr, size);
+        back_through_norm(norm, activated.data(), at_inputs_[t] + channel);
       }
-      for (size_t i = 0; i < size; ++i) {
-        above[i] = sums[i] + step;
-        below[i] = sums[i] - step;
-      }
-      for (HeadVector* values : {&sums, &above, &below}) kernels_.activate(activation, values->data(), nullptr, size);
-      std::copy_n(at_inputs_[t] + channel, size, gradient.begin());
-      std::fill_n(at_inputs_[t] + channel, size, 0.F);
-      if (length > 0) back_through_norm(norm, sums.data(), gradient.data());
-      for (size_t i = 0; i < size; ++i) gradient[i] *= (above[i] - below[i]) / (2 * step);
-      for (size_t age = 0; age < ages; ++age) {
-        const float* weight = weights_at(age);
-        float* out = at_inputs_[t - age] + channel;
-        for (size_t i = 0; i < size; ++i) out[i] += weight[i] * gradient[i];
-      }
+      back_through_activation(kernels_, activation, std::span(sums).first(size), at_inputs_[t] + channel);
+      convolution.take_back(t, at_inputs_);
     }
   }
 
   const cpu::Kernels& kernels_;
+  const Model& model_;
   const ModelConfig& config_;
   const DeltaNetSpec& spec_;
   const PerVector<std::vector<float>>& vectors_;

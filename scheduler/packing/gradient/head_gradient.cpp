@@ -34,7 +34,7 @@ std::vector<float> head_gradient(cpu::Device& device, Passages& text) {
   const Model& model = device.model();
   const ModelConfig& config = model.config;
   cpu::Team& team = device.team();
-  std::vector<float> gradient(text.residuals().size());
+  std::vector<float> gradient(text.state().size());
   const Buffer<float> buffer(Passages::max_tokens * config.vocabulary);
   const RowsView logits{buffer.data(), config.vocabulary};
   const Rows roots(team.threads(), config.vocabulary);

@@ -5,7 +5,10 @@
 #include <numeric>
 
 #include "cpu/products/dense.h"
+#include "scheduler/packing/gradient/convolution_gradient.h"
 #include "scheduler/packing/gradient/delta_net_gradient.h"
+#include "scheduler/packing/gradient/latent_gradient.h"
+#include "scheduler/packing/gradient/mamba_gradient.h"
 
 namespace hotrow {
 namespace {
@@ -24,10 +27,12 @@ LayerGradient::LayerGradient(cpu::Device& device, size_t layer, ProductObserver&
       router_inputs_(device.max_batch(), spec_.width),
       at_weights_(device.max_batch() * spec_.router().used),
       at_shared_logits_(device.max_batch()) {
-  size_t most_outputs = 0;
+  size_t most_outputs = spec_.mixer_input_floats();
   for (const ProductSpec& product : spec_.products) {
     const size_t most_uses = device.max_batch() * product.uses_per_token;
-    records_.push_back({.residual = {device.max_batch(), spec_.width}, .outputs = {most_uses, product.outputs}});
+    // With room for a per-layer embedding.
+    const size_t outputs = product.outputs * (product.to == Port::neurons && spec_.takes_embedding(product) ? 2 : 1);
+    records_.push_back({.residual = {device.max_batch(), spec_.width}, .outputs = {most_uses, outputs}});
     at_inputs_.emplace_back(most_uses, product.inputs);
     most_outputs = std::max(most_outputs, product.outputs);
   }
@@ -47,6 +52,11 @@ void LayerGradient::observe_outputs(const ProductSpec& product, const Handover& 
   for (size_t use = 0; use < uses(product); ++use) {
     std::copy_n(handover.sums[use], product.outputs, record.outputs[use]);
   }
+  if (product.from == Port::neurons && spec_.takes_embedding(product)) {
+    const RowsView embeddings = RowsView(records_[spec_.gate_up(product.ffn)].outputs).from_column(product.inputs);
+    for (size_t t = 0; t < uses(product); ++t)
+      std::copy_n(handover.inputs[t] + product.inputs, product.inputs, embeddings[t]);
+  }
   sinks_ = handover.sinks;
   if (product.to == Port::mixer) prepared_ = handover.sums;
   if (product.from == Port::mixer) mixed_ = handover.inputs;
@@ -65,10 +75,10 @@ void LayerGradient::back_through_sum(const ProductSpec& product, RowsView gradie
   const ModelConfig& config = model_.config;
   const Record& record = records_[product];
 
-  const std::vector<float>& norm = model_.layers[spec_.index].vectors[norms_of(product.branch()).output];
+  const std::vector<float>& norm = model_.layers[spec_.index].vectors[spec_.output_norm(product)];
   const size_t per_token = product.uses_per_token, width = spec_.width;
   const std::vector<float>& shared_gate = model_.layers[spec_.index].vectors[Vector::shared_gate];
-  const bool has_gate = spec_.ffns[product.ffn].has_output_gate;
+  const bool has_gate = spec_.ffn_of(product).has_output_gate;
   device_.team().run(device_.batch_tokens(), [&](size_t t, size_t /*thread*/) {
     const float shared_weight = has_gate ? weight_shared_expert(shared_gate, router_inputs_[t]) : 1;
     const auto weight = [&](size_t use) { return product.routed ? choices_[use].weight : shared_weight; };
@@ -95,19 +105,64 @@ void LayerGradient::back_through_sum(const ProductSpec& product, RowsView gradie
   });
 }
 
-void LayerGradient::back_through_mixer() {
+// In place of back_through_sum(), for the experts and the shared expert of a layer with expert norms.
+void LayerGradient::back_through_expert_norms(const ProductSpec& down, RowsView gradient) {
+  const cpu::Kernels& kernels = device_.team().kernels();
+  const auto norm = [&](Vector weight) { return device_.norm_of(spec_.index, weight); };
+  const RowsView experts = records_[spec_.down(0)].outputs, shared = records_[spec_.down(1)].outputs;
+  const size_t used = spec_.router().used, width = spec_.width;
+  const Rows scratch(3 * device_.team().threads(), width);
+  device_.team().run(device_.batch_tokens(), [&](size_t t, size_t thread) {
+    float *sum = scratch[3 * thread], *both = scratch[3 * thread + 1], *at_sum = scratch[3 * thread + 2];
+    std::fill_n(sum, width, 0.F);
+    for (size_t use = t * used; use < (t + 1) * used; ++use)
+      kernels.add_scaled(sum, experts[use], choices_[use].weight, width);
+    kernels.normalize(sum, norm(Vector::experts_out_norm), both);
+    kernels.normalize(shared[t], norm(Vector::shared_out_norm), at_sum);
+    kernels.add_scaled(both, at_sum, 1, width);
+
+    std::copy_n(gradient[t], width, at_sum);
+    back_through_norm(norm(Vector::ffn_out_norm), both, at_sum);
+    if (!down.routed) {
+      back_through_norm(norm(Vector::shared_out_norm), shared[t], at_sum);
+      std::copy_n(at_sum, width, at_outputs_[t]);
+      return;
+    }
+    back_through_norm(norm(Vector::experts_out_norm), sum, at_sum);
+    for (size_t use = t * used; use < (t + 1) * used; ++use) {
+      at_weights_[use] = std::inner_product(at_sum, at_sum + width, experts[use], 0.F);
+      std::fill_n(at_outputs_[use], width, 0.F);
+      kernels.add_scaled(at_outputs_[use], at_sum, choices_[use].weight, width);
+    }
+  });
+}
+
+void LayerGradient::back_through_mixer(RowsView at_shared) {
   const ProductSpec& qkv = spec_.mixer_input();
-  clear(at_outputs_, uses(qkv), qkv.outputs);
+  clear(at_outputs_, uses(qkv), spec_.mixer_input_floats());
   const MixerRecord record{.layer = spec_.index,
                            .tokens = uses(qkv),
                            .long_rope = device_.cache().sequence(0).has_long_rope(),
                            .projected = records_[qkv].outputs,
-                           .prepared = prepared_};
+                           .prepared = prepared_,
+                           .at_shared = at_shared};
   std::visit([&](const auto& mixer) { back_through_mixer(mixer, record); }, spec_.mixer);
 }
 
 void LayerGradient::back_through_mixer(const DeltaNetSpec& /*delta_net*/, const MixerRecord& record) {
   back_through_delta_net(device_.team(), model_, record, at_inputs_[spec_.mixer_output()], at_outputs_);
+}
+
+void LayerGradient::back_through_mixer(const LatentAttentionSpec& /*latent*/, const MixerRecord& record) {
+  back_through_latent_attention(device_.team(), model_, record, at_inputs_[spec_.mixer_output()], at_outputs_);
+}
+
+void LayerGradient::back_through_mixer(const MambaSpec& /*mamba*/, const MixerRecord& record) {
+  back_through_mamba(device_.team(), model_, record, at_inputs_[spec_.mixer_output()], at_outputs_);
+}
+
+void LayerGradient::back_through_mixer(const ShortConvolutionSpec& /*convolution*/, const MixerRecord& record) {
+  back_through_short_convolution(device_.team(), model_, record, at_inputs_[spec_.mixer_output()], at_outputs_);
 }
 
 void LayerGradient::back_through_mixer(const AttentionSpec& attention, const MixerRecord& record) {
@@ -121,12 +176,13 @@ void LayerGradient::back_through_mixer(const AttentionSpec& attention, const Mix
 void LayerGradient::back_through_activation(const ProductSpec& gate_up) {
   constexpr float step = 1.F / 256;
   const size_t neurons = spec_.ffns[gate_up.ffn].neurons;
-  const Rows scratch(2 * device_.team().threads(), gate_up.outputs);
+  const size_t sums = spec_.takes_embedding(gate_up) ? 2 * neurons : gate_up.outputs;
+  const Rows scratch(2 * device_.team().threads(), sums);
   device_.team().run(uses(gate_up), [&](size_t use, size_t thread) {
     for (size_t first = 0; first < gate_up.outputs; first += neurons) {
       float *above = scratch[2 * thread], *below = scratch[2 * thread + 1];
       for (float* moved : {above, below}) {
-        std::copy_n(records_[gate_up].outputs[use], gate_up.outputs, moved);
+        std::copy_n(records_[gate_up].outputs[use], sums, moved);
         const float change = moved == above ? step : -step;
 #pragma omp simd
         for (size_t n = first; n < first + neurons; ++n) moved[n] += change;
@@ -164,53 +220,76 @@ void LayerGradient::back_through_product(const ProductSpec& product) {
 }
 
 // Leaves out the experts that were not chosen, whose logits count only in a softmax that is not renormalised.
-void LayerGradient::back_through_router(const ProductSpec& gate_up) {
+void LayerGradient::back_through_router(const ProductSpec& gate_up, RowsView gradient) {
   const RouterRule rule = spec_.router();
   const bool sigmoid = rule.score == RouterRule::sigmoid;
   const std::vector<float>& shared_gate = model_.layers[spec_.index].vectors[Vector::shared_gate];
-  std::vector<float> row(spec_.width);
+  const std::vector<float>& expert_scales = model_.layers[spec_.index].vectors[Vector::expert_scale];
+  const cpu::Kernels& kernels = device_.team().kernels();
+  std::vector<float> row(spec_.width), at_own_input(spec_.width);
   for (size_t token = 0; token < device_.batch_tokens(); ++token) {
     const size_t first = token * rule.used, end = first + rule.used;
-    device_.team().kernels().add_scaled(at_inputs_[gate_up][first], shared_gate.data(), at_shared_logits_[token],
-                                        shared_gate.size());
+    kernels.add_scaled(at_inputs_[gate_up][first], shared_gate.data(), at_shared_logits_[token], shared_gate.size());
     float through_total = 0;  // a higher score lowers every weight, if they are divided by the scores' sum
     if (rule.renormalizes || !sigmoid) {
       for (size_t use = first; use < end; ++use) through_total += choices_[use].weight / rule.scale * at_weights_[use];
     }
     for (size_t use = first; use < end; ++use) {
       read_weights(model_.layers[spec_.index].router, choices_[use].expert, 0, row.size(), row.data());
-      float at_logit = choices_[use].weight * (at_weights_[use] - through_total);
+      const float weight = choices_[use].weight;
+      const float unscaled =
+          expert_scales.empty() || weight == 0 ? weight : weight / expert_scales[choices_[use].expert];
+      float at_logit = weight * at_weights_[use] - unscaled * through_total;
       if (sigmoid)
         at_logit *= 1 - RouterRule::logistic(std::inner_product(row.begin(), row.end(), router_inputs_[token], 0.F));
-      device_.team().kernels().add_scaled(at_inputs_[gate_up][use], row.data(), at_logit, row.size());
+      float* at_input = spec_.has_expert_norms ? at_own_input.data() : at_inputs_[gate_up][use];
+      kernels.add_scaled(at_input, row.data(), at_logit, row.size());
     }
+    if (!spec_.has_expert_norms) continue;
+    back_through_norm(device_.norm_of(spec_.index, Vector::router_norm), records_[gate_up].residual[token],
+                      at_own_input.data());
+    kernels.add_scaled(gradient[token], at_own_input.data(), 1, spec_.width);
+    std::ranges::fill(at_own_input, 0.F);
   }
 }
 
 // Undoes the step from the residual to a branch's input.
 void LayerGradient::back_through_branch_norm(const ProductSpec& product, RowsView gradient) {
   const cpu::Kernels& kernels = device_.team().kernels();
-  const cpu::Norm norm = device_.norm_of(spec_.index, product.branch());
+  const auto& vectors = model_.layers[spec_.index].vectors;
+  const cpu::Norm norm =
+      device_.norm_of(vectors[spec_.input_norm(product)], vectors[norms_of(product.branch()).input_bias]);
+  const bool has_norm = !model_.config.norms_after && !spec_.takes_embedding(product);
   const size_t per_token = product.uses_per_token;
   device_.team().run(device_.batch_tokens(), [&](size_t t, size_t /*thread*/) {
     float* sum = at_inputs_[product][t * per_token];
     for (size_t i = 1; i < per_token; ++i)
       kernels.add_scaled(sum, at_inputs_[product][t * per_token + i], 1, spec_.width);
-    if (!model_.config.norms_after) back_through_norm(norm, records_[product].residual[t], sum);
+    if (has_norm) back_through_norm(norm, records_[product].residual[t], sum);
     kernels.add_scaled(gradient[t], sum, 1, spec_.width);
   });
 }
 
-void LayerGradient::take_back(RowsView gradient, Visit visit) {
+void LayerGradient::take_back(RowsView gradient, Visit visit, RowsView at_shared) {
+  if (spec_.has_output_scale) {
+    const float scale = model_.layers[spec_.index].vectors[Vector::output_scale].front();
+    for (size_t t = 0; t < device_.batch_tokens(); ++t) {
+      for (float& value : std::span(gradient[t], spec_.width)) value *= scale;
+    }
+  }
   for (; !order_.empty(); order_.pop_back()) {
     const ProductSpec& product = *order_.back();
-    if (product.to == Port::mixer) back_through_mixer();
+    if (product.to == Port::mixer) back_through_mixer(at_shared);
     if (product.to == Port::neurons) back_through_activation(product);
-    if (product.to == Port::residual) back_through_sum(product, gradient);
+    if (product.to == Port::residual && spec_.has_expert_norms && (product.routed || spec_.joins_experts(product))) {
+      back_through_expert_norms(product, gradient);
+    } else if (product.to == Port::residual) {
+      back_through_sum(product, gradient);
+    }
     back_through_product(product);
     visit(product, {.rows = at_outputs_, .uses = uses(product), .choices = choices(product), .sinks = sinks_});
     if (product.from != Port::residual) continue;
-    if (product.routed) back_through_router(product);
+    if (product.routed) back_through_router(product, gradient);
     back_through_branch_norm(product, gradient);
   }
 }

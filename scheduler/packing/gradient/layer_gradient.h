@@ -18,8 +18,9 @@ class LayerGradient final : public ProductObserver {
   void observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) override;
   void observe_outputs(const ProductSpec& product, const Handover& handover) override;
 
-  // `gradient` is [tokens, width]: at the layer's output before, and at its input afterwards.
-  void take_back(RowsView gradient, Visit visit);
+  // `gradient` is [tokens, width]: at the layer's output before, and at its input afterwards. See MixerRecord for
+  // `at_shared`.
+  void take_back(RowsView gradient, Visit visit, RowsView at_shared = {});
 
  private:
   struct Record {
@@ -30,12 +31,17 @@ class LayerGradient final : public ProductObserver {
   size_t uses(const ProductSpec& product) const { return device_.batch_tokens() * product.uses_per_token; }
   std::span<const ExpertChoice> choices(const ProductSpec& product) const;
   void back_through_sum(const ProductSpec& product, RowsView gradient);
-  void back_through_mixer();
+  void back_through_expert_norms(const ProductSpec& down, RowsView gradient);
+  void back_through_mixer(RowsView at_shared);
   void back_through_mixer(const AttentionSpec& attention, const MixerRecord& record);
+  void back_through_mixer(const LatentAttentionSpec& latent, const MixerRecord& record);
   void back_through_mixer(const DeltaNetSpec& delta_net, const MixerRecord& record);
+  void back_through_mixer(const MambaSpec& mamba, const MixerRecord& record);
+  void back_through_mixer(const ShortConvolutionSpec& convolution, const MixerRecord& record);
+  void back_through_mixer(const NoMixer& /*none*/, const MixerRecord& /*record*/) {}
   void back_through_activation(const ProductSpec& gate_up);
   void back_through_product(const ProductSpec& product);
-  void back_through_router(const ProductSpec& gate_up);
+  void back_through_router(const ProductSpec& gate_up, RowsView gradient);
   void back_through_branch_norm(const ProductSpec& product, RowsView gradient);
 
   cpu::Device& device_;

@@ -1,0 +1,49 @@
+#include "scheduler/packing/side_matrices.h"
+
+#include "runtime/formats/container.h"
+
+namespace hotrow {
+namespace {
+
+bool is_kept_as_stored(const DenseMatrix& weights) {
+  return weights.data == nullptr || (weights.is_plain() && side_matrix_type(weights) == weights.type);
+}
+
+}  // namespace
+
+WeightType side_matrix_type(const DenseMatrix& weights) {
+  constexpr WeightType usual = WeightType::q8_0;
+  const bool fits = weights.inputs % format_of(usual).weights == 0;
+  if (!weights.is_plain()) return fits ? usual : WeightType::f32;
+  return fits && bytes_for(usual, weights.inputs) < weights.row_bytes() ? usual : weights.type;
+}
+
+DenseMatrix round_side_matrix(cpu::Team& team, const DenseMatrix& weights, Buffer<std::byte>& storage) {
+  if (is_kept_as_stored(weights)) return weights;
+  DenseMatrix rounded{nullptr, side_matrix_type(weights), weights.outputs, weights.inputs};
+  storage = Buffer<std::byte>(bytes_in(rounded));
+  rounded.data = storage.data();
+  const Rows rows(team.threads(), weights.inputs);
+  team.run(weights.outputs, [&](size_t output, size_t thread) {
+    read_weights(weights, output, 0, weights.inputs, rows[thread]);
+    from_floats(rounded.type, {rows[thread], weights.inputs}, &storage[output * rounded.row_bytes()]);
+  });
+  return rounded;
+}
+
+DenseMatrix round_side_matrix(cpu::Team& team, const DenseMatrix& weights, const Path& path, Model& model) {
+  if (is_kept_as_stored(weights)) return weights;
+  if (!exists(path)) {
+    Buffer<std::byte> storage;
+    round_side_matrix(team, weights, storage);
+    model.require_unchanged();
+    ContainerWriter writer(path);
+    writer.add("weights", storage.span());
+    writer.finish();
+  }
+  DenseMatrix rounded{nullptr, side_matrix_type(weights), weights.outputs, weights.inputs};
+  rounded.data = model.own(Container(path)).array<std::byte>("weights", bytes_in(rounded)).data();
+  return rounded;
+}
+
+}  // namespace hotrow
