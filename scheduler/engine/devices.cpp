@@ -10,10 +10,8 @@
 namespace hotrow {
 namespace {
 
-// Left free by default, for the desktop and the driver's own needs.
-constexpr uint64_t default_margin = 512 * MiB;
-// The driver rounds each of our two allocations up to 2 MiB.
-constexpr uint64_t rounding_margin = 4 * MiB;
+// Always left free: for the desktop, for kernels that load at their first launch, and for the rounding of allocations.
+constexpr uint64_t least_margin = 6 * MiB, usual_margin = 512 * MiB;
 
 // Larger batches unpack the weights less often, but activations should stay small beside the model. Beside a small one,
 // the program itself has used up most of that allowance.
@@ -62,9 +60,11 @@ void Devices::open_gpu() {
   context_ = std::move(result.context);
   facts_ = context_->facts();
   gpu::require_card_for(request_.gemm.kind, facts_);
-  const uint64_t free = result.free_bytes;
-  const uint64_t margin =
-      std::min(free, request_.vram_budget ? rounding_margin : std::clamp(free / 8, rounding_margin, default_margin));
+  set_budget(result.free_bytes);
+}
+
+void Devices::set_budget(uint64_t free) {
+  const uint64_t margin = std::min(free, std::clamp(free / 8, least_margin, usual_margin));
   budget_ = std::min(free - margin, request_.vram_budget.value_or(UINT64_MAX));
   budget_reason_ = budget_ == request_.vram_budget ? "set by --vram-budget"
                                                    : fmt::format("{} free, less a margin", format_bytes(free));
@@ -76,6 +76,7 @@ void Devices::load_split(const Model& model, const CapacityRequest& request, con
     return do_without_gpu(*missing, "use --device cpu");
   try {
     prefill_ = gpu::choose_prefill_path(*context_, model, request_.gemm, reporter);
+    set_budget(context_->free_bytes());  // cuBLASLt has taken its share
   } catch (const gpu::DriverError& error) {
     return do_without_gpu(error.what(), error.fix());
   }

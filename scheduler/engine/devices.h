@@ -48,6 +48,7 @@ class Devices {
  private:
   void do_without_gpu(const std::string& problem, const std::string& fix);
   void open_gpu();
+  void set_budget(uint64_t free);
   void load_split(const Model& model, const CapacityRequest& request, const Machine& machine, cpu::Team& team,
                   Reporter& reporter);
   const Backend& backend() const { return guarded_ ? static_cast<Backend&>(*guarded_) : *cpu_; }

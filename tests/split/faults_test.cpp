@@ -129,6 +129,12 @@ TEST_CASE("the card's peak memory never passes the budget") {
   }
 }
 
+TEST_CASE("a budget of the whole card is cut to what cuBLASLt leaves, less the margin") {
+  standin::control().reset({.vram_mib = 8192, .sm_count = 1, .library_mib = 256});
+  const Outcome outcome = answer(ragged_dense().model, {.vram_budget = 8 * GiB});
+  CHECK(contains(outcome.said, "of a budget of 7.25 GiB (7.75 GiB free, less a margin)"));
+}
+
 TEST_CASE("the host's memory is checked at load") {
   CHECK(contains(answer(ragged_dense().model, on_cpu, KiB).said, "of host memory, and this process may use 1.0 KiB"));
   CHECK(

@@ -17,6 +17,7 @@ struct Settings {
   int sm_count = 8;  // few, because grids are sized by it and every thread costs CPU time
   int driver_version = 13000;
   uint64_t library_version = 130000;  // of the stand-in cuBLASLt
+  uint64_t library_mib = 0;           // of VRAM, that it takes while it is open
   int compute_mode = 0;
   double vram_gb_s = 1008;
   double pcie_gb_s = 25;  // each way

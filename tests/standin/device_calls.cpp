@@ -29,7 +29,8 @@ bool device_is_visible() {
 
 size_t free_bytes(const State& state) {
   const size_t total = state.settings.vram_mib * MiB;
-  return total - std::min(total, state.settings.used_mib * MiB + state.counters.device_bytes);
+  const uint64_t others = state.settings.used_mib + (state.library_handles > 0 ? state.settings.library_mib : 0);
+  return total - std::min(total, others * MiB + state.counters.device_bytes);
 }
 
 template <class T, class Value>
