@@ -141,5 +141,5 @@ def test_profile_and_bench_go_back_to_a_snapshot(hotrow, packed_variant, texts):
     path = packed_variant("qwen3_5_text")
     for flags in (["--plan-only"], ["-f", texts["prose"], "-n", 200]):
         source = path.parent if "--plan-only" in flags else path
-        assert hotrow.json("profile", "-m", source, *flags)["predicted_tok_s"] > 0
+        assert hotrow.json("profile", "-m", source, *flags, "--vram-budget", 1)["cpu_bytes_per_token"] == 0
     assert "decode" in hotrow("bench", "-m", path, "-p", 8, "-n", 4, "--depth", 20).stdout
