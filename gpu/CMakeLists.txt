@@ -25,7 +25,7 @@ endif()
 math(EXPR toolkit_version "${CMAKE_MATCH_1} * 1000 + ${CMAKE_MATCH_2} * 10")
 
 execute_process(COMMAND ${HOTROW_NVCC} --list-gpu-code OUTPUT_VARIABLE known_architectures)
-set(nvcc_flags -std=c++20 -O3 -lineinfo --threads 2 -Wno-deprecated-gpu-targets)
+set(nvcc_flags -std=c++20 -O3 --threads 2 -Wno-deprecated-gpu-targets)
 set(wanted ${HOTROW_CUDA_ARCHITECTURES})
 list(SORT wanted COMPARE NATURAL)
 foreach(sm IN LISTS wanted)

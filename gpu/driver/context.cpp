@@ -73,10 +73,14 @@ UntypedKernel Context::find_kernel(const char* name) const {
   check(driver.cuFuncSetAttribute(function, cuda::function_max_dynamic_shared, static_cast<int>(max_shared_bytes)),
         "cuFuncSetAttribute", action);
   // The code's generation decides, not the card's: older PTX compiled for a newer card lacks the wait.
-  const bool can_overlap = options_.dependent_launch &&
-                           attribute(cuda::function_ptx_version) >= first_sm_with_overlap &&
+  const int generation = attribute(cuda::function_ptx_version);
+  const bool can_overlap = options_.dependent_launch && generation >= first_sm_with_overlap &&
                            facts_.driver_version >= first_driver_with_overlap;
-  return {.function = function, .name = name, .max_shared_bytes = max_shared_bytes, .can_overlap = can_overlap};
+  return {.function = function,
+          .name = name,
+          .max_shared_bytes = max_shared_bytes,
+          .generation = generation,
+          .can_overlap = can_overlap};
 }
 
 const std::string& Context::library_path() const { return driver_->path; }

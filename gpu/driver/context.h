@@ -37,6 +37,7 @@ struct UntypedKernel {
   void* function = nullptr;
   const char* name = "";
   size_t max_shared_bytes = 0;  // dynamic
+  int generation = 0;           // that its code was compiled for: 75 for sm_75. It may be older than the card
   bool can_overlap = false;     // see LaunchShape::overlap_previous
 };
 

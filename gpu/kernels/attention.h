@@ -8,6 +8,8 @@ namespace hotrow::gpu {
 
 // A block's queries, of [tokens, the heads that share a KV head]. They share each key and value that is loaded.
 constexpr uint32_t tile_rows = 32;
+constexpr uint32_t prompt_rows = 128;
+constexpr uint32_t prompt_slab = 128;  // of a head's elements: those that one block of attend_prompt mixes
 // A batch of a few tokens also splits the positions, into at most this many parts for each head in all.
 constexpr uint32_t most_split_tokens = 16, most_partials = 64;
 HOTROW_SHARED uint32_t partial_size(uint32_t head_size) {
@@ -15,6 +17,7 @@ HOTROW_SHARED uint32_t partial_size(uint32_t head_size) {
 }
 
 // append_kv has the grid [tokens, kv_heads] of two warps. attend has [tiles of rows, kv_heads, splits].
+// attend_prompt has [rows / prompt_rows, kv_heads, slabs], and needs sm_75.
 struct AttentionArgs {
   const float* qkv;  // [tokens, qkv_stride]
   uint32_t qkv_stride;

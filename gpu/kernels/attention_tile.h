@@ -60,9 +60,10 @@ __device__ __forceinline__ Fetched fetch(const VectorFormat& format, const uint8
   return fetched;
 }
 
-// Puts the thread's elements into tiles.cached.
-__device__ __forceinline__ void stage(const VectorFormat& format, const Fetched& fetched, Tiles& tiles) {
-  auto* out = reinterpret_cast<uint4*>(&tiles.cached[fetched_row()][fetched_column()]);
+// Puts the thread's elements into a tile in shared memory.
+__device__ __forceinline__ void stage(const VectorFormat& format, const Fetched& fetched,
+                                      uint16_t (&tile)[tile_size][half_stride]) {
+  auto* out = reinterpret_cast<uint4*>(&tile[fetched_row()][fetched_column()]);
   const uint32_t element = format.transposed ? fetched_row() : fetched_column();
   const uint32_t codes[4] = {fetched.codes.x, fetched.codes.y, fetched.codes.z, fetched.codes.w};
 #pragma unroll

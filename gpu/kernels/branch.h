@@ -4,7 +4,7 @@
 
 namespace hotrow::gpu {
 
-// Adds a branch's output to the residual, where finish_product cannot. A block for each token.
+// Adds a branch's output to the residual, where finish_product cannot. The grid is [tokens, slices of the width].
 struct BranchArgs {
   float* values;  // [tokens, per_token, stride]; overwritten
   uint32_t per_token;
@@ -18,6 +18,8 @@ struct BranchArgs {
   uint32_t width;
   uint32_t stride;
   float* energy;  // [tokens, energy_size]
+
+  HOTROW_SHARED bool has_norms() const { return branch_norm.weight != nullptr || residual_norm.weight != nullptr; }
 };
 
 }  // namespace hotrow::gpu

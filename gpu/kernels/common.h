@@ -9,6 +9,12 @@
 // overlapped launches, the compiler may move such a load above wait_for_previous_kernel().
 namespace hotrow::gpu {
 
+// In this order, the next kernel may read even before its own wait all that the kernels before this one wrote.
+__device__ __forceinline__ void wait_then_launch_dependents() {
+  wait_for_previous_kernel();
+  launch_dependents();
+}
+
 __device__ __forceinline__ float from_bfloat(uint32_t bits) { return __uint_as_float(bits << 16); }
 
 template <class T>
@@ -17,10 +23,22 @@ __device__ __forceinline__ T warp_sum(T value) {
   return value;
 }
 
+__device__ __forceinline__ float warp_max(float value) {
+  for (int distance = warp_lanes / 2; distance > 0; distance /= 2)
+    value = fmaxf(value, __shfl_xor_sync(all_lanes, value, distance));
+  return value;
+}
+
 template <class T, class Vector>
 __device__ __forceinline__ void load_four(const T* from, T (&out)[4]) {
   const Vector four = *reinterpret_cast<const Vector*>(from);
   out[0] = four.x, out[1] = four.y, out[2] = four.z, out[3] = four.w;
+}
+
+// Writes four floats, or adds them to those there.
+__device__ __forceinline__ void add_four(float* to, bool add, float4 values) {
+  const float4 old = add ? *reinterpret_cast<const float4*>(to) : make_float4(0, 0, 0, 0);
+  *reinterpret_cast<float4*>(to) = make_float4(old.x + values.x, old.y + values.y, old.z + values.z, old.w + values.w);
 }
 
 // Every thread of the block calls it, and gets the result.
@@ -42,10 +60,10 @@ __device__ __forceinline__ float block_sum(float value) {
   return block_reduce(value, [](float a, float b) { return a + b; });
 }
 
-// Whole warps call it.
-__device__ __forceinline__ float sum_of_parts(const float* parts) {
+// A lane's share of one of a token's sums of energy_parts.
+__device__ __forceinline__ float load_parts(const float* parts) {
   const float2 pair = reinterpret_cast<const float2*>(parts)[threadIdx.x % warp_lanes];
-  return warp_sum(pair.x + pair.y);
+  return pair.x + pair.y;
 }
 
 // The block is one of `blocks` that write the token's residual. Together they fill every part.
@@ -63,8 +81,11 @@ class Normalizer {
   __device__ __forceinline__ Normalizer(const Norm& norm, float energy, float total, uint32_t width)
       : norm_(norm), mean_(total / width), scale_(rsqrtf(fabsf(energy / width - mean_ * mean_) + norm.epsilon)) {}
 
+  __device__ __forceinline__ float scaled(float x, float weight, float bias) const {
+    return (x - mean_) * scale_ * weight + bias;
+  }
   __device__ __forceinline__ float operator()(float x, uint32_t i) const {
-    return (x - mean_) * scale_ * norm_.weight[i] + (norm_.bias != nullptr ? norm_.bias[i] : 0);
+    return scaled(x, norm_.weight[i], norm_.bias != nullptr ? norm_.bias[i] : 0);
   }
 
  private:
@@ -73,45 +94,64 @@ class Normalizer {
   float scale_;
 };
 
+// What one element of an Input is computed from. Loading these has no branches, so the loads of several overlap.
+struct InputElement {
+  float value;
+  float partner;  // the norm's weight, or the up value
+  float bias;     // of the norm
+};
+
+__device__ __forceinline__ InputElement load_element(const Input& input, uint32_t row, uint32_t i) {
+  const float* values = input.values + size_t{row} * input.stride;
+  const bool normed = input.kind == Input::normed, gated = input.kind == Input::activated && input.rule.gated;
+  const float* partners = normed ? input.norm.weight : values + input.width;
+  return {values[i], normed || gated ? partners[i] : 1, input.norm.bias != nullptr ? input.norm.bias[i] : 0};
+}
+
+// For the time before the wait.
+__device__ __forceinline__ void prefetch_norm(const Input& input) {
+  if (input.kind == Input::normed && 32 * threadIdx.x < input.width)
+    prefetch_to_l2(input.norm.weight + 32 * threadIdx.x, 16);
+}
+
 // One row of an Input. Whole warps construct it.
 class InputRow {
  public:
   __device__ __forceinline__ InputRow(const Input& input, uint32_t row)
       : input_(input),
-        values_(input.values + size_t{row} * input.stride),
-        normalizer_(input.norm, input.kind == Input::normed ? sum_of_parts(input.energy + row * energy_size) : 1,
-                    input.norm.bias != nullptr ? sum_of_parts(input.energy + row * energy_size + energy_parts) : 0,
-                    input.width) {}
+        row_(row),
+        normalizer_(
+            input.norm, input.kind == Input::normed ? warp_sum(load_parts(input.energy + row * energy_size)) : 1,
+            input.norm.bias != nullptr ? warp_sum(load_parts(input.energy + row * energy_size + energy_parts)) : 0,
+            input.width) {}
 
-  __device__ __forceinline__ float operator[](uint32_t i) const {
-    const float x = values_[i];
-    if (input_.kind == Input::plain) return x;
-    if (input_.kind == Input::normed) return normalizer_(x, i);
-    return input_.rule(x, input_.rule.gated ? values_[input_.width + i] : 1);
+  __device__ __forceinline__ float operator()(const InputElement& element) const {
+    return input_.kind == Input::activated ? input_.rule(element.value, element.partner) : normed(element);
   }
+  // For an input that has no activation.
+  __device__ __forceinline__ float normed(const InputElement& element) const {
+    return input_.kind == Input::normed ? normalizer_.scaled(element.value, element.partner, element.bias)
+                                        : element.value;
+  }
+  __device__ __forceinline__ float operator[](uint32_t i) const { return (*this)(load_element(input_, row_, i)); }
 
  private:
   const Input input_;
-  const float* values_;
+  uint32_t row_;
   Normalizer normalizer_;
 };
 
-__device__ __forceinline__ MatrixView matrix_of(const Uses& uses, uint32_t use) {
-  return uses.matrices[uses.choices != nullptr ? uses.choices[use].expert : 0];
-}
+// The uses of one matrix in a batch: those that group_uses listed, or without a router every token.
+struct UseList {
+  __device__ __forceinline__ UseList(const uint32_t* counts, const uint32_t* lists, uint32_t tokens, uint32_t expert)
+      : size(counts != nullptr ? counts[expert] : tokens),
+        uses(counts != nullptr ? lists + expert * tokens : nullptr) {}
 
-// Whole warps call it.
-__device__ __forceinline__ bool is_sink_token(const Selection& selection, uint32_t token) {
-  const float norm = sqrtf(sum_of_parts(selection.layer_energy + token * energy_size));
-  return is_sink(selection.places[token].position, norm, selection.sink_norm);
-}
+  __device__ __forceinline__ uint32_t operator[](uint32_t entry) const { return uses != nullptr ? uses[entry] : entry; }
 
-// Whole warps call it.
-__device__ __forceinline__ float threshold_factor_of(const Selection& selection, const Uses& uses, uint32_t use) {
-  if (selection.every_row != 0) return 0;
-  const float weight = uses.choices != nullptr ? uses.choices[use].weight : 1;
-  return threshold_factor(is_sink_token(selection, use / uses.per_token), weight);
-}
+  uint32_t size;
+  const uint32_t* uses;
+};
 
 // Sixteen bytes below 128, looked up four at a time. A selector's top bit makes prmt give a byte's sign, which is
 // zero, so each half of the table drops the codes of the other.
@@ -186,6 +226,17 @@ __device__ __forceinline__ void interleave_levels(const CodeWord (&rows)[4], con
   }
 }
 
+// The same for word q of the pieces of eight rows.
+__device__ __forceinline__ void interleave_word(const uint4 (&pieces)[8], int q, const ByteTable& table,
+                                                uint32_t (&first)[8], uint32_t (&second)[8]) {
+  const auto word = [&](int r) {
+    const uint32_t words[4] = {pieces[r].x, pieces[r].y, pieces[r].z, pieces[r].w};
+    return code_word(q, words[q], words[(q + 3) % 4]);
+  };
+  interleave_levels({word(0), word(1), word(2), word(3)}, table, first);
+  interleave_levels({word(4), word(5), word(6), word(7)}, table, second);
+}
+
 // Takes `offset` off each byte, without borrowing from its neighbour. The bytes are below 128 + offset.
 __device__ __forceinline__ uint32_t signed_levels(uint32_t levels, uint32_t offset = codes::level_offset) {
   return (levels + (128 - offset) * 0x01010101) ^ 0x80808080;
@@ -201,6 +252,9 @@ __device__ __forceinline__ uint32_t outputs_of_word(uint32_t word, uint32_t h, u
 constexpr int float_sum_start = 0x4B400000;
 __device__ __forceinline__ float float_of_sum(int sum) { return __int_as_float(sum) - 12582912.F; }
 
+// A NaN counts as infinite, which fmaxf does not drop. So it reaches a scale, and through that the logits.
+__device__ __forceinline__ float magnitude(float value) { return fabsf(value) < INFINITY ? fabsf(value) : INFINITY; }
+
 struct Quantized {
   float scale;
   int total;
@@ -210,7 +264,7 @@ template <int Words>
 __device__ __forceinline__ Quantized quantize(const float (&values)[4 * Words], int (&words)[Words]) {
   float largest = 0;
 #pragma unroll
-  for (const float value : values) largest = fmaxf(largest, fabsf(value));
+  for (const float value : values) largest = fmaxf(largest, magnitude(value));
   const float inverse = 127 / fmaxf(largest, 1e-30F);
   int total = 0;
 #pragma unroll
@@ -227,7 +281,25 @@ __device__ __forceinline__ Quantized quantize(const float (&values)[4 * Words], 
   return {largest / 127, total};
 }
 
-// The Hadamard transform of each `chunk` of `count` values in shared memory. Starts and ends with a barrier.
+// The Hadamard transform of a value in each lane.
+__device__ __forceinline__ float warp_hadamard(float value) {
+#pragma unroll
+  for (uint32_t distance = 1; distance < warp_lanes; distance *= 2) {
+    value = __shfl_xor_sync(all_lanes, value, distance) + ((threadIdx.x & distance) != 0 ? -value : value);
+  }
+  return value;
+}
+
+// Element `index` of the Hadamard transform of every `step`th of the values before `end`.
+__device__ __forceinline__ float signed_sum(const float* values, uint32_t step, uint32_t end, uint32_t index) {
+  float sum = 0;
+#pragma unroll 4
+  for (uint32_t from = 0; from < end; from += step)
+    sum += __uint_as_float(__float_as_uint(values[from]) ^ __popc(from & index) << 31);
+  return sum;
+}
+
+// The Hadamard transform of each `chunk` of `count` values, by one block. Starts and ends with a barrier.
 __device__ __forceinline__ void hadamard_chunks(float* values, uint32_t count, uint32_t chunk) {
   __syncthreads();
   uint32_t stride = 1;

@@ -37,7 +37,13 @@ __device__ __forceinline__ uint16_t float_to_half(float value) {
 
 // Each puts `low` in the low half of its result.
 __device__ __forceinline__ uint32_t to_half_pair(float low, float high) {
+#if __CUDA_ARCH__ >= 800
+  uint32_t pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
   return float_to_half(low) | uint32_t{float_to_half(high)} << 16;
+#endif
 }
 
 __device__ __forceinline__ uint32_t to_bfloat_pair(float low, float high) {
@@ -76,13 +82,16 @@ __device__ __forceinline__ T* dynamic_shared() {
   return reinterpret_cast<T*>(dynamic_shared_memory);
 }
 
+// A hint to fetch the 128 bytes around `address` into the L2 cache.
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 // A hint, for the time before wait_for_previous_kernel(), so only cards that overlap launches act on it.
 // The address and the size are multiples of 16.
 __device__ __forceinline__ void prefetch_to_l2([[maybe_unused]] const void* address, [[maybe_unused]] uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900
-  for (uint32_t offset = 0; offset < bytes; offset += 128) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const char*>(address) + offset));
-  }
+  for (uint32_t offset = 0; offset < bytes; offset += 128) prefetch_line(static_cast<const char*>(address) + offset);
 #endif
 }
 

@@ -1,92 +1,158 @@
-// The rest of a product: the rotation across chunks, the CPU's share, scales, exact rows, and the residual.
-// A block has the same few columns of every chunk. Dynamic shared memory holds them twice.
+// The rest of a product: the parts' sum, the rotation across chunks, the CPU's share, scales, exact rows, and the
+// residual. A block has the same few columns of every chunk, and a team of whole warps for each use that it has in
+// hand.
+//
+// This kernel is on every token's path, so all that does not need the sums is done while they are still being made.
+// That reads the product's input, so the kernel before it must call wait_then_launch_dependents().
 #include "gpu/kernels/common.h"
 #include "gpu/kernels/products.h"
+#include "gpu/kernels/selection.h"
 
 namespace hotrow::gpu {
+namespace finish {
 
-extern "C" __global__ void __launch_bounds__(finish_threads) finish_product(FinishArgs args) {
-  __shared__ float exact_inputs[PackedMatrix::max_exact_rows];
-  const uint32_t length = args.uses.length, count = length / args.chunk * finish_columns;
-  const uint32_t block_size = count / args.blocks;  // this block's values in one Hadamard block: a power of two
-  float *loaded = dynamic_shared<float>(), *transformed = loaded + count;
-  const auto output_of = [&](uint32_t i) {
-    return i / finish_columns * args.chunk + blockIdx.x * finish_columns + i % finish_columns;
-  };
-  launch_dependents();
-  if (args.uses.choices != nullptr) wait_for_previous_kernel();
+// A team's values in dynamic shared memory, each [chunks, columns].
+struct Team {
+  __device__ __forceinline__ explicit Team(const FinishArgs& args)
+      : size(blockDim.x / args.teams),
+        index(threadIdx.x / size),
+        member(threadIdx.x - index * size),
+        column_bits(__ffs(args.columns) - 1),
+        count(args.uses.length / args.chunk * args.columns),
+        results(dynamic_shared<float>() + index * finish_arrays * count),
+        scales(results + count),
+        sums(scales + count),
+        transformed(sums + count) {}
 
-  const uint32_t block_uses = args.residual != nullptr ? args.uses.per_token : 1;
-  float energy = 0, total = 0;
-  for (uint32_t use = blockIdx.y * block_uses; use < (blockIdx.y + 1) * block_uses; ++use) {
-    const MatrixView matrix = matrix_of(args.uses, use);
-    const size_t row = size_t{use} * length;
-    // This kernel's latency is on every token's path, so what it needs from DRAM is fetched before the wait.
-    for (uint32_t i = threadIdx.x; i < count / finish_columns * (matrix.exact_rows + 2); i += blockDim.x) {
-      const uint32_t n = output_of(i / (matrix.exact_rows + 2) * finish_columns), array = i % (matrix.exact_rows + 2);
-      if (array == 0) prefetch_to_l2(matrix.output_scale + n, 16);
-      if (array == 1) prefetch_to_l2(matrix.output_offset + n, 32);
-      if (array >= 2) prefetch_to_l2(matrix.exact + (array - 2) * length + n, 16);
-    }
-    const uint32_t first_exact_input = threadIdx.x < matrix.exact_rows ? matrix.exact_input[threadIdx.x] : 0;
-    wait_for_previous_kernel();
-    if (blockIdx.x == 0 && threadIdx.x == 0)
-      atomicAdd(args.bytes_read, static_cast<unsigned long long>(matrix.fixed_bytes));
+  uint32_t size;
+  uint32_t index;
+  uint32_t member;
+  uint32_t column_bits;
+  uint32_t count;
+  float* results;
+  float* scales;  // times the use's weight
+  float* sums;
+  float* transformed;
+};
 
-    for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
-      const size_t at = row + output_of(i);
-      if (args.fixed_sums == nullptr) {
-        loaded[i] = args.values[at];
-      } else {
-        loaded[i] = static_cast<float>(static_cast<long long>(args.fixed_sums[at])) * (1 / fixed_point_one);
-        args.fixed_sums[at] = 0;
-      }
-    }
-    if (threadIdx.x / warp_lanes * warp_lanes < matrix.exact_rows) {
-      const InputRow input(args.input, use / args.input.uses_per_row);
-      for (uint32_t r = threadIdx.x; r < matrix.exact_rows; r += blockDim.x) {
-        exact_inputs[r] = input[r == threadIdx.x ? first_exact_input : matrix.exact_input[r]];
-      }
-    }
-    __syncthreads();
-    for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
-      const uint32_t within = i & (block_size - 1);
-      const float* column = loaded + (i - within) + i % finish_columns;
-      float sum = 0;
-      for (uint32_t from = 0; from < block_size; from += finish_columns) {
-        sum += __popc(from & within) % 2 != 0 ? -column[from] : column[from];
-      }
-      transformed[i] = sum;
-    }
-    __syncthreads();
+__device__ __forceinline__ uint32_t output_of(const FinishArgs& args, const Team& team, uint32_t i) {
+  return (i >> team.column_bits) * args.chunk + blockIdx.x * args.columns + (i & (args.columns - 1));
+}
 
-    const float weight = args.residual_scale * (args.uses.choices != nullptr ? args.uses.choices[use].weight : 1);
-    energy = total = 0;
-    for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
-      const uint32_t n = output_of(i), within = i & (block_size - 1);
-      float* residual = args.residual != nullptr ? args.residual + size_t{blockIdx.y} * length + n : nullptr;
-      const float before = residual != nullptr ? *residual : 0;
-      const float scale = from_bfloat(__ldg(matrix.output_scale + n));
-      float value = __ldg(matrix.output_offset + n);
-      float rotated = args.host_sums != nullptr && matrix.host_has_rows != 0 ? args.host_sums[row + n] : 0;
-#pragma unroll 8
-      for (uint32_t r = 0; r < matrix.exact_rows; ++r)
-        value += exact_inputs[r] * from_bfloat(__ldg(matrix.exact + r * length + n));
-      const float* mixer = args.mixer + i / block_size * args.blocks;
-      for (uint32_t from = 0; from < args.blocks; ++from)
-        rotated += mixer[from] * transformed[from * block_size + within];
-      value += rotated * scale;
-      if (residual == nullptr) {
-        args.values[row + n] = value;
-      } else {
-        value = *residual = before + value * weight;
-        energy += value * value;
-        total += value;
+// The offset and the exact rows of output n. Whole warps call it.
+__device__ __forceinline__ float unrotated_part(const FinishArgs& args, const MatrixView& matrix, uint32_t use,
+                                                uint32_t n) {
+  float value = __ldg(matrix.output_offset + n);
+  for (uint32_t first = 0; first < matrix.exact_rows; first += warp_lanes) {
+    const uint32_t rows = min(uint32_t{warp_lanes}, matrix.exact_rows - first);
+    const uint32_t mine = __ldg(matrix.exact_input + first + min(threadIdx.x % warp_lanes, rows - 1));
+    const float input = InputRow(args.input, use / args.input.uses_per_row)[mine];
+    for (uint32_t start = 0; start < rows; start += 8) {
+      uint16_t weights[8];
+#pragma unroll
+      for (uint32_t r = 0; r < 8; ++r) {
+        weights[r] = start + r < rows ? __ldg(matrix.exact + (first + start + r) * args.uses.length + n) : 0;
       }
+#pragma unroll
+      for (uint32_t r = 0; r < 8; ++r) value += __shfl_sync(all_lanes, input, start + r) * from_bfloat(weights[r]);
     }
-    __syncthreads();
   }
-  if (args.residual == nullptr) return;
+  return value;
+}
+
+// Returns whether the CPU has a share.
+__device__ __forceinline__ bool start_use(const FinishArgs& args, const Team& team, uint32_t use) {
+  const MatrixView matrix = matrix_of(args.uses, use);
+  float weight = 1;
+  if (args.residual != nullptr)
+    weight = args.residual_scale * (args.uses.choices != nullptr ? args.uses.choices[use].weight : 1);
+  for (uint32_t first = 0; first < team.count; first += team.size) {
+    const uint32_t i = first + team.member, n = output_of(args, team, min(i, team.count - 1));
+    const float scale = from_bfloat(__ldg(matrix.output_scale + n));
+    const float value = unrotated_part(args, matrix, use, n);
+    if (i >= team.count) continue;
+    team.results[i] += value * weight;
+    team.scales[i] = scale * weight;
+  }
+  if (blockIdx.x == 0 && team.member == 0)
+    atomicAdd(args.bytes_read, static_cast<unsigned long long>(matrix.fixed_bytes));
+  return args.host_sums != nullptr && matrix.host_has_rows != 0;
+}
+
+__device__ __forceinline__ void load_sums(const FinishArgs& args, const Team& team, uint32_t use, bool host_has_rows) {
+  constexpr uint32_t at_once = 16;
+  for (uint32_t i = team.member; i < team.count; i += team.size) {
+    const uint32_t n = output_of(args, team, i);
+    const float host = host_has_rows ? args.host_sums[size_t{use} * args.uses.length + n] : 0;
+    const float* from = args.sums.at(0, use, args.uses.length) + n;
+    float sum = 0;
+    for (uint32_t first = 0; first < args.sums.parts; first += at_once) {
+      float parts[at_once];
+#pragma unroll
+      for (uint32_t p = 0; p < at_once; ++p)
+        parts[p] = first + p < args.sums.parts ? __ldcg(from + (first + p) * args.sums.part_stride) : 0;
+#pragma unroll
+      for (const float part : parts) sum += part;
+    }
+    team.sums[i] = sum;
+    team.results[i] += host * team.scales[i];
+  }
+}
+
+// Every thread of the block calls it.
+__device__ __forceinline__ void add_rotated(const FinishArgs& args, const Team& team, const float* mixer,
+                                            bool has_use) {
+  const uint32_t block_size = team.count / args.blocks;  // the team's values in one Hadamard block: a power of two
+  const uint32_t block_bits = __ffs(block_size) - 1, count = has_use ? team.count : 0;
+  __syncthreads();
+  for (uint32_t i = team.member; i < count; i += team.size) {
+    const uint32_t within = i & (block_size - args.columns);
+    team.transformed[i] = signed_sum(team.sums + i - within, args.columns, block_size, within);
+  }
+  __syncthreads();
+  for (uint32_t i = team.member; i < count; i += team.size) {
+    const float *weights = mixer + (i >> block_bits) * args.blocks, *column = team.transformed + (i & (block_size - 1));
+    float rotated = 0;
+#pragma unroll 4
+    for (uint32_t from = 0; from < args.blocks; ++from) rotated += weights[from] * column[from * block_size];
+    team.results[i] += rotated * team.scales[i];
+  }
+}
+
+}  // namespace finish
+
+extern "C" __global__ void __launch_bounds__(block_threads, 4) finish_product(FinishArgs args) {
+  using namespace finish;
+  __shared__ float small_mixer[block_threads];
+  launch_dependents();
+  const Team team(args);
+  const bool to_residual = args.residual != nullptr, mixer_fits = args.blocks * args.blocks <= blockDim.x;
+  float* out = (to_residual ? args.residual : args.values) + size_t{blockIdx.y} * args.uses.length;
+  if (mixer_fits && threadIdx.x < args.blocks * args.blocks) small_mixer[threadIdx.x] = __ldg(args.mixer + threadIdx.x);
+  for (uint32_t i = team.member; i < team.count; i += team.size) {
+    team.results[i] = to_residual && team.index == 0 ? out[output_of(args, team, i)] : 0;
+  }
+
+  const uint32_t block_uses = to_residual ? args.uses.per_token : 1;
+  for (uint32_t first = 0; first < block_uses; first += args.teams) {
+    const uint32_t use = blockIdx.y * block_uses + first + team.index;
+    const bool has_use = first + team.index < block_uses;
+    const bool host_has_rows = has_use && start_use(args, team, use);
+    wait_for_previous_kernel();
+    if (has_use) load_sums(args, team, use, host_has_rows);
+    add_rotated(args, team, mixer_fits ? small_mixer : args.mixer, has_use);
+  }
+
+  if (args.teams > 1) __syncthreads();
+  float energy = 0, total = 0;
+  for (uint32_t i = team.member; team.index == 0 && i < team.count; i += team.size) {
+    float value = 0;
+    for (uint32_t other = 0; other < args.teams; ++other) value += team.results[other * finish_arrays * team.count + i];
+    out[output_of(args, team, i)] = value;
+    energy += value * value;
+    total += value;
+  }
+  if (!to_residual) return;
   write_energy(args.energy, blockIdx.y, blockIdx.x, gridDim.x, block_sum(energy),
                args.layer_norm != 0 ? block_sum(total) : 0);
 }

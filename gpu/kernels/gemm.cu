@@ -1,6 +1,7 @@
 // A batch's product: each tile of weights is unpacked once into shared memory, for dp4a over many tokens.
 #include "gpu/kernels/common.h"
 #include "gpu/kernels/products.h"
+#include "gpu/kernels/selection.h"
 
 namespace hotrow::gpu {
 namespace gemm {
@@ -66,7 +67,7 @@ __device__ __forceinline__ void load_coefficients(const Coefficients& all, uint3
   const CoefficientGroup& group = all.groups[(2 * use + plane) * all.count + first_row / coefficient_rows + half];
 #pragma unroll
   for (uint32_t i = first_word; i < first_word + 4; ++i) shared.coefficients[entry][8 * half + i] = group.words[i];
-  if (first_word == 0) shared.scales[entry][half] = group.scale;
+  if (first_word == 0) shared.scales[entry][half] = group.scale / 2;
 }
 
 // A thread has 4 uses by 8 outputs: a run of 4 in each half of the tile.
@@ -98,59 +99,72 @@ __device__ __forceinline__ void multiply_step(const Shared& shared, float (&sums
 
 }  // namespace gemm
 
-extern "C" __global__ void quantize_coefficients(QuantizeArgs args) {
-  const uint32_t use = blockIdx.y, group = blockIdx.x * blockDim.x + threadIdx.x, first = group * coefficient_rows;
+// A warp for each group of rows.
+extern "C" __global__ void __launch_bounds__(block_threads) quantize_coefficients(QuantizeArgs args) {
+  const uint32_t use = blockIdx.y, input_row = use / args.input.uses_per_row, lane = threadIdx.x % warp_lanes;
+  const uint32_t row = blockIdx.x * block_threads + threadIdx.x, group = row / coefficient_rows;
+  launch_dependents();
+  if (args.uses.choices != nullptr) wait_for_previous_kernel();
   const MatrixView matrix = matrix_of(args.uses, use);
-  const InputRow input(args.input, use / args.input.uses_per_row);
-  const float factor = threshold_factor_of(args.selection, args.uses, use);
-  const uint32_t merged = gemm::merged_rows(matrix, args.out);
-  uint32_t rows_read = 0;
+  const RowConstants constants(matrix, row);
+  prefetch_norm(args.input);
+  wait_for_previous_kernel();
+  const InputElement element = load_element(args.input, input_row, constants.input);
+  const ThresholdFactor factor(args.selection, args.uses, use);
+  const float coefficient = constants.coefficient(InputRow(args.input, input_row)(element));
+  const uint32_t planes =
+      planes_to_read(args.selection, matrix, use * args.input.width, row, coefficient, factor.value());
 #pragma unroll
   for (uint32_t plane = 0; plane < 2; ++plane) {
-    if (first >= (matrix.rows[plane] + gemm::step_rows - 1) / gemm::step_rows * gemm::step_rows) continue;
-    float values[coefficient_rows];
-#pragma unroll
-    for (uint32_t i = 0; i < coefficient_rows; ++i) {
-      const uint32_t row = first + i;
-      values[i] = 0;
-      if (row >= matrix.rows[plane]) continue;
-      const float coefficient =
-          (input[matrix.row_input[row]] - from_bfloat(matrix.row_mean[row])) * from_bfloat(matrix.row_scale[row]);
-      if (fabsf(coefficient) < matrix.thresholds[plane] * factor) continue;
-      ++rows_read;
-      if (plane == codes::coarse || row >= merged) values[i] = coefficient;
-    }
-    CoefficientGroup quantized;
-    quantized.scale = quantize(values, quantized.words).scale * (plane == codes::fine ? codes::fine_scale : 1) / 2;
-    args.out.groups[(2 * size_t{use} + plane) * args.out.count + group] = quantized;
+    if (row / gemm::step_rows * gemm::step_rows >= matrix.rows[plane]) continue;
+    const bool in_this_plane = plane == codes::coarse || row >= gemm::merged_rows(matrix, args.out);
+    const float value = (planes >> plane & 1) != 0 && in_this_plane ? coefficient : 0,
+                largest = warp_max(magnitude(value));
+    const int level = __float2int_rn(value * (127 / fmaxf(largest, 1e-30F))), total = warp_sum(level);
+    CoefficientGroup& out = args.out.groups[(2 * size_t{use} + plane) * args.out.count + group];
+    reinterpret_cast<int8_t*>(out.words)[lane] = static_cast<int8_t>(level);
+    if (lane > 0) continue;
+    out.scale = largest / 127 * (plane == codes::fine ? codes::fine_scale : 1);
+    out.total = total;
   }
-  rows_read = warp_sum(rows_read);
-  if (threadIdx.x == 0)
-    atomicAdd(args.selection.bytes_read, static_cast<unsigned long long>(rows_read) * args.uses.length / 2);
+  const unsigned long long rows_read = __syncthreads_count(planes & 1) + __syncthreads_count(planes & 2);
+  if (threadIdx.x == 0) atomicAdd(args.selection.bytes_read, rows_read * args.uses.length / 2);
 }
 
-extern "C" __global__ void group_uses(GroupUsesArgs args) {
+// Each warp takes a run of the uses. It counts its expert's, and then lists them after those of the warps before.
+extern "C" __global__ void __launch_bounds__(block_threads) group_uses(GroupUsesArgs args) {
+  __shared__ uint32_t counts[block_threads / warp_lanes];
+  launch_dependents();
+  wait_for_previous_kernel();
+  const uint32_t lane = threadIdx.x % warp_lanes, warp = threadIdx.x / warp_lanes;
+  const uint32_t run = (args.uses + blockDim.x - 1) / blockDim.x * warp_lanes, start = warp * run;
+  const auto is_mine = [&](uint32_t use) { return use < args.uses && args.choices[use].expert == blockIdx.x; };
   uint32_t count = 0;
-  for (uint32_t first = 0; first < args.uses; first += warp_lanes) {
-    const uint32_t use = first + threadIdx.x;
-    const bool mine = use < args.uses && args.choices[use].expert == blockIdx.x;
+#pragma unroll 8
+  for (uint32_t first = start; first < start + run; first += warp_lanes) count += is_mine(first + lane) ? 1 : 0;
+  count = warp_sum(count);
+  if (lane == 0) counts[warp] = count;
+  __syncthreads();
+  uint32_t listed = warp_sum(lane < warp ? counts[lane] : 0);
+  const uint32_t end = listed + count;
+  if (threadIdx.x == blockDim.x - 1) args.counts[blockIdx.x] = end;
+  for (uint32_t use = start + lane; listed < end; use += warp_lanes) {
+    const bool mine = is_mine(use);
     const uint32_t votes = __ballot_sync(all_lanes, mine);
-    if (mine) args.lists[blockIdx.x * args.tokens + count + __popc(votes & ((1U << threadIdx.x) - 1))] = use;
-    count += __popc(votes);
+    if (mine) args.lists[blockIdx.x * args.tokens + listed + __popc(votes & ((1U << lane) - 1))] = use;
+    listed += __popc(votes);
   }
-  if (threadIdx.x == 0) args.counts[blockIdx.x] = count;
 }
 
 extern "C" __global__ void __launch_bounds__(block_threads, 2) gemm_int8(GemmArgs args) {
   using namespace gemm;
   __shared__ Shared shared;
   const uint32_t expert = blockIdx.z, first_use = blockIdx.y * gemm_uses, length = args.uses.length;
-  const uint32_t count = args.counts != nullptr ? args.counts[expert] : args.tokens;
+  const UseList list(args.counts, args.lists, args.tokens, expert);
+  const uint32_t count = list.size;
   if (first_use >= count) return;
   if (const uint32_t index = first_use + threadIdx.x; threadIdx.x < gemm_uses) {
-    shared.uses[threadIdx.x] = -1;
-    if (index < count)
-      shared.uses[threadIdx.x] = args.counts != nullptr ? args.lists[expert * args.tokens + index] : index;
+    shared.uses[threadIdx.x] = index < count ? static_cast<int>(list[index]) : -1;
   }
   const MatrixView matrix = args.uses.matrices[expert];
   const uint32_t merged = merged_rows(matrix, args.coefficients);
@@ -175,8 +189,7 @@ extern "C" __global__ void __launch_bounds__(block_threads, 2) gemm_int8(GemmArg
   hadamard_chunks(&shared.sums[0][0], values, args.chunk);
   for (uint32_t i = threadIdx.x; i < values; i += block_threads) {
     const uint32_t entry = i / codes::tile, output = blockIdx.x * codes::tile + i % codes::tile;
-    if (output < length)
-      args.sums[static_cast<size_t>(shared.uses[entry]) * length + output] = shared.sums[entry][i % codes::tile];
+    if (output < length) args.sums.at(0, shared.uses[entry], length)[output] = shared.sums[entry][i % codes::tile];
   }
 }
 

@@ -8,32 +8,96 @@ namespace head {
 // Maps a float's bits to an int of the same order, and back.
 __device__ __forceinline__ int ordered(int bits) { return bits < 0 ? bits ^ 0x7FFFFFFF : bits; }
 
-// The warp's dot product of one row with the query.
-__device__ __forceinline__ int dot_row(const uint4* row, uint32_t vectors, const ByteTable& table, const int4* query) {
-  int sum = 0;
+// A word's eight levels, in the order of its nibbles.
+__device__ __forceinline__ uint2 levels_of(CodeWord word, const ByteTable& table) {
+  const uint2 bases = table.look_up(word.codes);
+  const uint32_t before_low = word.before >> 4 & 0x0F0F0F0F, before_high = word.codes & 0x0F0F0F0F;
+  return make_uint2(bases.x + prmt(before_low, before_high, 0x5140), bases.y + prmt(before_low, before_high, 0x7362));
+}
+
+// The warp's dot products of one row with each query.
+template <uint32_t Queries>
+__device__ __forceinline__ void dot_row(const uint4* row, uint32_t vectors, const ByteTable& table, const int4* queries,
+                                        int (&sums)[Queries]) {
 #pragma unroll 4
   for (uint32_t v = threadIdx.x % warp_lanes; v < vectors; v += warp_lanes) {
     const uint4 codes = __ldcs(row + v);
-    const auto add = [&](CodeWord word, int low, int high) {
-      constexpr ByteTable as_bytes{{0x03020100, 0x07060504, 0x0B0A0908, 0x0F0E0D0C}};
-      const uint2 bases = table.look_up(word.codes);
-      const uint2 earlier = as_bytes.look_up((word.codes << 4 & 0xF0F0F0F0) | (word.before >> 4 & 0x0F0F0F0F));
-      sum =
-          __dp4a(static_cast<int>(bases.y + earlier.y), high, __dp4a(static_cast<int>(bases.x + earlier.x), low, sum));
-    };
-    const int4 first = query[2 * v], second = query[2 * v + 1];
-    add(code_word(0, codes.x, codes.w), first.x, first.y);
-    add(code_word(1, codes.y, codes.x), first.z, first.w);
-    add(code_word(2, codes.z, codes.y), second.x, second.y);
-    add(code_word(3, codes.w, codes.z), second.z, second.w);
+    const uint2 levels[4] = {
+        levels_of(code_word(0, codes.x, codes.w), table), levels_of(code_word(1, codes.y, codes.x), table),
+        levels_of(code_word(2, codes.z, codes.y), table), levels_of(code_word(3, codes.w, codes.z), table)};
+#pragma unroll
+    for (uint32_t i = 0; i < 2 * Queries; ++i) {
+      const int4 query = queries[i * vectors + v];
+      const uint2 first = levels[i % 2 * 2], second = levels[i % 2 * 2 + 1];
+      int& sum = sums[i / 2];
+      sum = __dp4a(static_cast<int>(first.y), query.y, __dp4a(static_cast<int>(first.x), query.x, sum));
+      sum = __dp4a(static_cast<int>(second.y), query.w, __dp4a(static_cast<int>(second.x), query.z, sum));
+    }
   }
-  return warp_sum(sum);
+#pragma unroll
+  for (int& sum : sums) sum = warp_sum(sum);
+}
+
+// Each thread owns a token, and its warp computes that token's dot products together. Spare queries repeat the last.
+template <uint32_t Queries>
+__device__ __forceinline__ void pass(const HeadArgs& args) {
+  int4* values = dynamic_shared<int4>();  // [Queries, 2, vectors]: a vector's halves lie apart, in different banks
+  const uint32_t vectors = args.length / 32, token = blockIdx.x * block_threads + threadIdx.x,
+                 lane = threadIdx.x % warp_lanes;
+  const bool fine = args.plane == codes::fine, exists = token < args.tokens;
+  const auto query_at = [&](uint32_t i) -> size_t { return min(blockIdx.y * Queries + i, args.query_count - 1); };
+  float coarse_logits[Queries];
+  uint32_t wanted = 0;  // a bit for each query
+#pragma unroll
+  for (uint32_t q = 0; q < Queries; ++q) {
+    for (uint32_t i = threadIdx.x; i < 2 * vectors; i += block_threads) {
+      values[(2 * q + i % 2) * vectors + i / 2] =
+          reinterpret_cast<const int4*>(args.query_values + query_at(q) * args.length)[i];
+    }
+    coarse_logits[q] = fine && exists ? args.coarse_logits[query_at(q) * args.tokens + token] : 0;
+    const bool likely =
+        !fine || coarse_logits[q] >= __int_as_float(ordered(args.queries[query_at(q)].peak)) - head_refinement_reach;
+    wanted |= exists && likely && blockIdx.y * Queries + q < args.query_count ? 1 << q : 0;
+  }
+  __syncthreads();
+
+  const auto* rows =
+      reinterpret_cast<const uint4*>(args.codes) + (size_t{args.plane} * args.tokens + token - lane) * vectors;
+  int dots[Queries] = {};
+  for (uint32_t left = __ballot_sync(all_lanes, wanted != 0); left != 0; left &= left - 1) {
+    const uint32_t owner = __ffs(left) - 1;
+    int sums[Queries] = {};
+    dot_row(rows + owner * vectors, vectors, table_of(args.plane), values, sums);
+#pragma unroll
+    for (uint32_t q = 0; q < Queries; ++q) dots[q] = lane == owner ? sums[q] : dots[q];
+  }
+  const unsigned long long rows_read = warp_sum(__popc(wanted));
+  if (lane == 0 && rows_read > 0) atomicAdd(args.bytes_read, rows_read * vectors * 16);
+
+#pragma unroll
+  for (uint32_t q = 0; q < Queries; ++q) {
+    if (blockIdx.y * Queries + q >= args.query_count) break;
+    HeadQuery& query = args.queries[query_at(q)];
+    const size_t at = query_at(q) * args.tokens + token;
+    const float product = (wanted >> q & 1) != 0 ? static_cast<float>(dots[q] + query.offset) * query.scale *
+                                                       from_bfloat(__ldg(args.row_scale + token))
+                                                 : 0;
+    if (fine) {
+      if (exists) args.logits[at] = coarse_logits[q] + product * codes::fine_scale * args.logit_scale;
+      continue;
+    }
+    const float logit =
+        exists ? (product + query.shift + __ldg(args.row_offset + token)) * args.logit_scale : -INFINITY;
+    if (exists) args.coarse_logits[at] = logit;
+    const float peak = block_reduce(logit, [](float a, float b) { return fmaxf(a, b); });
+    if (threadIdx.x == 0) atomicMax(&query.peak, ordered(__float_as_int(peak)));
+  }
 }
 
 }  // namespace head
 
 extern "C" __global__ void __launch_bounds__(widest_block) prepare_head(HeadArgs args) {
-  float* values = dynamic_shared<float>();
+  float* values = args.query_floats + blockIdx.x * args.length;
   launch_dependents();
   wait_for_previous_kernel();
   const InputRow input(args.input, blockIdx.x);
@@ -53,7 +117,7 @@ extern "C" __global__ void __launch_bounds__(widest_block) prepare_head(HeadArgs
     return sum;
   };
   float largest = 1e-30F;
-  for (uint32_t i = threadIdx.x; i < args.length; i += blockDim.x) largest = fmaxf(largest, fabsf(rotated(i)));
+  for (uint32_t i = threadIdx.x; i < args.length; i += blockDim.x) largest = fmaxf(largest, magnitude(rotated(i)));
   const float scale = block_reduce(largest, [](float a, float b) { return fmaxf(a, b); }) / 127;
   float total = 0;  // exact: it stays under 2^24
   for (uint32_t i = threadIdx.x; i < args.length; i += blockDim.x) {
@@ -68,45 +132,11 @@ extern "C" __global__ void __launch_bounds__(widest_block) prepare_head(HeadArgs
     args.queries[blockIdx.x] = {scale, -codes::level_offset * static_cast<int>(total), shift, INT32_MIN};
 }
 
-// Each thread owns a token, and its warp computes that token's dot product together.
-extern "C" __global__ void __launch_bounds__(block_threads) head_pass_int8(HeadArgs args) {
-  int4* values = dynamic_shared<int4>();
+extern "C" __global__ void __launch_bounds__(block_threads, 4) head_pass_int8(HeadArgs args) {
   launch_dependents();
   wait_for_previous_kernel();
-  for (uint32_t i = threadIdx.x; i < args.length / 16; i += block_threads) {
-    values[i] = reinterpret_cast<const int4*>(args.query_values + blockIdx.y * args.length)[i];
-  }
-  const HeadQuery query = args.queries[blockIdx.y];
-  const uint32_t token = blockIdx.x * block_threads + threadIdx.x, lane = threadIdx.x % warp_lanes;
-  const size_t at = size_t{blockIdx.y} * args.tokens + token;
-  const bool fine = args.plane == codes::fine, exists = token < args.tokens;
-  const float coarse_logit = fine && exists ? args.coarse_logits[at] : 0;
-  const bool wanted =
-      exists && (!fine || coarse_logit >= __int_as_float(head::ordered(query.peak)) - head_refinement_reach);
-  __syncthreads();
-
-  const uint32_t vectors = args.length / 32, wanted_lanes = __ballot_sync(all_lanes, wanted);
-  const auto* rows =
-      reinterpret_cast<const uint4*>(args.codes) + (size_t{args.plane} * args.tokens + token - lane) * vectors;
-  int dot = 0;
-  for (uint32_t left = wanted_lanes; left != 0; left &= left - 1) {
-    const uint32_t owner = __ffs(left) - 1;
-    const int sum = head::dot_row(rows + owner * vectors, vectors, table_of(args.plane), values);
-    if (lane == owner) dot = sum;
-  }
-  if (lane == 0 && wanted_lanes != 0)
-    atomicAdd(args.bytes_read, static_cast<unsigned long long>(__popc(wanted_lanes)) * vectors * 16);
-  const float product =
-      wanted ? static_cast<float>(dot + query.offset) * query.scale * from_bfloat(__ldg(args.row_scale + token)) : 0;
-  if (fine) {
-    if (exists) args.logits[at] = coarse_logit + product * codes::fine_scale * args.logit_scale;
-    return;
-  }
-  float logit = -INFINITY;
-  if (exists)
-    logit = args.coarse_logits[at] = (product + query.shift + __ldg(args.row_offset + token)) * args.logit_scale;
-  logit = block_reduce(logit, [](float a, float b) { return fmaxf(a, b); });
-  if (threadIdx.x == 0) atomicMax(&args.queries[blockIdx.y].peak, head::ordered(__float_as_int(logit)));
+  if (args.block_queries == 1) return head::pass<1>(args);
+  head::pass<head_block_queries>(args);
 }
 
 }  // namespace hotrow::gpu

@@ -11,8 +11,10 @@ struct HeadQuery {
   int32_t peak;    // the best coarse logit, in bits that sort as the floats do
 };
 
-// prepare_head has a block for each query, and length floats of dynamic shared memory.
-// head_pass_int8 has the grid [tokens / block_threads, queries], and length bytes. It runs once for each plane.
+// prepare_head has a block for each query.
+// head_pass_int8 has the grid [tokens / block_threads, queries / block_queries], and length bytes of dynamic shared
+// memory for each of the latter. It runs once for each plane.
+constexpr uint32_t head_block_queries = 4;
 struct HeadArgs {
   Input input;
   const float* mean_row;
@@ -27,7 +29,10 @@ struct HeadArgs {
   uint32_t blocks;
   float logit_scale;
   HeadQuery* queries;
-  int8_t* query_values;  // [queries, length] in the order of a row's nibbles
+  uint32_t query_count;
+  uint32_t block_queries;  // 1 or head_block_queries
+  float* query_floats;     // [queries, length] while they are rotated
+  int8_t* query_values;    // [queries, length] in the order of a row's nibbles
   uint32_t plane;
   float* coarse_logits;  // [queries, tokens]
   float* logits;         // [queries, tokens]

@@ -12,10 +12,13 @@
   X(quantize_coefficients, QuantizeArgs) \
   X(group_uses, GroupUsesArgs) \
   X(gemm_int8, GemmArgs) \
+  X(sum_for_8_uses, GemmArgs) \
+  X(sum_for_16_uses, GemmArgs) \
   X(finish_product, FinishArgs) \
   X(prepare_input, PrepareArgs) \
   X(dot_stored_int8, StoredArgs) \
   X(gemm_stored_int8, StoredArgs) \
+  X(gemm_stored_mma, StoredArgs) \
   X(take_host_outputs, StoredArgs) \
   X(dot_neurons_int8, NeuronArgs) \
   X(sum_neurons, NeuronArgs) \
@@ -28,10 +31,12 @@
   X(normalize_qk, QkNormArgs) \
   X(append_kv, AttentionArgs) \
   X(attend, AttentionArgs) \
+  X(attend_prompt, AttentionArgs) \
   X(convolve_delta_inputs, DeltaNetArgs) \
   X(apply_delta_rule, DeltaNetArgs) \
   X(gate_delta_outputs, DeltaNetArgs) \
   X(score_experts, RouterArgs) \
+  X(score_experts_for_prompt, RouterArgs) \
   X(choose_experts_by_rank, RouterArgs) \
   X(prepare_head, HeadArgs) \
   X(head_pass_int8, HeadArgs)

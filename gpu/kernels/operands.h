@@ -12,6 +12,9 @@ namespace hotrow::gpu {
 constexpr uint32_t block_threads = 256;
 constexpr uint32_t widest_block = 1024;  // for the kernels in which one block does a whole token
 
+// What every card gives a block, less the kernels' static arrays.
+constexpr size_t max_dynamic_shared = 45 * 1024;
+
 // A token's squared residual norm is kept as this many partial sums, one from each block that wrote it. As many follow
 // for the sum of its elements.
 constexpr uint32_t energy_parts = 64, energy_size = 2 * energy_parts;

@@ -17,27 +17,37 @@ __device__ __forceinline__ void normalize_in_place(float* values, uint32_t width
   for (uint32_t i = threadIdx.x; i < width; i += blockDim.x) values[i] = normalizer(values[i], i);
 }
 
-// The whole block calls it.
-__device__ __forceinline__ void add_to_residual(const BranchArgs& args, size_t token) {
+__device__ __forceinline__ float branch_output(const BranchArgs& args, size_t token, uint32_t i) {
+  const float* values = args.values + token * args.per_token * args.stride + i;
+  float sum = args.host_sums != nullptr ? args.host_sums[token * args.stride + i] : 0;
+  const float bias = args.bias != nullptr ? __ldg(args.bias + i) : 0;
+#pragma unroll 8
+  for (uint32_t use = 0; use < args.per_token; ++use) {
+    sum +=
+        values[use * args.stride] * (args.choices != nullptr ? args.choices[token * args.per_token + use].weight : 1);
+  }
+  return sum + bias;
+}
+
+// The whole block calls it, as one of `slices` that share the token's elements out. Norms need there to be one.
+__device__ __forceinline__ void add_to_residual(const BranchArgs& args, size_t token, uint32_t slice = 0,
+                                                uint32_t slices = 1) {
   float *values = args.values + token * args.per_token * args.stride, *residual = args.residual + token * args.stride;
-  for (uint32_t i = threadIdx.x; i < args.width; i += blockDim.x) {
-    float sum = args.host_sums != nullptr ? args.host_sums[token * args.stride + i] : 0;
-#pragma unroll 4
-    for (uint32_t use = 0; use < args.per_token; ++use) {
-      sum += values[use * args.stride + i] *
-             (args.choices != nullptr ? args.choices[token * args.per_token + use].weight : 1);
-    }
-    values[i] = sum + (args.bias != nullptr ? __ldg(args.bias + i) : 0);
+  if (args.has_norms()) {
+    for (uint32_t i = threadIdx.x; i < args.width; i += blockDim.x) values[i] = branch_output(args, token, i);
+    normalize_in_place(values, args.width, args.branch_norm);
+    for (uint32_t i = threadIdx.x; i < args.width; i += blockDim.x) residual[i] += values[i] * args.residual_scale;
+    normalize_in_place(residual, args.width, args.residual_norm);
   }
-  normalize_in_place(values, args.width, args.branch_norm);
-  for (uint32_t i = threadIdx.x; i < args.width; i += blockDim.x) residual[i] += values[i] * args.residual_scale;
-  normalize_in_place(residual, args.width, args.residual_norm);
   float total = 0, energy = 0;
-  for (uint32_t i = threadIdx.x; i < args.width; i += blockDim.x) {
-    total += residual[i];
-    energy += residual[i] * residual[i];
+  for (uint32_t i = slice * blockDim.x + threadIdx.x; i < args.width; i += slices * blockDim.x) {
+    float value = residual[i];
+    if (!args.has_norms()) value += branch_output(args, token, i) * args.residual_scale;
+    residual[i] = value;
+    total += value;
+    energy += value * value;
   }
-  write_energy(args.energy, token, 0, 1, block_sum(energy), block_sum(total));
+  write_energy(args.energy, token, slice, slices, block_sum(energy), block_sum(total));
 }
 
 }  // namespace hotrow::gpu

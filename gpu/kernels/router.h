@@ -6,9 +6,12 @@
 namespace hotrow::gpu {
 
 // score_experts has the grid [experts, tokens], with one more expert if there is a shared gate.
+// score_experts_for_prompt has [the same / router_rows, tokens / warps in a block].
 // choose_experts_by_rank has a block for each token.
+constexpr uint32_t router_rows = 8;
 struct RouterArgs {
   Input input;
+  uint32_t tokens;
   const uint8_t* weights;       // [experts, width]
   const float* logit_bias;      // [experts], or null
   const float* selection_bias;  // likewise

@@ -22,12 +22,10 @@ __device__ __forceinline__ void spread(T (&values)[run_inputs]) {
   }
 }
 
-// A NaN counts as infinite, which fmaxf does not drop.
 __device__ __forceinline__ float largest_of(const float (&values)[run_inputs], float largest) {
-  float zero = 0;
 #pragma unroll
-  for (const float value : values) largest = fmaxf(largest, fabsf(value)), zero += value * 0;
-  return zero == 0 ? largest : INFINITY;
+  for (const float value : values) largest = fmaxf(largest, magnitude(value));
+  return largest;
 }
 
 // What a scaled row's largest value becomes.

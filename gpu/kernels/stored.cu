@@ -1,5 +1,6 @@
 // Products with stored weights: dot products for a few tokens, and a dp4a GEMM for many.
 #include "gpu/kernels/blocks.h"
+#include "gpu/kernels/stored_parts.h"
 
 namespace hotrow::gpu {
 namespace stored {
@@ -81,29 +82,25 @@ __device__ __forceinline__ void multiply_float_step(const Tile& weights, const T
   }
 }
 
-__device__ __forceinline__ void write_output(const StoredArgs& args, const StoredPart& part, uint32_t use, uint32_t row,
-                                             float sum) {
-  if (row >= part.outputs) return;
-  args.out[size_t{use} * args.stride + part.first_output + row] =
-      sum + (part.bias != nullptr ? __ldg(part.bias + row) : 0);
-}
-
 }  // namespace stored
 
 // Eight threads make a group.
 extern "C" __global__ void __launch_bounds__(block_threads) prepare_input(PrepareArgs args) {
   launch_dependents();
+  prefetch_norm(args.input);
   wait_for_previous_kernel();
-  const InputRow input(args.input, blockIdx.y);
   const uint32_t word = blockIdx.x * block_threads + threadIdx.x;
-  float values[4], largest = 0, zero = 0;  // unless there is a NaN, which fmaxf would drop
+  InputElement elements[4];
+#pragma unroll
+  for (uint32_t i = 0; i < 4; ++i)
+    elements[i] = load_element(args.input, blockIdx.y, min(4 * word + i, args.input.width - 1));
+  const InputRow input(args.input, blockIdx.y);
+  float values[4], largest = 0;
 #pragma unroll
   for (uint32_t i = 0; i < 4; ++i) {
-    values[i] = 4 * word + i < args.input.width ? input[4 * word + i] : 0;
-    largest = fmaxf(largest, fabsf(values[i]));
-    zero += values[i] * 0;
+    values[i] = 4 * word + i < args.input.width ? input(elements[i]) : 0;
+    largest = fmaxf(largest, magnitude(values[i]));
   }
-  largest = zero == 0 ? largest : INFINITY;
   for (int distance = 1; distance < 8; distance *= 2)
     largest = fmaxf(largest, __shfl_xor_sync(all_lanes, largest, distance));
   const float inverse = 127 / fmaxf(largest, 1e-30F);
@@ -112,6 +109,7 @@ extern "C" __global__ void __launch_bounds__(block_threads) prepare_input(Prepar
   for (int i = 0; i < 4; ++i) bytes |= static_cast<uint32_t>(__float2int_rn(values[i] * inverse) & 255) << 8 * i;
   int total = __dp4a(static_cast<int>(bytes), 0x01010101, 0);
   for (int distance = 1; distance < 4; distance *= 2) total += __shfl_xor_sync(all_lanes, total, distance);
+  const int both_halves = total + __shfl_xor_sync(all_lanes, total, 4);
   if (word / 8 >= args.out.count) return;
 
   const size_t first = size_t{blockIdx.y} * args.out.count;
@@ -119,6 +117,7 @@ extern "C" __global__ void __launch_bounds__(block_threads) prepare_input(Prepar
   group.words[word % 8] = static_cast<int>(bytes);
   if (word % 4 == 0) group.totals[word % 8 / 4] = largest / 127 * static_cast<float>(total);
   if (word % 8 == 0) group.scale = largest / 127;
+  if (word % 8 == 0) group.total = largest / 127 * static_cast<float>(both_halves);
   if (args.out.floats == nullptr) return;
   reinterpret_cast<float4*>(args.out.floats)[8 * first + word] =
       make_float4(values[0], values[1], values[2], values[3]);
@@ -128,23 +127,16 @@ extern "C" __global__ void __launch_bounds__(dot_threads, 4) dot_stored_int8(Sto
   constexpr uint32_t rows = dot_rows / (dot_threads / warp_lanes);
   const uint32_t use = blockIdx.y, block_first = blockIdx.x * dot_rows,
                  first = block_first + threadIdx.x / warp_lanes * rows;
-  launch_dependents();
   if (args.choices != nullptr) wait_for_previous_kernel();
   const StoredPart part = args.views[args.choices != nullptr ? args.choices[use].expert : 0].parts[blockIdx.z];
   const uint32_t block_bytes =
       block_first < part.outputs ? min(dot_rows, part.outputs - block_first) * part.row_bytes : 0;
-  for (uint32_t offset = 128 * threadIdx.x; args.choices == nullptr && offset < min(block_bytes, 32768U);
-       offset += 128 * dot_threads) {
-    prefetch_to_l2(part.rows + size_t{block_first} * part.row_bytes + offset, 16);
-  }
-  wait_for_previous_kernel();
+  if (args.choices == nullptr) prefetch_rows(part, block_first, block_bytes);
+  wait_then_launch_dependents();
   if (first >= part.outputs) return;
   float sums[rows];
   blocks::dot_rows(part, first, args.input, use / args.input.uses_per_row, sums);
-#pragma unroll
-  for (uint32_t r = 0; r < rows; ++r) {
-    if (threadIdx.x % warp_lanes == r) stored::write_output(args, part, use, first + r, sums[r]);
-  }
+  write_warp_outputs(args, part, use, first, sums);
   if (threadIdx.x == 0) atomicAdd(args.bytes_read, static_cast<unsigned long long>(block_bytes));
 }
 
@@ -153,18 +145,12 @@ extern "C" __global__ void __launch_bounds__(block_threads, 2) gemm_stored_int8(
   __shared__ Tile weights, inputs;
   const uint32_t expert = blockIdx.z / args.parts, first_row = blockIdx.x * stored_tile,
                  first_use = blockIdx.y * stored_tile;
-  const uint32_t uses = args.counts != nullptr ? args.counts[expert] : args.tokens;
-  const uint32_t index = blockIdx.z % args.parts;
-  const StoredPart* given = args.only_view.parts;
-  const StoredPart part = args.views != nullptr ? args.views[expert].parts[index]
-                          : index == 0          ? given[0]
-                          : index == 1          ? given[1]
-                                                : given[2];
+  const UseList list(args.counts, args.lists, args.tokens, expert);
+  const uint32_t uses = list.size;
+  const StoredPart part = args.views != nullptr ? args.views[expert].parts[blockIdx.z % args.parts] : args.only_part;
   if (first_use >= uses || first_row >= part.outputs) return;
-  const auto use_at = [&](uint32_t entry) {  // entries past the end repeat the last, as rows do
-    const uint32_t use = min(first_use + entry, uses - 1);
-    return args.counts != nullptr ? args.lists[expert * args.tokens + use] : use;
-  };
+  // Entries past the end repeat the last, as rows do.
+  const auto use_at = [&](uint32_t entry) { return list[min(first_use + entry, uses - 1)]; };
   const uint32_t column = threadIdx.x / step_groups, count = args.input.count;
   const uint8_t* row = part.rows + size_t{min(first_row + column, part.outputs - 1)} * part.row_bytes;
   const size_t first_group = size_t{use_at(column) / args.input.uses_per_row} * count;

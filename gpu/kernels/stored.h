@@ -11,6 +11,7 @@ struct alignas(16) InputGroup {
   int32_t words[group_inputs / 4];
   float scale;
   float totals[2];  // of each half, times the scale
+  float total;      // of both
 };
 
 // An Input, with its norm or activation applied, in int8 for quantised rows and in float for the others.
@@ -48,8 +49,16 @@ struct StoredView {
 
 // dot_stored_int8 has the grid [outputs of the largest part / dot_rows, uses, parts], and dot_threads.
 // gemm_stored_int8 has [the same / stored_tile, tokens / stored_tile, experts * parts].
+// gemm_stored_mma has [the same / mma_rows, any number that share the uses out, experts * parts], and an MmaStep of
+// dynamic shared memory for each warp. It needs sm_75.
 // take_host_outputs has [stride / block_threads, uses].
 constexpr uint32_t dot_threads = 128, dot_rows = 16, stored_tile = 64;
+constexpr uint32_t mma_threads = 192, mma_rows = 16, mma_groups = 8, mma_uses = 32;
+// Padded, so that a warp's loads fall in different banks.
+struct alignas(16) MmaStep {
+  int32_t levels[mma_rows][mma_groups * group_inputs / 4 + 8];
+  float scalings[mma_groups][mma_rows + 1][4];  // the halves' scales, then their shifts
+};
 struct StoredArgs {
   const StoredView* views;
   const ExpertChoice* choices;  // [uses]; null if all go to the first view
@@ -63,7 +72,7 @@ struct StoredArgs {
   const uint32_t* lists;
   const float* host_outputs;  // [uses, stride]
   unsigned long long* bytes_read;
-  StoredView only_view;  // for the GEMM, if `views` is null; with one part
+  StoredPart only_part;  // for gemm_stored_int8, if `views` is null
 };
 
 // The card's neurons of a NeuronFfn. Row i of each part is that of neuron ids[i]; biases are by neuron.

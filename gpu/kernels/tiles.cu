@@ -119,11 +119,7 @@ extern "C" __global__ void __launch_bounds__(block_threads) unpack_stored(Unpack
   runs::write_row(
       args.out, n, 1, lane, warp_lanes,
       [&](uint32_t run, float(&values)[run_inputs]) { tiles::read_run(part, row, run, args.width, values); },
-      [](float largest) {
-        for (int distance = 1; distance < warp_lanes; distance *= 2)
-          largest = fmaxf(largest, __shfl_xor_sync(all_lanes, largest, distance));
-        return largest;
-      });
+      [](float largest) { return warp_max(largest); });
 }
 
 // A thread has four tokens by four outputs.

@@ -1,4 +1,5 @@
 #include "gpu/kernels/common.h"
+#include "gpu/kernels/selection.h"
 #include "gpu/kernels/transfer.h"
 
 namespace hotrow::gpu {
@@ -33,7 +34,7 @@ extern "C" __global__ void publish_input(PublishArgs args) {
   const InputRow input(args.input, row);
   if (i < args.input.width) args.host_inputs[size_t{row} * args.input.width + i] = input[i];
   if (i >= warp_lanes || row >= args.tokens) return;
-  const bool sink = is_sink_token(args.selection, row);
+  const bool sink = SinkTest(args.selection, row).value();
   if (i == 0) args.host_sinks[row] = sink;
   const uint32_t use = row * args.uses.per_token + i;
   if (args.uses.choices != nullptr && i < args.uses.per_token) args.host_choices[use] = args.uses.choices[use];

@@ -106,6 +106,7 @@ Handover Device::await_shared_product(const ProductSpec& product) {
 }
 
 void Device::send_sums(const ProductSpec& product) {
+  if (launcher_.reads_share_in_place(product)) return;
   const size_t values = tokens_ * product.uses_per_token * output_stride(product);
   stream_.copy_to_device(work_.host_sums, host_.sums, values * sizeof(float));
 }

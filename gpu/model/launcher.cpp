@@ -99,6 +99,14 @@ float* Launcher::values_of(const ProductSpec& product) const {
   return product.to == Port::mixer ? work_.qkv : work_.neuron_sums[product.ffn];
 }
 
+bool Launcher::reads_share_in_place(const ProductSpec& product) const {
+  return size_t{tokens_} * product.uses_per_token * output_stride(product) * sizeof(float) <= 64 * KiB;
+}
+
+const float* Launcher::host_sums_of(const ProductSpec& product) const {
+  return reads_share_in_place(product) ? mailbox_.sums : work_.host_sums;
+}
+
 float* Launcher::energy_after(const ProductSpec& product) const {
   return config_.specs[product.layer].ends_with(product) ? work_.layer_energy : work_.ffn_energy;
 }
@@ -119,9 +127,11 @@ BranchArgs Launcher::branch_of(const ProductSpec& product) const {
 }
 
 void Launcher::add_branch(const BranchArgs& args) {
+  const bool sliced = is_short() && !args.has_norms();
   const size_t threads =
-      std::min<size_t>(round_up(args.width, warp_lanes), tokens_ == 1 ? widest_block : block_threads);
-  stream_.launch(kernels_.add_branch, {tokens_, threads, 0, tokens_ == 1}, args);
+      std::min<size_t>(round_up(args.width, warp_lanes), is_short() && !sliced ? widest_block : block_threads);
+  const size_t slices = sliced ? std::min<size_t>(divide_up(args.width, threads), energy_parts) : 1;
+  stream_.launch(kernels_.add_branch, {{tokens_, slices}, threads, 0, true}, args);
 }
 
 void Launcher::load_batch() {
@@ -153,8 +163,7 @@ void Launcher::sum_rows(const ProductSpec& product) {
   if (product.to == Port::neurons) activated_[product.ffn] = false;
   if (is_tiled(product)) return sum_tiled(product);
   if (!model_.packing) return sum_stored(product);
-  if (tokens_ == 1) return gather(product);
-  gemm(product);
+  sum_packed(product);
 }
 
 void Launcher::finish_product(const ProductSpec& product, bool with_host_sums) {
@@ -177,13 +186,17 @@ void Launcher::normalize_qk(size_t layer) {
                         .limit = spec.attention().qkv_limit};
   const Extent grid(args.queries / args.query_run + args.keys / args.key_run + 1, tokens_);
   const size_t threads = std::min<size_t>(round_up(args.query_run, warp_lanes), block_threads);
-  stream_.launch(kernels_.normalize_qk, {grid, threads, 0, tokens_ == 1}, args);
+  stream_.launch(kernels_.normalize_qk, {grid, threads, 0, is_short()}, args);
 }
 
 // A split changes the rounding, and a prefilled token must come out the same in any batch.
+bool Launcher::is_prompt() const {
+  return tokens_ > 1 && (reading_ == Reading::every_row || tokens_ > most_split_tokens);
+}
+
 size_t Launcher::attention_splits(size_t blocks) const {
-  if (tokens_ > 1 && (reading_ == Reading::every_row || tokens_ > most_split_tokens)) return 1;
-  return std::min<size_t>(divide_up(2 * multiprocessors_, blocks), most_partials / std::max(tokens_, 2U));
+  if (is_prompt()) return 1;
+  return std::min<size_t>(std::max<size_t>(1, 2 * multiprocessors_ / blocks), most_partials / std::max(tokens_, 2U));
 }
 
 void Launcher::attend(size_t layer) {
@@ -214,16 +227,22 @@ void Launcher::attend(size_t layer) {
                            .out = work_.attended,
                            .partials = work_.attention_partials,
                            .arrivals = work_.attention_arrivals};
-  if (tokens_ > 1) stream_.launch(kernels_.append_kv, {{tokens_, args.kv_heads}, 2 * warp_lanes}, args);
-  const size_t tiles = divide_up(tokens_ * args.heads / args.kv_heads, tile_rows);
+  if (tokens_ > 1) stream_.launch(kernels_.append_kv, {{tokens_, args.kv_heads}, 2 * warp_lanes, 0, true}, args);
+  const size_t rows = tokens_ * spec.heads_per_kv_head();
+  if (is_prompt() && kernels_.attend_prompt.generation >= 75) {
+    const Extent grid(divide_up(rows, prompt_rows), args.kv_heads, divide_up(args.head_size, prompt_slab));
+    return stream_.launch(kernels_.attend_prompt, {grid, block_threads}, args);
+  }
+  const size_t tiles = divide_up(rows, tile_rows);
   const Extent grid(tiles, args.kv_heads, attention_splits(tiles * args.kv_heads));
-  stream_.launch(kernels_.attend, {grid, block_threads, 0, tokens_ == 1}, args);
+  stream_.launch(kernels_.attend, {grid, block_threads, 0, true}, args);
 }
 
 void Launcher::route(size_t layer) {
   const LayerSpec& spec = config_.specs[layer];
   const Weights::LayerMemory& memory = weights_.layer(layer);
   const RouterArgs args{.input = input_of(spec.gate_up()),
+                        .tokens = tokens_,
                         .weights = memory.router,
                         .logit_bias = memory.vectors[Vector::router_bias],
                         .selection_bias = memory.vectors[Vector::selection_bias],
@@ -235,13 +254,17 @@ void Launcher::route(size_t layer) {
                         .shared_gate = memory.vectors[Vector::shared_gate],
                         .shared_choices = work_.shared_choices};
   const uint32_t experts = args.rule.experts, used = args.rule.used;
-  const bool single = tokens_ == 1;
   const size_t scores = experts + (args.shared_gate != nullptr ? 1 : 0);
-  stream_.launch(kernels_.score_experts, {{scores, tokens_}, single ? block_threads : warp_lanes, 0, single}, args);
+  if (is_prompt()) {
+    const Extent grid(divide_up(scores, router_rows), divide_up(tokens_, block_threads / warp_lanes));
+    stream_.launch(kernels_.score_experts_for_prompt, {grid, block_threads}, args);
+  } else {
+    stream_.launch(kernels_.score_experts, {{scores, tokens_}, block_threads, 0, true}, args);
+  }
   const size_t threads = std::min<size_t>(round_up(experts, warp_lanes), block_threads);
-  stream_.launch(kernels_.choose_experts_by_rank, {tokens_, threads, 0, single}, args);
-  if (single) return;
-  stream_.launch(kernels_.group_uses, {experts, warp_lanes},
+  stream_.launch(kernels_.choose_experts_by_rank, {tokens_, threads, 0, true}, args);
+  if (tokens_ == 1) return;
+  stream_.launch(kernels_.group_uses, {experts, is_short() ? warp_lanes : block_threads, 0, true},
                  {work_.choices, tokens_ * used, tokens_, work_.expert_counts, work_.expert_lists});
 }
 

@@ -13,7 +13,7 @@
 
 namespace hotrow::gpu {
 
-// Up to here, reading stored rows again from the L2 cache beats a GEMM whose tile is nearly empty.
+// Without tensor cores, reading stored rows again for each of so many tokens beats a GEMM whose tile is nearly empty.
 constexpr size_t most_dot_tokens = 8;
 
 // Why the kernels cannot run this model, if they cannot.
@@ -43,6 +43,8 @@ class Launcher {
   void load_batch();
   void publish_input(const ProductSpec& product);
   void sum_rows(const ProductSpec& product);
+  // Whether the CPU's share is so small that the card reads it from the mailbox. Otherwise the caller copies it first.
+  bool reads_share_in_place(const ProductSpec& product) const;
   void finish_product(const ProductSpec& product, bool with_host_sums);
   void attend(size_t layer);
   void run_delta_net(size_t layer);
@@ -56,6 +58,11 @@ class Launcher {
 
  private:
   static uint32_t narrow(size_t value) { return static_cast<uint32_t>(value); }
+  bool is_short() const { return tokens_ <= short_batch; }
+  // Then each use of an expert reads for itself. A prompt's never do, so that its tokens come out alike in any batch.
+  bool shares_few_rows(size_t uses, size_t experts) const {
+    return is_short() && reading_ == Reading::selected && uses <= experts;
+  }
   Uses uses_of(const ProductSpec& product) const;
   Uses weighted_uses_of(const ProductSpec& product) const;
   Norm norm_of(const ProductSpec& product) const;
@@ -63,14 +70,21 @@ class Launcher {
   Input input_of(const ProductSpec& product) const;
   Selection selection_of(const ProductSpec& product) const;
   float* values_of(const ProductSpec& product) const;
+  const float* host_sums_of(const ProductSpec& product) const;
   float* energy_after(const ProductSpec& product) const;
   BranchArgs branch_of(const ProductSpec& product) const;
   void add_branch(const BranchArgs& args);
   void normalize_qk(size_t layer);
+  bool is_prompt() const;
   size_t attention_splits(size_t blocks) const;
   RecurrentStates states_of(size_t layer) const;
 
+  // What sums a packed product's rows.
+  enum class Summing { gather, shared_sum, gemm, tiles };
+  Summing summing_of(const ProductSpec& product) const;
   uint32_t chunk_of(const ProductSpec& product) const;
+  PartialSums sums_of(const ProductSpec& product) const;
+  void sum_packed(const ProductSpec& product);
   void gather(const ProductSpec& product);
   void gemm(const ProductSpec& product);
   void finish_packed(const ProductSpec& product, bool with_host_sums);
@@ -79,6 +93,7 @@ class Launcher {
   PreparedInput prepare(const Input& input, size_t rows);
   StoredArgs stored_args(const ProductSpec& product) const;
   void multiply_stored(StoredArgs args, const SourceMatrix& like, size_t uses, size_t experts);
+  void launch_stored(const StoredArgs& args, size_t part_outputs, bool only_floats, size_t uses, size_t experts);
   void sum_stored(const ProductSpec& product);
   void finish_stored(const ProductSpec& product, bool with_host_sums);
   void predict_stored(const Input& input, size_t count);

@@ -12,9 +12,6 @@
 namespace hotrow::gpu {
 namespace {
 
-// What every card gives a block, less the kernels' static arrays.
-constexpr size_t max_dynamic_shared = 45 * KiB;
-
 std::string no_kernels_for(std::string_view mechanism) {
   return fmt::format("there are no GPU kernels for {}", mechanism);
 }
@@ -58,7 +55,7 @@ std::optional<std::string> missing_step(const LayerSpec& layer) {
 
 std::optional<std::string> missing_product(const ProductSpec& product, const PackedMatrix& matrix) {
   const Rotation& rotation = matrix.rotation;
-  if (finish_shared_bytes(rotation.length, std::min(rotation.block, codes::tile)) <= max_dynamic_shared)
+  if (finish_shared_bytes(rotation.length / std::min(rotation.block, codes::tile), 1, 1) <= max_dynamic_shared)
     return std::nullopt;
   return fmt::format("no GPU kernel rotates the {} outputs of {}", rotation.length, product.name);
 }
@@ -82,7 +79,7 @@ std::optional<std::string> missing_kernel(const Model& model) {
       if (auto missing = std::visit(check, model.matrices(product).front())) return missing;
     }
   }
-  if (model.packing && padded_length(model.config.width) * sizeof(float) > max_dynamic_shared) {
+  if (model.packing && padded_length(model.config.width) > max_dynamic_shared) {
     return fmt::format("no GPU kernel takes a packed model of width {}", model.config.width);
   }
   return std::nullopt;

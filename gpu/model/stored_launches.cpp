@@ -24,21 +24,43 @@ StoredArgs Launcher::stored_args(const ProductSpec& product) const {
           .outputs = narrow(product.outputs),
           .counts = uses.choices != nullptr ? work_.expert_counts : nullptr,
           .lists = work_.expert_lists,
-          .host_outputs = work_.host_sums,
+          .host_outputs = host_sums_of(product),
           .bytes_read = &work_.counters->layers};
+}
+
+// `part_outputs` are those of the largest part.
+void Launcher::launch_stored(const StoredArgs& args, size_t part_outputs, bool only_floats, size_t uses,
+                             size_t experts) {
+  const bool has_mma = kernels_.gemm_stored_mma.generation >= 75 && !only_floats;
+  const size_t matrices = experts * args.parts;
+  if (args.tokens <= (has_mma ? 1 : most_dot_tokens) || shares_few_rows(uses, experts)) {
+    const Extent grid(divide_up(part_outputs, dot_rows), uses, args.parts);
+    return stream_.launch(kernels_.dot_stored_int8, {grid, dot_threads, 0, true}, args);
+  }
+  if (!has_mma) {
+    const Extent grid(divide_up(part_outputs, stored_tile), divide_up(args.tokens, stored_tile), matrices);
+    return stream_.launch(kernels_.gemm_stored_int8, {grid, block_threads}, args);
+  }
+  // The warps follow from the matrix alone, so that a token's sums are the same in any batch.
+  constexpr size_t most_warps = mma_threads / warp_lanes;
+  const size_t blocks = divide_up(part_outputs, mma_rows), steps = divide_up(args.input.count, mma_groups);
+  const size_t wanted = std::clamp<size_t>(4 * most_warps * multiprocessors_ / (blocks * matrices), 2, most_warps);
+  const size_t warps = divide_up(steps, divide_up(steps, wanted));
+  // A popular expert has several times the usual uses.
+  const size_t shares = divide_up(std::min<size_t>(args.tokens, 2 * divide_up(uses, experts)), mma_uses);
+  stream_.launch(kernels_.gemm_stored_mma,
+                 {{blocks, shares, matrices}, warps * warp_lanes, warps * sizeof(MmaStep), true}, args);
 }
 
 void Launcher::multiply_stored(StoredArgs args, const SourceMatrix& like, size_t uses, size_t experts) {
   size_t rows = 0;
-  args.parts = narrow(for_each_joined_part(
-      like, [&](size_t /*index*/, const JoinedPart& joined) { rows = std::max<size_t>(rows, joined.outputs); }));
+  bool only_floats = true;
+  args.parts = narrow(for_each_joined_part(like, [&](size_t /*index*/, const JoinedPart& joined) {
+    rows = std::max<size_t>(rows, joined.outputs);
+    only_floats &= is_float(joined.like().type);
+  }));
   args.tokens = tokens_;
-  if (tokens_ <= most_dot_tokens) {
-    return stream_.launch(kernels_.dot_stored_int8,
-                          {{divide_up(rows, dot_rows), uses, args.parts}, dot_threads, 0, true}, args);
-  }
-  const Extent grid(divide_up(rows, stored_tile), divide_up(tokens_, stored_tile), experts * args.parts);
-  stream_.launch(kernels_.gemm_stored_int8, {grid, block_threads}, args);
+  launch_stored(args, rows, only_floats, uses, experts);
 }
 
 void Launcher::sum_stored(const ProductSpec& product) {
@@ -61,14 +83,14 @@ void Launcher::finish_stored(const ProductSpec& product, bool with_host_sums) {
 
 void Launcher::predict_stored(const Input& input, size_t count) {
   const uint32_t tokens = narrow(config_.vocabulary);
-  const PreparedInput prepared = prepare(input, count);
-  stream_.launch(kernels_.dot_stored_int8, {{divide_up(tokens, dot_rows), count}, dot_threads, 0, true},
-                 {.views = weights_.stored_head(),
-                  .parts = 1,
-                  .input = prepared,
-                  .out = work_.coarse_logits,
-                  .stride = tokens,
-                  .bytes_read = &work_.counters->head});
+  launch_stored({.views = weights_.stored_head(),
+                 .parts = 1,
+                 .input = prepare(input, count),
+                 .out = work_.coarse_logits,
+                 .stride = tokens,
+                 .tokens = narrow(count),
+                 .bytes_read = &work_.counters->head},
+                tokens, is_float(std::get<DenseMatrix>(model_.head).type), count, 1);
 }
 
 void Launcher::predict_neurons(size_t layer) {
@@ -120,7 +142,7 @@ void Launcher::sum_neurons(size_t layer) {
 void Launcher::finish_neurons(size_t layer, bool with_host_sums) {
   BranchArgs args = branch_of(config_.specs[layer].down());
   args.per_token = neuron_parts(layer);
-  args.host_sums = with_host_sums ? work_.host_sums : nullptr;
+  args.host_sums = with_host_sums ? host_sums_of(config_.specs[layer].down()) : nullptr;
   args.bias = weights_.layer(layer).neurons.down.bias;
   add_branch(args);
 }

@@ -75,7 +75,7 @@ void Launcher::stream_stored(const ProductSpec& product, size_t expert, const Ti
   tiles_->for_each_tile(tiled, [&](const StoredView& view, uint32_t /*first*/, uint32_t /*count*/) {
     for (const StoredPart& part : view.parts) {
       if (part.outputs == 0) continue;
-      args.only_view.parts[0] = part;
+      args.only_part = part;
       const Extent grid(divide_up(part.outputs, stored_tile), divide_up(tiled.tokens, stored_tile));
       stream_.launch(kernels_.gemm_stored_int8, {grid, block_threads}, args);
     }
@@ -99,7 +99,7 @@ bool Launcher::finishes_by_token(const ProductSpec& product) const {
 
 void Launcher::finish_tiled(const ProductSpec& product, bool with_host_sums) {
   FinishTokensArgs& args = unfinished_;
-  args.host_sums = with_host_sums ? work_.host_sums : nullptr;
+  args.host_sums = with_host_sums ? host_sums_of(product) : nullptr;
   args.mixer = weights_.product(product).rotation;
   args.bytes += args.matrix.fixed_bytes;
   args.bytes_read = &work_.counters->layers;

@@ -53,6 +53,14 @@ bool has_float_rows(const Model& model) {
 
 uint32_t output_stride(const ProductSpec& product) { return padded_length(product.outputs); }
 
+uint32_t most_parts(const ProductSpec& product, size_t tokens) {
+  // Enough sums to fill the largest card, unless a part would have very few rows.
+  constexpr size_t enough_sums = 1 << 17, least_rows = 128;
+  const size_t useful = std::min({enough_sums / (product.uses_per_token * output_stride(product)),
+                                  product.inputs / least_rows, size_t{most_row_parts}});
+  return std::max(tokens > short_batch / 2 ? useful / 2 : useful, divide_up(product.inputs, gather_rows));
+}
+
 uint32_t coefficient_groups(size_t inputs) { return 2 * divide_up(inputs, 2 * coefficient_rows); }
 
 Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
@@ -75,9 +83,19 @@ Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
     arena.take(neuron_sums[ffn], tokens * largest_for_token(config, stride));
   }
   arena.take(branch, std::max<size_t>(uses, rank > 0 ? max_neuron_parts : 0) * width);
-  arena.take(host_sums, tokens * largest_outputs(config));
+  // Only a short batch has partial sums, so they lie where a long one has the rest of the CPU's share.
+  const size_t short_tokens = std::min(tokens, short_batch);
+  const size_t short_share = short_tokens * largest_outputs(config);
+  const auto partials_for = [&](size_t count) {
+    return count * largest_for_token(config, [&](const ProductSpec& product) {
+             return most_parts(product, count) * output_stride(product);
+           });
+  };
+  const size_t partials =
+      model.packing ? std::max(partials_for(short_tokens), partials_for(std::min(tokens, short_batch / 2))) : 0;
+  arena.take(host_sums, std::max(tokens * largest_outputs(config), short_share + partials));
+  partial_sums = host_sums != nullptr ? host_sums + short_share : nullptr;
   if (model.packing) {
-    arena.take(fixed_sums, largest_outputs(config));
     arena.take(coefficients, tokens * largest_for_token(config, [](const ProductSpec& product) {
                                return 2 * coefficient_groups(product.inputs);
                              }));

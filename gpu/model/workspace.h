@@ -10,6 +10,8 @@
 // The activations of the largest batch: on the card, and in pinned host memory.
 namespace hotrow::gpu {
 
+// A batch of up to this many tokens is bound by memory and by latency, not by arithmetic.
+constexpr size_t short_batch = 16;
 constexpr size_t head_queries = 8;  // tokens whose logits are computed at once
 
 // Bytes read so far by the card's kernels.
@@ -32,7 +34,7 @@ struct Workspace {
   std::array<float*, max_ffns> neuron_sums{};  // [uses] the outputs of gate_up, for each FFN
   float* branch = nullptr;                     // [uses] a batch's sums on their way to the residual
   float* host_sums = nullptr;                  // [uses] the CPU's share of any product
-  unsigned long long* fixed_sums = nullptr;    // [experts_used] of any product
+  float* partial_sums = nullptr;               // [parts, uses] of a packed product, in a short batch
   CoefficientGroup* coefficients = nullptr;
   InputGroup* input_groups = nullptr;  // a PreparedInput's
   float* input_floats = nullptr;
@@ -74,6 +76,8 @@ struct Mailbox {
 
 // The floats from one use's outputs to the next's.
 uint32_t output_stride(const ProductSpec& product);
+// That the workspace has room for, in a short batch of packed products.
+uint32_t most_parts(const ProductSpec& product, size_t tokens);
 uint32_t coefficient_groups(size_t inputs);
 uint64_t workspace_bytes(const Model& model, size_t tokens);
 uint64_t mailbox_bytes(const Model& model, size_t tokens, bool handovers);

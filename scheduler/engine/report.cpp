@@ -38,8 +38,10 @@ std::string describe_split(const Model& model, const Plan& plan, const SplitBack
       "on "
       "the {}",
       config.layers - placement.first_gpu_layer, config.layers,
-      split.replays_graph() ? "as one CUDA graph" : "sharing them with the cpu", mixers.attention, states,
-      100 * plan.gpu_bytes_per_token / (plan.gpu_bytes_per_token + plan.cpu_bytes_per_token),
+      split.replays_graph()   ? "as one CUDA graph"
+      : split.has_handovers() ? "sharing them with the cpu"
+                              : "with no graph",
+      mixers.attention, states, 100 * plan.gpu_bytes_per_token / (plan.gpu_bytes_per_token + plan.cpu_bytes_per_token),
       placement.head_on_gpu ? "gpu" : "cpu");
   if (split.moves_experts()) {
     size_t frames = 0, experts = 0;

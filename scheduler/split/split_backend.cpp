@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::string_view waiting = "wait for the GPU";
 
-bool has_handovers(const Model& model, const Placement& placement) {
+bool shares_work(const Model& model, const Placement& placement) {
   for (size_t layer = placement.first_gpu_layer; layer < placement.layers.size(); ++layer) {
     const LayerPlacement& placed = placement.layers[layer];
     const auto shared = [&](const ProductSpec& product) { return placed.leaves_rows_of(model.layers[layer], product); };
@@ -26,7 +26,8 @@ SplitBackend::SplitBackend(gpu::Context& context, cpu::Team& team, const Model& 
     : model_(model),
       config_(model.config),
       placement_(std::move(placement)),
-      handovers_(has_handovers(model, placement_)),
+      handovers_(shares_work(model, placement_)),
+      graphs_(context.launch_options().graphs),
       cpu_(team, model, placement_.capacity, placement_.max_batch),
       led_delta_net_(team, model, cpu_.cache()),
       gpu_(context, model, placement_, cpu_.cache(), handovers_, std::move(prefill),

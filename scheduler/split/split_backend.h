@@ -24,7 +24,8 @@ class SplitBackend final : public Backend, private LayerSteps {
   const Placement& placement() const { return placement_; }
   gpu::Device& gpu() { return gpu_; }
   const gpu::Device& gpu() const { return gpu_; }
-  bool replays_graph() const { return !handovers_; }
+  bool has_handovers() const { return handovers_; }
+  bool replays_graph() const { return graphs_ && !handovers_; }
   bool moves_experts() const { return mover_.has_value(); }
   size_t experts_moved() const { return mover_ ? mover_->moves_made() : 0; }
   double measure_gpu_bandwidth() { return gpu_.measure_bandwidth(); }
@@ -64,6 +65,7 @@ class SplitBackend final : public Backend, private LayerSteps {
   const ModelConfig& config_;
   Placement placement_;
   bool handovers_;
+  bool graphs_;
   bool streams_ = false;  // in this batch
   cpu::Device cpu_;
   cpu::DeltaNet led_delta_net_;  // for the layers that the GPU leads, and whose states stay on the host

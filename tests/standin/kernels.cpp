@@ -2,6 +2,7 @@
 // taken for shared memory and poisoned (shared_memory.ld).
 
 #include "tests/standin/shim.h"
+#include "tests/standin/shim_mma.h"
 // The shim must come first.
 #include "gpu/module.cu"                  // NOLINT(bugprone-suspicious-include)
 #include "tests/standin/test_kernels.cu"  // NOLINT(bugprone-suspicious-include)

@@ -151,6 +151,7 @@ template <class T>
 T* dynamic_shared() {
   return reinterpret_cast<T*>(standin::dynamic_shared_memory);
 }
+inline void prefetch_line(const void* /*address*/) {}
 inline void prefetch_to_l2(const void* /*address*/, uint32_t /*bytes*/) {}
 inline bool has_tensor_cores() { return standin::current_sm >= 70; }
 inline void launch_dependents() {}

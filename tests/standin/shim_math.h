@@ -46,7 +46,6 @@ inline int __float2int_rn(float x) {
   if (std::isnan(x)) return 0;
   return x > 0 ? std::numeric_limits<int>::max() : std::numeric_limits<int>::min();
 }
-inline long long __float2ll_rn(float x) { return std::isnan(x) ? 0 : llrintf(x); }
 inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
 inline int __float_as_int(float x) { return std::bit_cast<int>(x); }
 inline float __uint_as_float(unsigned x) { return std::bit_cast<float>(x); }

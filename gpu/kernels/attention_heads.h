@@ -1,0 +1,130 @@
+#pragma once
+
+#include "gpu/kernels/attention.h"
+#include "gpu/kernels/attention_tile.h"
+
+// What both attention kernels do on either side of their products: RoPE, masks, pages, and the outputs' gates.
+// A warp has a chunk of 64 of a head's elements at a time, with two neighbours in each lane.
+namespace hotrow::gpu::attention {
+
+constexpr float lowest = -1e30F;
+
+__device__ __forceinline__ const float* head_of(const AttentionArgs& args, uint32_t token, uint32_t head) {
+  return args.qkv + size_t{token} * args.qkv_stride + head * args.head_size;
+}
+
+// Element d of a query or a key after RoPE, with the first of every pair first; zero past the head's end.
+// It has no branches, so that the loads of several overlap.
+__device__ __forceinline__ float after_rope(const AttentionArgs& args, uint32_t token, uint32_t head, uint32_t d) {
+  const float *x = head_of(args, token, head), *angles = args.angles + token * args.angle_stride;
+  const bool rotated = d < 2 * args.pairs, second = d >= args.pairs;
+  const uint32_t pair = second ? d - args.pairs : d;
+  const uint32_t own = rotated && args.adjacent != 0 ? 2 * pair + (second ? 1 : 0) : d;
+  const uint32_t other = args.adjacent != 0 ? own ^ 1 : second ? pair : d + args.pairs;
+  const float value = d < args.head_size ? x[own] : 0, partner = rotated ? x[other] : 0;
+  const float cosine = rotated ? angles[pair] : 1, sine = rotated ? angles[args.pairs + pair] : 0;
+  return fmaf(value, cosine, (second ? partner : -partner) * sine);
+}
+
+// The format's Hadamard transform of 64 elements, if it has one. Each lane of the warp holds two neighbours.
+__device__ __forceinline__ float2 rotate_head(const VectorFormat& format, float2 x) {
+  if (!format.quantized()) return x;
+  x = make_float2((x.x + x.y) * format.hadamard_scale(), (x.x - x.y) * format.hadamard_scale());
+  for (uint32_t distance = 1; 2 * distance < format.hadamard_block(); distance *= 2) {
+    const float sign = (threadIdx.x & distance) != 0 ? -1 : 1;
+    x.x = __shfl_xor_sync(all_lanes, x.x, distance) + sign * x.x;
+    x.y = __shfl_xor_sync(all_lanes, x.y, distance) + sign * x.y;
+  }
+  return x;
+}
+
+__device__ __forceinline__ uint8_t* page_of(const AttentionArgs& args, uint32_t sequence, uint32_t page,
+                                            uint32_t kv_head) {
+  const size_t number = args.page_tables[sequence * args.table_size + page];
+  return args.cache + (number * args.kv_heads + kv_head) * args.format.bytes();
+}
+
+__device__ __forceinline__ float2 query_pair(const AttentionArgs& args, uint32_t token, uint32_t head, uint32_t chunk) {
+  const uint32_t d = chunk * tile_size + first_column();
+  return make_float2(after_rope(args, token, head, d), after_rope(args, token, head, d + 1));
+}
+
+__device__ __forceinline__ float query_scale(const AttentionArgs& args, uint32_t token) {
+  return args.temperature.beta == 0 ? args.scale : args.scale * args.temperature.at(args.places[token].position);
+}
+
+__device__ __forceinline__ uint32_t query_halves(const AttentionArgs& args, float2 pair, float scale) {
+  pair = rotate_head(args.format.keys, make_float2(pair.x * scale, pair.y * scale));
+  return to_half_pair(pair.x, pair.y);
+}
+
+// A block's queries: up to `most_rows` of the [tokens, heads that share it] of one KV head.
+struct Block {
+  __device__ __forceinline__ Block(const AttentionArgs& args, uint32_t first, uint32_t most_rows)
+      : sharing(args.heads / args.kv_heads),
+        kv_head(blockIdx.y),
+        first_row(first),
+        rows(min(most_rows, args.tokens * sharing - first_row)),
+        chunks((args.head_size + tile_size - 1) / tile_size) {}
+
+  __device__ __forceinline__ uint32_t token(uint32_t row) const { return (first_row + row) / sharing; }
+  __device__ __forceinline__ uint32_t end_token() const { return token(rows - 1) + 1; }
+  __device__ __forceinline__ uint32_t head(uint32_t row) const {
+    return kv_head * sharing + (first_row + row) % sharing;
+  }
+
+  uint32_t sharing;
+  uint32_t kv_head;
+  uint32_t first_row;
+  uint32_t rows;
+  uint32_t chunks;  // of tile_size elements in a head
+};
+
+__device__ __forceinline__ uint32_t first_seen(const AttentionArgs& args, uint32_t position) {
+  return args.window > 0 && position >= args.window ? position + 1 - args.window : 0;
+}
+
+__device__ __forceinline__ bool sees(const AttentionArgs& args, Place query, Place key) {
+  return query.sequence == key.sequence && key.position >= first_seen(args, query.position) &&
+         key.position <= query.position;
+}
+
+// The pages that a block's consecutive tokens of one sequence see.
+struct PageRun {
+  uint32_t sequence;
+  uint32_t length;  // of the sequence, up to the last of them
+  uint32_t first_page;
+  uint32_t end_page;
+};
+
+// Moves `token` past the run.
+__device__ __forceinline__ PageRun next_run(const AttentionArgs& args, const Block& block, uint32_t& token) {
+  const Place place = args.places[token];
+  uint32_t length = place.position;
+  for (const uint32_t end = block.end_token(); token < end && args.places[token].sequence == place.sequence; ++token)
+    ++length;
+  return {place.sequence, length, first_seen(args, place.position) / page_tokens,
+          (length + page_tokens - 1) / page_tokens};
+}
+
+// What turns a row's mix into its output.
+__device__ __forceinline__ float mix_scale(const AttentionArgs& args, uint32_t head, float peak, float total) {
+  return 1 / (total + (args.null_logits != nullptr ? __expf(args.null_logits[head] - peak) : 0));
+}
+
+__device__ __forceinline__ void write_mix(const AttentionArgs& args, size_t token, uint32_t head, uint32_t chunk,
+                                          float2 mix) {
+  mix = rotate_head(args.format.values, mix);
+  float* out = args.out + (token * args.heads + head) * args.head_size;
+  const uint32_t d = chunk * tile_size + first_column();
+  if (d >= args.head_size) return;
+  const bool has_second = d + 1 < args.head_size;
+  if (args.gates != nullptr) {
+    const float* gates = args.gates + token * args.qkv_stride + head * args.head_size + d;
+    mix = make_float2(mix.x * RouterRule::logistic(gates[0]), mix.y * RouterRule::logistic(gates[has_second ? 1 : 0]));
+  }
+  out[d] = mix.x;
+  if (has_second) out[d + 1] = mix.y;
+}
+
+}  // namespace hotrow::gpu::attention
