@@ -101,9 +101,11 @@ def test_a_real_model_matches_the_cpu_when_its_choices_are_replayed(gpu, smollm_
 @pytest.mark.parametrize("share", [0.25, 0.5, 1])
 def test_a_real_model_keeps_the_budget_when_it_runs_freely(shared_hotrow, gpu, smollm, smollm_pack, texts, share):
     budget = ["--vram-budget", f"{int(share * smollm_pack['bytes'])}B"] if share < 1 else ["--device", "cuda"]
-    # On one chunk, rounding alone moves the CPU's own KL between 0.045 and 0.052.
-    command = ["perplexity", "-m", smollm, "-f", texts["code"], "-c", 64, "--chunks", 4, "--reference", smollm]
-    assert 0 < shared_hotrow.json(*command, *budget, env=gpu)["kl"] <= 0.05
+    command = ["perplexity", "-m", smollm, "-f", texts["prose"], "-c", 64, "--chunks", 3, "--reference", smollm]
+    kl = shared_hotrow.json(*command, *budget, env=gpu)["kl"]
+    assert 0 < kl <= 0.05
+    # So few tokens say little of the budget, but much beside the CPU's KL, which rounding alone moves by 4%.
+    assert kl <= 1.08 * shared_hotrow.json(*command, "--device", "cpu")["kl"]
 
 
 @pytest.mark.parametrize("share", [0.25, 0.5, 1])

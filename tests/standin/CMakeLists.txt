@@ -17,7 +17,7 @@ target_link_options(standin PRIVATE
   -fno-sanitize=all LINKER:--no-undefined LINKER:-T,${CMAKE_CURRENT_SOURCE_DIR}/shared_memory.ld)
 
 set(kernel_options -fsanitize=alignment -fno-sanitize-recover=alignment -fno-strict-aliasing -fno-math-errno
-  -Wno-unknown-pragmas)
+  -fopenmp-simd -Wno-unknown-pragmas)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64")
   list(APPEND kernel_options -msse4.1)
 endif()

@@ -6,22 +6,31 @@
 
 namespace hotrow::standin {
 
-// `read(word, out)` unpacks one word.
-template <int PerWord, class Sum, class Read>
-void multiply_fragments(const uint32_t (&a)[4], uint2 b, Sum (&sums)[4], Read read) {
+// The 16 rows of a, then the 8 columns of b. `read(word, out)` unpacks one word.
+template <class T, size_t PerWord, class Read>
+const auto& exchange_fragments(const uint32_t (&a)[4], uint2 b, Read read) {
   if (current_sm < 75) fault(gpu::code::launch_failed, "a matrix product that this generation lacks");
-  constexpr int depth = 8 * PerWord;
   // Two for each warp, in turn: no lane can be two products ahead of another.
-  static Sum posted[32][2][24][depth];
+  static T posted[32][2][24][8 * PerWord];
   static uint8_t turns[1024];
-  const unsigned quad = current_lane / 4, lane = current_lane % 4;
-  auto& lines = posted[threadIdx.x / 32][++turns[threadIdx.x] % 2];  // 16 rows of a, then 8 columns of b
-  for (unsigned i = 0; i < 4; ++i) read(a[i], &lines[quad + i % 2 * 8][(lane + i / 2 * 4) * PerWord]);
+  const size_t quad = current_lane / 4, lane = current_lane % 4;
+  auto& lines = posted[threadIdx.x / 32][++turns[threadIdx.x] % 2];
+  for (size_t i = 0; i < 4; ++i) read(a[i], &lines[quad + i % 2 * 8][(lane + i / 2 * 4) * PerWord]);
   read(b.x, &lines[16 + quad][lane * PerWord]);
   read(b.y, &lines[16 + quad][(lane + 4) * PerWord]);
   __syncwarp();
-  for (unsigned i = 0; i < 4; ++i) {
-    for (int k = 0; k < depth; ++k) sums[i] += lines[quad + i / 2 * 8][k] * lines[16 + 2 * lane + i % 2][k];
+  return lines;
+}
+
+// Without checks, so that it is vectorised.
+template <class T, size_t Depth, class Sum>
+__attribute__((no_sanitize("alignment"))) void add_products(const T (&lines)[24][Depth], Sum (&sums)[4]) {
+  for (size_t i = 0; i < 4; ++i) {
+    const T *row = lines[current_lane / 4 + i / 2 * 8], *column = lines[16 + current_lane % 4 * 2 + i % 2];
+    Sum sum = 0;
+#pragma omp simd reduction(+ : sum)
+    for (size_t k = 0; k < Depth; ++k) sum += row[k] * column[k];
+    sums[i] += sum;
   }
 }
 
@@ -30,16 +39,18 @@ void multiply_fragments(const uint32_t (&a)[4], uint2 b, Sum (&sums)[4], Read re
 namespace hotrow::gpu {
 
 inline void mma_int8(const uint32_t (&a)[4], uint2 b, int (&sums)[4]) {
-  standin::multiply_fragments<4>(a, b, sums, [](uint32_t word, int* out) {
-    for (int i = 0; i < 4; ++i) out[i] = static_cast<int>(word << (24 - 8 * i)) >> 24;
-  });
+  const auto read = [](uint32_t word, int16_t* out) {
+    for (int i = 0; i < 4; ++i) out[i] = static_cast<int16_t>(static_cast<int>(word << (24 - 8 * i)) >> 24);
+  };
+  standin::add_products(standin::exchange_fragments<int16_t, 4>(a, b, read), sums);
 }
 
 inline void mma_half(const uint32_t (&a)[4], uint2 b, float (&sums)[4]) {
-  standin::multiply_fragments<2>(a, b, sums, [](uint32_t word, float* out) {
+  const auto read = [](uint32_t word, float* out) {
     out[0] = half_to_float(word & 0xFFFF);
     out[1] = half_to_float(word >> 16);
-  });
+  };
+  standin::add_products(standin::exchange_fragments<float, 2>(a, b, read), sums);
 }
 
 inline void load_columns(const uint16_t* corner, size_t stride, uint2 (&b)[2]) {
