@@ -6,9 +6,17 @@ namespace hotrow {
 namespace {
 
 // A marker as a template writes it.
-std::string_view unmarked(std::string_view marker) {
-  return marker.starts_with(control_start) ? marker.substr(1, marker.size() - 2) : marker;
+std::string unmarked(std::string marker) {
+  std::erase_if(marker, [](char byte) { return byte == control_start || byte == control_end; });
+  return marker;
 }
+
+struct ThoughtMarkers {
+  std::string_view start, end;
+  std::string_view label;  // text that follows the start
+};
+constexpr ThoughtMarkers thought_markers[] = {
+    {"<think>", "</think>"}, {"[THINK]", "[/THINK]"}, {"<|channel>", "<channel|>", "thought"}};
 
 // What a model writes before and after its reasoning.
 std::pair<std::string, std::string> thought_frame(const ReplyFormat& format) {
@@ -16,7 +24,8 @@ std::pair<std::string, std::string> thought_frame(const ReplyFormat& format) {
     return {"<|channel|>analysis<|message|>", "<|end|><|start|>assistant"};
   }
   const std::string start(unmarked(format.think_start)), end(unmarked(format.think_end));
-  return start == "<think>" ? std::pair(start + "\n", "\n" + end + "\n\n") : std::pair(start, end);
+  if (start == "<think>") return {start + "\n", "\n" + end + "\n\n"};
+  return start == "<|channel>thought" ? std::pair(start + "\n", "\n" + end) : std::pair(start, end);
 }
 
 }  // namespace
@@ -52,11 +61,11 @@ ReplyFormat reply_format(const TemplateTraits& traits, std::string_view source, 
     return format;
   }
   prompt = jinja::strip(prompt, jinja::Ends::right);
-  for (const auto& [start, end] : {std::pair("<think>", "</think>"), std::pair("[THINK]", "[/THINK]")}) {
+  for (const auto& [start, end, label] : thought_markers) {
     if ((!uses(start) && !uses(end)) || prompt.ends_with(end)) continue;
-    format.think_start = spell(start);
+    format.think_start = spell(start).append(label);
     format.think_end = spell(end);
-    format.starts_thinking = prompt.ends_with(start);
+    format.starts_thinking = prompt.ends_with(std::string(start).append(label));
   }
   return format;
 }

@@ -14,6 +14,7 @@ from transformers.utils import chat_template_utils
 END = "<|im_end|>"
 CONTROL = [END, "<|im_start|>", "<s>", "<|python_tag|>", "<|tool_call|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"]
 CONTROL += ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "[THINK]", "[/THINK]"]
+CONTROL += ["<|channel>", "<channel|>"]
 ADDED = ["<tool_call>", "</tool_call>", "<think>", "<|user|>", "<b>"]  # not special; </think> is several tokens
 
 WEATHER = {

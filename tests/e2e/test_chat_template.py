@@ -350,6 +350,17 @@ def test_reasoning_that_is_closed_twice_leaves_no_tag_in_the_content(folder):
         assert (reply["reasoning"], reply["content"]) == ("Hm.", content)
 
 
+def test_gemma_4_reasons_in_its_thought_channel(folder):
+    template = PLAIN + "{# <|channel> #}"
+    for opening, reply, expected in [
+        ("", "<|channel>thought\nHm.\n<channel|>Yes", ("Hm.", "Yes")),
+        ("<|channel>thought\n", "Hm.<channel|>Yes", ("Hm.", "Yes")),
+        ("<|channel>thought\n<channel|>", "thought", ("", "thought")),
+    ]:
+        parsed = ask(folder, template + opening, reply=reply)["reply"]
+        assert (parsed["reasoning"], parsed["content"]) == expected
+
+
 def test_reasoning_and_content_are_kept_apart_from_calls(folder):
     def parsed(reply: str, template: str = HERMES) -> list:
         return list(ask(folder, template, reply=reply, tools=TOOLS)["reply"].values())
