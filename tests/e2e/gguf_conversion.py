@@ -177,6 +177,7 @@ def mamba_keys(model) -> dict:
 
 def nemotron_keys(config) -> dict:
     keys = {
+        "attention.layer_norm_epsilon": config.layer_norm_epsilon,
         "attention.layer_norm_rms_epsilon": config.layer_norm_epsilon,
         "attention.key_length": config.head_dim,
         "attention.value_length": config.head_dim,

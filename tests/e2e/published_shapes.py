@@ -1,0 +1,111 @@
+"""The sizes of published models, and GGUF files of those shapes with random weights, for timing.
+
+`python published_shapes.py NAME LAYERS FILE` writes one, with its first LAYERS layers. Its types follow Q4_K_M's.
+"""
+
+import re
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+from gguf_conversion import convert
+from gguf_files import ALWAYS_F32, Gguf, Stored, Type, random_blocks
+from tiny_models import weights_of
+from transformers import AutoConfig, AutoModelForCausalLM
+
+
+def llama_sizes(layers: int, width: int, heads: int, kv_heads: int, neurons: int) -> dict:
+    names = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
+    return dict(zip(names, (layers, width, heads, kv_heads, neurons), strict=True))
+
+
+LARGE_GEMMA = {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
+LARGE_GEMMA |= {"sliding_window": 1024, "final_logit_softcapping": 30.0}
+NEMOTRON = {"model_type": "nemotron_h", "max_position_embeddings": 262144}
+SHAPES = {
+    "gemma-4-e2b": llama_sizes(35, 1536, 8, 1, 6144)
+    | {"model_type": "gemma4_text", "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
+    | {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7},
+    "gemma-4-e4b": llama_sizes(42, 2560, 8, 2, 10240) | {"model_type": "gemma4_text", "num_kv_shared_layers": 18},
+    "gemma-4-12b": llama_sizes(48, 3840, 16, 8, 15360)
+    | {"model_type": "gemma4_unified_text", "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    "gemma-4-26b-a4b": llama_sizes(30, 2816, 16, 8, 2112)
+    | LARGE_GEMMA
+    | {"num_global_key_value_heads": 2, "enable_moe_block": True, "num_experts": 128, "top_k_experts": 8}
+    | {"moe_intermediate_size": 704},
+    "gemma-4-31b": llama_sizes(60, 5376, 32, 16, 21504) | LARGE_GEMMA | {"num_global_key_value_heads": 4},
+    "nemotron-3-nano-4b": llama_sizes(42, 3136, 40, 8, 12544)
+    | NEMOTRON
+    | {"hybrid_override_pattern": "M-M-M-MM-M-M*-M-M*-M-M-M*-M-M-MM*-MMM-M-M-"}
+    | {"mamba_num_heads": 96, "mamba_head_dim": 80},
+    "nemotron-3-nano-30b": llama_sizes(52, 2688, 32, 2, 1856)
+    | NEMOTRON
+    | {"hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME", "mamba_num_heads": 64}
+    | {"n_routed_experts": 128, "num_experts_per_tok": 6, "routed_scaling_factor": 2.5}
+    | {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712},
+    "glm-4.7-flash": {"model_type": "glm4_moe_lite"},
+    "deepseek-v3": {"model_type": "deepseek_v3"},
+    "lfm2-8b-a1b": llama_sizes(24, 2048, 32, 8, 7168)
+    | {"model_type": "lfm2_moe", "layer_types": ["conv", "conv", "full_attention", "conv"] * 6},
+}
+
+
+def config_of(name: str, layers: int | None = None):
+    settings = dict(SHAPES[name])
+    if layers:
+        settings |= {
+            key: settings[key][:layers] for key in settings.keys() & {"layer_types", "hybrid_override_pattern"}
+        }
+        settings["num_hidden_layers"] = layers
+    return AutoConfig.for_model(**settings)
+
+
+def hollow_model(config):
+    """Each tensor is a view of one number, so that its size costs no memory."""
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    for name, tensor in weights_of(model):
+        module, _, attribute = name.rpartition(".")
+        view = torch.full((), -2.0 if attribute == "A_log" else 1.0).expand(tensor.shape)
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        setattr(model.get_submodule(module), attribute, torch.nn.Parameter(view) if is_parameter else view)
+    model.tie_weights()
+    if hasattr(model.model, "rotary_emb"):
+        model.model.rotary_emb = type(model.model.rotary_emb)(config)
+    return model
+
+
+def q4_k_m_type(name: str, inputs: int, tied: bool) -> Type:
+    in_every_second_layer = name.startswith("blk.") and int(name.split(".")[1]) % 2 == 0
+    finer = name == ("token_embd.weight" if tied else "output.weight")
+    finer |= in_every_second_layer and (".attn_v." in name or ".ffn_down" in name)
+    if inputs % 256 == 0:
+        return Type.Q6_K if finer else Type.Q4_K
+    return Type.Q8_0 if finer else Type.Q5_0
+
+
+def random_tensor(name: str, shape: tuple[int, ...], tied: bool, random: np.random.Generator) -> np.ndarray | Stored:
+    # Faint branches leave the residual close to the token's embedding, so that routers spread their choices.
+    rms = shape[-1] ** -0.5 * (0.1 if re.search("ffn_down|ssm_out|attn_output|out_proj", name) else 1)
+    if name.endswith(ALWAYS_F32):
+        return random.normal(0, rms, shape)
+    kind = q4_k_m_type(name, shape[-1], tied)
+    weights, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = random_blocks(kind, (4096, weights), 1 if "token_embd" in name else rms, random).data
+    picks = random.integers(len(blocks), size=np.prod(shape) // weights, dtype=np.uint16)
+    return Stored(kind, blocks[picks].reshape(*shape[:-1], shape[-1] // weights * size))
+
+
+def generate(name: str, layers: int) -> Gguf:
+    content, random = convert(hollow_model(config_of(name, layers))), np.random.default_rng(0)
+    tied = "output.weight" not in content.tensors
+    for tensor_name, tensor in content.tensors.items():
+        if not isinstance(tensor, Stored) and tensor.ndim > 1:
+            content.tensors[tensor_name] = random_tensor(tensor_name, tensor.shape, tied, random)
+    return content
+
+
+if __name__ == "__main__":
+    generate(sys.argv[1], int(sys.argv[2])).save(Path(sys.argv[3]))
