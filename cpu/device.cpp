@@ -51,6 +51,21 @@ void scale_floats(std::span<float> values, float scale) {
   for (size_t i = 0; i < values.size(); ++i) first[i] *= scale;
 }
 
+// cap * tanh(x / cap), which is 2 * cap * sigmoid(2 * x / cap) - cap.
+void soft_cap(const Kernels& kernels, std::span<float> values, float cap) {
+  std::array<float, 1024> gates;
+  for (size_t first = 0; first < values.size(); first += gates.size()) {
+    float* run = &values[first];
+    const size_t count = std::min(gates.size(), values.size() - first);
+#pragma omp simd
+    for (size_t i = 0; i < count; ++i) gates[i] = run[i] * (2 / cap);
+    std::fill_n(run, count, 2 * cap);
+    kernels.gate(run, gates.data(), count);
+#pragma omp simd
+    for (size_t i = 0; i < count; ++i) run[i] -= cap;
+  }
+}
+
 }  // namespace
 
 Device::Device(Team& team, const Model& model, const Capacity& capacity, size_t max_batch)
@@ -74,7 +89,7 @@ Device::Device(Team& team, const Model& model, const Capacity& capacity, size_t 
       gathered_(team, limits_),
       batched_(team, limits_),
       stored_(team, limits_, model.exact),
-      neurons_(team, model),
+      neurons_(team, model, stored_, max_batch),
       vocabulary_(team, model),
       attention_(team, model, cache_, max_batch),
       latent_attention_(team, model, attention_, max_batch),
@@ -352,25 +367,67 @@ void Device::predict_neurons(size_t layer) {
       team_.kernels().activate({.activation = Activation::relu, .gated = false}, branch_[token], nullptr, ffn.rank());
     });
   }
-  const RowsView scores = neuron_rows(config_.specs[layer].gate_up());
-  traffic_.layer_bytes += stored_.multiply(ffn.expand, token_uses(branch_, scores, tokens));
+  for (size_t index = 0; index < config_.specs[layer].ffns.size(); ++index) {
+    traffic_.layer_bytes += neurons_.score(ffn, neuron_work(layer, index, branch_), always_gemm());
+  }
+}
+
+NeuronWork Device::neuron_work(size_t layer, size_t ffn, RowsView inputs) const {
+  const LayerSpec& spec = config_.specs[layer];
+  return {.layer = spec,
+          .ffn = ffn,
+          .tokens = batch_.tokens.size(),
+          .choices = choices_,
+          .rows = {.inputs = inputs, .scores = neuron_rows(spec.gate_up(ffn)), .sums = branch_}};
+}
+
+void Device::show_scores(size_t layer, std::span<const NeuronWork> ffns) {
+  std::vector<float> scores(config_.specs[layer].all_neurons());
+  for (size_t token = 0; token < batch_.tokens.size(); ++token) {
+    std::ranges::fill(scores, -INFINITY);
+    for (const NeuronWork& work : ffns) {
+      const size_t per_token = work.uses() / work.tokens;
+      for (size_t index = token * per_token; index < (token + 1) * per_token; ++index) {
+        const NeuronUse use = work.use(index);
+        std::copy_n(use.scores, use.count, &scores[use.first]);
+      }
+    }
+    observer_->observe_neurons(layer, {ffns.front().rows.inputs[token], config_.width}, scores);
+  }
+}
+
+// The fewest uses of an expert that take its neurons together.
+size_t Device::least_neuron_batch() const {
+  constexpr size_t break_even = 24;
+  if (batch_.reading != Reading::every_row) return SIZE_MAX;
+  return always_gemm() ? 1 : break_even;
 }
 
 void Device::multiply_neurons(size_t layer, const NeuronHandover& handover, std::span<const uint32_t> on_gpu) {
-  for (size_t token = 0; observer_ != nullptr && token < batch_.tokens.size(); ++token) {
-    observer_->observe_neurons(layer, {handover.inputs[token], config_.width},
-                               {handover.scores[token], config_.specs[layer].ffns.front().neurons});
+  const NeuronWork work{.layer = config_.specs[layer], .tokens = batch_.tokens.size(), .rows = handover};
+  if (observer_ != nullptr) show_scores(layer, {&work, 1});
+  for (size_t token = 0; token < work.tokens; ++token) {
+    for (const uint32_t neuron : on_gpu) handover.scores[token][neuron] = -INFINITY;
   }
-  traffic_.layer_bytes += neurons_.multiply(*model_.layers[layer].neurons, handover, batch_.tokens.size(), on_gpu);
+  // A batch would read the GPU's rows too.
+  traffic_.layer_bytes +=
+      neurons_.multiply(*model_.layers[layer].neurons, work, on_gpu.empty() ? least_neuron_batch() : SIZE_MAX);
 }
 
 void Device::add_neurons(size_t layer) {
   const LayerSpec& spec = config_.specs[layer];
-  multiply_neurons(layer, {.inputs = normed_, .scores = neuron_rows(spec.gate_up()), .sums = branch_}, {});
-  const std::vector<float>& bias = model_.layers[layer].neurons->down.bias;
-  for (size_t token = 0; token < batch_.tokens.size(); ++token)
-    team_.kernels().add_scaled(branch_[token], bias.data(), 1, bias.size());
-  add_branch(spec.down());
+  const NeuronFfn& ffn = *model_.layers[layer].neurons;
+  const std::array both = {neuron_work(layer, 0, normed_), neuron_work(layer, spec.ffns.size() - 1, normed_)};
+  const std::span<const NeuronWork> ffns = std::span(both).first(spec.ffns.size());
+  if (observer_ != nullptr) show_scores(layer, ffns);
+  for (const NeuronWork& work : ffns) {
+    const ProductSpec& down = spec.down(work.ffn);
+    traffic_.layer_bytes += neurons_.multiply(ffn, work, least_neuron_batch());
+    for (size_t token = 0; !down.routed && token < work.tokens; ++token) {
+      team_.kernels().add_scaled(branch_[token], ffn.down.bias.data(), 1, ffn.down.bias.size());
+    }
+    add_branch(down);
+  }
 }
 
 RowsView Device::head_inputs(size_t count) {
@@ -409,7 +466,7 @@ void Device::finish_logits() {
       zero += logits[i] * 0;  // NaN unless it is finite
     }
     if (std::isnan(zero)) finite = false;
-    for (size_t i = 0; cap > 0 && i < config_.vocabulary; ++i) logits[i] = cap * std::tanh(logits[i] / cap);
+    if (cap > 0) soft_cap(team_.kernels(), {logits, config_.vocabulary}, cap);
   });
   model_.require_unchanged();
   if (!finite) model_.refuse_damaged_weights();

@@ -5,9 +5,9 @@
 #include "cpu/latent_attention.h"
 #include "cpu/mamba.h"
 #include "cpu/per_layer_embeddings.h"
+#include "cpu/predicted_ffn.h"
 #include "cpu/products/batched.h"
 #include "cpu/products/gathered.h"
-#include "cpu/products/neurons.h"
 #include "cpu/products/product_list.h"
 #include "cpu/products/stored.h"
 #include "cpu/products/vocabulary.h"
@@ -79,6 +79,9 @@ class Device final : public Backend, public LayerSteps {
   RowsView inputs_of(const ProductSpec& product) const;
   RowsView outputs_of(const ProductSpec& product) const;
   float weight_of(const ProductSpec& product, size_t use) const;
+  NeuronWork neuron_work(size_t layer, size_t ffn, RowsView inputs) const;
+  void show_scores(size_t layer, std::span<const NeuronWork> ffns);
+  size_t least_neuron_batch() const;
   void add_branch(const ProductSpec& product);
   void sum_experts(const ProductSpec& down);
   void keep_last_tokens(size_t count);
@@ -109,7 +112,7 @@ class Device final : public Backend, public LayerSteps {
   GatheredProducts gathered_;
   BatchedProducts batched_;
   StoredProducts stored_;
-  NeuronProducts neurons_;
+  PredictedFfn neurons_;
   VocabularyProducts vocabulary_;
   CachedAttention attention_;
   LatentAttention latent_attention_;

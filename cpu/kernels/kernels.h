@@ -106,6 +106,21 @@ struct FloatProduct {
   size_t m, n, k;
 };
 
+// A tile of float rows, and for each of many uses a short list of them, with their coefficients.
+struct SparseTile {
+  static constexpr size_t max_rows = 64, max_columns = 256;
+  static constexpr size_t stride = max_columns + 16;  // a power of two would collide in the cache
+
+  const float* weights;  // [max_rows, stride], with zeros up to max_columns
+  size_t columns;
+  size_t uses;
+  const uint32_t* starts;  // [uses + 1] of each use's entries in the next two
+  const uint8_t* rows;
+  const float* coefficients;
+  float* const* sums;  // [uses], which are added to from first_column on
+  size_t first_column;
+};
+
 // The pages that one call of `attend` takes, at most.
 constexpr size_t span_pages = 4;
 constexpr size_t span_tokens = span_pages * page_tokens;
@@ -229,6 +244,7 @@ struct Kernels {
   // uses[u].output[first_output + n] = row n of `weights` . uses[u].input
   void (*multiply_dense)(const DenseMatrix& weights, const MatrixUse* uses, size_t count, size_t first_output);
   void (*add_product)(const FloatProduct& product);
+  void (*add_sparse_tile)(const SparseTile& tile);
 
   // Adds a span of the cache to each query's running softmax.
   void (*attend)(const Attention& attention);

@@ -274,6 +274,15 @@ void gate(float* values, const float* gates, size_t count) {
   for (size_t i = 0; i < count; ++i) values[i] /= 1 + std::exp(-gates[i]);
 }
 
+void add_sparse_tile(const SparseTile& tile) {
+  for (size_t use = 0; use < tile.uses; ++use) {
+    for (size_t entry = tile.starts[use]; entry < tile.starts[use + 1]; ++entry) {
+      add_scaled(tile.sums[use] + tile.first_column, tile.weights + tile.rows[entry] * SparseTile::stride,
+                 tile.coefficients[entry], tile.columns);
+    }
+  }
+}
+
 void scan_state(const StateScan& scan) {
   for (size_t token = 0; token < scan.tokens; ++token) {
     const size_t at = token * scan.stride;
@@ -339,6 +348,7 @@ const Kernels scalar_kernels = {
     dot_rows,
     multiply_dense,
     add_product,
+    add_sparse_tile,
     attend,
     rotate_head,
     rope,

@@ -168,6 +168,32 @@ void add_product(const FloatProduct& shared) {
   for (; n < p.n; n += V::lanes) add_product_columns<V, 1>(p, n, smaller(V::lanes, p.n - n));
 }
 
+// A use's sums stay in registers for all its rows, and a pass's columns in the first cache for all the uses.
+template <class V>
+void add_sparse_tile(const SparseTile& shared) {
+  const SparseTile tile = shared;  // a local copy, which stores cannot alias
+  constexpr size_t vectors = 8;
+  for (size_t first = 0; first < tile.columns; first += vectors * V::lanes) {
+    const auto column = [&](size_t v) { return smaller(first + v * V::lanes, tile.columns); };
+    for (size_t use = 0; use < tile.uses; ++use) {
+      const size_t start = tile.starts[use], count = tile.starts[use + 1] - start;
+      if (count == 0) continue;
+      typename V::F sums[1][vectors] = {};
+      accumulate<V>(
+          sums, count, [&](size_t, size_t i) { return tile.coefficients[start + i]; },
+          [&](size_t i, size_t v) {
+            return V::load(tile.weights + tile.rows[start + i] * SparseTile::stride + first + v * V::lanes);
+          });
+      HOTROW_UNROLL
+      for (size_t v = 0; v < vectors; ++v) {
+        float* out = tile.sums[use] + tile.first_column + column(v);
+        const size_t lanes = column(v + 1) - column(v);
+        V::store(out, V::load(out, lanes) + sums[0][v], lanes);
+      }
+    }
+  }
+}
+
 template <class V>
 void rope(float* head, const float* cos, const float* sin, size_t pairs) {
   for_each_vector<V>(pairs, [&](size_t i, size_t count) {

@@ -28,6 +28,7 @@ constexpr Kernels vector_kernels(const char* name, const char* description, cons
           dot_rows<V>,
           multiply_dense<V>,
           add_product<V>,
+          add_sparse_tile<V>,
           attend<V>,
           rotate_head<V>,
           rope<V>,

@@ -24,7 +24,7 @@ size_t keep_if(uint32_t* neurons, float* values, size_t count, Passes passes) {
 
 NeuronProducts::NeuronProducts(Team& team, const Model& model)
     : team_(team), model_(model), parts_(team.threads(), model.config.width) {
-  const size_t neurons = model.config.most_neurons(), width = model.config.width;
+  const size_t neurons = model.config.max_over_products(&ProductSpec::inputs), width = model.config.width;
   for (size_t thread = 0; thread < team.threads(); ++thread) {
     scratch_.push_back({Buffer<InputChunk>(divide_up(width, chunk_weights)), Buffer<uint32_t>(neurons + 1),
                         Buffer<float>(neurons), Buffer<float>(neurons)});
@@ -71,32 +71,30 @@ uint64_t NeuronProducts::add_listed(const NeuronFfn& ffn, const float* input, si
   return bytes + count * ffn.down.weights.row_bytes();
 }
 
-uint64_t NeuronProducts::multiply(const NeuronFfn& ffn, const NeuronHandover& work, size_t tokens,
-                                  std::span<const uint32_t> elsewhere) {
-  const size_t neurons = ffn.down.weights.outputs, parts = std::max<size_t>(1, team_.threads() / tokens);
-  for (size_t token = 0; token < tokens; ++token) {
-    for (const uint32_t neuron : elsewhere) work.scores[token][neuron] = -INFINITY;
-  }
+uint64_t NeuronProducts::multiply(const NeuronFfn& ffn, std::span<const NeuronUse> uses) {
+  if (uses.empty()) return 0;
+  const size_t parts = std::max<size_t>(1, team_.threads() / uses.size());
   std::atomic<uint64_t> bytes = 0;
-  team_.run(tokens * parts, [&](size_t task, size_t thread) {
-    const size_t token = task / parts, part = task % parts;
+  team_.run(uses.size() * parts, [&](size_t task, size_t thread) {
+    const NeuronUse& use = uses[task / parts];
+    const size_t part = task % parts;
     Scratch& scratch = scratch_[thread];
-    const float* scores = work.scores[token];
     uint32_t* list = scratch.neurons.data();
     size_t picked = 0;
-    for (uint32_t neuron = 0; neuron < neurons; ++neuron) {
-      list[picked] = neuron;
-      picked += static_cast<size_t>(!(scores[neuron] < ffn.threshold));  // a NaN is picked, so that it is noticed
+    for (size_t i = 0; i < use.count; ++i) {
+      list[picked] = static_cast<uint32_t>(use.first + i);
+      picked += static_cast<size_t>(!(use.scores[i] < ffn.threshold));  // a NaN is picked, so that it is noticed
     }
     const size_t first = picked * part / parts, count = picked * (part + 1) / parts - first;
     if (first > 0) std::copy_n(list + first, count, list);
-    const bool damaged = std::any_of(list, list + count, [&](uint32_t neuron) { return std::isnan(scores[neuron]); });
-    float* sums = part == 0 ? work.sums[token] : parts_[task];
-    bytes += add_listed(ffn, work.inputs[token], count, scratch, sums);
+    const bool damaged =
+        std::any_of(list, list + count, [&](uint32_t neuron) { return std::isnan(use.scores[neuron - use.first]); });
+    float* sums = part == 0 ? use.sums : parts_[task];
+    bytes += add_listed(ffn, use.input, count, scratch, sums);
     if (damaged) sums[0] = NAN;
   });
-  for (size_t task = 0; task < tokens * parts; ++task) {
-    if (task % parts != 0) team_.kernels().add_scaled(work.sums[task / parts], parts_[task], 1, model_.config.width);
+  for (size_t task = 0; task < uses.size() * parts; ++task) {
+    if (task % parts != 0) team_.kernels().add_scaled(uses[task / parts].sums, parts_[task], 1, model_.config.width);
   }
   return bytes;
 }

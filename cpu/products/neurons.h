@@ -8,15 +8,23 @@
 
 namespace hotrow::cpu {
 
+// One token's use of one expert of a NeuronFfn, or of the whole of one without experts.
+struct NeuronUse {
+  size_t first = 0;  // its neurons
+  size_t count = 0;
+  const float* input = nullptr;  // [width]
+  float* scores = nullptr;       // [count]
+  float* sums = nullptr;         // [width] for the answer, without the bias
+};
+
 // A NeuronFfn after its predictor: a gathered dot product for gate and up, and a gathered sum for down. A neuron whose
 // ReLU is closed reads no further row.
 class NeuronProducts {
  public:
   NeuronProducts(Team& team, const Model& model);
 
-  // Leaves out the neurons in `elsewhere`, whose scores it overwrites. Returns the bytes read.
-  uint64_t multiply(const NeuronFfn& ffn, const NeuronHandover& work, size_t tokens,
-                    std::span<const uint32_t> elsewhere);
+  // Returns the bytes read.
+  uint64_t multiply(const NeuronFfn& ffn, std::span<const NeuronUse> uses);
 
  private:
   struct Scratch {
@@ -32,7 +40,7 @@ class NeuronProducts {
   Team& team_;
   const Model& model_;
   std::vector<Scratch> scratch_;  // [threads]
-  Rows parts_;                    // [threads, width] partial sums, where threads share a token
+  Rows parts_;                    // [threads, width] partial sums, where threads share a use
 };
 
 }  // namespace hotrow::cpu

@@ -18,6 +18,7 @@ constexpr float rounding_variance = 0.01F;  // of the predictor's own weights, o
 // worth times deviation.
 constexpr float margin_per_log = 2 / 2.5F;
 constexpr float tiny = 1e-20F;
+constexpr size_t most_sampled_neurons = 16384;  // of several experts, to choose the features that they share
 
 // Eigen only solves the small eigenproblems. Its products would be held to baseline x86-64 and to one thread.
 struct Floats {
@@ -66,23 +67,45 @@ Spectrum spectrum_of(const Floats& gram) {
   return spectrum;
 }
 
+struct Neurons {
+  Floats weights;                 // [neurons, width]
+  std::vector<float> mean_sums;   // [neurons] at first only the biases
+  std::vector<float> deviations;  // [neurons] of the sums
+};
+
+// Every `step`-th neuron.
+Neurons read_neurons(std::span<const SourceMatrix::Part> experts, size_t step) {
+  const size_t width = experts.front().weights.inputs;
+  size_t count = 0;
+  for (const SourceMatrix::Part& expert : experts) count += divide_up(expert.weights.outputs, step);
+  Neurons neurons{{count, width}};
+  for (const SourceMatrix::Part& expert : experts) {
+    for (size_t n = 0; n < expert.weights.outputs; n += step) {
+      read_weights(expert.weights, n, 0, width, neurons.weights[neurons.mean_sums.size()]);
+      neurons.mean_sums.push_back(expert.bias.empty() ? 0 : expert.bias[n]);
+    }
+  }
+  return neurons;
+}
+
 // A truncated SVD, by subspace iteration, of the weights whitened by the inputs' covariance.
 class Fit {
  public:
   Fit(const NeuronEvidence& evidence, size_t rank, DenseProduct multiply)
       : multiply_(multiply),
-        worth_(evidence.worth),
-        width_(evidence.first.weights.inputs),
-        neurons_(evidence.first.weights.outputs),
+        evidence_(evidence),
+        width_(evidence.first.front().weights.inputs),
         mean_(width_),
         covariance_(width_, width_),
-        weights_(neurons_, width_),
+        sample_(read_neurons(evidence.first,
+                             evidence.first.size() > 1 ? divide_up(evidence.worth.size(), most_sampled_neurons) : 1)),
         features_(rank, width_),
         loadings_(0, 0) {
     estimate_inputs(evidence.inputs);
-    standardize(evidence.first);
-    const Floats by_input = transposed(weights_);
-    for (size_t k = 0; k < rank; ++k) std::copy_n(weights_[k * neurons_ / rank], width_, features_[k]);
+    standardize(sample_);
+    const Floats by_input = transposed(sample_.weights);
+    for (size_t k = 0; k < rank; ++k)
+      std::copy_n(sample_.weights[k * sample_.weights.rows / rank], width_, features_[k]);
     order_features();
     for (int step = 0; step < power_steps; ++step) {
       features_ = times(transposed(loadings_), by_input);
@@ -91,26 +114,59 @@ class Fit {
     }
   }
 
-  NeuronPredictor predictor(size_t rank) const {
-    NeuronPredictor result{rank, mean_, {features_[0], features_[0] + rank * width_}};
-    // Features and their loadings take the root of the spectrum each, since both are rounded in blocks along it.
-    std::vector<float> balance(rank), costs;
-    for (size_t k = 0; k < rank; ++k) {
-      balance[k] = std::pow(std::max(explained_[k], 1e-2F), 0.25F);
-      scale(&result.reduce[k * width_], width_, balance[k]);
+  std::vector<NeuronPredictor> predictors(std::span<const size_t> ranks) const {
+    std::vector<Unfinished> all(ranks.size());
+    for (size_t i = 0; i < ranks.size(); ++i) {
+      all[i].predictor = {ranks[i], mean_, {features_[0], features_[0] + ranks[i] * width_}};
+      for (size_t k = 0; k < ranks[i]; ++k) scale(&all[i].predictor.reduce[k * width_], width_, balance(k));
     }
-    for (size_t n = 0; n < neurons_; ++n) {
-      const float error = std::sqrt(std::max(1 - dot(loadings_[n], loadings_[n], rank), 0.F) + rounding_variance);
-      for (size_t k = 0; k < rank; ++k) result.expand.push_back(loadings_[n][k] / (error * balance[k]));
-      result.bias.push_back(mean_sums_[n] / (error * deviations_[n]));
-      costs.push_back(std::log(error * deviations_[n] * worth_[n] + tiny));
+    if (evidence_.first.size() == 1) {
+      for (Unfinished& one : all) add_neurons(sample_, loadings_, one);
+    } else {
+      add_experts(all);
     }
-    const float typical = median(costs);
-    for (size_t n = 0; n < neurons_; ++n) result.bias[n] += margin_per_log * (costs[n] - typical);
-    return result;
+    std::vector<NeuronPredictor> finished;
+    for (Unfinished& one : all) {
+      const float typical = median(one.costs);
+      for (size_t n = 0; n < one.costs.size(); ++n) one.predictor.bias[n] += margin_per_log * (one.costs[n] - typical);
+      finished.push_back(std::move(one.predictor));
+    }
+    return finished;
   }
 
  private:
+  struct Unfinished {
+    NeuronPredictor predictor;  // without its margins
+    std::vector<float> costs;   // [neurons] the log of what missing each costs
+  };
+
+  // Features and their loadings take the root of the spectrum each, since both are rounded in blocks along it.
+  float balance(size_t feature) const { return std::pow(std::max(explained_[feature], 1e-2F), 0.25F); }
+
+  void add_neurons(const Neurons& neurons, const Floats& loadings, Unfinished& to) const {
+    NeuronPredictor& predictor = to.predictor;
+    std::vector<float> balances(predictor.rank);
+    for (size_t k = 0; k < predictor.rank; ++k) balances[k] = balance(k);
+    for (size_t n = 0; n < loadings.rows; ++n) {
+      const float error =
+          std::sqrt(std::max(1 - dot(loadings[n], loadings[n], predictor.rank), 0.F) + rounding_variance);
+      for (size_t k = 0; k < predictor.rank; ++k) predictor.expand.push_back(loadings[n][k] / (error * balances[k]));
+      predictor.bias.push_back(neurons.mean_sums[n] / (error * neurons.deviations[n]));
+      to.costs.push_back(std::log(error * neurons.deviations[n] * evidence_.worth[to.costs.size()] + tiny));
+    }
+  }
+
+  // One at a time, since all their weights in float may not fit in memory.
+  void add_experts(std::span<Unfinished> all) const {
+    const Floats spread = times(features_, covariance_);
+    for (const SourceMatrix::Part& expert : evidence_.first) {
+      Neurons neurons = read_neurons({&expert, 1}, 1);
+      standardize(neurons);
+      const Floats loadings = times(neurons.weights, spread);
+      for (Unfinished& one : all) add_neurons(neurons, loadings, one);
+    }
+  }
+
   // a times the transpose of b.
   Floats times(const Floats& a, const Floats& b) const {
     Floats result(a.rows, b.rows);
@@ -147,13 +203,12 @@ class Fit {
   }
 
   // Only a sum's sign matters, so every neuron counts alike.
-  void standardize(const SourceMatrix::Part& first) {
-    for (size_t n = 0; n < neurons_; ++n) read_weights(first.weights, n, 0, width_, weights_[n]);
-    const Floats spread = times(weights_, covariance_);
-    for (size_t n = 0; n < neurons_; ++n) {
-      mean_sums_.push_back(dot(weights_[n], mean_.data(), width_) + (first.bias.empty() ? 0 : first.bias[n]));
-      deviations_.push_back(std::sqrt(std::max(dot(weights_[n], spread[n], width_), tiny)));
-      scale(weights_[n], width_, 1 / deviations_[n]);
+  void standardize(Neurons& neurons) const {
+    const Floats spread = times(neurons.weights, covariance_);
+    for (size_t n = 0; n < spread.rows; ++n) {
+      neurons.mean_sums[n] += dot(neurons.weights[n], mean_.data(), width_);
+      neurons.deviations.push_back(std::sqrt(std::max(dot(neurons.weights[n], spread[n], width_), tiny)));
+      scale(neurons.weights[n], width_, 1 / neurons.deviations[n]);
     }
   }
 
@@ -166,7 +221,7 @@ class Fit {
     features_ = times(own.vectors, transposed(features_));
     spread = times(own.vectors, transposed(spread));
 
-    const Floats by_feature = times(spread, weights_);
+    const Floats by_feature = times(spread, sample_.weights);
     const Spectrum told = spectrum_of(times(by_feature, by_feature));
     features_ = times(told.vectors, transposed(features_));
     loadings_ = times(transposed(by_feature), told.vectors);
@@ -174,28 +229,21 @@ class Fit {
   }
 
   DenseProduct multiply_;
-  std::span<const float> worth_;
+  const NeuronEvidence& evidence_;
   size_t width_;
-  size_t neurons_;
-  std::vector<float> mean_;        // [width]
-  Floats covariance_;              // [width, width]
-  std::vector<float> mean_sums_;   // [neurons]
-  std::vector<float> deviations_;  // [neurons] of the sums
-  Floats weights_;                 // [neurons, width] over their deviations
-  Floats features_;                // [rank, width]
-  Floats loadings_;                // [neurons, rank] the correlation of each sum with each feature
-  std::vector<float> explained_;   // [rank] squared loadings, summed over the neurons
+  std::vector<float> mean_;       // [width]
+  Floats covariance_;             // [width, width]
+  Neurons sample_;                // with weights over their deviations
+  Floats features_;               // [rank, width]
+  Floats loadings_;               // [neurons, rank] the correlation of each sampled sum with each feature
+  std::vector<float> explained_;  // [rank] squared loadings, summed over the neurons
 };
 
 }  // namespace
 
 std::vector<NeuronPredictor> fit_neuron_predictors(const NeuronEvidence& evidence, std::span<const size_t> ranks,
                                                    DenseProduct multiply) {
-  const Fit fit(evidence, ranks.back(), multiply);
-  std::vector<NeuronPredictor> predictors;
-  predictors.reserve(ranks.size());
-  for (const size_t rank : ranks) predictors.push_back(fit.predictor(rank));
-  return predictors;
+  return Fit(evidence, ranks.back(), multiply).predictors(ranks);
 }
 
 }  // namespace hotrow

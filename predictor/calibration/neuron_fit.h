@@ -22,9 +22,9 @@ struct NeuronPredictor {
 };
 
 struct NeuronEvidence {
-  const SourceMatrix::Part& first;  // [neurons, width] the sums that the ReLU acts on
-  std::span<const float> worth;     // [neurons] how far a unit of each sum moves the FFN's output
-  std::span<const float> inputs;    // [tokens, width] from calibration
+  std::span<const SourceMatrix::Part> first;  // for each expert, [neurons, width]: the sums that the ReLU acts on
+  std::span<const float> worth;               // [all neurons] how far a unit of each sum moves the FFN's output
+  std::span<const float> inputs;              // [tokens, width] from calibration
 };
 
 // A device's float product: uses[u].output[n] = row n . uses[u].input

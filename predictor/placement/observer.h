@@ -15,6 +15,7 @@ class ProductObserver {
   // Follows all of its matrices: their outputs are in `sums`, and nothing has been done with them yet.
   virtual void observe_outputs(const ProductSpec& /*product*/, const Handover& /*handover*/) {}
   // In a layer with a NeuronFfn, in place of gate_up and down: one token's input, and its predictor's scores.
+  // Those of the experts that it does not use are minus infinity.
   virtual void observe_neurons(size_t /*layer*/, std::span<const float> /*input*/, std::span<const float> /*scores*/) {}
 };
 

@@ -29,6 +29,7 @@ void run_step(const LayerSpec& spec, const Layer& weights, const LayerStep& step
       return;
     case LayerStep::multiply:
       if (!predicted) return steps.multiply(product);
+      if (product.ffn > 0) return;  // the two steps cover all the FFNs
       if (product.to == Port::neurons) return steps.predict_neurons(spec.index);
       return steps.add_neurons(spec.index);
   }

@@ -17,7 +17,7 @@ class LayerSteps {
   // Like run_delta_net(). A device without such a step must not be given a model that needs it.
   virtual void run_mamba(size_t layer);
   virtual void run_short_convolution(size_t layer);
-  // In place of the FFN's steps, in a layer with a NeuronFfn.
+  // In place of the FFNs' products and activations, in a layer with a NeuronFfn.
   virtual void predict_neurons(size_t layer) = 0;
   virtual void add_neurons(size_t layer) = 0;
 

@@ -164,11 +164,11 @@ std::string matrix_section(const ProductSpec& product, size_t expert) {
 
 NeuronFfn open_neurons(const Container& container, const ModelConfig& config, size_t index) {
   const LayerSpec& spec = config.specs[index];
-  const size_t neurons = spec.ffns.front().neurons;
+  const size_t neurons = spec.all_neurons();
   const std::string section = layer_section(index, "neurons");
   const NeuronHeader header = container.array<NeuronHeader>(section, 1)[0];
   container.require(header.rank > 0 && header.rank <= spec.width && std::isfinite(header.threshold) &&
-                        !spec.has_router() && spec.ffns.size() == 1 && config.neuron.is_rectified(),
+                        config.can_predict_neurons(index),
                     section);
   const auto part = [&](const char* name, uint32_t type, size_t outputs, size_t inputs, size_t biases) {
     const std::string weights = section + '/' + name, bias = weights + "_bias";
@@ -181,6 +181,7 @@ NeuronFfn open_neurons(const Container& container, const ModelConfig& config, si
   NeuronFfn ffn{.reduce = {{part("reduce", header.reduce_type, header.rank, spec.width, header.rank)}},
                 .expand = {{part("expand", header.expand_type, neurons, header.rank, neurons)}},
                 .threshold = header.threshold,
+                .scored_share = spec.active_neuron_share(),
                 .down = rows("down", spec.width),
                 .frequency = read_floats(container, section + "/frequency", neurons)};
   if (spec.ffns.front().gated) ffn.gate_up.parts.push_back(rows("gate", neurons));

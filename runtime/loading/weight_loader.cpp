@@ -16,12 +16,6 @@ namespace {
 
 using Part = SourceMatrix::Part;
 
-Part slice(const Part& part, size_t first, size_t count) {
-  Part range{part.name, output_range(part.weights, first, count)};
-  if (!part.bias.empty()) range.bias.assign(&part.bias[first], &part.bias[first] + count);
-  return range;
-}
-
 // The even outputs, or the odd ones.
 Part alternate(const Part& part, size_t first) {
   Part half{part.name, output_range(part.weights, first, part.weights.outputs / 2)};
@@ -36,7 +30,7 @@ std::vector<Part> split_parts(const Part& fused, std::span<const size_t> sizes, 
   size_t first = 0;
   for (const size_t outputs : sizes) {
     for (size_t group = 0; outputs > 0 && group < groups; ++group) {
-      parts.push_back(slice(fused, (group * fused.weights.outputs + first) / groups, outputs / groups));
+      parts.push_back(fused.range((group * fused.weights.outputs + first) / groups, outputs / groups));
     }
     first += outputs;
   }
@@ -48,7 +42,7 @@ std::vector<Part> with_gates_last(const std::vector<Part>& given, const Attentio
   std::vector<Part> parts;
   const auto add_heads = [&](size_t offset) {
     for (size_t head = 0; head < attention.heads; ++head) {
-      parts.push_back(slice(given.front(), 2 * head * attention.head_size + offset, attention.head_size));
+      parts.push_back(given.front().range(2 * head * attention.head_size + offset, attention.head_size));
     }
   };
   add_heads(0);

@@ -125,6 +125,13 @@ size_t ModelConfig::parameters() const {
   return layer_weights() + (tied_head ? 1 : 2) * vocabulary * vocabulary_width + side_weights();
 }
 
+// No GPU kernel predicts inside experts, so only a layer that no GPU runs anyway does: one without a mixer.
+bool ModelConfig::can_predict_neurons(size_t layer) const {
+  const LayerSpec& spec = specs[layer];
+  return neuron.is_rectified() &&
+         (spec.has_router() ? !spec.has_mixer() && spec.ffns.size() == 2 : spec.ffns.size() == 1);
+}
+
 bool ModelConfig::shares_cache(size_t layer) const {
   return std::ranges::any_of(specs, [&](const LayerSpec& spec) { return spec.attention().cache_source == layer; });
 }

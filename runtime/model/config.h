@@ -85,6 +85,8 @@ struct ModelConfig {
   }
   bool is_recurrent() const { return std::ranges::any_of(specs, &LayerSpec::is_recurrent); }
   bool has_router() const { return std::ranges::any_of(specs, &LayerSpec::has_router); }
+  // Whether a NeuronFfn can stand for the layer's FFNs.
+  bool can_predict_neurons(size_t layer) const;
   // Whether a later layer reads this one's KV cache.
   bool shares_cache(size_t layer) const;
   // The layers from this one on keep nothing of a token, so only the tokens that are to give logits need them.

@@ -164,6 +164,18 @@ Vector LayerSpec::output_norm(const ProductSpec& product) const {
   return takes_embedding(product) ? Vector::embedding_out_norm : norms_of(product.branch()).output;
 }
 
+size_t LayerSpec::first_neuron(size_t ffn, size_t expert) const {
+  size_t first = expert * down(ffn).inputs;
+  for (size_t earlier = 0; earlier < ffn; ++earlier) first += down(earlier).matrices * down(earlier).inputs;
+  return first;
+}
+
+float LayerSpec::active_neuron_share() const {
+  size_t active = 0;
+  for (size_t ffn = 0; ffn < ffns.size(); ++ffn) active += down(ffn).uses_per_token * down(ffn).inputs;
+  return static_cast<float>(active) / static_cast<float>(all_neurons());
+}
+
 size_t LayerSpec::mixer_input_floats() const { return std::max(mixer_input().outputs, attention().first_gate()); }
 
 bool LayerSpec::sees_layer_input(const ProductSpec& product) const {

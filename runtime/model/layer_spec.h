@@ -344,6 +344,10 @@ struct LayerSpec {
   // Of a product that reads the residual through a norm, and of one that adds to it.
   Vector input_norm(const ProductSpec& product) const;
   Vector output_norm(const ProductSpec& product) const;
+  // The layer's neurons in one numbering: those of each expert of each FFN in turn.
+  size_t first_neuron(size_t ffn, size_t expert = 0) const;
+  size_t all_neurons() const { return first_neuron(ffns.size()); }
+  float active_neuron_share() const;  // of those, in the experts that a token uses
   // A token's floats at the mixer's input. Attention has room for keys and values even if the product gives none.
   size_t mixer_input_floats() const;
 

@@ -25,6 +25,12 @@ bool is_finite(const DenseMatrix& matrix) {
 
 }  // namespace
 
+SourceMatrix::Part SourceMatrix::Part::range(size_t first, size_t count) const {
+  Part part{name, output_range(weights, first, count)};
+  if (!bias.empty()) part.bias.assign(&bias[first], &bias[first] + count);
+  return part;
+}
+
 size_t SourceMatrix::outputs() const {
   size_t total = 0;
   for (const Part& part : parts) total += part.weights.outputs;

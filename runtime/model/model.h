@@ -16,6 +16,8 @@ struct SourceMatrix {
     std::string name;
     DenseMatrix weights;
     std::vector<float> bias;  // [outputs], or empty
+
+    Part range(size_t first, size_t count) const;  // of its outputs
   };
   std::vector<Part> parts;
   float use_frequency = 1;  // the share of tokens that use it, as far as that is known: below 1 for an expert
@@ -32,12 +34,16 @@ float use_frequency(const Matrix& matrix);
 // A ReLU FFN with a row for each neuron, of which a token reads only those that a predictor picks:
 //
 //   score = expand(reduce(x)), and neuron n is skipped if score[n] < threshold
+//
+// With experts it has all their neurons, numbered by LayerSpec::first_neuron(). They share `reduce`, and a token scores
+// only the neurons of its own experts.
 struct NeuronFfn {
   SourceMatrix reduce;  // [rank, width], in one part
   SourceMatrix expand;  // [neurons, rank], in one part
   // PowerInfer's predictors read the residual before its norm, and have a ReLU in the middle. Ours have neither.
   bool trained = false;
   float threshold = 0;
+  float scored_share = 1;  // of the neurons, for each token
 
   SourceMatrix gate_up;          // the gate if there is one, then up: [neurons, width] each
   SourceMatrix::Part down;       // [neurons, width]: what each neuron adds. The bias is [width]
@@ -45,6 +51,9 @@ struct NeuronFfn {
 
   size_t rank() const { return reduce.outputs(); }
   uint64_t predictor_bytes() const { return reduce.bytes() + expand.bytes(); }
+  double predictor_reads() const {
+    return static_cast<double>(reduce.bytes()) + scored_share * static_cast<double>(expand.bytes());
+  }
   uint64_t neuron_bytes() const;  // of one
 };
 
@@ -62,7 +71,7 @@ struct Layer {
   LatentMatrices latent;
   DenseMatrix router;                        // [experts, width] in a float type, if the layer has one
   PerProduct<std::vector<Matrix>> matrices;  // one for each expert
-  std::optional<NeuronFfn> neurons;          // in place of the layer's one FFN, whose products then have no matrices
+  std::optional<NeuronFfn> neurons;          // in place of the layer's FFNs, whose products then have no matrices
   float sink_norm = 0;                       // packed models: a residual longer than this marks an attention sink
 
   bool uses_neurons_for(const ProductSpec& product) const { return neurons && product.branch() == Branch::ffn; }

@@ -81,8 +81,9 @@ void Draft::choose(double fine_share, float lambda) {
 void Draft::set_neurons(size_t layer, std::optional<NeuronFfn> ffn) {
   Layer& target = model_.layers[layer];
   if (ffn.has_value() != target.neurons.has_value()) {
-    for (const ProductSpec& product : model_.config.specs[layer].ffn_products())
-      target.matrices[product].swap(displaced_[layer][product]);
+    for (const ProductSpec& product : model_.config.specs[layer].products) {
+      if (product.branch() == Branch::ffn) target.matrices[product].swap(displaced_[layer][product]);
+    }
   }
   target.neurons = std::move(ffn);
 }

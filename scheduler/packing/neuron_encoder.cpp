@@ -5,14 +5,12 @@
 #include <functional>
 #include <numeric>
 
-#include "cpu/products/batched.h"
 #include "cpu/products/dense.h"
-#include "cpu/products/neurons.h"
 #include "predictor/calibration/neuron_fit.h"
 #include "runtime/base/units.h"
 #include "runtime/loading/packed_file.h"
-#include "runtime/weights/row_codec.h"
 #include "scheduler/packing/matrix_encoder.h"
+#include "scheduler/packing/neuron_bench.h"
 
 namespace hotrow {
 namespace {
@@ -24,12 +22,11 @@ constexpr WeightType row_types[] = {WeightType::q8_0, WeightType::q5_0, WeightTy
 constexpr size_t max_rank = 1024;
 constexpr float lowest_threshold = -6, highest_threshold = 2;
 constexpr int threshold_steps = 8;
-constexpr size_t trial_stride = 4;  // in held-out tokens
 
 std::vector<size_t> ranks_for(const LayerSpec& spec) {
   std::vector<size_t> ranks;
   for (const size_t divisor : {16, 8, 4}) {
-    const size_t rank = std::min(round_up(std::min(spec.width, spec.ffns.front().neurons) / divisor, block), max_rank);
+    const size_t rank = std::min(round_up(std::min(spec.width, spec.all_neurons()) / divisor, block), max_rank);
     if (ranks.empty() || rank > ranks.back()) ranks.push_back(rank);
   }
   return ranks;
@@ -39,16 +36,34 @@ DenseMatrix view_of(std::span<const float> values, size_t inputs) {
   return {std::as_bytes(values).data(), WeightType::f32, values.size() / inputs, inputs};
 }
 
-// A part for gate and one for up, even where the source fuses them.
-std::vector<Part> separate(const SourceMatrix& gate_up, size_t neurons) {
-  std::vector<Part> parts;
-  for (const Part& part : gate_up.parts) {
-    for (size_t first = 0; first < part.weights.outputs; first += neurons) {
-      parts.push_back({part.name, output_range(part.weights, first, neurons)});
-      if (!part.bias.empty()) parts.back().bias.assign(&part.bias[first], &part.bias[first] + neurons);
-    }
+// The weights of one expert, or of an FFN without any.
+struct SourceExpert {
+  std::vector<Part> gate_up;  // a part for gate and one for up, even where the source fuses them
+  Part down;
+};
+
+SourceExpert source_expert(const NeuronTask& task, size_t ffn, size_t index) {
+  const LayerSpec& spec = task.source.config.specs[task.layer];
+  const auto parts = [&](const ProductSpec& product) {
+    return std::get<SourceMatrix>(task.source.matrices(product)[index]).parts;
+  };
+  SourceExpert expert{.down = parts(spec.down(ffn)).front()};
+  const size_t neurons = spec.ffns[ffn].neurons;
+  for (const Part& part : parts(spec.gate_up(ffn))) {
+    for (size_t first = 0; first < part.weights.outputs; first += neurons)
+      expert.gate_up.push_back(part.range(first, neurons));
   }
-  return parts;
+  return expert;
+}
+
+// In the order of LayerSpec::first_neuron().
+std::vector<SourceExpert> source_experts(const NeuronTask& task) {
+  const LayerSpec& spec = task.source.config.specs[task.layer];
+  std::vector<SourceExpert> experts;
+  for (size_t ffn = 0; ffn < spec.ffns.size(); ++ffn) {
+    for (size_t index = 0; index < spec.down(ffn).matrices; ++index) experts.push_back(source_expert(task, ffn, index));
+  }
+  return experts;
 }
 
 // [inputs, outputs]
@@ -65,119 +80,6 @@ std::vector<float> by_input(cpu::Team& team, const DenseMatrix& weights) {
   return rows;
 }
 
-std::vector<MatrixUse> uses_of(RowsView inputs, RowsView outputs, size_t tokens) {
-  std::vector<MatrixUse> uses;
-  uses.reserve(tokens);
-  for (size_t token = 0; token < tokens; ++token) uses.push_back({inputs[token], outputs[token]});
-  return uses;
-}
-
-Rows multiply(cpu::Team& team, const SourceMatrix& matrix, RowsView inputs, size_t tokens) {
-  Rows outputs(tokens, matrix.outputs());
-  cpu::multiply_source(team, matrix, uses_of(inputs, outputs, tokens));
-  return outputs;
-}
-
-Rows scores_of(cpu::Team& team, const NeuronFfn& ffn, RowsView inputs, size_t tokens) {
-  return multiply(team, ffn.expand, multiply(team, ffn.reduce, inputs, tokens), tokens);
-}
-
-struct Outcome {
-  double error = 0;
-  double bytes = INFINITY;  // read for a token
-};
-
-// Runs forms of one FFN on some of the held-out tokens, with the kernels that would run them in use.
-class Bench {
- public:
-  Bench(cpu::Team& team, const NeuronTask& task)
-      : team_(team),
-        task_(task),
-        spec_(task.source.config.specs[task.layer]),
-        neurons_(team, task.packed),
-        inputs_(task.held_out.uses(), spec_.width) {
-    const InputSamples& samples = task.held_out;
-    for (size_t use = 0; use < samples.uses(); ++use) {
-      const bool starts_text = samples.sinks[use] && (use == 0 || !samples.sinks[use - 1]);
-      if (use % trial_stride != 0 && !starts_text) continue;
-      std::copy_n(&samples.inputs[use * spec_.width], spec_.width, inputs_[tokens()]);
-      sinks_.push_back(samples.sinks[use]);
-    }
-    expected_ = run_ffn([&](const ProductSpec& product, std::span<const MatrixUse> uses) {
-      cpu::multiply_source(team, std::get<SourceMatrix>(task.source.matrices(product).front()), uses);
-    });
-    for (size_t token = 0; token < tokens(); ++token) {
-      energies_.push_back(
-          std::inner_product(expected_[token], expected_[token] + spec_.width, expected_[token], 1e-20F));
-    }
-    typical_energy_ = median(energies_);
-  }
-
-  Outcome run_packed() const {
-    const size_t length = padded_length(std::max(spec_.width, spec_.gate_up().outputs));
-    cpu::BatchedProducts products(team_, {std::max(spec_.width, spec_.ffns.front().neurons), length, 1, tokens(), 1});
-    uint64_t bytes = 0;
-    const Rows outputs = run_ffn([&](const ProductSpec& product, std::span<const MatrixUse> uses) {
-      const cpu::Product work{&task_.packed.matrices(product).front(), uses};
-      bytes += products.multiply({&work, 1}, task_.packed.packing->lambda, false);
-    });
-    return {error_of(outputs), static_cast<double>(bytes) / static_cast<double>(tokens())};
-  }
-
-  Rows scores(const NeuronFfn& ffn) const { return scores_of(team_, ffn, inputs_, tokens()); }
-
-  Outcome run_neurons(const NeuronFfn& ffn, RowsView scores) {
-    const Rows outputs(tokens(), spec_.width);
-    const uint64_t bytes = neurons_.multiply(ffn, {inputs_, scores, outputs}, tokens(), {});
-    for (size_t token = 0; token < tokens(); ++token) {
-      team_.kernels().add_scaled(outputs[token], ffn.down.bias.data(), 1, ffn.down.bias.size());
-    }
-    return {error_of(outputs),
-            static_cast<double>(bytes + tokens() * ffn.predictor_bytes()) / static_cast<double>(tokens())};
-  }
-
- private:
-  size_t tokens() const { return sinks_.size(); }
-
-  Rows run_ffn(FunctionRef<void(const ProductSpec&, std::span<const MatrixUse>)> multiply_uses) const {
-    const Rows hidden(tokens(), spec_.gate_up().outputs);
-    Rows outputs(tokens(), spec_.width);
-    const auto step = [&](const ProductSpec& product, RowsView from, RowsView to) {
-      std::vector<MatrixUse> uses = uses_of(from, to, tokens());
-      for (size_t token = 0; token < tokens(); ++token) uses[token].sink = sinks_[token];
-      multiply_uses(product, uses);
-    };
-    step(spec_.gate_up(), inputs_, hidden);
-    for (size_t token = 0; token < tokens(); ++token) {
-      team_.kernels().activate(task_.source.config.neuron, hidden[token], hidden[token] + spec_.ffns.front().neurons,
-                               spec_.ffns.front().neurons);
-    }
-    step(spec_.down(), hidden, outputs);
-    return outputs;
-  }
-
-  // Squared, and relative to each token's own output, so that a sink's huge one does not drown the rest.
-  double error_of(RowsView outputs) const {
-    double total = 0;
-    for (size_t token = 0; token < tokens(); ++token) {
-      const float error = std::inner_product(outputs[token], outputs[token] + spec_.width, expected_[token], 0.F,
-                                             std::plus<>(), [](float a, float b) { return (a - b) * (a - b); });
-      total += error / std::max(energies_[token], typical_energy_);
-    }
-    return total;
-  }
-
-  cpu::Team& team_;
-  const NeuronTask& task_;
-  const LayerSpec& spec_;
-  cpu::NeuronProducts neurons_;
-  Rows inputs_;  // [tokens, width]
-  std::vector<bool> sinks_;
-  Rows expected_;                // [tokens, width]
-  std::vector<float> energies_;  // [tokens] of those
-  float typical_energy_ = 0;
-};
-
 // Owns what the parts that it makes point to.
 class Encoder {
  public:
@@ -185,15 +87,30 @@ class Encoder {
 
   Part encode(Part part, WeightType type) {
     const DenseMatrix from = part.weights;
-    part.weights = {nullptr, type, from.outputs, from.inputs};
-    std::byte* out = storage_.emplace_back(bytes_in(part.weights)).data();
-    part.weights.data = out;
-    const Rows floats(team_.threads(), from.inputs);
-    team_.run(from.outputs, [&](size_t row, size_t thread) {
-      read_weights(from, row, 0, from.inputs, floats[thread]);
-      from_floats(type, {floats[thread], from.inputs}, out + row * part.weights.row_bytes());
-    });
+    part.weights = allocate(type, from.outputs, from.inputs);
+    round(from, part.weights, 0);
     return part;
+  }
+
+  // Sets gate_up and down.
+  void encode_rows(const LayerSpec& spec, std::span<const SourceExpert> experts, WeightType type, NeuronFfn& ffn) {
+    const size_t neurons = spec.all_neurons();
+    ffn.gate_up.parts.assign(experts.front().gate_up.size(), Part());
+    for (Part& part : ffn.gate_up.parts) part.weights = allocate(type, neurons, spec.width);
+    ffn.down = {.weights = allocate(type, neurons, spec.width), .bias = experts.back().down.bias};
+    size_t first = 0;
+    for (const SourceExpert& expert : experts) {
+      for (size_t index = 0; index < expert.gate_up.size(); ++index) {
+        const Part& from = expert.gate_up[index];
+        Part& to = ffn.gate_up.parts[index];
+        round(from.weights, to.weights, first);
+        if (from.bias.empty()) continue;
+        to.bias.resize(neurons);
+        std::ranges::copy(from.bias, &to.bias[first]);
+      }
+      round(view_of(by_input(team_, expert.down.weights), spec.width), ffn.down.weights, first);
+      first += expert.down.weights.inputs;
+    }
   }
 
   // A NeuronFfn without its rows.
@@ -208,21 +125,36 @@ class Encoder {
   }
 
  private:
+  DenseMatrix allocate(WeightType type, size_t outputs, size_t inputs) {
+    return {storage_.emplace_back(outputs * bytes_for(type, inputs)).data(), type, outputs, inputs};
+  }
+
+  // Writes the rows of `to` from `first` on.
+  void round(const DenseMatrix& from, const DenseMatrix& to, size_t first) {
+    const std::span<std::byte> bytes = writable(Bytes(to.data, bytes_in(to)));
+    const Rows floats(team_.threads(), from.inputs);
+    team_.run(from.outputs, [&](size_t row, size_t thread) {
+      read_weights(from, row, 0, from.inputs, floats[thread]);
+      from_floats(to.type, {floats[thread], from.inputs}, &bytes[(first + row) * to.row_bytes()]);
+    });
+  }
+
   cpu::Team& team_;
   std::vector<Buffer<std::byte>> storage_;
 };
 
 struct Candidate {
   NeuronFfn ffn;
-  Outcome outcome;
+  NeuronBench::Outcome outcome;
 };
 
 // Bisects for the highest threshold within `allowed_error`, for as long as that could improve on `best`.
-void try_thresholds(Bench& bench, NeuronFfn ffn, RowsView scores, double allowed_error, Candidate& best) {
+void try_thresholds(NeuronBench& bench, NeuronFfn ffn, const std::vector<Rows>& scores, double allowed_error,
+                    Candidate& best) {
   float low = lowest_threshold, high = highest_threshold;
   for (int step = 0; step < threshold_steps; ++step) {
     ffn.threshold = (low + high) / 2;
-    const Outcome outcome = bench.run_neurons(ffn, scores);
+    const NeuronBench::Outcome outcome = bench.run_neurons(ffn, scores);
     const bool accurate = outcome.error <= allowed_error, cheaper = outcome.bytes < best.outcome.bytes;
     if (!accurate && !cheaper) return;
     if (accurate && cheaper) best = {ffn, outcome};
@@ -231,36 +163,48 @@ void try_thresholds(Bench& bench, NeuronFfn ffn, RowsView scores, double allowed
 }
 
 // Over all the held-out tokens: fills in the frequencies, the recall and the share.
-void count_picks(cpu::Team& team, const InputSamples& samples, const Part& first, NeuronFfn& ffn,
-                 PredictorScore& score) {
-  const size_t tokens = samples.uses(), neurons = first.weights.outputs;
-  const RowsView inputs{writable(std::span(samples.inputs)).data(), first.weights.inputs};
-  const Rows scores = scores_of(team, ffn, inputs, tokens), sums = multiply(team, {{first}}, inputs, tokens);
-  ffn.frequency.assign(neurons, 0);
-  double fired = 0, missed = 0;
-  for (size_t token = 0; token < tokens; ++token) {
-    for (size_t n = 0; n < neurons; ++n) {
-      const bool picked = scores[token][n] >= ffn.threshold, fires = sums[token][n] > 0;
-      ffn.frequency[n] += static_cast<float>(picked);
-      fired += static_cast<double>(fires);
-      missed += static_cast<double>(fires && !picked);
+void count_picks(cpu::Team& team, const NeuronTask& task, NeuronFfn& ffn, PredictorScore& score) {
+  const LayerSpec& spec = task.source.config.specs[task.layer];
+  const FfnInputs inputs(team, task, 1);
+  const auto first_part = [&](const FfnInputs::Group& group) {
+    return source_expert(task, group.ffn, group.expert).gate_up.front();
+  };
+  const std::vector<Rows> scores = inputs.scores(ffn), sums = inputs.sums(first_part);
+  ffn.frequency.assign(spec.all_neurons(), 0);
+  double scored = 0, fired = 0, missed = 0;
+  for (const FfnInputs::Group& group : inputs.groups()) {
+    const size_t first = spec.first_neuron(group.ffn, group.expert), neurons = spec.ffns[group.ffn].neurons;
+    for (const size_t use : group.uses) {
+      for (size_t n = 0; n < neurons; ++n) {
+        const bool picked = scores[group.ffn][use][n] >= ffn.threshold, fires = sums[group.ffn][use][n] > 0;
+        ffn.frequency[first + n] += static_cast<float>(picked);
+        fired += static_cast<double>(fires);
+        missed += static_cast<double>(fires && !picked);
+      }
+      scored += static_cast<double>(neurons);
     }
   }
-  for (float& count : ffn.frequency) count /= static_cast<float>(tokens);
   score.recall = 1 - missed / std::max(fired, 1.0);
-  score.share = std::accumulate(ffn.frequency.begin(), ffn.frequency.end(), 0.0) / neurons;
-  score.firing_share = fired / (tokens * neurons);
+  score.share = std::accumulate(ffn.frequency.begin(), ffn.frequency.end(), 0.0) / scored;
+  score.firing_share = fired / scored;
+  for (float& count : ffn.frequency) count /= static_cast<float>(inputs.tokens());
 }
 
-std::vector<NeuronPredictor> fit(cpu::Team& team, const NeuronTask& task, std::span<const Part> gate_up,
-                                 const Part& down) {
-  std::vector<float> worth = output_norms(down.weights, down.name);
-  if (gate_up.size() > 1) {
-    const std::vector<float> up = output_norms(gate_up.back().weights, gate_up.back().name);
-    std::transform(worth.begin(), worth.end(), up.begin(), worth.begin(), std::multiplies<>());
+std::vector<NeuronPredictor> fit(cpu::Team& team, const NeuronTask& task, std::span<const SourceExpert> experts) {
+  const LayerSpec& spec = task.source.config.specs[task.layer];
+  std::vector<Part> first_parts;
+  std::vector<float> worth;
+  for (const SourceExpert& expert : experts) {
+    first_parts.push_back(expert.gate_up.front());
+    std::vector<float> norms = output_norms(view_of(by_input(team, expert.down.weights), spec.width), expert.down.name);
+    if (expert.gate_up.size() > 1) {
+      const std::vector<float> up = output_norms(expert.gate_up.back().weights, expert.gate_up.back().name);
+      std::transform(norms.begin(), norms.end(), up.begin(), norms.begin(), std::multiplies<>());
+    }
+    worth.insert(worth.end(), norms.begin(), norms.end());
   }
   return fit_neuron_predictors(
-      {gate_up.front(), worth, task.calibration.inputs}, ranks_for(task.source.config.specs[task.layer]),
+      {first_parts, worth, task.calibration.inputs}, ranks_for(spec),
       [&](const DenseMatrix& weights, std::span<const MatrixUse> uses) { cpu::multiply_dense(team, weights, uses); });
 }
 
@@ -268,48 +212,43 @@ std::vector<NeuronPredictor> fit(cpu::Team& team, const NeuronTask& task, std::s
 
 bool can_predict_neurons(const ModelConfig& config, size_t layer) {
   const LayerSpec& spec = config.specs[layer];
-  return config.neuron.is_rectified() && !spec.has_router() && spec.ffns.size() == 1 && spec.width % block == 0 &&
-         spec.ffns.front().neurons >= block;
+  return config.can_predict_neurons(layer) && spec.width % block == 0 && spec.all_neurons() >= block;
 }
 
 PredictorScore encode_neurons(cpu::Team& team, const NeuronTask& task, ContainerWriter& writer) {
   const LayerSpec& spec = task.source.config.specs[task.layer];
+  const std::vector<SourceExpert> experts = source_experts(task);
+  PredictorScore score{.layer = static_cast<uint32_t>(task.layer)};
+  if (spec.has_router() && !experts.front().down.bias.empty()) return score;  // a NeuronFfn has only one such bias
 
-  const std::vector<Part> gate_up =
-      separate(std::get<SourceMatrix>(task.source.matrices(spec.gate_up()).front()), spec.ffns.front().neurons);
-  Part down = std::get<SourceMatrix>(task.source.matrices(spec.down()).front()).parts.front();
-  const std::vector<float> down_rows = by_input(team, down.weights);
-  down.weights = view_of(down_rows, spec.width);
-
-  Bench bench(team, task);
+  NeuronBench bench(team, task);
   Encoder encoder(team);
-  std::vector<std::pair<NeuronFfn, Rows>> predictors;  // with their scores
-  for (const NeuronPredictor& predictor : fit(team, task, gate_up, down)) {
-    const NeuronFfn ffn = encoder.encode(predictor);
+  std::vector<std::pair<NeuronFfn, std::vector<Rows>>> predictors;  // with their scores
+  for (const NeuronPredictor& predictor : fit(team, task, experts)) {
+    NeuronFfn ffn = encoder.encode(predictor);
+    ffn.scored_share = spec.active_neuron_share();
     predictors.emplace_back(ffn, bench.scores(ffn));
   }
 
-  const Outcome packed = bench.run_packed();
+  const NeuronBench::Outcome packed = bench.run_packed();
   Candidate best;
   for (const WeightType type : row_types) {
-    const uint64_t row_bytes = (gate_up.size() + 1) * spec.ffns.front().neurons * bytes_for(type, spec.width);
+    const uint64_t row_bytes = (experts.front().gate_up.size() + 1) * spec.all_neurons() * bytes_for(type, spec.width);
     if (row_bytes > task.most_bytes) continue;
-    SourceMatrix encoded_gate_up;
-    for (const Part& part : gate_up) encoded_gate_up.parts.push_back(encoder.encode(part, type));
-    const Part encoded_down = encoder.encode(down, type);
+    NeuronFfn rows;
+    encoder.encode_rows(spec, experts, type, rows);
     for (auto& [ffn, scores] : predictors) {
       if (row_bytes + ffn.predictor_bytes() > task.most_bytes) break;
-      ffn.gate_up = encoded_gate_up;
-      ffn.down = encoded_down;
+      ffn.gate_up = rows.gate_up;
+      ffn.down = rows.down;
       try_thresholds(bench, ffn, scores, packed.error, best);
     }
   }
 
-  PredictorScore score{.layer = static_cast<uint32_t>(task.layer)};
   if (std::isinf(best.outcome.bytes)) return score;
   score.rank = static_cast<uint32_t>(best.ffn.rank());
   score.reads = best.outcome.bytes / packed.bytes;
-  count_picks(team, task.held_out, gate_up.front(), best.ffn, score);
+  count_picks(team, task, best.ffn, score);
   if (score.saves_reads()) write_neurons(writer, best.ffn, task.layer);
   return score;
 }

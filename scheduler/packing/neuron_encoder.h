@@ -7,14 +7,14 @@
 
 namespace hotrow {
 
-// Whether the layer's FFN can be a NeuronFfn: a ReLU, no router, and rows of whole blocks.
+// Whether packing fits a NeuronFfn to the layer: ModelConfig::can_predict_neurons(), and rows of whole blocks.
 bool can_predict_neurons(const ModelConfig& config, size_t layer);
 
 struct NeuronTask {
   const Model& source;
   const Model& packed;  // at its chosen settings
   size_t layer = 0;
-  const InputSamples& calibration;  // the FFN's inputs, for the fit
+  const InputSamples& calibration;  // the FFNs' inputs, for the fit
   const InputSamples& held_out;     // and for every choice and measurement
   uint64_t most_bytes = 0;          // to store, predictor included
 };

@@ -42,7 +42,8 @@ uint64_t predictable_weights(const ModelConfig& config) {
   uint64_t weights = 0;
   for (size_t layer = 0; layer < config.layers; ++layer) {
     const LayerSpec& spec = config.specs[layer];
-    if (can_predict_neurons(config, layer)) weights += spec.gate_up().weights() + spec.down().weights();
+    if (can_predict_neurons(config, layer))
+      weights += (spec.ffns.front().gated ? 3 : 2) * spec.all_neurons() * spec.width;
   }
   return weights;
 }
@@ -230,9 +231,10 @@ PackEstimate estimate_pack(cpu::Team& team, const ModelConfig& config, const Pac
   const auto active = static_cast<double>(config.active_layer_weights());
   const auto head = static_cast<double>(config.vocabulary * config.width);
   const auto trials = static_cast<double>(expected_trials(config, options));
+  const double fitting = config.has_router() ? 2 : 8;  // a token meets few of the experts
   const double products =
       static_cast<double>(calibration_tokens()) *
-          (4.8 * active + 2 * head + trials * (0.7 * active + 3 * head) + 8 * static_cast<double>(predictable)) +
+          (4.8 * active + 2 * head + trials * (0.7 * active + 3 * head) + fitting * static_cast<double>(predictable)) +
       1000 * static_cast<double>(config.parameters());
   estimate.seconds = products / dense_products_per_second(team);
   return estimate;

@@ -26,9 +26,11 @@ uint64_t room_for_ffn(const Model& packed, size_t layer, std::optional<double> b
   if (!bits) return UINT64_MAX;
 
   size_t weights = 0, bytes = 0;
-  for (const ProductSpec& product : packed.config.specs[layer].ffn_products()) {
-    weights += product.weights();
-    bytes += section_size(packed.packed(product).header);
+  for (const ProductSpec& product : packed.config.specs[layer].products) {
+    for (size_t expert = 0; product.branch() == Branch::ffn && expert < product.matrices; ++expert) {
+      weights += product.weights();
+      bytes += section_size(packed.packed(product, expert).header);
+    }
   }
   return std::max(bytes, static_cast<size_t>(std::min(*bits, 32.0) * static_cast<double>(weights) / 8));
 }
@@ -39,7 +41,7 @@ InputSamples run_for_ffn_inputs(Passages& text, cpu::Device& device, size_t laye
   device.set_observer(&recorder);
   text.run_layer(device, layer);
   device.set_observer(nullptr);
-  return recorder.samples(spec.gate_up()).front();
+  return recorder.samples(spec.gate_up(spec.has_router() ? spec.ffns.size() - 1 : 0)).front();  // of every token
 }
 
 }  // namespace
@@ -53,7 +55,9 @@ Predictors::Predictors(cpu::Team& team, const Model& source, Draft& draft, Passa
   while (end > 0 && !can_predict_neurons(config, end - 1)) --end;
   if (end == 0) {
     if (config.neuron.is_rectified()) {
-      reporter.note("no neuron predictors: they need layers without experts, and a width that is a multiple of 32");
+      reporter.note(
+          "no neuron predictors: they need a width that is a multiple of 32, and no experts unless those have layers "
+          "of their own");
     }
     return;
   }

@@ -136,7 +136,7 @@ void add_layer(Items& all, const Model& model, uint32_t index, const CacheLayout
   const size_t ffn_stage = stage_of(spec, spec.gate_up());
   if (layer.neurons) add_neurons(all, *layer.neurons, index, ffn_stage);
   const uint64_t frame_bytes = gpu::footprint::frame(model, index);
-  for (uint32_t expert = 0; spec.has_router() && expert < spec.router().experts; ++expert) {
+  for (uint32_t expert = 0; spec.has_router() && !layer.neurons && expert < spec.router().experts; ++expert) {
     Item item{.kind = Item::frame, .layer = index, .stage = ffn_stage, .bytes = frame_bytes, .expert = expert};
     for (const ProductSpec& product : spec.routed_products()) {
       const Matrix& matrix = layer.matrices[product][expert];
@@ -250,8 +250,8 @@ Loads no_loads(const Model& model) {
 
 // What the device that leads a layer reads by itself: the router, the predictor, and what finishes a packed product.
 double leader_reads(const Layer& layer) {
-  auto bytes = static_cast<double>(bytes_in(layer.router) + layer.latent.bytes() +
-                                   (layer.neurons ? layer.neurons->predictor_bytes() : 0));
+  auto bytes = static_cast<double>(bytes_in(layer.router) + layer.latent.bytes());
+  if (layer.neurons) bytes += layer.neurons->predictor_reads();
   for (const std::vector<Matrix>& matrices : layer.matrices) {
     for (const Matrix& matrix : matrices) {
       if (const auto* packed = std::get_if<PackedMatrix>(&matrix))
@@ -314,7 +314,7 @@ void load_layer(const Model& model, size_t index, const LayerPlacement& placed, 
   if (!layer.neurons) return;
   const double bytes = static_cast<double>(layer.neurons->neuron_bytes()) * workload.neuron_rows_in(index);
   StageLoad& load = loads[stage_of(spec, spec.gate_up())];
-  std::vector<bool> on_gpu(spec.ffns.front().neurons);
+  std::vector<bool> on_gpu(spec.all_neurons());
   for (const uint32_t neuron : placed.neurons) on_gpu[neuron] = true;
   for (size_t neuron = 0; neuron < on_gpu.size(); ++neuron) {
     (on_gpu[neuron] ? load.gpu_reads : load.cpu_reads) += bytes * frequency_of(*layer.neurons, neuron);

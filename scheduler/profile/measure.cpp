@@ -38,8 +38,8 @@ Profiler::Profiler(cpu::Team& team, const Model& model, ModelIdentity identity, 
       profile_(model, identity),
       logits_(batch_tokens * model.config.vocabulary),
       sample_inputs_(samples_in_batch, model.config.width),
-      sample_scores_(samples_in_batch, model.config.most_neurons()),
-      sample_sums_(samples_in_batch, 2 * model.config.most_neurons()) {
+      sample_scores_(samples_in_batch, model.config.max_over_layers(&LayerSpec::all_neurons)),
+      sample_sums_(samples_in_batch, model.config.max_over_products(&ProductSpec::outputs)) {
   profile_.reads.clear();  // until finish() takes the counter's
   device_.set_observer(this);
 }
@@ -56,21 +56,37 @@ void Profiler::observe_neurons(size_t layer, std::span<const float> input, std::
   std::copy(scores.begin(), scores.end(), sample_scores_[sampled_++]);
 }
 
-void Profiler::check_predictor(size_t layer) {
+void Profiler::check_expert(size_t layer, size_t first, size_t neurons) {
   const NeuronFfn& ffn = *model_.layers[layer].neurons;
-  const FfnSpec& spec = model_.config.specs[layer].ffns.front();
+  std::vector<size_t> samples;
   std::vector<MatrixUse> uses;
-  for (size_t i = 0; i < sampled_; ++i) uses.push_back({sample_inputs_[i], sample_sums_[i]});
-  if (!uses.empty()) cpu::multiply_source(device_.team(), ffn.gate_up, uses);
-  NeuronReads::Totals& totals = profile_.neurons[layer].totals;
   for (size_t i = 0; i < sampled_; ++i) {
+    if (sample_scores_[i][first] == -INFINITY) continue;
+    samples.push_back(i);
+    uses.push_back({sample_inputs_[i], sample_sums_[i]});
+  }
+  if (uses.empty()) return;
+  SourceMatrix gate_up;
+  for (const SourceMatrix::Part& part : ffn.gate_up.parts) gate_up.parts.push_back(part.range(first, neurons));
+  cpu::multiply_source(device_.team(), gate_up, uses);
+  NeuronReads::Totals& totals = profile_.neurons[layer].totals;
+  for (const size_t i : samples) {
     const float* sums = sample_sums_[i];
-    for (size_t n = 0; n < spec.neurons; ++n) {
-      const bool picked = sample_scores_[i][n] >= ffn.threshold;
-      const bool fired = model_.config.neuron(sums[n], spec.gated ? sums[spec.neurons + n] : 1) != 0;
+    for (size_t n = 0; n < neurons; ++n) {
+      const bool picked = sample_scores_[i][first + n] >= ffn.threshold;
+      const bool fired = model_.config.neuron(sums[n], gate_up.parts.size() > 1 ? sums[neurons + n] : 1) != 0;
       totals.picked += static_cast<uint64_t>(picked);
       totals.fired += static_cast<uint64_t>(fired);
       totals.picked_and_fired += static_cast<uint64_t>(picked && fired);
+    }
+  }
+}
+
+void Profiler::check_predictor(size_t layer) {
+  const LayerSpec& spec = model_.config.specs[layer];
+  for (size_t ffn = 0; ffn < spec.ffns.size(); ++ffn) {
+    for (size_t expert = 0; expert < spec.down(ffn).matrices; ++expert) {
+      check_expert(layer, spec.first_neuron(ffn, expert), spec.ffns[ffn].neurons);
     }
   }
   seen_ = sampled_ = 0;

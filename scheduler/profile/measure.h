@@ -20,6 +20,7 @@ class Profiler final : private ProductObserver {
  private:
   void observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) override;
   void observe_neurons(size_t layer, std::span<const float> input, std::span<const float> scores) override;
+  void check_expert(size_t layer, size_t first, size_t neurons);
   void check_predictor(size_t layer);
 
   const Model& model_;

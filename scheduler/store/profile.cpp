@@ -169,7 +169,7 @@ ModelIdentity identify(cpu::Team& team, const Model& model, Reporter& reporter) 
 Profile::Profile(const Model& model, ModelIdentity of)
     : identity(of), reads(ReadCounter(model).reads()), neurons(model.layers.size()) {
   for (size_t layer = 0; layer < neurons.size(); ++layer) {
-    if (model.layers[layer].neurons) neurons[layer].picks.resize(model.config.specs[layer].ffns.front().neurons);
+    if (model.layers[layer].neurons) neurons[layer].picks.resize(model.config.specs[layer].all_neurons());
   }
 }
 

@@ -277,6 +277,24 @@ TEST_CASE("Mamba's scan matches the reference, and gives the same bits wherever 
   }
 }
 
+TEST_CASE("a sparse tile adds each use's rows, and nothing past its columns") {
+  const Floats weights = random_floats(SparseTile::max_rows * SparseTile::stride, 1),
+               coefficients = random_floats(7, 2);
+  const uint32_t starts[] = {0, 3, 3, 7};
+  const uint8_t rows[] = {0, 17, 63, 5, 6, 17, 40};
+  for (const size_t columns : {1, 75, 128, 256}) {
+    CAPTURE(columns);
+    const auto run = [&](const Kernels& kernels) {
+      constexpr size_t stride = 300;
+      Floats sums = random_floats(3 * stride, 3);
+      float* const uses[] = {&sums[0], &sums[stride], &sums[2 * stride]};
+      kernels.add_sparse_tile({weights.data(), columns, 3, starts, rows, coefficients.data(), uses, 9});
+      return sums;
+    };
+    check_against_scalar(run, 1e-6);
+  }
+}
+
 TEST_CASE("a convolution matches the reference, and carries its history from call to call") {
   constexpr size_t tokens = 6, channels = 37, stride = 40;
   for (const size_t taps : {1, 2, 4, 16}) {

@@ -11,6 +11,7 @@ from logits import first_tokens, hotrow_logits, mean_kl, transformers_logits
 from packed_files import sections_of
 from test_gpu import SENTENCE, STANDIN, replay
 from tiny_models import byte_tokenizer, make_model, save
+from variants import NEMOTRON
 
 WIDTH, NEURONS, CONTEXT = 128, 400, 64
 SHAPE = {
@@ -93,6 +94,37 @@ def test_a_split_gives_the_cpus_logits(shared_hotrow, mixed, share):
     assert result["kl"] < 0.002 and result["gpu_share_of_reads"] > share / 2
     report = shared_hotrow("run", "-m", path, "-p", "a", "-n", 2, "--device", "cuda", env=STANDIN).stderr
     assert f"of {2 * NEURONS} predicted neurons on the gpu" in report and "counting" not in report
+
+
+@pytest.fixture(scope="module")
+def nemotron(shared_hotrow, tmp_path_factory):
+    """With a dense layer, and a layer of experts. In both, few neurons fire, by a rule of low rank."""
+    sizes = {"moe_intermediate_size": 200, "moe_shared_expert_intermediate_size": 300, "n_routed_experts": 4}
+    model = make_model("nemotron_h", hybrid_override_pattern="M-*E", mlp_bias=True, **NEMOTRON | SHAPE | sizes)
+    random = torch.Generator().manual_seed(1)
+    basis = torch.randn(12, WIDTH, generator=random)
+    # Experts have no bias, so a constant in the residual stands in for one.
+    model.model.embeddings.weight.data[:, 0] = 6
+    for name, weight in model.named_parameters():
+        if name.removesuffix(".weight").endswith("up_proj"):
+            rule = torch.randn(*weight.shape[:-1], 12, generator=random) @ basis
+            weight.data = rule / (12 * WIDTH) ** 0.5 + 0.3 * weight.data
+            weight.data[..., 0] = -0.15
+    folder = save(model, tmp_path_factory.mktemp("models") / "nemotron")
+    return model, shared_hotrow.json("pack", "-m", folder, "--max-kl", 2 * BUDGET)
+
+
+def test_nemotron_keeps_predictors_inside_its_experts_too(hotrow, nemotron, texts):
+    model, pack = nemotron
+    assert [(layer["layer"], layer["kept"]) for layer in pack["predictors"]] == [(1, True), (3, True)]
+    assert all(layer["recall"] > 2.5 * layer["share"] for layer in pack["predictors"])  # by chance, they would be equal
+    expected = transformers_logits(model, first_tokens(byte_tokenizer(), texts["prose"], 16 * CONTEXT), 16)
+    for flags in (["-b", 1], ["--prefill"]):
+        actual, _ = hotrow_logits(hotrow, pack["path"], texts["prose"], CONTEXT, *flags, chunks=16)
+        assert mean_kl(expected, actual) < 1.4 * 2 * BUDGET
+    profile = hotrow.json("profile", "-m", pack["path"], "-f", texts["prose"], "-n", 500)
+    measured = [layer["neurons"]["recall"] for layer in profile["layers"][1::2]]
+    assert measured == pytest.approx([layer["recall"] for layer in pack["predictors"]], abs=0.1)
 
 
 def test_a_model_without_sparsity_keeps_none(hotrow, tmp_path):

@@ -149,13 +149,13 @@ void use_layer(const Model& model, size_t index) {
       std::visit([&](const auto& form) { use_matrix(model, form, product.inputs, product.outputs); }, matrix);
     }
   }
-  const AttentionSpec attention = spec.is_recurrent() ? AttentionSpec() : spec.attention();
+  const AttentionSpec& attention = spec.attention();
   require(2 * attention.rope_pairs <= attention.head_size, "RoPE is longer than a head");
   require(attention.first_angle + 2 * attention.rope_pairs <= model.config.angle_count(), "RoPE has too few angles");
   if (!layer.neurons) return;
   use_matrix(model, layer.neurons->reduce, spec.width, layer.neurons->rank());
-  use_matrix(model, layer.neurons->expand, layer.neurons->rank(), spec.ffns.front().neurons);
-  use_matrix(model, layer.neurons->gate_up, spec.width, spec.gate_up().outputs);
+  use_matrix(model, layer.neurons->expand, layer.neurons->rank(), spec.all_neurons());
+  use_matrix(model, layer.neurons->gate_up, spec.width, (spec.ffns.front().gated ? 2 : 1) * spec.all_neurons());
   use_weights(model, layer.neurons->down.weights);
 }
 

@@ -1,0 +1,39 @@
+#pragma once
+
+#include "cpu/products/batched_neurons.h"
+
+namespace hotrow::cpu {
+
+// A batch's part in one FFN of a layer with a NeuronFfn.
+struct NeuronWork {
+  const LayerSpec& layer;
+  size_t ffn = 0;
+  size_t tokens = 0;
+  std::span<const ExpertChoice> choices;  // [uses] if the FFN has a router
+  NeuronHandover rows;                    // with inputs for each token, and scores and sums for each use
+
+  size_t uses() const { return tokens * layer.down(ffn).uses_per_token; }
+  NeuronUse use(size_t index) const;
+};
+
+// Groups a batch's uses of a NeuronFfn by expert, and takes each group together or a use at a time.
+class PredictedFfn {
+ public:
+  // All three must outlive it.
+  PredictedFfn(Team& team, const Model& model, StoredProducts& stored, size_t max_batch);
+
+  // Both return the bytes read. The inputs of this one are the outputs of `reduce`.
+  uint64_t score(const NeuronFfn& ffn, const NeuronWork& work, bool always_gemm);
+  // Groups of `least_batch` uses or more read every row of gate and up.
+  uint64_t multiply(const NeuronFfn& ffn, const NeuronWork& work, size_t least_batch);
+
+ private:
+  void for_each_group(const NeuronWork& work, FunctionRef<void(std::span<const NeuronUse>)> action);
+
+  NeuronProducts gathered_;
+  BatchedNeurons batched_;
+  std::vector<NeuronUse> uses_;
+  std::vector<NeuronUse> single_uses_;
+};
+
+}  // namespace hotrow::cpu
