@@ -396,11 +396,9 @@ void Device::show_scores(size_t layer, std::span<const NeuronWork> ffns) {
   }
 }
 
-// The fewest uses of an expert that take its neurons together.
-size_t Device::least_neuron_batch() const {
-  constexpr size_t break_even = 24;
-  if (batch_.reading != Reading::every_row) return SIZE_MAX;
-  return always_gemm() ? 1 : break_even;
+NeuronBatching Device::neuron_batching() const {
+  if (batch_.reading != Reading::every_row) return NeuronBatching::never;
+  return always_gemm() ? NeuronBatching::always : NeuronBatching::where_faster;
 }
 
 void Device::multiply_neurons(size_t layer, const NeuronHandover& handover, std::span<const uint32_t> on_gpu) {
@@ -410,8 +408,8 @@ void Device::multiply_neurons(size_t layer, const NeuronHandover& handover, std:
     for (const uint32_t neuron : on_gpu) handover.scores[token][neuron] = -INFINITY;
   }
   // A batch would read the GPU's rows too.
-  traffic_.layer_bytes +=
-      neurons_.multiply(*model_.layers[layer].neurons, work, on_gpu.empty() ? least_neuron_batch() : SIZE_MAX);
+  traffic_.layer_bytes += neurons_.multiply(*model_.layers[layer].neurons, work,
+                                            on_gpu.empty() ? neuron_batching() : NeuronBatching::never);
 }
 
 void Device::add_neurons(size_t layer) {
@@ -422,7 +420,7 @@ void Device::add_neurons(size_t layer) {
   if (observer_ != nullptr) show_scores(layer, ffns);
   for (const NeuronWork& work : ffns) {
     const ProductSpec& down = spec.down(work.ffn);
-    traffic_.layer_bytes += neurons_.multiply(ffn, work, least_neuron_batch());
+    traffic_.layer_bytes += neurons_.multiply(ffn, work, neuron_batching());
     for (size_t token = 0; !down.routed && token < work.tokens; ++token) {
       team_.kernels().add_scaled(branch_[token], ffn.down.bias.data(), 1, ffn.down.bias.size());
     }

@@ -81,7 +81,7 @@ class Device final : public Backend, public LayerSteps {
   float weight_of(const ProductSpec& product, size_t use) const;
   NeuronWork neuron_work(size_t layer, size_t ffn, RowsView inputs) const;
   void show_scores(size_t layer, std::span<const NeuronWork> ffns);
-  size_t least_neuron_batch() const;
+  NeuronBatching neuron_batching() const;
   void add_branch(const ProductSpec& product);
   void sum_experts(const ProductSpec& down);
   void keep_last_tokens(size_t count);

@@ -3,6 +3,21 @@
 #include <algorithm>
 
 namespace hotrow::cpu {
+namespace {
+
+// Measured on Zen 5 with Q4_0 rows: a batch costs as much as picking each neuron 6 times, and once more for every 6
+// uses.
+bool is_faster_together(std::span<const NeuronUse> group, float threshold) {
+  constexpr size_t picks_to_unpack = 6, uses_per_pick = 6;
+  const size_t picks_per_neuron = picks_to_unpack + group.size() / uses_per_pick;
+  if (group.size() < picks_per_neuron) return false;
+  size_t picks = 0;
+  for (const NeuronUse& use : group)
+    picks += std::count_if(use.scores, use.scores + use.count, [&](float score) { return score >= threshold; });
+  return picks >= picks_per_neuron * group.front().count;
+}
+
+}  // namespace
 
 NeuronUse NeuronWork::use(size_t index) const {
   const ProductSpec& down = layer.down(ffn);
@@ -36,11 +51,12 @@ uint64_t PredictedFfn::score(const NeuronFfn& ffn, const NeuronWork& work, bool 
   return bytes;
 }
 
-uint64_t PredictedFfn::multiply(const NeuronFfn& ffn, const NeuronWork& work, size_t least_batch) {
+uint64_t PredictedFfn::multiply(const NeuronFfn& ffn, const NeuronWork& work, NeuronBatching batching) {
   uint64_t bytes = 0;
   single_uses_.clear();
   for_each_group(work, [&](std::span<const NeuronUse> group) {
-    if (group.size() >= least_batch) {
+    if (batching == NeuronBatching::always ||
+        (batching == NeuronBatching::where_faster && is_faster_together(group, ffn.threshold))) {
       bytes += batched_.multiply(ffn, group);
     } else {
       single_uses_.insert(single_uses_.end(), group.begin(), group.end());

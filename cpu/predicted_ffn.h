@@ -16,6 +16,9 @@ struct NeuronWork {
   NeuronUse use(size_t index) const;
 };
 
+// When a group of uses goes together, which reads every row of gate and up.
+enum class NeuronBatching : uint8_t { never, where_faster, always };
+
 // Groups a batch's uses of a NeuronFfn by expert, and takes each group together or a use at a time.
 class PredictedFfn {
  public:
@@ -24,8 +27,7 @@ class PredictedFfn {
 
   // Both return the bytes read. The inputs of this one are the outputs of `reduce`.
   uint64_t score(const NeuronFfn& ffn, const NeuronWork& work, bool always_gemm);
-  // Groups of `least_batch` uses or more read every row of gate and up.
-  uint64_t multiply(const NeuronFfn& ffn, const NeuronWork& work, size_t least_batch);
+  uint64_t multiply(const NeuronFfn& ffn, const NeuronWork& work, NeuronBatching batching);
 
  private:
   void for_each_group(const NeuronWork& work, FunctionRef<void(std::span<const NeuronUse>)> action);

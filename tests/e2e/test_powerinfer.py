@@ -42,6 +42,18 @@ def test_a_file_gives_the_logits_of_the_formulas(hotrow, tmp_path, texts, name, 
         )
 
 
+@pytest.mark.parametrize("kind", [Type.F16, Type.Q4_0], ids=lambda kind: kind.name)
+@pytest.mark.parametrize("architecture", ["llama", "bamboo", "falcon", "opt"])
+def test_a_prompt_that_picks_many_neurons_gives_the_same_logits(hotrow, tmp_path, texts, architecture, kind):
+    """Its tokens take their neurons together."""
+    model = make_powerinfer(architecture, kind, threshold=-1.25)
+    path = save_powerinfer(model, tmp_path)
+    reference = Reference(model, tokens_of(hotrow, path, texts["prose"]))
+    assert 0.4 < reference.selected.mean((1, 2)).min() < 0.9
+    actual, _ = hotrow_logits(hotrow, path, texts["prose"], CONTEXT, "--exact", "--prefill")
+    assert mean_kl(scored(reference.logits), actual) < MAX_KL
+
+
 def test_only_predicted_neurons_are_read(hotrow, tmp_path, texts):
     model = make_powerinfer("llama", neurons=2048)
     path = save_powerinfer(model, tmp_path)
