@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "runtime/base/overloaded.h"
 #include "runtime/base/units.h"
 #include "runtime/decoder/decoder.h"
 #include "runtime/weights/row_codec.h"
@@ -294,27 +295,28 @@ std::span<float> Device::keys_and_values(size_t layer, size_t token) const {
   return {qkv_[token] + attention.queries(), 2 * attention.keys()};
 }
 
-void Device::attend(size_t layer) { attend(layer, qkv_, attended_); }
-
-void Device::attend(size_t layer, RowsView qkv, RowsView attended) {
-  if (config_.specs[layer].has_latents()) {
-    traffic_.other_bytes += latent_attention_.attend(layer, batch_.tokens.size(), always_gemm(), qkv, attended);
-    return;
-  }
-  traffic_.other_bytes += attention_.attend(layer, qkv, attended);
+uint64_t Device::attend(size_t layer, RowsView qkv, RowsView attended) {
+  const uint64_t bytes = attention_.attend(layer, qkv, attended);
   const AttentionSpec& spec = config_.specs[layer].attention();
-  if (!spec.has_output_gate) return;
+  if (!spec.has_output_gate) return bytes;
   for_each_token(batch_.tokens.size(), [&](size_t token, size_t /*thread*/) {
     team_.kernels().gate(attended[token], qkv[token] + spec.first_gate(), spec.queries());
   });
+  return bytes;
 }
 
-void Device::run_delta_net(size_t layer) { traffic_.other_bytes += delta_net_.run(layer, qkv_, attended_); }
-
-void Device::run_mamba(size_t layer) { traffic_.other_bytes += mamba_.run(layer, qkv_, attended_); }
-
-void Device::run_short_convolution(size_t layer) {
-  traffic_.other_bytes += short_convolution_.run(layer, qkv_, attended_);
+void Device::mix(size_t layer, RowsView inputs, RowsView outputs) {
+  const size_t tokens = batch_.tokens.size();
+  traffic_.other_bytes +=
+      std::visit(Overloaded{[&](const AttentionSpec&) { return attend(layer, inputs, outputs); },
+                            [&](const LatentAttentionSpec&) {
+                              return latent_attention_.attend(layer, tokens, always_gemm(), inputs, outputs);
+                            },
+                            [&](const DeltaNetSpec&) { return delta_net_.run(layer, inputs, outputs); },
+                            [&](const MambaSpec&) { return mamba_.run(layer, inputs, outputs); },
+                            [&](const ShortConvolutionSpec&) { return short_convolution_.run(layer, inputs, outputs); },
+                            [](const NoMixer&) { return uint64_t{0}; }},
+                 config_.specs[layer].mixer);
 }
 
 void Device::route(size_t layer) {

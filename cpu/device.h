@@ -35,10 +35,7 @@ class Device final : public Backend, public LayerSteps {
 
   void normalize(size_t layer, Branch branch) override;
   void multiply(const ProductSpec& product) override;
-  void attend(size_t layer) override;
-  void run_delta_net(size_t layer) override;
-  void run_mamba(size_t layer) override;
-  void run_short_convolution(size_t layer) override;
+  void mix(size_t layer) override { mix(layer, qkv_, attended_); }
   void route(size_t layer) override;
   void activate(const ProductSpec& gate_up) override;
   void predict_neurons(size_t layer) override;
@@ -54,7 +51,7 @@ class Device final : public Backend, public LayerSteps {
   void finish_logits();
   void multiply_share(const ProductSpec& product, const Handover& handover, std::span<const RowSplit> splits);
   void multiply_neurons(size_t layer, const NeuronHandover& handover, std::span<const uint32_t> on_gpu);
-  void attend(size_t layer, RowsView qkv, RowsView attended);
+  void mix(size_t layer, RowsView inputs, RowsView outputs);
   // Where attention leaves a token's keys and values, and where restore_cache() takes them from.
   std::span<float> keys_and_values(size_t layer, size_t token) const;
   void restore_cache(size_t layer) { attention_.restore(layer, qkv_); }
@@ -82,6 +79,7 @@ class Device final : public Backend, public LayerSteps {
   NeuronWork neuron_work(size_t layer, size_t ffn, RowsView inputs) const;
   void show_scores(size_t layer, std::span<const NeuronWork> ffns);
   NeuronBatching neuron_batching() const;
+  uint64_t attend(size_t layer, RowsView qkv, RowsView attended);
   void add_branch(const ProductSpec& product);
   void sum_experts(const ProductSpec& down);
   void keep_last_tokens(size_t count);

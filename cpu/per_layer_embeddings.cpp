@@ -1,16 +1,11 @@
 #include "cpu/per_layer_embeddings.h"
 
-#include <cmath>
-#include <numbers>
-
 namespace hotrow::cpu {
 
 PerLayerEmbeddings::PerLayerEmbeddings(Team& team, const Model& model, VocabularyProducts& vocabulary,
                                        StoredProducts& stored, size_t max_batch)
-    : team_(team), model_(model), vocabulary_(vocabulary), stored_(stored), norm_(model.config.per_layer.size) {
+    : team_(team), model_(model), vocabulary_(vocabulary), stored_(stored), norm_(model.per_layer_norm_weights()) {
   if (norm_.empty()) return;
-  read_weights(model.per_layer_norm, 0, 0, norm_.size(), norm_.data());
-  for (float& weight : norm_) weight /= std::numbers::sqrt2_v<float>;
   embeddings_ = Rows(max_batch, model.config.width);
   table_rows_ = Rows(max_batch, model.per_layer_table.inputs);
   uses_.resize(max_batch);
@@ -37,7 +32,7 @@ uint64_t PerLayerEmbeddings::embed(size_t layer, RowsView out) {
       stored_.multiply(output_range(model_.per_layer_projection, layer * size, size), std::span(uses_).first(count));
   // Dividing a norm's input by sqrt(width) is the same as multiplying its epsilon by the width.
   const Norm norm{norm_.data(), nullptr, size, config.norm_epsilon * static_cast<float>(config.width)};
-  const float table_scale = std::sqrt(static_cast<float>(size) / 2);
+  const float table_scale = model_.per_layer_table_scale();
   for (size_t token = 0; token < count; ++token) {
     team_.kernels().normalize(out[token], norm, out[token]);
     team_.kernels().add_scaled(out[token], table_rows_[token] + layer * size, table_scale, size);

@@ -1,4 +1,4 @@
-// QK norms, RoPE, and attention over the paged KV cache, in tiles with a running softmax.
+// Attention over the paged KV cache, in tiles with a running softmax.
 #include "gpu/kernels/attention_heads.h"
 #include "gpu/kernels/attention_tile.h"
 
@@ -6,8 +6,9 @@ namespace hotrow::gpu {
 namespace attention {
 
 // Two warps of the block write the key and the value: its last, since the first have the most to do for queries.
+template <uint32_t Chunks>
 __device__ __forceinline__ void append(const AttentionArgs& args, uint32_t token, uint32_t kv_head) {
-  __shared__ float vectors[2][max_head_size];
+  __shared__ float vectors[2][Chunks * tile_size];
   const uint32_t warp = (blockDim.x - 1 - threadIdx.x) / warp_lanes, lane = threadIdx.x % warp_lanes;
   if (warp >= 2) return;
   const bool is_key = warp == 0;
@@ -16,19 +17,17 @@ __device__ __forceinline__ void append(const AttentionArgs& args, uint32_t token
   const uint32_t position = place.position % page_tokens;
   uint8_t* start = page_of(args, place.sequence, place.position / page_tokens, kv_head);
   start += is_key ? 0 : args.format.keys.bytes();
-  float2 pairs[max_chunks];
+  float2 pairs[Chunks];
 #pragma unroll
-  for (uint32_t chunk = 0; chunk < max_chunks; ++chunk) {
-    const uint32_t d = chunk * tile_size + first_column();
-    const float* value = head_of(args, token, args.heads + args.kv_heads + kv_head);
-    pairs[chunk] = is_key ? query_pair(args, token, args.heads + kv_head, chunk)
-                          : make_float2(d < args.head_size ? value[d] : 0, d + 1 < args.head_size ? value[d + 1] : 0);
+  for (uint32_t chunk = 0; chunk < Chunks; ++chunk) {
+    pairs[chunk] = is_key ? pair_after_rope(args, token, args.keys.at(token, kv_head), chunk)
+                          : plain_pair(args, args.values.at(token, kv_head), chunk);
   }
   const auto store_half = [&](uint32_t byte, float value) {
     *reinterpret_cast<uint16_t*>(start + byte) = float_to_half(value);
   };
 #pragma unroll
-  for (uint32_t chunk = 0; chunk < max_chunks; ++chunk) {
+  for (uint32_t chunk = 0; chunk < Chunks; ++chunk) {
     if (chunk * tile_size >= format.size) break;
     const uint32_t d = chunk * tile_size + first_column();
     if (format.quantized()) {
@@ -47,33 +46,31 @@ __device__ __forceinline__ void append(const AttentionArgs& args, uint32_t token
 }
 
 // A thread's part of the running softmaxes of its warp's rows.
+template <bool Wide>
 struct Running {
-  float peaks[warp_rows];
-  float totals[warp_rows];  // of this lane's positions, until they are summed at the end
-  Cells mixes[max_chunks];
+  static constexpr uint32_t rows = Tiles<Wide>::warp_rows, chunks = Tiles<Wide>::value_chunks;
+
+  float peaks[rows];
+  float totals[rows];  // of this lane's positions, until they are summed at the end
+  float mixes[chunks][rows][2];
 };
 
-__device__ __forceinline__ void load_queries(const AttentionArgs& args, const Block& block, Tiles& tiles) {
+template <bool Wide>
+__device__ __forceinline__ void load_queries(const AttentionArgs& args, const Block& block, Tiles<Wide>& tiles) {
   for (uint32_t row = row_of(0); row < block.rows; row += tile_warps) {
-    const uint32_t token = block.token(row), head = block.head(row);
-    float2 pairs[max_chunks];
-#pragma unroll
-    for (uint32_t chunk = 0; chunk < max_chunks; ++chunk) pairs[chunk] = query_pair(args, token, head, chunk);
-    const float scale = query_scale(args, token);
-#pragma unroll
-    for (uint32_t chunk = 0; chunk < max_chunks; ++chunk) {
-      if (chunk >= block.chunks) break;
-      *reinterpret_cast<uint32_t*>(&tiles.queries[row][chunk * tile_size + first_column()]) =
-          query_halves(args, pairs[chunk], scale);
-    }
+    prepare_query(args, block.token(row), block.head(row), [&](uint32_t chunk, uint32_t halves) {
+      *reinterpret_cast<uint32_t*>(&tiles.queries[row][chunk * tile_size + first_column()]) = halves;
+    });
   }
 }
 
 // Turns a page's scores into tiles.weights. A row of another sequence sees none of it.
+template <bool Wide>
 __device__ __forceinline__ void update_softmax(const AttentionArgs& args, const Block& block, Place first,
-                                               const Cells& scores, Running& running, Tiles& tiles) {
+                                               const typename Tiles<Wide>::Cells& scores, Running<Wide>& running,
+                                               Tiles<Wide>& tiles) {
 #pragma unroll
-  for (uint32_t r = 0; r < warp_rows; ++r) {
+  for (uint32_t r = 0; r < Running<Wide>::rows; ++r) {
     const uint32_t row = row_of(r);
     if (row >= block.rows) break;
     const Place place = args.places[block.token(row)];
@@ -93,7 +90,7 @@ __device__ __forceinline__ void update_softmax(const AttentionArgs& args, const 
     running.peaks[r] = peak;
     running.totals[r] = running.totals[r] * kept + (low_half(weights) + high_half(weights));
 #pragma unroll
-    for (Cells& mix : running.mixes) {
+    for (auto& mix : running.mixes) {
       mix[r][0] *= kept;
       mix[r][1] *= kept;
     }
@@ -115,27 +112,29 @@ __device__ __forceinline__ void prefetch_page(const AttentionArgs& args, const u
 }
 
 // Each tile is fetched while the one before is multiplied.
+template <bool Wide>
 __device__ __forceinline__ void attend_pages(const AttentionArgs& args, const Block& block, const PageRun& run,
-                                             Running& running, Tiles& tiles) {
+                                             Running<Wide>& running, Tiles<Wide>& tiles) {
   if (run.first_page >= run.end_page) return;
   const uint32_t sequence = run.sequence, end_page = run.end_page;
   const VectorFormat keys = args.format.keys, values = args.format.values;
+  const uint32_t scored = scored_chunks(args);
   const uint8_t* start = page_of(args, sequence, run.first_page, block.kv_head);
   Fetched next = fetch(keys, start, 0, page_tokens);
   for (uint32_t page = run.first_page; page < end_page; ++page) {
     const uint8_t* later = page_of(args, sequence, min(page + 1, end_page - 1), block.kv_head);
     const uint32_t written = run.length - page * page_tokens;
-    Cells scores = {};
-    for (uint32_t chunk = 0; chunk < block.chunks; ++chunk) {
-      stage(keys, next, tiles.cached);
-      const bool last = chunk + 1 == block.chunks;
-      next = last ? fetch(values, start + keys.bytes(), 0, written) : fetch(keys, start, chunk + 1, page_tokens);
+    typename Tiles<Wide>::Cells scores = {};
+    for (uint32_t chunk = 0; chunk < scored; ++chunk) {
+      stage_scored<Wide>(args, chunk, next, tiles.cached);
+      next = chunk + 1 == scored ? fetch(values, start + keys.bytes(), 0, written)
+                                 : fetch_scored<Wide>(args, start, chunk + 1, written);
       if (chunk == 0 && page + 1 < end_page) prefetch_page(args, later);
-      multiply(&tiles.queries[0][chunk * tile_size], query_stride, block.rows, tiles, scores);
+      multiply(&tiles.queries[0][chunk * tile_size], Tiles<Wide>::query_stride, block.rows, tiles, scores);
     }
     update_softmax(args, block, {sequence, page * page_tokens}, scores, running, tiles);
 #pragma unroll
-    for (uint32_t chunk = 0; chunk < max_chunks; ++chunk) {
+    for (uint32_t chunk = 0; chunk < Running<Wide>::chunks; ++chunk) {
       if (chunk >= block.chunks) break;
       stage(values, next, tiles.cached);
       if (chunk + 1 < block.chunks) {
@@ -161,18 +160,20 @@ __device__ __forceinline__ uint32_t splits_of(const AttentionArgs& args, const B
 
 // A row's first partial. Each has the peak, the total, and then the mix.
 __device__ __forceinline__ float* partials_of(const AttentionArgs& args, const Block& block, uint32_t row) {
-  return args.partials + (block.token(row) * args.heads + block.head(row)) * gridDim.z * partial_size(args.head_size);
+  return args.partials + (block.token(row) * args.heads + block.head(row)) * gridDim.z * partial_size(args.value_size);
 }
 
-__device__ __forceinline__ void save_partials(const AttentionArgs& args, const Block& block, const Running& running) {
+template <bool Wide>
+__device__ __forceinline__ void save_partials(const AttentionArgs& args, const Block& block,
+                                              const Running<Wide>& running) {
 #pragma unroll
-  for (uint32_t r = 0; r < warp_rows; ++r) {
+  for (uint32_t r = 0; r < Running<Wide>::rows; ++r) {
     if (row_of(r) >= block.rows) break;
     auto* saved =
-        reinterpret_cast<float2*>(partials_of(args, block, row_of(r)) + blockIdx.z * partial_size(args.head_size));
+        reinterpret_cast<float2*>(partials_of(args, block, row_of(r)) + blockIdx.z * partial_size(args.value_size));
     if (first_column() == 0) saved[0] = make_float2(running.peaks[r], running.totals[r]);
 #pragma unroll
-    for (uint32_t chunk = 0; chunk < max_chunks; ++chunk) {
+    for (uint32_t chunk = 0; chunk < Running<Wide>::chunks; ++chunk) {
       const uint32_t d = chunk * tile_size + first_column();
       if (d < args.format.values.size)
         saved[1 + d / 2] = make_float2(running.mixes[chunk][r][0], running.mixes[chunk][r][1]);
@@ -184,7 +185,7 @@ __device__ __forceinline__ void save_partials(const AttentionArgs& args, const B
 __device__ __forceinline__ void merge_partials(const AttentionArgs& args, const Block& block, uint32_t splits) {
   static_assert(most_partials / 2 <= warp_lanes);
   constexpr uint32_t at_once = 16;
-  const uint32_t lane = threadIdx.x % warp_lanes, stride = partial_size(args.head_size) / 2;
+  const uint32_t lane = threadIdx.x % warp_lanes, stride = partial_size(args.value_size) / 2;
   for (uint32_t task = threadIdx.x / warp_lanes; task < block.rows * block.chunks; task += tile_warps) {
     const uint32_t row = task / block.chunks, chunk = task % block.chunks, d = chunk * tile_size + first_column();
     const auto* saved = reinterpret_cast<const float2*>(partials_of(args, block, row));
@@ -209,14 +210,16 @@ __device__ __forceinline__ void merge_partials(const AttentionArgs& args, const 
   }
 }
 
-__device__ __forceinline__ void write_outputs(const AttentionArgs& args, const Block& block, const Running& running) {
+template <bool Wide>
+__device__ __forceinline__ void write_outputs(const AttentionArgs& args, const Block& block,
+                                              const Running<Wide>& running) {
 #pragma unroll
-  for (uint32_t r = 0; r < warp_rows; ++r) {
+  for (uint32_t r = 0; r < Running<Wide>::rows; ++r) {
     if (row_of(r) >= block.rows) break;
     const uint32_t head = block.head(row_of(r));
     const float scale = mix_scale(args, head, running.peaks[r], running.totals[r]);
 #pragma unroll
-    for (uint32_t chunk = 0; chunk < max_chunks; ++chunk) {
+    for (uint32_t chunk = 0; chunk < Running<Wide>::chunks; ++chunk) {
       if (chunk >= block.chunks) break;
       const float(&mix)[2] = running.mixes[chunk][r];
       write_mix(args, block.token(row_of(r)), head, chunk, make_float2(mix[0] * scale, mix[1] * scale));
@@ -224,37 +227,13 @@ __device__ __forceinline__ void write_outputs(const AttentionArgs& args, const B
   }
 }
 
-}  // namespace attention
-
-extern "C" __global__ void normalize_qk(QkNormArgs args) {
-  launch_dependents();
-  wait_for_previous_kernel();
-  const uint32_t query_runs = args.queries / args.query_run;
-  const bool query = blockIdx.x < query_runs, value = blockIdx.x + 1 == gridDim.x;
-  const uint32_t size = value ? args.keys : query ? args.query_run : args.key_run;
-  float* x = args.qkv + size_t{blockIdx.y} * args.stride +
-             (query ? blockIdx.x * size : args.queries + (blockIdx.x - query_runs) * args.key_run);
-  float energy = 0;
-  for (uint32_t i = threadIdx.x; i < size; i += blockDim.x) energy += x[i] * x[i];
-  const Normalizer normalizer(query ? args.query_norm : args.key_norm, block_sum(energy), 0, size);
-  for (uint32_t i = threadIdx.x; i < size; i += blockDim.x) {
-    const float normed = value ? x[i] : normalizer(x[i], i);
-    x[i] = args.limit > 0 && fabsf(normed) > args.limit ? copysignf(args.limit, normed) : normed;
-  }
-}
-
-extern "C" __global__ void append_kv(AttentionArgs args) {
-  wait_then_launch_dependents();
-  attention::append(args, blockIdx.x, blockIdx.y);
-}
-
-extern "C" __global__ void __launch_bounds__(block_threads, 2) attend(AttentionArgs args) {
-  using namespace attention;
-  __shared__ Tiles tiles;
+template <bool Wide>
+__device__ __forceinline__ void attend_tile(const AttentionArgs& args) {
+  __shared__ Tiles<Wide> tiles;
   __shared__ bool last_to_arrive;
   launch_dependents();
   // Places and page tables can be read already: the product before has called wait_then_launch_dependents().
-  const Block block(args, blockIdx.x * tile_rows, tile_rows);
+  const Block block(args, blockIdx.x * Tiles<Wide>::rows, Tiles<Wide>::rows);
   const uint32_t split = blockIdx.z, splits = splits_of(args, block);
   uint32_t token = block.token(0);
   PageRun run = split_of(next_run(args, block, token), splits);
@@ -262,11 +241,13 @@ extern "C" __global__ void __launch_bounds__(block_threads, 2) attend(AttentionA
     prefetch_page(args, page_of(args, run.sequence, run.first_page, block.kv_head));
   wait_for_previous_kernel();
   if (split >= splits) return;
-  if (args.tokens == 1 && split + 1 == splits) append(args, 0, block.kv_head);  // others may write the same bytes
+  // Other tiles may write the same bytes.
+  if (args.tokens == 1 && split + 1 == splits && args.keys.first != nullptr)
+    append<Running<Wide>::chunks>(args, 0, block.kv_head);
   load_queries(args, block, tiles);
   __syncthreads();
 
-  Running running = {};
+  Running<Wide> running = {};
 #pragma unroll
   for (float& peak : running.peaks) peak = lowest;
   while (true) {
@@ -275,7 +256,7 @@ extern "C" __global__ void __launch_bounds__(block_threads, 2) attend(AttentionA
     run = split_of(next_run(args, block, token), splits);
   }
 #pragma unroll
-  for (uint32_t r = 0; r < warp_rows; ++r) {
+  for (uint32_t r = 0; r < Running<Wide>::rows; ++r) {
     if (row_of(r) < block.rows) running.totals[r] = warp_sum(running.totals[r]);
   }
 
@@ -291,6 +272,20 @@ extern "C" __global__ void __launch_bounds__(block_threads, 2) attend(AttentionA
   }
   __syncthreads();
   if (last_to_arrive) merge_partials(args, block, splits);
+}
+
+}  // namespace attention
+
+extern "C" __global__ void append_kv(AttentionArgs args) {
+  wait_then_launch_dependents();
+  attention::append<chunks_in(wide_head_size)>(args, blockIdx.x, blockIdx.y);
+}
+
+extern "C" __global__ void __launch_bounds__(block_threads, 2) attend(AttentionArgs args) {
+  attention::attend_tile<false>(args);
+}
+extern "C" __global__ void __launch_bounds__(block_threads, 2) attend_wide(AttentionArgs args) {
+  attention::attend_tile<true>(args);
 }
 
 }  // namespace hotrow::gpu

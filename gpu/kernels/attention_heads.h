@@ -9,14 +9,10 @@ namespace hotrow::gpu::attention {
 
 constexpr float lowest = -1e30F;
 
-__device__ __forceinline__ const float* head_of(const AttentionArgs& args, uint32_t token, uint32_t head) {
-  return args.qkv + size_t{token} * args.qkv_stride + head * args.head_size;
-}
-
 // Element d of a query or a key after RoPE, with the first of every pair first; zero past the head's end.
 // It has no branches, so that the loads of several overlap.
-__device__ __forceinline__ float after_rope(const AttentionArgs& args, uint32_t token, uint32_t head, uint32_t d) {
-  const float *x = head_of(args, token, head), *angles = args.angles + token * args.angle_stride;
+__device__ __forceinline__ float after_rope(const AttentionArgs& args, uint32_t token, const float* x, uint32_t d) {
+  const float* angles = args.angles + token * args.angle_stride;
   const bool rotated = d < 2 * args.pairs, second = d >= args.pairs;
   const uint32_t pair = second ? d - args.pairs : d;
   const uint32_t own = rotated && args.adjacent != 0 ? 2 * pair + (second ? 1 : 0) : d;
@@ -44,18 +40,70 @@ __device__ __forceinline__ uint8_t* page_of(const AttentionArgs& args, uint32_t 
   return args.cache + (number * args.kv_heads + kv_head) * args.format.bytes();
 }
 
-__device__ __forceinline__ float2 query_pair(const AttentionArgs& args, uint32_t token, uint32_t head, uint32_t chunk) {
+__device__ __forceinline__ float2 pair_after_rope(const AttentionArgs& args, uint32_t token, const float* head,
+                                                  uint32_t chunk) {
   const uint32_t d = chunk * tile_size + first_column();
   return make_float2(after_rope(args, token, head, d), after_rope(args, token, head, d + 1));
+}
+
+// Of a value, or of a latent query.
+__device__ __forceinline__ float2 plain_pair(const AttentionArgs& args, const float* head, uint32_t chunk) {
+  const uint32_t d = chunk * tile_size + first_column();
+  return make_float2(d < args.value_size ? head[d] : 0, d + 1 < args.value_size ? head[d + 1] : 0);
+}
+
+// A score sums over the chunks of the keys, and with latents over those of the values too.
+__device__ __forceinline__ uint32_t scored_chunks(const AttentionArgs& args) {
+  return chunks_in(args.head_size) + (args.latent_queries.first != nullptr ? chunks_in(args.value_size) : 0);
+}
+
+template <bool MayBeLatent>
+__device__ __forceinline__ bool is_latent(const AttentionArgs& args, uint32_t chunk) {
+  return MayBeLatent && args.latent_queries.first != nullptr && chunk >= chunks_in(args.head_size);
+}
+
+// `start` is the page's.
+template <bool MayBeLatent>
+__device__ __forceinline__ Fetched fetch_scored(const AttentionArgs& args, const uint8_t* start, uint32_t chunk,
+                                                uint32_t written) {
+  if (!is_latent<MayBeLatent>(args, chunk)) return fetch(args.format.keys, start, chunk, page_tokens);
+  return fetch(args.format.values, start + args.format.keys.bytes(), chunk - chunks_in(args.head_size), written);
+}
+
+template <bool MayBeLatent>
+__device__ __forceinline__ void stage_scored(const AttentionArgs& args, uint32_t chunk, const Fetched& fetched,
+                                             Tile& tile) {
+  if (is_latent<MayBeLatent>(args, chunk)) return stage(args.format.values, fetched, tile, true);
+  stage(args.format.keys, fetched, tile);
 }
 
 __device__ __forceinline__ float query_scale(const AttentionArgs& args, uint32_t token) {
   return args.temperature.beta == 0 ? args.scale : args.scale * args.temperature.at(args.places[token].position);
 }
 
-__device__ __forceinline__ uint32_t query_halves(const AttentionArgs& args, float2 pair, float scale) {
-  pair = rotate_head(args.format.keys, make_float2(pair.x * scale, pair.y * scale));
-  return to_half_pair(pair.x, pair.y);
+// Calls `write(chunk, halves)` with the lane's pair of each scored chunk of a query. Several are loaded at once.
+template <class Write>
+__device__ __forceinline__ void prepare_query(const AttentionArgs& args, uint32_t token, uint32_t head, Write write) {
+  constexpr uint32_t at_once = 4;
+  const uint32_t key_chunks = chunks_in(args.head_size), chunks = scored_chunks(args);
+  const float scale = query_scale(args, token);
+  const auto finish = [&](const VectorFormat& format, uint32_t chunk, float2 pair) {
+    pair = rotate_head(format, make_float2(pair.x * scale, pair.y * scale));
+    write(chunk, to_half_pair(pair.x, pair.y));
+  };
+  for (uint32_t first = 0; first < key_chunks; first += at_once) {
+    float2 pairs[at_once];
+#pragma unroll
+    for (uint32_t i = 0; i < at_once; ++i)
+      pairs[i] = pair_after_rope(args, token, args.queries.at(token, head), first + i);
+#pragma unroll
+    for (uint32_t i = 0; i < at_once; ++i) {
+      if (first + i < key_chunks) finish(args.format.keys, first + i, pairs[i]);
+    }
+  }
+  for (uint32_t chunk = key_chunks; chunk < chunks; ++chunk) {
+    finish(args.format.values, chunk, plain_pair(args, args.latent_queries.at(token, head), chunk - key_chunks));
+  }
 }
 
 // A block's queries: up to `most_rows` of the [tokens, heads that share it] of one KV head.
@@ -65,7 +113,7 @@ struct Block {
         kv_head(blockIdx.y),
         first_row(first),
         rows(min(most_rows, args.tokens * sharing - first_row)),
-        chunks((args.head_size + tile_size - 1) / tile_size) {}
+        chunks(chunks_in(args.value_size)) {}
 
   __device__ __forceinline__ uint32_t token(uint32_t row) const { return (first_row + row) / sharing; }
   __device__ __forceinline__ uint32_t end_token() const { return token(rows - 1) + 1; }
@@ -77,7 +125,7 @@ struct Block {
   uint32_t kv_head;
   uint32_t first_row;
   uint32_t rows;
-  uint32_t chunks;  // of tile_size elements in a head
+  uint32_t chunks;  // of a value
 };
 
 __device__ __forceinline__ uint32_t first_seen(const AttentionArgs& args, uint32_t position) {
@@ -115,12 +163,12 @@ __device__ __forceinline__ float mix_scale(const AttentionArgs& args, uint32_t h
 __device__ __forceinline__ void write_mix(const AttentionArgs& args, size_t token, uint32_t head, uint32_t chunk,
                                           float2 mix) {
   mix = rotate_head(args.format.values, mix);
-  float* out = args.out + (token * args.heads + head) * args.head_size;
+  float* out = args.out + (token * args.heads + head) * args.value_size;
   const uint32_t d = chunk * tile_size + first_column();
-  if (d >= args.head_size) return;
-  const bool has_second = d + 1 < args.head_size;
-  if (args.gates != nullptr) {
-    const float* gates = args.gates + token * args.qkv_stride + head * args.head_size + d;
+  if (d >= args.value_size) return;
+  const bool has_second = d + 1 < args.value_size;
+  if (args.gates.first != nullptr) {
+    const float* gates = args.gates.at(token, head) + d;
     mix = make_float2(mix.x * RouterRule::logistic(gates[0]), mix.y * RouterRule::logistic(gates[has_second ? 1 : 0]));
   }
   out[d] = mix.x;

@@ -2,29 +2,33 @@
 
 #include "gpu/kernels/attention.h"
 #include "gpu/kernels/common.h"
-#include "runtime/model/config.h"
 
-// Both of attention's products are [tile_rows, 64] times [64, 64], in halves with float sums: queries by a chunk of a
+// Both of attention's products are [rows, 64] times [64, 64], in halves with float sums: queries by a chunk of a
 // page's keys, and weights by a chunk of its values.
 namespace hotrow::gpu::attention {
 
-constexpr uint32_t tile_size = page_tokens;
+constexpr uint32_t tile_size = head_chunk;
 constexpr uint32_t tile_warps = block_threads / warp_lanes;
-constexpr uint32_t warp_rows = tile_rows / tile_warps;
-constexpr uint32_t max_chunks = max_head_size / tile_size;
 
 // Padded by 16 bytes, so that rows fall in different banks.
-constexpr uint32_t query_stride = max_head_size + 8, half_stride = tile_size + 8, float_stride = tile_size + 4;
+constexpr uint32_t half_stride = tile_size + 8, float_stride = tile_size + 4;
+using Tile = uint16_t[tile_size][half_stride];
 
+// Wide heads leave room for fewer rows.
+template <bool Wide>
 struct __align__(32) Tiles {
-  uint16_t queries[tile_rows][query_stride];
-  uint16_t weights[tile_rows][half_stride];
-  uint16_t cached[tile_size][half_stride];
-  float product[tile_rows][float_stride];
+  static constexpr uint32_t rows = Wide ? wide_tile_rows : tile_rows, warp_rows = rows / tile_warps;
+  static constexpr uint32_t value_chunks = chunks_in(Wide ? wide_head_size : narrow_head_size);
+  static constexpr uint32_t query_stride = (value_chunks + (Wide ? 1 : 0)) * tile_size + 8;  // latents have a key too
+  // A thread's part of a product. Each row belongs to one warp, whose lanes have two columns each.
+  using Cells = float[warp_rows][2];
+
+  uint16_t queries[rows][query_stride];
+  uint16_t weights[rows][half_stride];
+  Tile cached;
+  float product[rows][float_stride];
 };
 
-// A thread's part of a product. Each row belongs to one warp, whose lanes have two columns each.
-using Cells = float[warp_rows][2];
 __device__ __forceinline__ uint32_t row_of(uint32_t r) { return threadIdx.x / warp_lanes + r * tile_warps; }
 __device__ __forceinline__ uint32_t first_column() { return threadIdx.x % warp_lanes * 2; }
 
@@ -60,10 +64,9 @@ __device__ __forceinline__ Fetched fetch(const VectorFormat& format, const uint8
   return fetched;
 }
 
-// Puts the thread's elements into a tile in shared memory.
-__device__ __forceinline__ void stage(const VectorFormat& format, const Fetched& fetched,
-                                      uint16_t (&tile)[tile_size][half_stride]) {
-  auto* out = reinterpret_cast<uint4*>(&tile[fetched_row()][fetched_column()]);
+// Puts the thread's elements into a tile in shared memory, as they lie in the cache or transposed.
+__device__ __forceinline__ void stage(const VectorFormat& format, const Fetched& fetched, Tile& tile,
+                                      bool transposes = false) {
   const uint32_t element = format.transposed ? fetched_row() : fetched_column();
   const uint32_t codes[4] = {fetched.codes.x, fetched.codes.y, fetched.codes.z, fetched.codes.w};
 #pragma unroll
@@ -79,12 +82,20 @@ __device__ __forceinline__ void stage(const VectorFormat& format, const Fetched&
                                 static_cast<float>(format.level_of(bytes >> 8, element)) * high_half(scales));
       }
     }
-    out[half] = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+    const uint32_t column = fetched_column() + 8 * half;
+    if (transposes) {
+#pragma unroll
+      for (uint32_t i = 0; i < 8; ++i)
+        tile[column + i][fetched_row()] = static_cast<uint16_t>(pairs[i / 2] >> i % 2 * 16);
+    } else {
+      *reinterpret_cast<uint4*>(&tile[fetched_row()][column]) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
+    }
   }
 }
 
+template <bool Wide>
 __device__ __forceinline__ void multiply_plainly(const uint16_t* left, uint32_t stride, uint32_t rows,
-                                                 const Tiles& tiles, Cells& sums) {
+                                                 const Tiles<Wide>& tiles, typename Tiles<Wide>::Cells& sums) {
 #pragma unroll 2
   for (uint32_t k = 0; k < tile_size && row_of(0) < rows; k += 4) {
     float right[4][2];
@@ -95,7 +106,7 @@ __device__ __forceinline__ void multiply_plainly(const uint16_t* left, uint32_t 
       right[i][1] = high_half(pair);
     }
 #pragma unroll
-    for (uint32_t r = 0; r < warp_rows; ++r) {
+    for (uint32_t r = 0; r < Tiles<Wide>::warp_rows; ++r) {
       if (row_of(r) >= rows) break;
       const uint2 pairs = *reinterpret_cast<const uint2*>(left + row_of(r) * stride + k);
       const float factors[4] = {low_half(pairs.x), high_half(pairs.x), low_half(pairs.y), high_half(pairs.y)};
@@ -111,8 +122,9 @@ __device__ __forceinline__ void multiply_plainly(const uint16_t* left, uint32_t 
 
 #ifdef HOTROW_WMMA
 // Each warp computes one 16 by 16 piece. Only the library knows which lane holds what, so it goes through memory.
+template <bool Wide>
 __device__ __forceinline__ void multiply_on_tensor_cores(const uint16_t* left, uint32_t stride, uint32_t rows,
-                                                         Tiles& tiles, Cells& sums) {
+                                                         Tiles<Wide>& tiles, typename Tiles<Wide>::Cells& sums) {
   namespace wmma = nvcuda::wmma;
   const uint32_t warp = threadIdx.x / warp_lanes, row = warp / 4 * 16, column = warp % 4 * 16;
   if (row < rows) {
@@ -130,7 +142,7 @@ __device__ __forceinline__ void multiply_on_tensor_cores(const uint16_t* left, u
   }
   __syncthreads();
 #pragma unroll
-  for (uint32_t r = 0; r < warp_rows; ++r) {
+  for (uint32_t r = 0; r < Tiles<Wide>::warp_rows; ++r) {
     if (row_of(r) >= rows) break;
     const float2 pair = *reinterpret_cast<const float2*>(&tiles.product[row_of(r)][first_column()]);
     sums[r][0] += pair.x;
@@ -141,8 +153,9 @@ __device__ __forceinline__ void multiply_on_tensor_cores(const uint16_t* left, u
 
 // sums += left * tiles.cached, for the first `rows`. The whole block calls it. It waits until both operands are
 // written, and they may be overwritten as soon as it returns.
-__device__ __forceinline__ void multiply(const uint16_t* left, uint32_t stride, uint32_t rows, Tiles& tiles,
-                                         Cells& sums) {
+template <bool Wide>
+__device__ __forceinline__ void multiply(const uint16_t* left, uint32_t stride, uint32_t rows, Tiles<Wide>& tiles,
+                                         typename Tiles<Wide>::Cells& sums) {
   __syncthreads();
 #ifdef HOTROW_WMMA
   if (has_tensor_cores()) return multiply_on_tensor_cores(left, stride, rows, tiles, sums);

@@ -11,15 +11,24 @@ struct BranchArgs {
   const ExpertChoice* choices;  // their weights; or null
   const float* host_sums;       // [tokens, stride], or null
   const float* bias;            // or null
-  Norm branch_norm;             // each with no weight if there is none
+  // These apply in this order. A norm with no weight is left out.
+  Norm inner_norm;
+  const float* addend;  // [tokens, stride], or null
+  Norm branch_norm;
+  float residual_scale = 1;
+  float* residual;    // [tokens, stride]
+  uint32_t replaces;  // what the residual held, in place of adding to it
   Norm residual_norm;
-  float* residual;  // [tokens, stride]
-  float residual_scale;
+  float output_scale = 1;
   uint32_t width;
   uint32_t stride;
   float* energy;  // [tokens, energy_size]
 
-  HOTROW_SHARED bool has_norms() const { return branch_norm.weight != nullptr || residual_norm.weight != nullptr; }
+  // Whether an element needs only its own sum added.
+  HOTROW_SHARED bool is_plain() const {
+    return inner_norm.weight == nullptr && branch_norm.weight == nullptr && residual_norm.weight == nullptr &&
+           output_scale == 1;
+  }
 };
 
 }  // namespace hotrow::gpu

@@ -17,6 +17,8 @@ __device__ __forceinline__ void wait_then_launch_dependents() {
 
 __device__ __forceinline__ float from_bfloat(uint32_t bits) { return __uint_as_float(bits << 16); }
 
+__device__ __forceinline__ float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
+
 template <class T>
 __device__ __forceinline__ T warp_sum(T value) {
   for (int distance = warp_lanes / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(all_lanes, value, distance);
@@ -104,7 +106,7 @@ struct InputElement {
 __device__ __forceinline__ InputElement load_element(const Input& input, uint32_t row, uint32_t i) {
   const float* values = input.values + size_t{row} * input.stride;
   const bool normed = input.kind == Input::normed, gated = input.kind == Input::activated && input.rule.gated;
-  const float* partners = normed ? input.norm.weight : values + input.width;
+  const float* partners = normed ? input.norm.weight : input.ups + size_t{row} * input.up_stride;
   return {values[i], normed || gated ? partners[i] : 1, input.norm.bias != nullptr ? input.norm.bias[i] : 0};
 }
 
@@ -141,16 +143,23 @@ class InputRow {
   Normalizer normalizer_;
 };
 
-// The uses of one matrix in a batch: those that group_uses listed, or without a router every token.
+// The uses of one matrix in a batch: those that group_uses listed; or one for each token, among its `matrices`.
 struct UseList {
-  __device__ __forceinline__ UseList(const uint32_t* counts, const uint32_t* lists, uint32_t tokens, uint32_t expert)
-      : size(counts != nullptr ? counts[expert] : tokens),
-        uses(counts != nullptr ? lists + expert * tokens : nullptr) {}
+  __device__ __forceinline__ UseList(const uint32_t* counts, const uint32_t* lists, uint32_t tokens, uint32_t matrix,
+                                     uint32_t matrices = 1)
+      : size(counts != nullptr ? counts[matrix] : tokens),
+        uses(counts != nullptr ? lists + matrix * tokens : nullptr),
+        first(matrix),
+        step(matrices) {}
 
-  __device__ __forceinline__ uint32_t operator[](uint32_t entry) const { return uses != nullptr ? uses[entry] : entry; }
+  __device__ __forceinline__ uint32_t operator[](uint32_t entry) const {
+    return uses != nullptr ? uses[entry] : first + entry * step;
+  }
 
   uint32_t size;
   const uint32_t* uses;
+  uint32_t first;
+  uint32_t step;
 };
 
 // Sixteen bytes below 128, looked up four at a time. A selector's top bit makes prmt give a byte's sign, which is

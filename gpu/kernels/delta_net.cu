@@ -152,8 +152,6 @@ __device__ __forceinline__ float* staged_values() {
   return dynamic_shared<float>() + warp_index() * delta_staged_tokens * delta_strip;
 }
 
-__device__ __forceinline__ float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
-
 // A warp copies a whole vector with each load, and has several in flight before it stores any.
 __device__ __forceinline__ void stage_queries_and_keys(const DeltaNetArgs& args, uint32_t first, uint32_t count,
                                                        Staged& staged) {

@@ -28,13 +28,18 @@
   X(unpack_stored, UnpackStoredArgs) \
   X(gemm_tiles_int8, TileGemmArgs) \
   X(finish_tokens, FinishTokensArgs) \
-  X(normalize_qk, QkNormArgs) \
+  X(normalize_runs, NormArgs) \
   X(append_kv, AttentionArgs) \
   X(attend, AttentionArgs) \
+  X(attend_wide, AttentionArgs) \
+  X(prepare_queries, AttentionArgs) \
   X(attend_prompt, AttentionArgs) \
   X(convolve_delta_inputs, DeltaNetArgs) \
   X(apply_delta_rule, DeltaNetArgs) \
   X(gate_delta_outputs, DeltaNetArgs) \
+  X(convolve, ConvolutionArgs) \
+  X(scan_states, MambaArgs) \
+  X(gate_mamba_outputs, MambaArgs) \
   X(score_experts, RouterArgs) \
   X(score_experts_for_prompt, RouterArgs) \
   X(choose_experts_by_rank, RouterArgs) \

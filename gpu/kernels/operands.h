@@ -56,13 +56,15 @@ struct Uses {
 struct Input {
   enum Kind : uint32_t { plain, normed, activated };
   Kind kind;
-  const float* values;  // [rows, stride]; with a gate, a row is the gate, then the up values
+  const float* values;  // [rows, stride]
   uint32_t stride;
   uint32_t width;
   uint32_t uses_per_row;
   Norm norm;
   const float* energy;  // [rows, energy_size]
   NeuronRule rule;
+  const float* ups;  // [rows, up_stride] what the activated values multiply, if the rule has a gate
+  uint32_t up_stride;
 };
 
 struct Selection {

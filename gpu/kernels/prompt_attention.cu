@@ -1,4 +1,4 @@
-// Attention for a prompt, on tensor cores. Each warp keeps 16 queries, their scores and their mixes in registers, and
+// Attention for a prompt, on tensor cores. Each warp keeps the scores and the mixes of 16 queries in registers, and
 // the block stages each page of the cache once for all its warps.
 #include "gpu/kernels/attention_heads.h"
 #include "gpu/kernels/attention_tile.h"
@@ -13,8 +13,7 @@ constexpr uint32_t slab_chunks = prompt_slab / tile_size;  // staged together
 constexpr uint32_t query_rows = prompt_rows / tile_warps;  // of a warp
 
 union __align__(16) Staging {
-  uint16_t slabs[2][slab_chunks][tile_size][half_stride];  // one is written while the other is read
-  uint16_t queries[prompt_rows][half_stride];
+  Tile slabs[2][slab_chunks];  // one is written while the other is read
   float mixes[prompt_rows][float_stride];
 };
 
@@ -23,35 +22,22 @@ using Sums = float[tile_size / 8][4];           // [16, 64]
 
 __device__ __forceinline__ uint32_t first_row() { return threadIdx.x / warp_lanes * query_rows; }
 
-// Rows past the end repeat the last.
-__device__ __forceinline__ void load_queries(const AttentionArgs& args, const Block& block, uint32_t chunk,
-                                             Staging& staging, Fragments& queries) {
-  constexpr uint32_t at_once = 8;
-#pragma unroll 1
-  for (uint32_t first = first_row(); first < first_row() + query_rows; first += at_once) {
-    float2 pairs[at_once];
+// Where prepare_queries puts the pair of a chunk that a lane has, so that a lane here finds its eight together.
+__device__ __forceinline__ uint32_t place_of_pair(uint32_t lane) { return lane % quad_lanes * 8 + lane / quad_lanes; }
+
+// `rows` are where this lane's pairs of its two queries start.
+__device__ __forceinline__ void load_queries(const uint32_t* const (&rows)[2], uint32_t chunk, Fragments& queries) {
 #pragma unroll
-    for (uint32_t r = 0; r < at_once; ++r) {
-      const uint32_t row = min(first + r, block.rows - 1);
-      pairs[r] = query_pair(args, block.token(row), block.head(row), chunk);
-    }
-#pragma unroll
-    for (uint32_t r = 0; r < at_once; ++r) {
-      const float factor = query_scale(args, block.token(min(first + r, block.rows - 1)));
-      *reinterpret_cast<uint32_t*>(&staging.queries[first + r][first_column()]) = query_halves(args, pairs[r], factor);
-    }
+  for (uint32_t i = 0; i < 4; ++i) {
+    const uint4 pairs = __ldg(reinterpret_cast<const uint4*>(rows[i % 2] + chunk * warp_lanes) + i / 2);
+    queries[i / 2 * 2][i % 2] = pairs.x;
+    queries[i / 2 * 2][i % 2 + 2] = pairs.y;
+    queries[i / 2 * 2 + 1][i % 2] = pairs.z;
+    queries[i / 2 * 2 + 1][i % 2 + 2] = pairs.w;
   }
-  __syncwarp();
-#pragma unroll
-  for (uint32_t i = 0; i < 16; ++i) {
-    const uint16_t* row = staging.queries[first_row() + quad_index() + i % 2 * 8];
-    queries[i / 4][i % 4] = reinterpret_cast<const uint32_t*>(row)[i / 2 * 4 + quad_lane()];
-  }
-  __syncwarp();
 }
 
-__device__ __forceinline__ void multiply_chunk(const Fragments& left, const uint16_t (&right)[tile_size][half_stride],
-                                               Sums& sums) {
+__device__ __forceinline__ void multiply_chunk(const Fragments& left, const Tile& right, Sums& sums) {
 #pragma unroll
   for (uint32_t k = 0; k < tile_size / 16; ++k) {
 #pragma unroll
@@ -114,63 +100,56 @@ struct Softmaxes {
   }
 };
 
-// Passes slabs of the cache through shared memory. Each is fetched while the one before is multiplied.
-class SlabQueue {
- public:
-  __device__ __forceinline__ explicit SlabQueue(Staging& staging) : staging_(staging) {}
-
-  __device__ __forceinline__ void request(const VectorFormat& format, const uint8_t* start, uint32_t slab,
-                                          uint32_t written) {
-#pragma unroll
-    for (uint32_t i = 0; i < slab_chunks; ++i) fetched_[i] = fetch(format, start, slab * slab_chunks + i, written);
-  }
-  // The caller may request the next slab before it calls __syncthreads() and reads this one.
-  __device__ __forceinline__ auto& receive(const VectorFormat& format) {
-    turn_ ^= 1;
-#pragma unroll
-    for (uint32_t i = 0; i < slab_chunks; ++i) stage(format, fetched_[i], staging_.slabs[turn_][i]);
-    return staging_.slabs[turn_];
-  }
-
- private:
-  Staging& staging_;
-  Fetched fetched_[slab_chunks];
-  uint32_t turn_ = 0;
-};
-
+// Each slab of the cache is fetched while the one before is multiplied. `turn` is the slab of shared memory in use.
 __device__ __forceinline__ void attend_run(const AttentionArgs& args, const Block& block, const PageRun& run,
-                                           const Fragments (&queries)[max_chunks], Softmaxes& softmaxes,
-                                           SlabQueue& queue) {
-  const VectorFormat keys = args.format.keys, values = args.format.values;
+                                           const uint32_t* const (&own_queries)[2], Softmaxes& softmaxes,
+                                           Staging& staging, uint32_t& turn) {
+  const uint32_t scored = scored_chunks(args), first_mixed = blockIdx.z * slab_chunks;
+  Fetched fetched[slab_chunks];
+  const auto fetch_scored_slab = [&](const uint8_t* start, uint32_t page, uint32_t first) {
+#pragma unroll
+    for (uint32_t i = 0; i < slab_chunks; ++i)
+      fetched[i] = fetch_scored<true>(args, start, first + i, run.length - page * page_tokens);
+  };
   const uint8_t* start = page_of(args, run.sequence, run.first_page, block.kv_head);
-  queue.request(keys, start, 0, page_tokens);
+  fetch_scored_slab(start, run.first_page, 0);
   for (uint32_t page = run.first_page; page < run.end_page; ++page) {
     const uint8_t* later = page_of(args, run.sequence, min(page + 1, run.end_page - 1), block.kv_head);
     Sums scores = {};
+    for (uint32_t first = 0; first < scored; first += slab_chunks) {
+      Fragments queries[slab_chunks];
+      turn ^= 1;
 #pragma unroll
-    for (uint32_t slab = 0; slab < max_chunks / slab_chunks; ++slab) {
-      if (slab * slab_chunks >= block.chunks) break;
-      const auto& staged = queue.receive(keys);
-      if ((slab + 1) * slab_chunks < block.chunks) {
-        queue.request(keys, start, slab + 1, page_tokens);
+      for (uint32_t i = 0; i < slab_chunks; ++i) {
+        load_queries(own_queries, min(first + i, scored - 1), queries[i]);
+        stage_scored<true>(args, first + i, fetched[i], staging.slabs[turn][i]);
+      }
+      if (first + slab_chunks < scored) {
+        fetch_scored_slab(start, page, first + slab_chunks);
       } else {
-        queue.request(values, start + keys.bytes(), blockIdx.z, run.length - page * page_tokens);
+#pragma unroll
+        for (uint32_t i = 0; i < slab_chunks; ++i) {
+          fetched[i] = fetch(args.format.values, start + args.format.keys.bytes(), first_mixed + i,
+                             run.length - page * page_tokens);
+        }
       }
       __syncthreads();
 #pragma unroll
       for (uint32_t i = 0; i < slab_chunks; ++i) {
-        if (slab * slab_chunks + i < block.chunks) multiply_chunk(queries[slab * slab_chunks + i], staged[i], scores);
+        if (first + i < scored) multiply_chunk(queries[i], staging.slabs[turn][i], scores);
       }
     }
     Fragments weights;
     softmaxes.mask(args, {run.sequence, page * page_tokens}, scores);
     softmaxes.update(scores, weights);
-    const auto& staged = queue.receive(values);
-    if (page + 1 < run.end_page) queue.request(keys, later, 0, page_tokens);
+    turn ^= 1;
+#pragma unroll
+    for (uint32_t i = 0; i < slab_chunks; ++i) stage(args.format.values, fetched[i], staging.slabs[turn][i]);
+    if (page + 1 < run.end_page) fetch_scored_slab(later, page + 1, 0);
     __syncthreads();
 #pragma unroll
     for (uint32_t i = 0; i < slab_chunks; ++i) {
-      if (blockIdx.z * slab_chunks + i < block.chunks) multiply_chunk(weights, staged[i], softmaxes.mixes[i]);
+      if (first_mixed + i < block.chunks) multiply_chunk(weights, staging.slabs[turn][i], softmaxes.mixes[i]);
     }
     start = later;
   }
@@ -208,29 +187,36 @@ __device__ __forceinline__ void write_outputs(const AttentionArgs& args, const B
 
 }  // namespace prompt_attention
 
+extern "C" __global__ void __launch_bounds__(block_threads) prepare_queries(AttentionArgs args) {
+  const uint32_t row = (blockIdx.x * block_threads + threadIdx.x) / warp_lanes;
+  if (row >= args.tokens * args.heads) return;
+  uint32_t* out = args.query_halves + size_t{row} * attention::scored_chunks(args) * warp_lanes +
+                  prompt_attention::place_of_pair(threadIdx.x % warp_lanes);
+  attention::prepare_query(args, row / args.heads, row % args.heads,
+                           [&](uint32_t chunk, uint32_t halves) { out[chunk * warp_lanes] = halves; });
+}
+
 extern "C" __global__ void __launch_bounds__(block_threads, 1) attend_prompt(AttentionArgs args) {
   using namespace attention;
   using namespace prompt_attention;
   __shared__ Staging staging;
   // The last rows see the most pages, so they start first.
   const Block block(args, (gridDim.x - 1 - blockIdx.x) * prompt_rows, prompt_rows);
-  Fragments queries[max_chunks];
-#pragma unroll
-  for (uint32_t chunk = 0; chunk < max_chunks; ++chunk) {
-    if (chunk < block.chunks) prompt_attention::load_queries(args, block, chunk, staging, queries[chunk]);
-  }
+  const uint32_t* queries[2];  // rows past the end repeat the last
   Softmaxes softmaxes = {};
 #pragma unroll
   for (uint32_t r = 0; r < 2; ++r) {
     const uint32_t row = min(first_row() + quad_index() + 8 * r, block.rows - 1);
+    queries[r] = args.query_halves +
+                 (size_t{block.token(row)} * args.heads + block.head(row)) * scored_chunks(args) * warp_lanes +
+                 place_of_pair(quad_lane());
     softmaxes.places[r] = args.places[block.token(row)];
     softmaxes.slopes[r] = args.slopes != nullptr ? args.slopes[block.head(row)] : 0;
     softmaxes.peaks[r] = lowest;
   }
-  __syncthreads();
-  SlabQueue queue(staging);
+  uint32_t turn = 0;
   for (uint32_t token = block.token(0); token < block.end_token();) {
-    attend_run(args, block, next_run(args, block, token), queries, softmaxes, queue);
+    attend_run(args, block, next_run(args, block, token), queries, softmaxes, staging, turn);
   }
   prompt_attention::write_outputs(args, block, softmaxes, staging);
 }

@@ -29,20 +29,26 @@ __device__ __forceinline__ float branch_output(const BranchArgs& args, size_t to
   return sum + bias;
 }
 
-// The whole block calls it, as one of `slices` that share the token's elements out. Norms need there to be one.
+// The whole block calls it, as one of `slices` that share the token's elements out. Unless it is plain, there is one.
 __device__ __forceinline__ void add_to_residual(const BranchArgs& args, size_t token, uint32_t slice = 0,
                                                 uint32_t slices = 1) {
   float *values = args.values + token * args.per_token * args.stride, *residual = args.residual + token * args.stride;
-  if (args.has_norms()) {
+  if (!args.is_plain()) {
     for (uint32_t i = threadIdx.x; i < args.width; i += blockDim.x) values[i] = branch_output(args, token, i);
+    normalize_in_place(values, args.width, args.inner_norm);
+    for (uint32_t i = threadIdx.x; args.addend != nullptr && i < args.width; i += blockDim.x)
+      values[i] += args.addend[token * args.stride + i];
     normalize_in_place(values, args.width, args.branch_norm);
-    for (uint32_t i = threadIdx.x; i < args.width; i += blockDim.x) residual[i] += values[i] * args.residual_scale;
+    for (uint32_t i = threadIdx.x; i < args.width; i += blockDim.x) {
+      residual[i] = args.replaces != 0 ? values[i] : residual[i] + values[i] * args.residual_scale;
+    }
+    if (args.replaces != 0) return;
     normalize_in_place(residual, args.width, args.residual_norm);
   }
   float total = 0, energy = 0;
   for (uint32_t i = slice * blockDim.x + threadIdx.x; i < args.width; i += slices * blockDim.x) {
-    float value = residual[i];
-    if (!args.has_norms()) value += branch_output(args, token, i) * args.residual_scale;
+    const float value = args.is_plain() ? residual[i] + branch_output(args, token, i) * args.residual_scale
+                                        : residual[i] * args.output_scale;
     residual[i] = value;
     total += value;
     energy += value * value;

@@ -114,7 +114,8 @@ extern "C" __global__ void choose_experts_by_rank(RouterArgs args) {
   const uint32_t rank = threadIdx.x;
   if (rank >= rule.used) return;
   const float weight = rule.weight(logits, chosen, rank, rule.total(logits, chosen));
-  args.choices[blockIdx.x * rule.used + rank] = {chosen[rank], weight};
+  args.choices[blockIdx.x * rule.used + rank] = {
+      chosen[rank], args.expert_scales != nullptr ? weight * __ldg(args.expert_scales + chosen[rank]) : weight};
 }
 
 }  // namespace hotrow::gpu

@@ -15,6 +15,7 @@ struct RouterArgs {
   const uint8_t* weights;       // [experts, width]
   const float* logit_bias;      // [experts], or null
   const float* selection_bias;  // likewise
+  const float* expert_scales;   // likewise; they multiply the weights
   WeightType type;
   RouterRule rule;
   float* logits;                 // [tokens, experts]

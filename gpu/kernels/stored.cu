@@ -128,7 +128,8 @@ extern "C" __global__ void __launch_bounds__(dot_threads, 4) dot_stored_int8(Sto
   const uint32_t use = blockIdx.y, block_first = blockIdx.x * dot_rows,
                  first = block_first + threadIdx.x / warp_lanes * rows;
   if (args.choices != nullptr) wait_for_previous_kernel();
-  const StoredPart part = args.views[args.choices != nullptr ? args.choices[use].expert : 0].parts[blockIdx.z];
+  const StoredPart part =
+      args.views[args.choices != nullptr ? args.choices[use].expert : use % args.heads].parts[blockIdx.z];
   const uint32_t block_bytes =
       block_first < part.outputs ? min(dot_rows, part.outputs - block_first) * part.row_bytes : 0;
   if (args.choices == nullptr) prefetch_rows(part, block_first, block_bytes);
@@ -145,7 +146,7 @@ extern "C" __global__ void __launch_bounds__(block_threads, 2) gemm_stored_int8(
   __shared__ Tile weights, inputs;
   const uint32_t expert = blockIdx.z / args.parts, first_row = blockIdx.x * stored_tile,
                  first_use = blockIdx.y * stored_tile;
-  const UseList list(args.counts, args.lists, args.tokens, expert);
+  const UseList list(args.counts, args.lists, args.tokens, expert, args.heads);
   const uint32_t uses = list.size;
   const StoredPart part = args.views != nullptr ? args.views[expert].parts[blockIdx.z % args.parts] : args.only_part;
   if (first_use >= uses || first_row >= part.outputs) return;

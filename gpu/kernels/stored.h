@@ -61,7 +61,8 @@ struct alignas(16) MmaStep {
 };
 struct StoredArgs {
   const StoredView* views;
-  const ExpertChoice* choices;  // [uses]; null if all go to the first view
+  const ExpertChoice* choices;  // [uses]; null if each token uses each of the first `heads` views in turn
+  uint32_t heads = 1;
   uint32_t parts;
   PreparedInput input;
   float* out;  // [uses, stride]

@@ -151,7 +151,7 @@ extern "C" __global__ void __launch_bounds__(mma_threads, 2) gemm_stored_mma(Sto
   wait_then_launch_dependents();
   if (bytes == 0) return;
 
-  const UseList list(args.counts, args.lists, args.tokens, expert);
+  const UseList list(args.counts, args.lists, args.tokens, expert, args.heads);
   for (uint32_t first = blockIdx.y * mma_uses; first < list.size; first += gridDim.y * mma_uses) {
     const uint32_t uses = min(mma_uses, list.size - first);
     if (threadIdx.x == 0) atomicAdd(args.bytes_read, static_cast<unsigned long long>(bytes) * uses);

@@ -19,6 +19,7 @@ CacheMemory::CacheMemory(Context& context, const KvCache& cache, const Placement
 }
 
 uint64_t CacheMemory::footprint(const CacheLayout& layout, size_t layer) {
+  if (layout.bytes(layer) == 0) return 0;
   return round_up(layout.bytes(layer), Arena::alignment) +
          round_up(table_entries(layout) * sizeof(Page), Arena::alignment);
 }
@@ -26,7 +27,7 @@ uint64_t CacheMemory::footprint(const CacheLayout& layout, size_t layer) {
 void CacheMemory::lay_out(Arena& arena) {
   std::vector<bool> has_table(tables_.size());
   for (size_t layer = 0; layer < pages_.size(); ++layer) {
-    if (!placement_.layers[layer].attention_on_gpu) continue;
+    if (!placement_.layers[layer].attention_on_gpu || layout().bytes(layer) == 0) continue;
     arena.take(pages_[layer], layout().bytes(layer));
     if (layout().layers[layer].page_bytes() == 0) continue;
     const size_t group = layout().layers[layer].group;

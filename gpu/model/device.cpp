@@ -87,6 +87,15 @@ RowsView Device::begin(const Batch& batch) {
   return {host_.residual, padded_length(config_.width)};
 }
 
+void Device::set_embedding(size_t index, Token token, std::span<const float> embedding) {
+  const DenseMatrix& table = model_.per_layer_table;
+  std::ranges::copy(embedding, host_.embeddings + index * config_.width);
+  const std::span row(host_.table_rows + index * table.inputs, table.inputs);
+  read_weights(table, static_cast<size_t>(token), 0, row.size(), row.data());
+  const float scale = model_.per_layer_table_scale();
+  for (float& value : row) value *= scale;
+}
+
 void Device::multiply(const ProductSpec& product) {
   timed(product.name, product.layer, [&] {
     launcher_.sum_rows(product);
@@ -153,7 +162,12 @@ Device::MixerHandover Device::fetch_mixer_inputs(size_t layer) {
   timed("send the input", no_layer,
         [&] { stream_.copy_to_host(host_.inputs, work_.qkv, tokens_ * stride * sizeof(float)); });
   stream_.synchronize();
-  return {.inputs = {host_.inputs, stride}, .outputs = {host_.sums, spec.mixer_output().inputs}};
+  // The CPU wants room in each row for values that come from the keys.
+  const RowsView inputs{host_.inputs, std::max(stride, spec.mixer_input_floats())};
+  for (size_t token = tokens_ - 1; inputs.stride > stride && token > 0; --token) {
+    std::memmove(inputs[token], host_.inputs + token * stride, stride * sizeof(float));
+  }
+  return {.inputs = inputs, .outputs = {host_.sums, spec.mixer_output().inputs}};
 }
 
 void Device::finish_host_mixer(size_t layer) {

@@ -18,7 +18,7 @@ class Device {
   Device(const Device&) = delete;
 
   const PrefillPath& prefill_path() const { return prefill_; }
-  // Whether the card computes all of this batch's products, in the layers that it leads.
+  // Whether the card computes all of this batch's products, in every layer.
   bool streams(const Batch& batch) const {
     return batch.tokens.size() >= prefill_.streams_from && (!model_.packing || batch.reading == Reading::every_row);
   }
@@ -37,6 +37,8 @@ class Device {
 
   // A batch starts here, once the cache has begun it. The caller then fills in the residuals, and calls load_batch().
   RowsView begin(const Batch& batch);
+  // If the model has per-layer embeddings, the caller also gives each token's own embedding. Any thread may.
+  void set_embedding(size_t index, Token token, std::span<const float> embedding);
   void load_batch() {
     timed("load the batch", no_layer, [&] { launcher_.load_batch(); });
   }
@@ -45,11 +47,8 @@ class Device {
   void route(size_t layer) {
     timed("router", layer, [&] { launcher_.route(layer); });
   }
-  void attend(size_t layer) {
-    timed("attention", layer, [&] { launcher_.attend(layer); });
-  }
-  void run_delta_net(size_t layer) {
-    timed("delta net", layer, [&] { launcher_.run_delta_net(layer); });
+  void mix(size_t layer) {
+    timed(config_.specs[layer].mixer_name(), layer, [&] { launcher_.mix(layer); });
   }
   void multiply(const ProductSpec& product);
   void predict_neurons(size_t layer) {

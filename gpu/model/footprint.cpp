@@ -16,6 +16,10 @@ Bytes spanning(std::span<const First> first, std::span<const Last> last) {
   return {std::as_bytes(first).data(), std::as_bytes(last).data() + last.size_bytes()};
 }
 
+uint64_t dense(const DenseMatrix& matrix, size_t heads = 1) {
+  return heads * (padded(bytes_in(matrix) / heads) + sizeof(StoredView));
+}
+
 // With the padding of its rows.
 uint64_t without_rows(const SourceMatrix& matrix) {
   uint64_t bytes = sizeof(StoredView);
@@ -50,7 +54,10 @@ Bytes frame_piece(const Matrix& matrix, size_t piece) {
 }
 
 uint64_t base(const Model& model) {
-  return floats(model.final_norm) + floats(model.final_norm_bias) + floats(model.config.alibi_slopes) +
+  const uint64_t per_layer = model.config.per_layer.size > 0 ? dense(model.per_layer_projection) +
+                                                                   padded(model.config.per_layer.size * sizeof(float))
+                                                             : 0;
+  return per_layer + floats(model.final_norm) + floats(model.final_norm_bias) + floats(model.config.alibi_slopes) +
          4 * Arena::alignment;
 }
 
@@ -64,6 +71,10 @@ uint64_t layer(const Model& model, size_t index) {
     if (model.packing && !matrices.empty())
       bytes += padded(mixer_of(std::get<PackedMatrix>(matrices.front()).rotation).size_bytes());
   }
+  if (const LayerSpec& spec = model.config.specs[index]; spec.has_latents()) {
+    bytes += dense(layer.latent.query_up) + dense(layer.latent.key_up, spec.attention().heads) +
+             dense(layer.latent.value_up, spec.attention().heads);
+  }
   if (!layer.neurons) return bytes;
   const NeuronFfn& ffn = *layer.neurons;
   return bytes + ffn.predictor_bytes() + without_rows(ffn.reduce) + without_rows(ffn.expand) +
@@ -72,7 +83,7 @@ uint64_t layer(const Model& model, size_t index) {
 
 uint64_t head(const Model& model) {
   const auto* packed = std::get_if<PackedVocabulary>(&model.head);
-  if (packed == nullptr) return padded(bytes_in(std::get<DenseMatrix>(model.head))) + sizeof(StoredView);
+  if (packed == nullptr) return dense(std::get<DenseMatrix>(model.head));
   return padded(all_of(*packed).size()) + padded(mixer_of(packed->rotation).size_bytes());
 }
 

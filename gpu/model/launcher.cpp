@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "gpu/kernels/attention.h"
 #include "gpu/kernels/device.h"
 #include "gpu/kernels/router.h"
 #include "gpu/kernels/transfer.h"
+#include "runtime/base/overloaded.h"
 #include "runtime/weights/row_codec.h"
 
 namespace hotrow::gpu {
@@ -51,8 +51,9 @@ Uses Launcher::weighted_uses_of(const ProductSpec& product) const {
 
 Norm Launcher::norm_of(const ProductSpec& product) const {
   const PerVector<const float*>& vectors = weights_.layer(product.layer).vectors;
-  const BranchNorms norms = norms_of(product.branch());
-  return {.weight = vectors[norms.input], .bias = vectors[norms.input_bias], .epsilon = config_.norm_epsilon};
+  return {.weight = vectors[config_.specs[product.layer].input_norm(product)],
+          .bias = vectors[norms_of(product.branch()).input_bias],
+          .epsilon = config_.norm_epsilon};
 }
 
 Input Launcher::residual_input(const Norm& norm, const float* energy) const {
@@ -71,15 +72,19 @@ Input Launcher::input_of(const ProductSpec& product) const {
   if (product.from == Port::mixer) {
     return {.kind = Input::plain, .values = work_.attended, .stride = width, .width = width, .uses_per_row = 1};
   }
+  const bool takes_embedding = layer.takes_embedding(product);
   if (product.from == Port::neurons) {
+    const uint32_t stride = output_stride(layer.gate_up(product.ffn));
     return {.kind = activated_[product.ffn] ? Input::plain : Input::activated,
             .values = work_.neuron_sums[product.ffn],
-            .stride = output_stride(layer.gate_up(product.ffn)),
+            .stride = stride,
             .width = width,
             .uses_per_row = 1,
-            .rule = config_.neuron};
+            .rule = config_.neuron,
+            .ups = takes_embedding ? work_.per_layer + product.layer * width : work_.neuron_sums[product.ffn] + width,
+            .up_stride = takes_embedding ? narrow(config_.layers) * width : stride};
   }
-  Input input = residual_input(config_.norms_after ? Norm() : norm_of(product),
+  Input input = residual_input(config_.norms_after || takes_embedding ? Norm() : norm_of(product),
                                layer.sees_layer_input(product) ? work_.layer_energy : work_.ffn_energy);
   input.uses_per_row = narrow(product.uses_per_token);
   return input;
@@ -112,22 +117,36 @@ float* Launcher::energy_after(const ProductSpec& product) const {
 }
 
 BranchArgs Launcher::branch_of(const ProductSpec& product) const {
+  const LayerSpec& layer = config_.specs[product.layer];
   const Uses uses = weighted_uses_of(product);
-  const float* output_norm = weights_.layer(product.layer).vectors[norms_of(product.branch()).output];
-  return {.values = work_.branch,
-          .per_token = uses.per_token,
-          .choices = uses.choices,
-          .branch_norm = {.weight = output_norm, .epsilon = config_.norm_epsilon},
-          .residual_norm = config_.norms_after ? norm_of(product) : Norm(),
-          .residual = work_.residual,
-          .residual_scale = config_.residual_scale,
-          .width = narrow(config_.width),
-          .stride = uses.length,
-          .energy = energy_after(product)};
+  const auto norm = [&](Vector weight) {
+    return Norm{.weight = weights_.layer(product.layer).vectors[weight], .epsilon = config_.norm_epsilon};
+  };
+  BranchArgs args{.values = work_.branch,
+                  .per_token = uses.per_token,
+                  .choices = uses.choices,
+                  .branch_norm = norm(layer.output_norm(product)),
+                  .residual_scale = config_.residual_scale,
+                  .residual = work_.residual,
+                  .residual_norm = config_.norms_after ? norm_of(product) : Norm(),
+                  .width = narrow(config_.width),
+                  .stride = uses.length,
+                  .energy = energy_after(product)};
+  if (layer.has_output_scale && layer.ends_with(product))
+    args.output_scale = model_.layers[product.layer].vectors[Vector::output_scale].front();
+  if (layer.has_expert_norms && product.routed) {  // the shared expert's product adds both to the residual
+    args.branch_norm = norm(Vector::experts_out_norm);
+    args.residual = work_.expert_sums;
+    args.replaces = 1;
+  } else if (layer.joins_experts(product)) {
+    args.inner_norm = norm(Vector::shared_out_norm);
+    args.addend = work_.expert_sums;
+  }
+  return args;
 }
 
 void Launcher::add_branch(const BranchArgs& args) {
-  const bool sliced = is_short() && !args.has_norms();
+  const bool sliced = is_short() && args.is_plain();
   const size_t threads =
       std::min<size_t>(round_up(args.width, warp_lanes), is_short() && !sliced ? widest_block : block_threads);
   const size_t slices = sliced ? std::min<size_t>(divide_up(args.width, threads), energy_parts) : 1;
@@ -149,6 +168,7 @@ void Launcher::load_batch() {
                   .host_runs = mailbox_.state_runs,
                   .runs = work_.state_runs,
                   .run_count = config_.is_recurrent() ? schedule_.runs : 0});
+  if (config_.per_layer.size > 0) embed_per_layer();
 }
 
 void Launcher::publish_input(const ProductSpec& product) {
@@ -172,80 +192,41 @@ void Launcher::finish_product(const ProductSpec& product, bool with_host_sums) {
   finish_stored(product, with_host_sums);
 }
 
-void Launcher::normalize_qk(size_t layer) {
-  const LayerSpec& spec = config_.specs[layer];
-  const PerVector<const float*>& vectors = weights_.layer(layer).vectors;
-  const QkNormArgs args{.qkv = work_.qkv,
-                        .stride = output_stride(spec.mixer_input()),
-                        .queries = narrow(spec.attention().queries()),
-                        .keys = narrow(spec.attention().keys()),
-                        .query_run = narrow(model_.layers[layer].vectors[Vector::query_norm].size()),
-                        .key_run = narrow(model_.layers[layer].vectors[Vector::key_norm].size()),
-                        .query_norm = {.weight = vectors[Vector::query_norm], .epsilon = config_.norm_epsilon},
-                        .key_norm = {.weight = vectors[Vector::key_norm], .epsilon = config_.norm_epsilon},
-                        .limit = spec.attention().qkv_limit};
-  const Extent grid(args.queries / args.query_run + args.keys / args.key_run + 1, tokens_);
-  const size_t threads = std::min<size_t>(round_up(args.query_run, warp_lanes), block_threads);
-  stream_.launch(kernels_.normalize_qk, {grid, threads, 0, is_short()}, args);
+void Launcher::embed_per_layer() {
+  const uint32_t size = narrow(config_.per_layer.size), stride = narrow(config_.layers) * size;
+  multiply_side(weights_.projection_view(), model_.per_layer_projection, 1, mailbox_.embeddings, config_.width,
+                work_.per_layer);
+  // Dividing a norm's input by sqrt(width) is the same as multiplying its epsilon by the width.
+  normalize_runs({.queries = {.from = work_.per_layer,
+                              .from_stride = stride,
+                              .to = work_.per_layer,
+                              .to_stride = stride,
+                              .count = narrow(config_.layers),
+                              .size = size,
+                              .norm = {.weight = weights_.per_layer_norm(),
+                                       .epsilon = config_.norm_epsilon * static_cast<float>(config_.width)},
+                              .addend = mailbox_.table_rows}});
 }
 
-// A split changes the rounding, and a prefilled token must come out the same in any batch.
-bool Launcher::is_prompt() const {
-  return tokens_ > 1 && (reading_ == Reading::every_row || tokens_ > most_split_tokens);
-}
-
-size_t Launcher::attention_splits(size_t blocks) const {
-  if (is_prompt()) return 1;
-  return std::min<size_t>(std::max<size_t>(1, 2 * multiprocessors_ / blocks), most_partials / std::max(tokens_, 2U));
-}
-
-void Launcher::attend(size_t layer) {
-  const AttentionSpec& spec = config_.specs[layer].attention();
-  if (spec.qk_norm != QkNorm::none) normalize_qk(layer);
-  const CacheMemory& cache = weights_.cache();
-  const AttentionArgs args{.qkv = work_.qkv,
-                           .qkv_stride = output_stride(config_.specs[layer].mixer_input()),
-                           .tokens = tokens_,
-                           .angles = work_.angles + spec.first_angle,
-                           .angle_stride = narrow(config_.angle_count()),
-                           .pairs = narrow(spec.rope_pairs),
-                           .adjacent = static_cast<uint32_t>(config_.rope_adjacent),
-                           .places = work_.places,
-                           .cache = cache.pages(layer),
-                           .page_tables = cache.tables(layer),
-                           .table_size = narrow(cache.layout().table_size()),
-                           .format = cache.layout().layers[layer].head,
-                           .heads = narrow(spec.heads),
-                           .kv_heads = narrow(spec.kv_heads),
-                           .head_size = narrow(spec.head_size),
-                           .scale = spec.scale,
-                           .temperature = spec.temperature,
-                           .window = narrow(spec.window),
-                           .slopes = weights_.alibi_slopes(),
-                           .null_logits = weights_.layer(layer).vectors[Vector::null_logits],
-                           .gates = spec.has_output_gate ? work_.qkv + spec.first_gate() : nullptr,
-                           .out = work_.attended,
-                           .partials = work_.attention_partials,
-                           .arrivals = work_.attention_arrivals};
-  if (tokens_ > 1) stream_.launch(kernels_.append_kv, {{tokens_, args.kv_heads}, 2 * warp_lanes, 0, true}, args);
-  const size_t rows = tokens_ * spec.heads_per_kv_head();
-  if (is_prompt() && kernels_.attend_prompt.generation >= 75) {
-    const Extent grid(divide_up(rows, prompt_rows), args.kv_heads, divide_up(args.head_size, prompt_slab));
-    return stream_.launch(kernels_.attend_prompt, {grid, block_threads}, args);
-  }
-  const size_t tiles = divide_up(rows, tile_rows);
-  const Extent grid(tiles, args.kv_heads, attention_splits(tiles * args.kv_heads));
-  stream_.launch(kernels_.attend, {grid, block_threads, 0, true}, args);
+void Launcher::mix(size_t layer) {
+  std::visit(Overloaded{[&](const AttentionSpec&) { attend(layer); },
+                        [&](const LatentAttentionSpec&) { attend_to_latents(layer); },
+                        [&](const DeltaNetSpec&) { run_delta_net(layer); }, [&](const MambaSpec&) { run_mamba(layer); },
+                        [&](const ShortConvolutionSpec&) { run_short_convolution(layer); }, [](const NoMixer&) {}},
+             config_.specs[layer].mixer);
 }
 
 void Launcher::route(size_t layer) {
   const LayerSpec& spec = config_.specs[layer];
   const Weights::LayerMemory& memory = weights_.layer(layer);
-  const RouterArgs args{.input = input_of(spec.gate_up()),
+  Input input = input_of(spec.gate_up());
+  if (spec.has_expert_norms) input.norm.weight = memory.vectors[Vector::router_norm];
+  const RouterArgs args{.input = input,
                         .tokens = tokens_,
                         .weights = memory.router,
                         .logit_bias = memory.vectors[Vector::router_bias],
                         .selection_bias = memory.vectors[Vector::selection_bias],
+                        .expert_scales = memory.vectors[Vector::expert_scale],
                         .type = model_.layers[layer].router.type,
                         .rule = spec.router(),
                         .logits = work_.router_logits,

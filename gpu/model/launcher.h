@@ -3,7 +3,10 @@
 #include <optional>
 #include <string>
 
+#include "gpu/kernels/attention.h"
 #include "gpu/kernels/branch.h"
+#include "gpu/kernels/mamba.h"
+#include "gpu/kernels/norms.h"
 #include "gpu/model/state_runs.h"
 #include "gpu/model/weights.h"
 #include "gpu/model/workspace.h"
@@ -20,8 +23,8 @@ constexpr size_t most_dot_tokens = 8;
 std::optional<std::string> missing_kernel(const Model& model);
 
 // Turns each step of a batch into kernel launches. For one token it only queues, so that can be recorded in a graph.
-// The products are in packed_launches.cpp, stored_launches.cpp and tiled_launches.cpp, and the recurrent mixers in
-// recurrent_launches.cpp.
+// The products are in packed_launches.cpp, stored_launches.cpp and tiled_launches.cpp, and the mixers in
+// attention_launches.cpp and recurrent_launches.cpp.
 class Launcher {
  public:
   // `mailbox` holds device addresses.
@@ -46,8 +49,7 @@ class Launcher {
   // Whether the CPU's share is so small that the card reads it from the mailbox. Otherwise the caller copies it first.
   bool reads_share_in_place(const ProductSpec& product) const;
   void finish_product(const ProductSpec& product, bool with_host_sums);
-  void attend(size_t layer);
-  void run_delta_net(size_t layer);
+  void mix(size_t layer);
   void route(size_t layer);
   // Leaves the scores in the workspace's first neuron_sums, as [tokens, neurons].
   void predict_neurons(size_t layer);
@@ -59,6 +61,7 @@ class Launcher {
  private:
   static uint32_t narrow(size_t value) { return static_cast<uint32_t>(value); }
   bool is_short() const { return tokens_ <= short_batch; }
+  bool is_prompt() const { return tokens_ > 1 && (reading_ == Reading::every_row || !is_short()); }
   // Then each use of an expert reads for itself. A prompt's never do, so that its tokens come out alike in any batch.
   bool shares_few_rows(size_t uses, size_t experts) const {
     return is_short() && reading_ == Reading::selected && uses <= experts;
@@ -74,10 +77,23 @@ class Launcher {
   float* energy_after(const ProductSpec& product) const;
   BranchArgs branch_of(const ProductSpec& product) const;
   void add_branch(const BranchArgs& args);
-  void normalize_qk(size_t layer);
-  bool is_prompt() const;
+  void embed_per_layer();
+  MixerScratch scratch_of(size_t layer) const {
+    return laid_over<MixerScratch>(work_.mixer_scratch, config_.specs[layer], tokens_);
+  }
+
+  void normalize_runs(const NormArgs& args);
   size_t attention_splits(size_t blocks) const;
+  AttentionArgs attention_args(size_t layer) const;
+  void attend_over_cache(const AttentionArgs& args);
+  void attend(size_t layer);
+  void attend_to_latents(size_t layer);
+
   RecurrentStates states_of(size_t layer) const;
+  void convolve(size_t layer, ConvolutionArgs args);
+  void run_delta_net(size_t layer);
+  void run_mamba(size_t layer);
+  void run_short_convolution(size_t layer);
 
   // What sums a packed product's rows.
   enum class Summing { gather, shared_sum, gemm, tiles };
@@ -94,6 +110,8 @@ class Launcher {
   StoredArgs stored_args(const ProductSpec& product) const;
   void multiply_stored(StoredArgs args, const SourceMatrix& like, size_t uses, size_t experts);
   void launch_stored(const StoredArgs& args, size_t part_outputs, bool only_floats, size_t uses, size_t experts);
+  void multiply_side(size_t first_view, const DenseMatrix& matrix, size_t heads, const float* inputs, size_t stride,
+                     float* out);
   void sum_stored(const ProductSpec& product);
   void finish_stored(const ProductSpec& product, bool with_host_sums);
   void predict_stored(const Input& input, size_t count);

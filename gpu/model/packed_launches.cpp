@@ -128,7 +128,7 @@ void Launcher::finish_packed(const ProductSpec& product, bool with_host_sums) {
   const Uses uses = weighted_uses_of(product);
   const uint32_t chunk = chunk_of(product), chunks = uses.length / chunk;
   // A norm on the way needs the whole row, which no block here has.
-  const bool residual = product.to == Port::residual && !branch_of(product).has_norms();
+  const bool residual = product.to == Port::residual && branch_of(product).is_plain();
   const FinishShape shape = finish_shape(chunks, chunk, residual ? uses.per_token : 1, is_short());
   const Extent grid(chunk / shape.columns, residual ? tokens_ : tokens_ * uses.per_token);
   const bool overlap = summing_of(product) <= Summing::shared_sum;
@@ -162,7 +162,7 @@ void Launcher::predict_packed(const Input& input, size_t count) {
   args.query_values = work_.query_values;
   args.coarse_logits = work_.coarse_logits;
   args.logits = mailbox_.logits;
-  args.bytes_read = &work_.counters->head;
+  args.bytes_read = &work_.counters->others;
   const size_t threads = std::min<size_t>(args.length, widest_block);
   stream_.launch(kernels_.prepare_head, {count, threads, 0, true}, args);
   for (const codes::Plane plane : {codes::coarse, codes::fine}) {

@@ -44,7 +44,7 @@ void Launcher::run_delta_net(size_t layer) {
                           .norm_epsilon = config_.norm_epsilon,
                           .states = states_of(layer),
                           .head_state_floats = narrow(spec.head_state_floats()),
-                          .queries_and_keys = work_.delta_queries_and_keys,
+                          .queries_and_keys = scratch_of(layer).queries,
                           .out = work_.attended};
   const bool overlap = tokens_ == 1;
   const size_t token_blocks = divide_up(tokens_, block_threads / warp_lanes);
@@ -64,6 +64,63 @@ void Launcher::run_delta_net(size_t layer) {
   stream_.launch(kernels_.apply_delta_rule, {strip_grid, warps * warp_lanes, staged_bytes, overlap}, args);
   if (strip_grid.x == 1) return;
   stream_.launch(kernels_.gate_delta_outputs, {{spec.value_heads, token_blocks}, block_threads, 0, overlap}, args);
+}
+
+// `args` has what the mixer adds to the convolution.
+void Launcher::convolve(size_t layer, ConvolutionArgs args) {
+  static_assert(ConvolutionSpec::max_taps <= convolved_tokens);
+  const LayerSpec& spec = config_.specs[layer];
+  const ConvolutionSpec filter = spec.convolution();
+  args.stride = output_stride(spec.mixer_input());
+  args.channels = narrow(filter.channels);
+  args.taps = narrow(filter.taps);
+  args.weights = weights_.layer(layer).vectors[Vector::convolution];
+  args.bias = weights_.layer(layer).vectors[Vector::convolution_bias];
+  args.states = states_of(layer);
+  args.history_at = narrow(spec.state_floats() - filter.history_floats());
+  const Extent grid(divide_up(filter.channels, block_threads), divide_up(schedule_.longest_run, convolved_tokens),
+                    schedule_.runs_at_once);
+  stream_.launch(kernels_.convolve, {grid, block_threads, 0, true}, args);
+}
+
+void Launcher::run_short_convolution(size_t layer) {
+  const size_t channels = config_.specs[layer].convolution().channels;
+  convolve(
+      layer,
+      {.inputs = work_.qkv + 2 * channels, .factors = work_.qkv, .gates = work_.qkv + channels, .out = work_.attended});
+}
+
+void Launcher::run_mamba(size_t layer) {
+  const MambaSpec& spec = config_.specs[layer].mamba();
+  const PerVector<const float*>& vectors = weights_.layer(layer).vectors;
+  float* convolved = scratch_of(layer).values;
+  convolve(layer, {.inputs = work_.qkv + spec.x_of(0),
+                   .activates = 1,
+                   .activation = {.activation = spec.activation, .gated = false},
+                   .out = convolved});
+  const MambaArgs args{.inputs = work_.qkv,
+                       .stride = output_stride(config_.specs[layer].mixer_input()),
+                       .first_time_step = narrow(spec.first_time_step()),
+                       .convolved = convolved,
+                       .channels = narrow(spec.convolution().channels),
+                       .heads = narrow(spec.heads),
+                       .head_size = narrow(spec.head_size),
+                       .groups = narrow(spec.groups),
+                       .state_size = narrow(spec.state_size),
+                       .least_time_step = spec.least_time_step,
+                       .most_time_step = spec.most_time_step,
+                       .time_step_biases = vectors[Vector::time_step_bias],
+                       .decay_rates = vectors[Vector::decay_rate],
+                       .skips = vectors[Vector::skip],
+                       .norm = {.weight = vectors[Vector::state_norm], .epsilon = config_.norm_epsilon},
+                       .states = states_of(layer),
+                       .head_state_floats = narrow(spec.head_state_floats()),
+                       .out = work_.attended};
+  const Extent grid(divide_up(spec.head_size, mamba_strip * scan_threads / warp_lanes), spec.heads,
+                    schedule_.runs_at_once);
+  stream_.launch(kernels_.scan_states, {grid, scan_threads, 0, true}, args);
+  const size_t threads = std::min<size_t>(round_up(spec.group_size(), warp_lanes), widest_block);
+  stream_.launch(kernels_.gate_mamba_outputs, {{spec.groups, tokens_}, threads, 0, true}, args);
 }
 
 }  // namespace hotrow::gpu

@@ -63,6 +63,26 @@ void Launcher::multiply_stored(StoredArgs args, const SourceMatrix& like, size_t
   launch_stored(args, rows, only_floats, uses, experts);
 }
 
+// By a matrix that is no product, cut into `heads`. Each token has an input for each, `stride` after the one before.
+void Launcher::multiply_side(size_t first_view, const DenseMatrix& matrix, size_t heads, const float* inputs,
+                             size_t stride, float* out) {
+  const Input input{.kind = Input::plain,
+                    .values = inputs,
+                    .stride = narrow(stride),
+                    .width = narrow(matrix.inputs),
+                    .uses_per_row = 1};
+  const size_t outputs = matrix.outputs / heads, uses = tokens_ * heads;
+  launch_stored({.views = weights_.stored_view(first_view),
+                 .heads = narrow(heads),
+                 .parts = 1,
+                 .input = prepare(input, uses),
+                 .out = out,
+                 .stride = narrow(outputs),
+                 .tokens = tokens_,
+                 .bytes_read = &work_.counters->others},
+                outputs, is_float(matrix.type), uses, heads);
+}
+
 void Launcher::sum_stored(const ProductSpec& product) {
   const std::vector<Matrix>& matrices = model_.matrices(product);
   const size_t uses = tokens_ * product.uses_per_token;
@@ -89,7 +109,7 @@ void Launcher::predict_stored(const Input& input, size_t count) {
                  .out = work_.coarse_logits,
                  .stride = tokens,
                  .tokens = narrow(count),
-                 .bytes_read = &work_.counters->head},
+                 .bytes_read = &work_.counters->others},
                 tokens, is_float(std::get<DenseMatrix>(model_.head).type), count, 1);
 }
 

@@ -108,7 +108,8 @@ void Launcher::finish_tiled(const ProductSpec& product, bool with_host_sums) {
   // The same kernel prepares the next product's input, unless the mixer has to run first.
   const LayerSpec& layer = config_.specs[product.layer];
   const bool next_layer = layer.ends_with(product) && layer.index + 1 < config_.layers;
-  const ProductSpec* next = next_layer ? &config_.specs[layer.index + 1].mixer_input() : layer.directly_after(product);
+  const ProductSpec* next =
+      next_layer ? &config_.specs[layer.index + 1].products.front() : layer.directly_after(product);
   next_is_quantized_ = next != nullptr && finishes_by_token(*next);
   if (next_is_quantized_) args.next = tiles_->token_args(tiled_product(*next, 0));
   tiles_->finish(args, tokens_);

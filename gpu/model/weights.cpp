@@ -117,6 +117,7 @@ void Weights::lay_out(Loader& loader) {
   final_norm_ = {loader.copy(model_.final_norm), loader.copy(model_.final_norm_bias), model_.config.norm_epsilon};
   alibi_slopes_ = loader.copy(model_.config.alibi_slopes);
   for (size_t layer = first_layer_; layer < layers_.size(); ++layer) lay_out_layer(loader, layer);
+  if (model_.config.per_layer.size > 0) lay_out_per_layer(loader);
   cache_.lay_out(loader.arena);
   if (placement_.head_on_gpu) lay_out_head(loader);
   loader.arena.take(device_packed_views_, packed_views_.size());
@@ -146,6 +147,11 @@ void Weights::lay_out_layer(Loader& loader, size_t index) {
     if (!product.routed) continue;
     where.offset_in_frame = memory.frame_bytes;
     memory.frame_bytes += footprint::frame(model_, product);
+  }
+  if (const LayerSpec& spec = config.specs[index]; spec.has_latents() && placed.attention_on_gpu) {
+    if (layer.latent.query_up.outputs > 0) memory.query_up_view = lay_out_dense(loader, layer.latent.query_up);
+    memory.key_up_view = lay_out_dense(loader, layer.latent.key_up, spec.attention().heads);
+    memory.value_up_view = lay_out_dense(loader, layer.latent.value_up, spec.attention().heads);
   }
   if (layer.neurons) lay_out_neurons(loader, *layer.neurons, placed.neurons, memory);
   loader.arena.take(memory.frames, placed.frames.size() * memory.frame_bytes);
@@ -201,10 +207,26 @@ void Weights::lay_out_neurons(Loader& loader, const NeuronFfn& ffn, std::span<co
                     .rule = model_.config.neuron};
 }
 
+// Returns the view of the first head.
+size_t Weights::lay_out_dense(Loader& loader, const DenseMatrix& matrix, size_t heads) {
+  const size_t first_view = stored_views_.size(), outputs = matrix.outputs / heads;
+  for (size_t head = 0; head < heads; ++head) {
+    lay_out_matrix(loader, SourceMatrix{{{.weights = output_range(matrix, head * outputs, outputs)}}},
+                   {static_cast<uint32_t>(outputs)}, false);
+  }
+  return first_view;
+}
+
+void Weights::lay_out_per_layer(Loader& loader) {
+  projection_view_ = lay_out_dense(loader, model_.per_layer_projection);
+  per_layer_norm_ = loader.copy(model_.per_layer_norm_weights());
+}
+
 // Of a tied head, the CPU still reads each token's own row.
 void Weights::lay_out_head(Loader& loader) {
   if (const auto* dense = std::get_if<DenseMatrix>(&model_.head)) {
-    return lay_out_matrix(loader, SourceMatrix{{{"", *dense}}}, {static_cast<uint32_t>(dense->outputs)}, false);
+    lay_out_dense(loader, *dense);
+    return;
   }
   const auto& head = std::get<PackedVocabulary>(model_.head);
   const Bytes whole = footprint::all_of(head);

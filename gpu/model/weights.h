@@ -25,6 +25,9 @@ class Weights {
     PerProduct<ProductMemory> products;
     NeuronArgs neurons{};       // with only the weights filled in
     size_t predictor_view = 0;  // reduce, then expand
+    size_t query_up_view = 0;   // these three are for latent attention. The last two have a view for each head
+    size_t key_up_view = 0;
+    size_t value_up_view = 0;
     uint8_t* frames = nullptr;
     uint64_t frame_bytes = 0;
   };
@@ -43,7 +46,9 @@ class Weights {
   const StoredView& host_stored_view(size_t index) const { return stored_views_[index]; }
   Norm final_norm() const { return final_norm_; }
   const float* alibi_slopes() const { return alibi_slopes_; }
-  const HeadArgs& packed_head() const { return head_; }  // with only the weights filled in
+  size_t projection_view() const { return projection_view_; }
+  const float* per_layer_norm() const { return per_layer_norm_; }  // with the division by sqrt(2)
+  const HeadArgs& packed_head() const { return head_; }            // with only the weights filled in
   const StoredView* stored_head() const { return stored_view(stored_views_.size() - 1); }
   Bytes memory() const { return {memory_.device(), memory_.size()}; }
 
@@ -60,6 +65,8 @@ class Weights {
   void lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSplit split, bool in_frame);
   void lay_out_matrix(Loader& loader, const SourceMatrix& matrix, RowSplit split, bool in_frame);
   void lay_out_neurons(Loader& loader, const NeuronFfn& ffn, std::span<const uint32_t> ids, LayerMemory& memory);
+  size_t lay_out_dense(Loader& loader, const DenseMatrix& matrix, size_t heads = 1);
+  void lay_out_per_layer(Loader& loader);
   void lay_out_head(Loader& loader);
   uint8_t* frame_piece(const ProductSpec& product, size_t frame, size_t expert, size_t piece) const;
   void update_view(const ProductSpec& product, size_t expert);
@@ -75,6 +82,8 @@ class Weights {
   StoredView* device_stored_views_ = nullptr;
   Norm final_norm_{};
   const float* alibi_slopes_ = nullptr;
+  size_t projection_view_ = 0;
+  const float* per_layer_norm_ = nullptr;
   HeadArgs head_{};
   DeviceBuffer memory_;
   PinnedBuffer pinned_views_;

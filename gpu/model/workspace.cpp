@@ -19,15 +19,20 @@ size_t largest_outputs(const ModelConfig& config) { return largest_for_token(con
 
 size_t mixer_input_stride(const LayerSpec& layer) { return output_stride(layer.mixer_input()); }
 
-size_t attention_heads(const LayerSpec& layer) { return layer.is_recurrent() ? 0 : layer.attention().heads; }
+size_t attention_heads(const LayerSpec& layer) { return layer.attends() ? layer.attention().heads : 0; }
 
 size_t partial_floats(const LayerSpec& layer) {
-  return layer.is_recurrent() ? 0 : layer.attention().heads * partial_size(layer.attention().head_size);
+  return attention_heads(layer) * partial_size(layer.attention().value_size());
 }
 
-size_t delta_query_and_key_floats(const LayerSpec& layer) {
-  const auto* delta = std::get_if<DeltaNetSpec>(&layer.mixer);
-  return delta != nullptr ? 2 * delta->key_heads * delta_max_key_size : 0;
+// For each token, of the matrices that are no products.
+size_t side_input_groups(const ModelConfig& config) {
+  const size_t of_latents = config.max_over_layers([](const LayerSpec& layer) {
+    const LatentAttentionSpec& spec = layer.latent_attention();
+    return std::max(divide_up(spec.query_rank, group_inputs),
+                    spec.cached.heads * divide_up(std::max(spec.key_size, spec.cached.latent_size), group_inputs));
+  });
+  return std::max(of_latents, config.per_layer.size > 0 ? divide_up(config.width, group_inputs) : 0);
 }
 
 size_t gated_ffns(const LayerSpec& layer) { return std::ranges::count_if(layer.ffns, &FfnSpec::has_output_gate); }
@@ -37,9 +42,12 @@ bool has_float_rows(const Model& model) {
     return std::any_of(matrix.parts.begin(), matrix.parts.end(),
                        [](const auto& part) { return is_float(part.weights.type); });
   };
+  const auto is_of_floats = [](const DenseMatrix& matrix) { return matrix.outputs > 0 && is_float(matrix.type); };
   const auto* head = std::get_if<DenseMatrix>(&model.head);
-  bool found = head != nullptr && is_float(head->type);
+  bool found = (head != nullptr && is_of_floats(*head)) || is_of_floats(model.per_layer_projection);
   for (const Layer& layer : model.layers) {
+    found |=
+        is_of_floats(layer.latent.query_up) || is_of_floats(layer.latent.key_up) || is_of_floats(layer.latent.value_up);
     for (const std::vector<Matrix>& matrices : layer.matrices) {
       for (const Matrix& matrix : matrices) found |= !model.packing && holds_floats(std::get<SourceMatrix>(matrix));
     }
@@ -62,6 +70,20 @@ uint32_t most_parts(const ProductSpec& product, size_t tokens) {
 }
 
 uint32_t coefficient_groups(size_t inputs) { return 2 * divide_up(inputs, 2 * coefficient_rows); }
+
+MixerScratch::MixerScratch(Arena& arena, const LayerSpec& layer, size_t tokens) {
+  const AttentionSpec& attention = layer.attention();
+  const size_t heads = tokens * attention_heads(layer);
+  const auto* delta = std::get_if<DeltaNetSpec>(&layer.mixer);
+  const size_t convolved = std::holds_alternative<MambaSpec>(layer.mixer) ? layer.convolution().channels : 0;
+  arena.take(query_halves,
+             heads * (chunks_in(attention.head_size) + chunks_in(attention.latent_size)) * head_chunk / 2);
+  arena.take(queries, tokens * (delta != nullptr ? 2 * delta->key_heads * delta_max_key_size
+                                                 : layer.latent_attention().queries()));
+  arena.take(values, tokens * (attention.values_from_keys ? attention.keys() : convolved));
+  arena.take(latent_queries, heads * attention.latent_size);
+  arena.take(latent_mixes, heads * attention.latent_size);
+}
 
 Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
   const ModelConfig& config = model.config;
@@ -93,25 +115,31 @@ Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
   };
   const size_t partials =
       model.packing ? std::max(partials_for(short_tokens), partials_for(std::min(tokens, short_batch / 2))) : 0;
-  arena.take(host_sums, std::max(tokens * largest_outputs(config), short_share + partials));
+  const size_t scratch = config.max_over_layers([&](const LayerSpec& layer) {
+    Arena measured;
+    const MixerScratch laid(measured, layer, tokens);
+    return measured.used() / sizeof(float);
+  });
+  arena.take(host_sums, std::max({tokens * largest_outputs(config), short_share + partials, scratch}));
   partial_sums = host_sums != nullptr ? host_sums + short_share : nullptr;
+  mixer_scratch = host_sums;
+  arena.take(expert_sums, tokens * width * config.max_over_layers(&LayerSpec::has_expert_norms));
+  arena.take(per_layer, tokens * config.layers * config.per_layer.size);
   if (model.packing) {
     arena.take(coefficients, tokens * largest_for_token(config, [](const ProductSpec& product) {
                                return 2 * coefficient_groups(product.inputs);
                              }));
   }
-  if (!model.packing || rank > 0) {
-    const size_t groups = tokens * largest_for_token(config, [&](const ProductSpec& product) {
-                            return divide_up(std::max(rank, product.inputs), group_inputs);
-                          });
-    arena.take(input_groups, groups);
-    if (has_float_rows(model)) arena.take(input_floats, groups * group_inputs);
-    arena.take(neuron_values, rank > 0 ? tokens * std::max(rank, config.most_neurons()) : 0);
-  }
+  const size_t product_groups = largest_for_token(config, [&](const ProductSpec& product) {
+    return !model.packing || rank > 0 ? divide_up(std::max(rank, product.inputs), group_inputs) : 0;
+  });
+  const size_t groups = tokens * std::max(product_groups, side_input_groups(config));
+  arena.take(input_groups, groups);
+  if (has_float_rows(model)) arena.take(input_floats, groups * group_inputs);
+  arena.take(neuron_values, rank > 0 ? tokens * std::max(rank, config.most_neurons()) : 0);
   arena.take(attention_partials, most_partials * config.max_over_layers(partial_floats));
   arena.take(attention_arrivals, config.max_over_layers(attention_heads));
   arena.take(state_runs, config.is_recurrent() ? tokens : 0);
-  arena.take(delta_queries_and_keys, tokens * config.max_over_layers(delta_query_and_key_floats));
   arena.take(router_logits, tokens * config.most_experts());
   arena.take(choices, uses);
   arena.take(shared_choices, tokens * config.max_over_layers(gated_ffns));
@@ -131,9 +159,12 @@ Mailbox::Mailbox(Arena& arena, const Model& model, size_t tokens, bool handovers
   arena.take(state_runs, config.is_recurrent() ? tokens : 0);
   arena.take(angles, tokens * config.angle_count());
   arena.take(residual, tokens * padded_length(config.width));
-  arena.take(inputs,
-             handovers ? tokens * std::max<size_t>(largest_inputs, config.max_over_layers(mixer_input_stride)) : 0);
-  arena.take(sums, handovers ? tokens * largest_outputs(config) : 0);
+  arena.take(embeddings, config.per_layer.size > 0 ? tokens * config.width : 0);
+  arena.take(table_rows, tokens * config.layers * config.per_layer.size);
+  arena.take(inputs, handovers ? tokens * std::max({largest_inputs, config.max_over_layers(mixer_input_stride),
+                                                    config.max_over_layers(&LayerSpec::mixer_input_floats)})
+                               : 0);
+  arena.take(sums, handovers ? tokens * std::max(largest_outputs(config), largest_inputs) : 0);
   arena.take(scores, handovers && model.largest_rank() > 0 ? tokens * config.most_neurons() : 0);
   arena.take(choices, tokens * config.most_experts_used());
   arena.take(sinks, tokens);

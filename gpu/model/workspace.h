@@ -17,7 +17,18 @@ constexpr size_t head_queries = 8;  // tokens whose logits are computed at once
 // Bytes read so far by the card's kernels.
 struct ByteCounters {
   unsigned long long layers;
-  unsigned long long head;
+  unsigned long long others;  // the head, and matrices that are no products
+};
+
+// What one layer's mixer keeps between its kernels, for each token.
+struct MixerScratch {
+  MixerScratch(Arena& arena, const LayerSpec& layer, size_t tokens);
+
+  uint32_t* query_halves = nullptr;
+  float* queries = nullptr;  // latent attention's; or DeltaNet's, with its keys
+  float* values = nullptr;   // those that come from keys; or Mamba's convolved inputs
+  float* latent_queries = nullptr;
+  float* latent_mixes = nullptr;
 };
 
 // All zero at the start. Rows are as long as the padded outputs of the product that writes them.
@@ -35,6 +46,9 @@ struct Workspace {
   float* branch = nullptr;                     // [uses] a batch's sums on their way to the residual
   float* host_sums = nullptr;                  // [uses] the CPU's share of any product
   float* partial_sums = nullptr;               // [parts, uses] of a packed product, in a short batch
+  void* mixer_scratch = nullptr;               // a MixerScratch, in the same memory as those two
+  float* expert_sums = nullptr;                // [tokens] in a layer with expert norms
+  float* per_layer = nullptr;                  // [tokens, layers, size] embeddings
   CoefficientGroup* coefficients = nullptr;
   InputGroup* input_groups = nullptr;  // a PreparedInput's
   float* input_floats = nullptr;
@@ -42,7 +56,6 @@ struct Workspace {
   float* attention_partials = nullptr;
   uint32_t* attention_arrivals = nullptr;
   StateRun* state_runs = nullptr;
-  float* delta_queries_and_keys = nullptr;
   float* router_logits = nullptr;
   ExpertChoice* choices = nullptr;
   ExpertChoice* shared_choices = nullptr;  // [tokens] of a shared expert with a gate
@@ -64,9 +77,11 @@ struct Mailbox {
   StateRun* state_runs = nullptr;
   float* angles = nullptr;
   float* residual = nullptr;
-  float* inputs = nullptr;  // to the CPU: a product's input, or a mixer's
-  float* sums = nullptr;    // from the CPU: its share, or a mixer's output
-  float* scores = nullptr;  // to the CPU: a neuron predictor's
+  float* embeddings = nullptr;  // [tokens, width] for per-layer embeddings
+  float* table_rows = nullptr;  // [tokens, layers, size] their other term
+  float* inputs = nullptr;      // to the CPU: a product's input, or a mixer's
+  float* sums = nullptr;        // from the CPU: its share, or a mixer's output
+  float* scores = nullptr;      // to the CPU: a neuron predictor's
   ExpertChoice* choices = nullptr;
   bool* sinks = nullptr;
   uint32_t* expert_counts = nullptr;

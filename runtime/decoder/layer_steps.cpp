@@ -1,18 +1,7 @@
 #include "runtime/decoder/layer_steps.h"
 
-#include <stdexcept>
-
 namespace hotrow {
 namespace {
-
-void run_mixer(LayerSteps& steps, size_t layer, const AttentionSpec& /*attention*/) { steps.attend(layer); }
-void run_mixer(LayerSteps& steps, size_t layer, const LatentAttentionSpec& /*latent*/) { steps.attend(layer); }
-void run_mixer(LayerSteps& steps, size_t layer, const DeltaNetSpec& /*delta_net*/) { steps.run_delta_net(layer); }
-void run_mixer(LayerSteps& steps, size_t layer, const MambaSpec& /*mamba*/) { steps.run_mamba(layer); }
-void run_mixer(LayerSteps& steps, size_t layer, const ShortConvolutionSpec& /*convolution*/) {
-  steps.run_short_convolution(layer);
-}
-void run_mixer(LayerSteps& /*steps*/, size_t /*layer*/, const NoMixer& /*none*/) {}
 
 void run_step(const LayerSpec& spec, const Layer& weights, const LayerStep& step, LayerSteps& steps) {
   const ProductSpec& product = spec.products[step.product];
@@ -23,7 +12,7 @@ void run_step(const LayerSpec& spec, const Layer& weights, const LayerStep& step
     case LayerStep::route:
       return steps.route(spec.index);
     case LayerStep::mix:
-      return std::visit([&](const auto& mixer) { run_mixer(steps, spec.index, mixer); }, spec.mixer);
+      return steps.mix(spec.index);
     case LayerStep::activate:
       if (!predicted) steps.activate(product);
       return;
@@ -36,12 +25,6 @@ void run_step(const LayerSpec& spec, const Layer& weights, const LayerStep& step
 }
 
 }  // namespace
-
-void LayerSteps::run_mamba(size_t /*layer*/) { throw std::logic_error("this device does not run Mamba"); }
-
-void LayerSteps::run_short_convolution(size_t /*layer*/) {
-  throw std::logic_error("this device does not run short convolutions");
-}
 
 void run_layers(const Model& model, LayerSteps& steps, size_t first, size_t end) {
   for (size_t layer = first; layer < end; ++layer) {

@@ -10,13 +10,9 @@ class LayerSteps {
  public:
   virtual void normalize(size_t layer, Branch branch) = 0;  // the residual -> the input of the branch
   virtual void multiply(const ProductSpec& product) = 0;
-  virtual void attend(size_t layer) = 0;                  // qkv -> RoPE -> KV cache -> the input of attention_out
-  virtual void run_delta_net(size_t layer) = 0;           // delta_in -> recurrent state -> the input of delta_out
+  virtual void mix(size_t layer) = 0;                     // the mixer's input -> its cache or state -> its output
   virtual void route(size_t layer) = 0;                   // picks each token's experts
   virtual void activate(const ProductSpec& gate_up) = 0;  // its outputs -> the input of its FFN's down
-  // Like run_delta_net(). A device without such a step must not be given a model that needs it.
-  virtual void run_mamba(size_t layer);
-  virtual void run_short_convolution(size_t layer);
   // In place of the FFNs' products and activations, in a layer with a NeuronFfn.
   virtual void predict_neurons(size_t layer) = 0;
   virtual void add_neurons(size_t layer) = 0;

@@ -109,6 +109,12 @@ void LayerSpec::complete() {
   steps = order_steps(*this);
 }
 
+std::string_view LayerSpec::mixer_name() const {
+  constexpr std::string_view names[] = {"attention", "attention", "delta net", "mamba", "convolution", ""};
+  static_assert(std::size(names) == std::variant_size_v<MixerSpec>);
+  return names[mixer.index()];
+}
+
 size_t LayerSpec::state_floats() const {
   const auto floats = []<class Mixer>(const Mixer& kind) -> size_t {
     if constexpr (Recurrent<Mixer>) return kind.state_floats();

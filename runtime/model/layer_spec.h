@@ -318,7 +318,8 @@ struct LayerSpec {
   bool attends() const { return std::holds_alternative<AttentionSpec>(mixer) || has_latents(); }
   bool has_latents() const { return std::holds_alternative<LatentAttentionSpec>(mixer); }
   bool is_recurrent() const { return has_mixer() && !attends(); }
-  size_t state_floats() const;  // of one sequence
+  std::string_view mixer_name() const;  // in traces
+  size_t state_floats() const;          // of one sequence
   const DeltaNetSpec& delta_net() const { return std::get<DeltaNetSpec>(mixer); }
   const MambaSpec& mamba() const { return std::get<MambaSpec>(mixer); }
 

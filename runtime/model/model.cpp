@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "runtime/base/error.h"
 #include "runtime/model/tensors.h"
@@ -49,6 +50,15 @@ float use_frequency(const Matrix& matrix) {
 }
 
 uint64_t NeuronFfn::neuron_bytes() const { return (gate_up.bytes() + bytes_in(down.weights)) / down.weights.outputs; }
+
+std::vector<float> Model::per_layer_norm_weights() const {
+  std::vector<float> weights(config.per_layer.size);
+  if (!weights.empty()) read_weights(per_layer_norm, 0, 0, weights.size(), weights.data());
+  for (float& weight : weights) weight /= std::numbers::sqrt2_v<float>;
+  return weights;
+}
+
+float Model::per_layer_table_scale() const { return std::sqrt(static_cast<float>(config.per_layer.size) / 2); }
 
 uint64_t Model::file_bytes() const {
   uint64_t bytes = 0;

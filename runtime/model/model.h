@@ -141,6 +141,10 @@ struct Model {
     return std::get<PackedMatrix>(matrices(product)[expert]);
   }
 
+  // The constants of PerLayerEmbedding, with its division by sqrt(2) taken into them.
+  std::vector<float> per_layer_norm_weights() const;
+  float per_layer_table_scale() const;
+
   uint64_t file_bytes() const;
   // Throws an Error if one of the files has been written to since it was opened.
   void require_unchanged() const;

@@ -150,10 +150,8 @@ ReportLine describe_prefill(const Model& model, const gpu::Device& device, const
                                                                    : "; experts count their own tokens";
     }
   }
-  if (path.streams()) {
-    text += fmt::format("; from {} tokens on, the cpu's rows are streamed to the gpu{}", path.streams_from,
-                        model.config.is_recurrent() ? " in the layers that it leads" : "");
-  }
+  if (path.streams())
+    text += fmt::format("; from {} tokens on, the cpu's rows are streamed to the gpu", path.streams_from);
   return {"prefill", text};
 }
 

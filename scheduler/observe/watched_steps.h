@@ -36,17 +36,8 @@ class WatchedSteps final : public LayerSteps {
   void multiply(const ProductSpec& product) override {
     watch_({CpuStep::product, product.name, product.layer}, [&] { device_.multiply(product); });
   }
-  void attend(size_t layer) override {
-    watch_({CpuStep::attention, "attention", layer}, [&] { device_.attend(layer); });
-  }
-  void run_delta_net(size_t layer) override {
-    watch_({CpuStep::attention, "delta net", layer}, [&] { device_.run_delta_net(layer); });
-  }
-  void run_mamba(size_t layer) override {
-    watch_({CpuStep::attention, "mamba", layer}, [&] { device_.run_mamba(layer); });
-  }
-  void run_short_convolution(size_t layer) override {
-    watch_({CpuStep::attention, "convolution", layer}, [&] { device_.run_short_convolution(layer); });
+  void mix(size_t layer) override {
+    watch_({CpuStep::attention, device_.model().config.specs[layer].mixer_name(), layer}, [&] { device_.mix(layer); });
   }
   void route(size_t layer) override {
     watch_({CpuStep::router, "router", layer}, [&] { device_.route(layer); });

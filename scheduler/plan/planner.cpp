@@ -26,7 +26,8 @@ size_t stage_of(const LayerSpec& layer, const ProductSpec& product) {
 // How often the GPU launches work in a stage, and hands it over if the CPU has a share. 0 for an unused number.
 double steps_in(const LayerSpec& layer, size_t stage) {
   const auto inside = [&](const ProductSpec& product) { return stage_of(layer, product) == stage; };
-  return stage == mixer_stage ? 1 : static_cast<double>(std::ranges::count_if(layer.products, inside));
+  if (stage == mixer_stage) return layer.has_mixer() ? 1 : 0;
+  return static_cast<double>(std::ranges::count_if(layer.products, inside));
 }
 
 // Something that goes to the GPU whole or not at all.
@@ -156,8 +157,13 @@ void add_layer(Items& all, const Model& model, uint32_t index, const CacheLayout
   const double sequences = static_cast<double>(capacity.pool_tokens) / static_cast<double>(capacity.context);
   const double handover = costs.handover_seconds * costs.cpu_bytes_per_second;
   const auto writes = static_cast<double>(layout.layers[index].state_bytes);  // a token replaces all of a state
-  cache.value =
-      ((cache.reads + writes) * sequences + handover) / static_cast<double>(std::max<uint64_t>(cache.bytes, 1));
+  // The layers that read one cache go together, at one value. The first has the bytes.
+  const size_t owner = spec.attention().cache_source.value_or(index);
+  const auto readers = std::ranges::count_if(model.config.specs, [&](const LayerSpec& other) {
+    return other.attention().cache_source.value_or(other.index) == owner;
+  });
+  cache.value = static_cast<double>(readers) * ((cache.reads + writes) * sequences + handover) /
+                static_cast<double>(std::max<uint64_t>(gpu::CacheMemory::footprint(layout, owner), 1));
   items.push_back(cache);
 }
 
@@ -211,8 +217,9 @@ bool place(const Item& item, const Items& items, const Model& model, Placement& 
   }
   LayerPlacement& layer = placement.layers[item.layer];
   if (item.kind == Item::cache) {
-    layer.attention_on_gpu = true;
-    return true;
+    const std::optional<size_t> source = model.config.specs[item.layer].attention().cache_source;
+    layer.attention_on_gpu = !source || placement.layers[*source].attention_on_gpu;
+    return layer.attention_on_gpu;
   }
   if (item.kind == Item::frame) {
     layer.frames.push_back(item.expert);

@@ -14,7 +14,8 @@ bool shares_work(const Model& model, const Placement& placement) {
   for (size_t layer = placement.first_gpu_layer; layer < placement.layers.size(); ++layer) {
     const LayerPlacement& placed = placement.layers[layer];
     const auto shared = [&](const ProductSpec& product) { return placed.leaves_rows_of(model.layers[layer], product); };
-    if (!placed.attention_on_gpu || std::ranges::any_of(model.config.specs[layer].products, shared)) return true;
+    const LayerSpec& spec = model.config.specs[layer];
+    if ((spec.has_mixer() && !placed.attention_on_gpu) || std::ranges::any_of(spec.products, shared)) return true;
   }
   return false;
 }
@@ -29,7 +30,6 @@ SplitBackend::SplitBackend(gpu::Context& context, cpu::Team& team, const Model& 
       handovers_(shares_work(model, placement_)),
       graphs_(context.launch_options().graphs),
       cpu_(team, model, placement_.capacity, placement_.max_batch),
-      led_delta_net_(team, model, cpu_.cache()),
       gpu_(context, model, placement_, cpu_.cache(), handovers_, std::move(prefill),
            [&team](size_t count, FunctionRef<void(size_t)> task) {
              team.run(count, [&](size_t index, size_t /*thread*/) { task(index); });
@@ -62,8 +62,8 @@ Traffic SplitBackend::traffic() const {
   Traffic traffic = cpu_.traffic();
   const gpu::ByteCounters read = gpu_.bytes_read();
   traffic.layer_bytes += read.layers;
-  traffic.other_bytes += read.head + uncounted_gpu_bytes_ + led_state_bytes_;
-  traffic.gpu_bytes = read.layers + read.head + uncounted_gpu_bytes_;
+  traffic.other_bytes += read.others + uncounted_gpu_bytes_;
+  traffic.gpu_bytes = read.layers + read.others + uncounted_gpu_bytes_;
   return traffic;
 }
 
@@ -87,42 +87,36 @@ void SplitBackend::add_neurons(size_t layer) {
   gpu_.finish_shared_neurons(layer);
 }
 
-void SplitBackend::mix_on_cpu(std::string_view name, size_t layer,
-                              FunctionRef<void(RowsView inputs, RowsView outputs)> mix) {
+void SplitBackend::mix(size_t layer) {
+  if (placement_.layers[layer].attention_on_gpu) return gpu_.mix(layer);
   gpu::Device::MixerHandover handover;
   traced(waiting, layer, [&] { handover = gpu_.fetch_mixer_inputs(layer); });
-  traced(name, layer, [&] { mix(handover.inputs, handover.outputs); });
+  traced(config_.specs[layer].mixer_name(), layer, [&] { cpu_.mix(layer, handover.inputs, handover.outputs); });
   gpu_.finish_host_mixer(layer);
-}
-
-void SplitBackend::attend(size_t layer) {
-  if (placement_.layers[layer].attention_on_gpu) return gpu_.attend(layer);
-  mix_on_cpu("attention", layer, [&](RowsView inputs, RowsView outputs) { cpu_.attend(layer, inputs, outputs); });
-}
-
-void SplitBackend::run_delta_net(size_t layer) {
-  if (placement_.layers[layer].attention_on_gpu) return gpu_.run_delta_net(layer);
-  mix_on_cpu("delta net", layer, [&](RowsView inputs, RowsView outputs) {
-    led_state_bytes_ += led_delta_net_.run(layer, inputs, outputs);
-  });
 }
 
 void SplitBackend::queue_gpu_layers(size_t predictions) {
   gpu_.load_batch();
-  run_layers(model_, *this, first_gpu_layer(), config_.layers);
+  run_layers(model_, *this, first_gpu_layer(), end_layer(predictions));
   gpu_.end(predictions);
 }
 
-void SplitBackend::run_cpu_layers() {
-  traced("embedding", no_layer, [&] { cpu_.embed(); });
+void SplitBackend::run_cpu_layers(std::span<const Token> tokens, size_t end) {
+  traced("embedding", no_layer, [&] {
+    cpu_.embed();
+    if (config_.per_layer.size == 0) return;
+    cpu_.team().run(tokens.size(), [&](size_t index, size_t /*thread*/) {
+      gpu_.set_embedding(index, tokens[index], cpu_.residual(index));
+    });
+  });
   const auto watch = [&](const CpuStep& step, FunctionRef<void()> work) { traced(step.name, step.layer, work); };
   WatchedSteps watched(cpu_, watch);
-  run_layers(model_, trace_ != nullptr ? static_cast<LayerSteps&>(watched) : cpu_, 0, first_gpu_layer());
+  run_layers(model_, trace_ != nullptr ? static_cast<LayerSteps&>(watched) : cpu_, 0, end);
 }
 
 void SplitBackend::run_steps(const Batch& batch) {
   const size_t tokens = batch.tokens.size(), predictions = batch.logits.size() / config_.vocabulary;
-  run_cpu_layers();
+  run_cpu_layers(batch.tokens, std::min(first_gpu_layer(), end_layer(predictions)));
   const RowsView residuals = gpu_.begin(batch);
   for (size_t token = 0; token < tokens; ++token)
     std::copy_n(cpu_.residual(token).data(), config_.width, residuals[token]);
@@ -151,7 +145,7 @@ void SplitBackend::run(const Batch& batch) {
     });
   }
 
-  for (size_t layer = first_gpu_layer(); layer < config_.layers; ++layer) {
+  for (size_t layer = first_gpu_layer(), end = end_layer(batch.logits.size()); layer < end; ++layer) {
     uncounted_gpu_bytes_ += batch.tokens.size() * bytes_in(model_.layers[layer].router);
     for (size_t token = 0; placement_.layers[layer].attention_on_gpu && token < batch.tokens.size(); ++token) {
       uncounted_gpu_bytes_ += cache().layout().layers[layer].bytes_seen(batch.place(token).position);

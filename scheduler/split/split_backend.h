@@ -43,21 +43,21 @@ class SplitBackend final : public Backend, private LayerSteps {
     if (trace_ != nullptr) return trace_->time(Trace::Lane::cpu, name, layer, work);
     work();
   }
-  void run_cpu_layers();
+  void run_cpu_layers(std::span<const Token> tokens, size_t end);
 
   void normalize(size_t /*layer*/, Branch /*branch*/) override {}  // the GPU applies it in the next product
   void activate(const ProductSpec& /*gate_up*/) override {}        // likewise
   void multiply(const ProductSpec& product) override;
-  void attend(size_t layer) override;
-  void run_delta_net(size_t layer) override;
+  void mix(size_t layer) override;
   void route(size_t layer) override { gpu_.route(layer); }
   void predict_neurons(size_t layer) override { gpu_.predict_neurons(layer); }
   void add_neurons(size_t layer) override;
 
   void queue_gpu_layers(size_t predictions);
-  void mix_on_cpu(std::string_view name, size_t layer, FunctionRef<void(RowsView inputs, RowsView outputs)> mix);
-  // A streamed batch has the GPU lead every layer, unless cpu_ holds recurrent states: it runs those only by itself.
-  size_t first_gpu_layer() const { return streams_ && !config_.is_recurrent() ? 0 : placement_.first_gpu_layer; }
+  size_t end_layer(size_t predictions) const {
+    return predictions > 0 ? config_.layers : config_.first_stateless_layer();
+  }
+  size_t first_gpu_layer() const { return streams_ ? 0 : placement_.first_gpu_layer; }
   void record_token();
   void run_steps(const Batch& batch);
 
@@ -68,12 +68,10 @@ class SplitBackend final : public Backend, private LayerSteps {
   bool graphs_;
   bool streams_ = false;  // in this batch
   cpu::Device cpu_;
-  cpu::DeltaNet led_delta_net_;  // for the layers that the GPU leads, and whose states stay on the host
   gpu::Device gpu_;
   std::optional<ExpertMover> mover_;
   Trace* trace_ = nullptr;
   uint64_t uncounted_gpu_bytes_ = 0;  // the KV cache and routers, which kernels do not count
-  uint64_t led_state_bytes_ = 0;      // what led_delta_net_ has read
 };
 
 }  // namespace hotrow

@@ -11,13 +11,12 @@ from gguf_conversion import convert
 from gguf_files import BLOCK_TYPES, FLOAT_TYPES, Type
 from logits import MAX_KL, hotrow_logits, token_kl
 from powerinfer_files import Reference, make_powerinfer, save_powerinfer
-from variants import IN_GGUF, ON_GPU, VARIANTS
+from variants import IN_GGUF, VARIANTS
 
 CONTEXT = 36  # tokens: past the windows
 TEXT = "The river rises in the high hills"
 ROUNDING_KL = 0.002  # where the devices round an activation to different int8 values
 WIDE = {"hidden_size": 288, "num_attention_heads": 24, "intermediate_size": 160}  # a quantised layer is worth splitting
-WITHOUT_KERNELS = [name for name in IN_GGUF if name not in ON_GPU]
 
 
 def gpu_share(report: str) -> int:
@@ -39,7 +38,7 @@ def assert_splits(hotrow, gpu, texts):
     return check
 
 
-@pytest.mark.parametrize("name", [name for name in IN_GGUF if name in ON_GPU])
+@pytest.mark.parametrize("name", IN_GGUF)
 def test_a_float_gguf_splits(assert_splits, tmp_path, name):
     assert_splits(convert(VARIANTS[name].model()).save(tmp_path / "model.gguf"), MAX_KL)
 
@@ -64,7 +63,7 @@ def test_a_powerinfer_file_splits(assert_splits, tmp_path, architecture, kind):
     assert_splits(save_powerinfer(model, tmp_path, counts), MAX_KL if kind == Type.F16 else ROUNDING_KL)
 
 
-@pytest.mark.parametrize("name", ON_GPU)
+@pytest.mark.parametrize("name", VARIANTS)
 def test_a_pack_splits(gpu, packed_variant, name):
     result = replay(packed_variant(name), 0.25, TEXT)
     assert result["kl"] < ROUNDING_KL
@@ -94,20 +93,12 @@ def test_a_delta_net_too_large_for_the_kernels_is_named(hotrow, gpu, tmp_path, c
     assert "takes keys of up to 128 and 4 taps" in error
 
 
-@pytest.mark.parametrize("name", WITHOUT_KERNELS)
-def test_a_mechanism_without_gpu_kernels_is_named(hotrow, gpu, packed_variant, name):
-    run = ("run", "-m", packed_variant(name), "-p", "a", "-n", 2)
-    assert "not used: there are no GPU kernels for " in hotrow(*run, env=gpu).stderr
-    assert "no GPU kernels for " in hotrow.error(*run, "--device", "cuda", env=gpu)
-
-
-@pytest.mark.parametrize("name", WITHOUT_KERNELS)
-def test_a_model_without_gpu_kernels_profiles_on_the_cpu(hotrow, packed_variant, texts, name):
+@pytest.mark.parametrize("name", ["gemma4_text", "glm4_moe_lite", "nemotron_h", "granitemoehybrid", "lfm2"])
+def test_each_kind_of_layer_profiles_with_a_gpu(hotrow, packed_variant, texts, name):
     path = packed_variant(name)
     for source, *flags in ((path.parent, "--plan-only"), (path, "-f", texts["prose"], "-n", 200)):
-        plan = hotrow.json("profile", "-m", source, *flags)
-        assert plan["vram_bytes"] == 0 < plan["predicted_tok_s"]
-        assert "no GPU kernels for " in str(plan["assumptions"])
+        plan = hotrow.json("profile", "-m", source, *flags, "--vram-budget", 1)
+        assert plan["cpu_bytes_per_token"] == 0 < plan["vram_bytes"]
 
 
 @pytest.fixture(scope="module")

@@ -334,5 +334,3 @@ VARIANTS = {
 }
 ARCHITECTURES = [name for name, variant in VARIANTS.items() if name == variant.model_type]
 IN_GGUF = [name for name, variant in VARIANTS.items() if variant.in_gguf]
-CPU_ONLY = ("gemma4", "glm4_moe_lite", "deepseek", "nemotron_h", "granitemoehybrid", "lfm2")
-ON_GPU = [name for name in VARIANTS if not name.startswith(CPU_ONLY)]

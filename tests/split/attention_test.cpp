@@ -59,6 +59,8 @@ TEST_CASE("tiled attention matches the CPU for each cache type, with and without
   };
   const Case cases[] = {{shape(6, 2, 20, 0), {}},
                         {shape(1, 1, 256, 70), {}},
+                        {shape(3, 1, 512, 0), {}},
+                        {shape(1, 1, 300, 70), {q8_0, q8_0}},
                         {shape(35, 1, 8, 70), {}},
                         {shape(2, 1, 128, 0), {q8_0, q8_0}},
                         {shape(3, 1, 80, 70), {q4_0, q4_0}},

@@ -50,6 +50,8 @@ Placement random_placement(const Model& model, size_t context, unsigned seed) {
     const LayerSpec& spec = model.config.specs[index];
     LayerPlacement& placed = placement.layers[index];
     placed.attention_on_gpu = random() % 2 == 0;
+    if (const auto source = spec.attention().cache_source)
+      placed.attention_on_gpu = placement.layers[*source].attention_on_gpu;
     for (const ProductSpec& product : spec.products) {
       for (size_t expert = 0; expert < layer.matrices[product].size(); ++expert) {
         const RowSplit all = RowSplit::all_of(layer.matrices[product][expert]);
