@@ -104,8 +104,11 @@ class LlamaCpp:
     def identity(self) -> str:
         return version("llama-cpp-python")
 
+    def save_logits(self, chunks: list[list[int]], path: Path) -> None:
+        self._job("save_logits", CHUNK, chunks=chunks, path=str(path))
+
     def kl(self, reference: Reference, scratch: Path) -> float:
-        self._job("save_logits", CHUNK, chunks=reference.chunks, path=str(scratch))
+        self.save_logits(reference.chunks, scratch)
         return reference.kl_of(scratch)
 
     def time_round(self) -> Sample:
