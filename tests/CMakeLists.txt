@@ -11,7 +11,7 @@ target_link_libraries(test_support PUBLIC doctest::doctest test_helpers)
 target_compile_definitions(test_support PUBLIC DOCTEST_CONFIG_SUPER_FAST_ASSERTS)
 
 file(GLOB model_support CONFIGURE_DEPENDS support/*_model.cpp)
-add_library(tiny_model STATIC ${model_support} support/random_weights.cpp support/split_checks.cpp)
+add_library(tiny_model STATIC ${model_support} support/split_checks.cpp)
 target_link_libraries(tiny_model PUBLIC test_helpers hotrow_scheduler)
 
 add_library(allocation_counter OBJECT support/allocations.cpp)

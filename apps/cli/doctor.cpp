@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include "apps/cli/commands.h"
+#include "gpu/driver/error.h"
 #include "runtime/base/json.h"
 
 namespace hotrow::app {
@@ -53,11 +54,29 @@ Json explain(const gpu::Diagnosis& diagnosis, Lines& lines) {
           {"fix", diagnosis.fix}};
 }
 
+// The probe has run one kernel. This runs the rest.
+void check_kernels(gpu::ProbeResult& result, const Machine& machine) {
+  cpu::Team team(*machine.kernels, machine.threads);
+  std::optional<std::string> wrong;
+  try {
+    wrong = check_all_kernels(*result.context, team);
+  } catch (const gpu::DriverError& error) {
+    wrong = fmt::format("its self-check stopped: {}", error.what());
+  }
+  if (!wrong) return;
+  result.diagnosis = {.cause = "self_check",
+                      .problem = *wrong,
+                      .step = gpu::Step::check_result,
+                      .library_path = result.context->library_path(),
+                      .fix = std::string(self_check_fix)};
+}
+
 Json examine_gpu(const gpu::ProbeResult& result, Lines& lines) {
   if (result.diagnosis) return explain(*result.diagnosis, lines);
   const gpu::DeviceFacts& facts = result.context->facts();
-  lines.push_back({"gpu", fmt::format("{}: usable, {} free; a test kernel gave the right result", describe_gpu(facts),
-                                      format_bytes(result.free_bytes))});
+  lines.push_back(
+      {"gpu", fmt::format("{}: usable, {} free; a test kernel gave the right result{}", describe_gpu(facts),
+                          format_bytes(result.free_bytes), wants_self_check() ? ", and the self-check passed" : "")});
   lines.push_back({"library", result.context->library_path()});
   return {{"usable", true},
           {"cause", nullptr},
@@ -80,7 +99,8 @@ void doctor_command(Flags& flags, Arguments arguments, TerminalReporter& /*repor
   if (!flags.parse(arguments)) return;
 
   const Machine machine = inspect_machine(request.machine);
-  const gpu::ProbeResult gpu = gpu::probe({.needed_bytes = request.devices.vram_budget.value_or(0)});
+  gpu::ProbeResult gpu = gpu::probe({.needed_bytes = request.devices.vram_budget.value_or(0)});
+  if (!gpu.diagnosis && wants_self_check()) check_kernels(gpu, machine);
   const std::string targets(gpu::embedded_device_code().targets);
   Lines lines = {
       {"hotrow", fmt::format(HOTROW_VERSION ", with {}", targets.empty() ? "no GPU code" : "GPU code for " + targets)}};

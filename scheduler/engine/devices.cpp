@@ -76,6 +76,10 @@ void Devices::load_split(const Model& model, const CapacityRequest& request, con
     return do_without_gpu(*missing, "use --device cpu");
   try {
     prefill_ = gpu::choose_prefill_path(*context_, model, request_.gemm, reporter);
+    if (const auto wrong =
+            request_.self_check ? check_kernels_for(model, *context_, team, request_.gemm) : std::nullopt) {
+      return do_without_gpu(*wrong, std::string(self_check_fix));
+    }
     set_budget(context_->free_bytes());  // cuBLASLt has taken its share
   } catch (const gpu::DriverError& error) {
     return do_without_gpu(error.what(), error.fix());

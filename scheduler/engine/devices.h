@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "gpu/probe/probe.h"
+#include "scheduler/check/self_check.h"
 #include "scheduler/engine/machine.h"
 #include "scheduler/engine/report.h"
 #include "scheduler/plan/capacity.h"
@@ -20,6 +21,7 @@ struct DeviceRequest {
   bool split_neurons = true;     // --disable-gpu-index turns it off
   bool recount_neurons = false;  // --reset-gpu-index
   gpu::GemmRequest gemm;
+  bool self_check = false;       // of the kernels that the model needs, unless they have passed before
   size_t gpu_layers = SIZE_MAX;  // -ngl
 
   bool demands_gpu() const {

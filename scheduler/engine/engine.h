@@ -14,7 +14,7 @@ constexpr size_t model_context = SIZE_MAX;  // asks for as many tokens as the mo
 struct EngineRequest {
   ModelRequest model;
   MachineRequest machine;
-  DeviceRequest devices;
+  DeviceRequest devices{.self_check = wants_self_check()};
   size_t context = 0;          // 0: `default_context`, or the model's limit if that is lower
   size_t default_context = 0;  // 0: as much as fits
   size_t sequences = 1;

@@ -13,6 +13,7 @@ from pathlib import Path
 BINARY = Path(os.environ.get("HOTROW_BINARY", Path(__file__).parents[2] / "build" / "hotrow"))
 TIMEOUT = 900  # seconds; only there to end a hang
 STANDIN = {"LD_LIBRARY_PATH": str(BINARY.parent / "standin"), "CUDA_VISIBLE_DEVICES": "0", "STANDIN_SM_COUNT": "2"}
+STANDIN["HOTROW_SELF_CHECK"] = "0"  # it would add seconds to every test; test_gpu.py runs it
 
 
 @dataclass

@@ -84,6 +84,24 @@ def test_pack_leaves_the_weights_off_the_card(hotrow, gpu, tiny_llama):
     hotrow("pack", "-m", tiny_llama, "--device", "cuda", env=gpu | {"STANDIN_FAULT": "cuMemAlloc:2@2"})
 
 
+def test_a_card_that_computes_wrongly_is_not_used(hotrow, gpu, tiny_packed):
+    broken = gpu | {"HOTROW_SELF_CHECK": "", "STANDIN_LOST_KERNEL": "attend_prompt"}
+    run = ["run", "-m", tiny_packed, *GREEDY]
+    result = hotrow(*run, env=broken)
+    assert "not used: its self-check gave wrong logits" in result.stderr and "--no-cuda-graphs" in result.stderr
+    assert result.stdout == hotrow(*run, "--device", "cpu").stdout
+    assert "self-check" in hotrow.error(*run, "--device", "cuda", env=broken)
+    assert hotrow.json("doctor", env=broken)["gpu"]["cause"] == "self_check"
+
+
+def test_graphs_and_dependent_launch_can_be_turned_off(hotrow, gpu, tiny_packed):
+    run = ["run", "-m", tiny_packed, *GREEDY, "--device", "cuda"]
+    hopper = gpu | {"STANDIN_SM": "90"}
+    no_graph = hopper | {"STANDIN_FAULT": "cuGraphLaunch:719"}
+    result = hotrow(*run, "--no-cuda-graphs", "--no-dependent-launch", env=no_graph)
+    assert "with no graph" in result.stderr and result.stdout == hotrow(*run, env=hopper).stdout
+
+
 def test_the_cpu_finishes_an_answer_that_the_gpu_began(shared_hotrow, gpu, smollm_pack):
     command = ["run", "-m", smollm_pack["path"], "-p", "1, 2, 3,", "-n", 9, "--temp", 0]
     result = shared_hotrow(*command, env=gpu | {"STANDIN_FAULT": "cuGraphLaunch:719@3"})

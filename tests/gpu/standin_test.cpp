@@ -222,7 +222,7 @@ TEST_SUITE("standin") {
   }
 
   // Reading a Bench's input takes 1 s from device memory and 4 s over the bus.
-  constexpr standin::Settings slow_card{
+  const standin::Settings slow_card{
       .vram_gb_s = 4e-6, .pcie_gb_s = 1e-6, .call_us = 0, .latency_us = 0, .kernel_us = 0};
 
   TEST_CASE("a kernel takes as long as its reads, and the CPU's work overlaps it") {

@@ -44,7 +44,7 @@ Model one_layer_of_experts() {
   return model;
 }
 
-constexpr standin::Settings smallest_card{.sm_count = 1};
+const standin::Settings smallest_card{.sm_count = 1};
 const DeviceRequest on_cpu{DeviceRequest::Kind::cpu}, automatic, on_cuda{DeviceRequest::Kind::cuda};
 
 }  // namespace

@@ -15,7 +15,7 @@
 // Packed once and shared by the tests, since packing takes longer than most of them.
 namespace hotrow::test {
 
-constexpr standin::Settings small_card{.sm_count = 4};
+const standin::Settings small_card{.sm_count = 4};
 
 class PackedTinyModel {
  public:

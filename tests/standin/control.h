@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <functional>
 #include <stdexcept>
+#include <string>
 
 namespace hotrow::standin {
 
@@ -20,11 +21,12 @@ struct Settings {
   uint64_t library_mib = 0;           // of VRAM, that it takes while it is open
   int compute_mode = 0;
   double vram_gb_s = 1008;
-  double pcie_gb_s = 25;  // each way
-  double call_us = 2;     // the host's time to queue one operation or graph
-  double latency_us = 3;  // from queueing to the earliest start
-  double kernel_us = 2;   // added to every kernel, copy and memset
-  uint64_t seed = 1;      // of the order in which streams, blocks, warps and lanes run
+  double pcie_gb_s = 25;    // each way
+  double call_us = 2;       // the host's time to queue one operation or graph
+  double latency_us = 3;    // from queueing to the earliest start
+  double kernel_us = 2;     // added to every kernel, copy and memset
+  std::string lost_kernel;  // its launches succeed and do nothing
+  uint64_t seed = 1;        // of the order in which streams, blocks, warps and lanes run
 };
 
 struct Counters {

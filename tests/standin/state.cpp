@@ -28,6 +28,7 @@ Settings settings_from_environment() {
   Settings settings;
   read_variable("STANDIN_VRAM_MIB", settings.vram_mib);
   read_variable("STANDIN_USED_MIB", settings.used_mib);
+  if (const char* kernel = std::getenv("STANDIN_LOST_KERNEL")) settings.lost_kernel = kernel;
   read_variable("STANDIN_SM", settings.sm);
   read_variable("STANDIN_SM_COUNT", settings.sm_count);
   read_variable("STANDIN_DRIVER_VERSION", settings.driver_version);

@@ -164,6 +164,7 @@ int cuLaunchKernelEx(const LaunchConfig* config, Handle handle, void** parameter
       state.counters.overlapped_launches += attribute.value[0] != 0;
     }
     ++state.counters.launches;
+    if (state.settings.lost_kernel == function->kernel->name) return code::success;
     const auto* arguments = static_cast<const std::byte*>(parameters[0]);
     Launch launch{.kernel = function->kernel,
                   .grid = {config->grid[0], config->grid[1], config->grid[2]},

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/base/buffer.h"
+#include "scheduler/check/random_model.h"
 #include "tests/support/tiny_model.h"
 
 namespace hotrow::test {
@@ -38,32 +38,14 @@ const TinyShape shape_35b_a3b{.layers = 40,
 // "8b", "35b-a3b" and so on; or "small" and "small-moe", which the stand-in driver runs quickly.
 TinyShape shape_named(std::string_view name);
 
-struct GeneratedPacking {
-  double fine_share = 1;
-  float lambda = 0.004F;
-  bool with_codes = true;  // without them it is good for planning only, and takes almost no memory
-};
-constexpr GeneratedPacking usual_packing{.fine_share = 0.25, .lambda = 0.008F};  // about as in a real default pack
+const RandomWeights usual_packing{.fine_share = 0.25, .lambda = 0.008F};  // about as in a real default pack
 
-// A packed model of any size, made without a source: random codes, with scales that make some rows hotter than
-// others, and frequencies to match. It gives realistic traffic and meaningless text. Its routers have no favourites.
-class GeneratedModel {
+class GeneratedModel : public RandomModel {
  public:
-  GeneratedModel(const TinyShape& shape, const GeneratedPacking& packing);
-  GeneratedModel(const GeneratedModel&) = delete;
+  GeneratedModel(const TinyShape& shape, const RandomWeights& weights) : RandomModel(tiny_config(shape), weights) {}
 
-  const Model& model() const { return model_; }
+  // A pack, with the byte tokenizer.
   void write(const Path& path) const;
-
- private:
-  void generate_layers(const GeneratedPacking& packing, unsigned seed);
-
-  std::string config_;
-  std::string tokenizer_;
-  std::vector<PerProduct<std::vector<Buffer<std::byte>>>> matrices_;  // [layers, products, experts]
-  Buffer<std::byte> embedding_;
-  Buffer<std::byte> head_;
-  Model model_;
 };
 
 }  // namespace hotrow::test

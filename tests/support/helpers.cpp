@@ -2,7 +2,6 @@
 
 #include <cmath>
 #include <cstdlib>
-#include <random>
 
 #include "runtime/base/error.h"
 
@@ -29,14 +28,6 @@ std::string error_of(const std::function<void()>& action) {
 }
 
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
-
-std::vector<float> random_floats(size_t count, unsigned seed, float deviation) {
-  std::mt19937 engine(seed);
-  std::normal_distribution<float> normal(0, deviation);
-  std::vector<float> values(count);
-  for (float& value : values) value = normal(engine);
-  return values;
-}
 
 double relative_error(std::span<const float> actual, std::span<const float> expected) {
   if (actual.size() != expected.size()) return NAN;

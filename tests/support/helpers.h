@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/base/file.h"
+#include "runtime/weights/random_weights.h"
 
 namespace hotrow::test {
 
@@ -25,8 +26,6 @@ class TemporaryFolder {
 std::string error_of(const std::function<void()>& action);
 bool contains(std::string_view text, std::string_view part);
 
-// Normally distributed, with mean 0.
-std::vector<float> random_floats(size_t count, unsigned seed, float deviation = 1);
 // |actual - expected| / |expected|; NaN if either holds one, so that every comparison fails.
 double relative_error(std::span<const float> actual, std::span<const float> expected);
 

@@ -15,6 +15,8 @@
 namespace hotrow::test {
 namespace {
 
+constexpr uint32_t gguf_ids[weight_types] = {0,  1,  30, 2,  3,  6,  7,  8,  10, 11, 12, 13, 14, 20,
+                                             23, 39, 19, 29, 16, 17, 22, 18, 21, 34, 35, 40, 41};
 constexpr size_t alignment = 32;
 constexpr size_t pool_weights = MiB;
 
@@ -48,7 +50,7 @@ class GgufWriter {
     for (Tensor& tensor : tensors_) {
       header += text(tensor.name) + raw(static_cast<uint32_t>(tensor.shape.size()));
       for (auto axis = tensor.shape.rbegin(); axis != tensor.shape.rend(); ++axis) header += raw(uint64_t{*axis});
-      header += raw(gguf_id(tensor.type)) + raw(tensor.offset = size);
+      header += raw(gguf_ids[static_cast<size_t>(tensor.type)]) + raw(tensor.offset = size);
       size += round_up(bytes_for(tensor.type, tensor.weights()), alignment);
     }
     const uint64_t start = round_up(header.size(), alignment);

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "tests/support/random_weights.h"
+#include "runtime/weights/random_weights.h"
 #include "tests/support/tiny_model.h"
 
 // Random GGUF and PowerInfer files of any size and in any types.

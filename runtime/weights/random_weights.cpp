@@ -1,4 +1,4 @@
-#include "tests/support/random_weights.h"
+#include "runtime/weights/random_weights.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,14 +6,12 @@
 #include <numeric>
 #include <random>
 
+#include "runtime/weights/dense.h"
 #include "runtime/weights/fp8.h"
-#include "tests/support/helpers.h"
+#include "runtime/weights/scalar.h"
 
-namespace hotrow::test {
+namespace hotrow {
 namespace {
-
-constexpr uint32_t gguf_ids[weight_types] = {0,  1,  30, 2,  3,  6,  7,  8,  10, 11, 12, 13, 14, 20,
-                                             23, 39, 19, 29, 16, 17, 22, 18, 21, 34, 35, 40, 41};
 
 // Into the top nibbles of four 16-bit words.
 void scatter_scale(Half scale, std::byte* words) {
@@ -48,7 +46,13 @@ void scale_block(WeightType type, std::byte* block, float deviation) {
 
 }  // namespace
 
-uint32_t gguf_id(WeightType type) { return gguf_ids[static_cast<size_t>(type)]; }
+std::vector<float> random_floats(size_t count, unsigned seed, float deviation) {
+  std::mt19937 engine(seed);
+  std::normal_distribution<float> normal(0, deviation);
+  std::vector<float> values(count);
+  for (float& value : values) value = normal(engine);
+  return values;
+}
 
 std::vector<WeightType> all_weight_types() {
   std::vector<WeightType> types;
@@ -78,4 +82,4 @@ std::vector<std::byte> random_rows(WeightType type, size_t rows, size_t inputs, 
   return bytes;
 }
 
-}  // namespace hotrow::test
+}  // namespace hotrow

@@ -1,0 +1,193 @@
+#include "scheduler/check/random_model.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numbers>
+#include <numeric>
+#include <random>
+
+#include "predictor/selection/selection.h"
+#include "runtime/model/documents.h"
+#include "runtime/model/tensors.h"
+#include "runtime/weights/random_weights.h"
+
+namespace hotrow {
+namespace {
+
+constexpr float level_rms = 13.0F;  // of uniformly random codes
+// Of each product's inputs and outputs. Queries and keys are large, so that attention picks a few values at any depth.
+float input_rms(const ProductSpec& product) { return product.from == Port::residual ? 1 : 0.6F; }
+float output_rms(const ProductSpec& product, const RandomWeights& weights) {
+  if (product.to == Port::residual) return weights.branch_rms * std::sqrt(static_cast<float>(product.uses_per_token));
+  return product.to == Port::mixer ? 1.7F : 1;
+}
+constexpr size_t rows_per_exact_row = 600;  // as in real models
+
+void fill_codes(std::span<const uint8_t> codes, std::mt19937_64& random) {
+  for (size_t i = 0; i < codes.size(); i += sizeof(uint64_t)) {
+    const uint64_t word = random();
+    std::memcpy(&writable(codes)[i], &word, sizeof word);
+  }
+}
+
+PackedMatrix generate_matrix(const ProductSpec& product, const RandomWeights& weights, Buffer<std::byte>& section,
+                             std::mt19937_64& random) {
+  const auto inputs = static_cast<uint32_t>(product.inputs);
+  const uint32_t exact_rows = inputs / rows_per_exact_row, rows = inputs - exact_rows;
+  std::vector<float> scales(rows);
+  for (size_t row = 0; row < rows; ++row) scales[row] = 1 / std::sqrt(1 + 16.F * row / rows);
+  const float energy =
+      std::inner_product(scales.begin(), scales.end(), scales.begin(), 0.F) * input_rms(product) * input_rms(product);
+  const float router_weight = 1.F / product.uses_per_token;
+  const PackedMatrix::Header header{.inputs = inputs,
+                                    .outputs = static_cast<uint32_t>(product.outputs),
+                                    .exact_rows = exact_rows,
+                                    .fine_rows = static_cast<uint32_t>(weights.fine_share * rows),
+                                    .energy_unit = energy / rows * router_weight * router_weight,
+                                    .use_frequency = static_cast<float>(product.uses_per_token) / product.matrices};
+  section = Buffer<std::byte>(section_size(header));
+  std::memcpy(section.data(), &header, sizeof header);
+  const PackedMatrix matrix = lay_out(header, section.data());
+
+  std::vector<uint16_t> order(inputs);
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), random);
+  std::copy_n(order.begin(), rows, writable(matrix.row_input).begin());
+  std::copy_n(order.begin() + rows, exact_rows, writable(matrix.exact_input).begin());
+  const Thresholds thresholds = thresholds_for(header, weights.lambda);
+  for (size_t row = 0; row < rows; ++row) {
+    const auto frequency = [&](float threshold) {  // of a Gaussian input's coefficient reaching it
+      return static_cast<uint8_t>(std::lround(
+          255 * std::erfc(threshold / router_weight / (scales[row] * input_rms(product) * std::numbers::sqrt2))));
+    };
+    writable(matrix.row_scale)[row] = to_bfloat(scales[row]);
+    writable(matrix.coarse_frequency)[row] = frequency(thresholds.coarse);
+    writable(matrix.fine_frequency)[row] = frequency(thresholds.fine);
+  }
+  std::fill_n(writable(matrix.output_scale).begin(), header.outputs,
+              to_bfloat(output_rms(product, weights) / (level_rms * std::sqrt(energy))));
+  if (!weights.with_codes) return matrix;
+  fill_codes(matrix.codes, random);
+  std::normal_distribution<float> weight(0, output_rms(product, weights) / input_rms(product) / std::sqrt(inputs));
+  for (size_t row = 0; row < exact_rows; ++row) {
+    std::generate_n(&writable(matrix.exact)[row * matrix.length()], header.outputs,
+                    [&] { return to_bfloat(weight(random)); });
+  }
+  return matrix;
+}
+
+std::vector<float> generate_vector(const VectorTensor& tensor, size_t size, unsigned seed) {
+  const Vector scales[] = {Vector::state_norm, Vector::value_norm, Vector::expert_scale, Vector::output_scale};
+  if (tensor.is_norm || std::ranges::count(scales, tensor.vector) > 0) {
+    const bool of_scores = tensor.vector == Vector::query_norm || tensor.vector == Vector::key_norm;
+    return std::vector<float>(size, of_scores ? 1.7F : 1);
+  }
+  if (tensor.vector == Vector::decay_rate) return std::vector<float>(size, -0.1F);
+  return random_floats(size, seed, tensor.vector == Vector::shared_gate ? 1 / std::sqrt(size) : 0.3F);
+}
+
+double bits_read(const PackedMatrix& matrix) {
+  const double rows =
+      std::accumulate(matrix.coarse_frequency.begin(), matrix.coarse_frequency.end(), 0.0) +
+      std::accumulate(matrix.fine_frequency.begin(), matrix.fine_frequency.begin() + matrix.header.fine_rows, 0.0);
+  return 8 * (rows / 255 * matrix.row_bytes() + matrix.fixed_bytes());
+}
+
+PackedVocabulary generate_vocabulary(const ModelConfig& config, bool with_codes, Buffer<std::byte>& section,
+                                     std::mt19937_64& random) {
+  const PackedVocabulary::Header header{static_cast<uint32_t>(config.vocabulary), static_cast<uint32_t>(config.width)};
+  section = Buffer<std::byte>(section_size(header));
+  std::memcpy(section.data(), &header, sizeof header);
+  const PackedVocabulary table = lay_out(header, section.data());
+  std::ranges::fill(writable(table.column_scale), 1.F);
+  std::ranges::fill(writable(table.row_scale), to_bfloat(1 / level_rms));
+  if (with_codes) fill_codes(table.codes, random);
+  return table;
+}
+
+}  // namespace
+
+RandomModel::RandomModel(std::string config_json, const RandomWeights& weights)
+    : config_json_(std::move(config_json)),
+      weights_(weights),
+      seed_(weights.seed),
+      model_{.name = "generated", .documents = {{"config.json", config_json_}}} {
+  const ModelConfig& config = model_.config = read_config(model_);
+  for (const LayerSpec& layer : config.specs) add_layer(layer);
+  // Logits with a deviation of 2.3, so that the head refines a few percent of them, as it does for a real model.
+  model_.final_norm.assign(config.width, 2.3F / std::sqrt(static_cast<float>(config.width)));
+  if (weights.stored_types.empty()) {
+    pack();
+  } else {
+    store();
+  }
+}
+
+DenseMatrix RandomModel::random_matrix(WeightType type, size_t outputs, size_t inputs, float gain) {
+  if (outputs * inputs == 0) return {};
+  const auto& rows =
+      model_.own(random_rows(type, outputs, inputs, gain / std::sqrt(static_cast<float>(inputs)), ++seed_));
+  return {.data = rows.data(), .type = type, .outputs = outputs, .inputs = inputs};
+}
+
+// All but its products.
+void RandomModel::add_layer(const LayerSpec& spec) {
+  Layer& layer = model_.layers.emplace_back(Layer{.sink_norm = 1e30F});
+  for (const VectorTensor& tensor : tensor_registry().vectors) {
+    layer.vectors[tensor.vector] = generate_vector(tensor, tensor.size(spec), ++seed_);
+  }
+  for (const ProductSpec& product : spec.products) layer.matrices.emplace_back(product.matrices);
+  if (spec.has_router()) layer.router = random_matrix(WeightType::bf16, spec.router().experts, spec.width);
+  if (!spec.has_latents()) return;
+  const LatentAttentionSpec& latent = spec.latent_attention();
+  const size_t latent_size = latent.cached.latent_size;
+  layer.latent = {.query_up = random_matrix(WeightType::q8_0, latent.queries(), latent.query_rank),
+                  .key_up = random_matrix(WeightType::q8_0, latent.cached.heads * latent_size, latent.key_size),
+                  .value_up = random_matrix(WeightType::q8_0, latent.values(), latent_size)};
+}
+
+void RandomModel::store() {
+  const ModelConfig& config = model_.config;
+  size_t turn = 0;
+  const auto next_type = [&] { return weights_.stored_types[turn++ % weights_.stored_types.size()]; };
+  for (const LayerSpec& layer : config.specs) {
+    for (const ProductSpec& product : layer.products) {
+      const WeightType type = next_type();
+      const float gain = output_rms(product, weights_) / input_rms(product);
+      for (Matrix& matrix : model_.matrices(product)) {
+        matrix = SourceMatrix{.parts = {{.weights = random_matrix(type, product.outputs, product.inputs, gain)}},
+                              .use_frequency = static_cast<float>(product.uses_per_token) / product.matrices};
+      }
+    }
+  }
+  const float gain = std::sqrt(static_cast<float>(config.width));
+  model_.embedding = random_matrix(next_type(), config.vocabulary, config.width, gain);
+  model_.head = config.tied_head ? model_.embedding : random_matrix(next_type(), config.vocabulary, config.width, gain);
+}
+
+void RandomModel::pack() {
+  const ModelConfig& config = model_.config;
+  matrices_.resize(config.layers);
+#pragma omp parallel for schedule(dynamic) if (config.layer_weights() > GiB)
+  for (size_t layer = 0; layer < config.layers; ++layer) {
+    std::mt19937_64 random(weights_.seed + layer);
+    for (const ProductSpec& product : config.specs[layer].products) {
+      std::vector<Buffer<std::byte>>& sections = matrices_[layer].emplace_back(product.matrices);
+      for (size_t expert = 0; expert < product.matrices; ++expert) {
+        model_.matrices(product)[expert] = generate_matrix(product, weights_, sections[expert], random);
+      }
+    }
+  }
+  std::mt19937_64 random(weights_.seed + config.layers);
+  model_.embedding = generate_vocabulary(config, weights_.with_codes, embedding_, random);
+  model_.head = config.tied_head ? model_.embedding : generate_vocabulary(config, weights_.with_codes, head_, random);
+  double bits = 0;
+  for (const LayerSpec& layer : config.specs) {
+    for (const ProductSpec& product : layer.products)
+      bits += bits_read(model_.packed(product)) * product.uses_per_token;
+  }
+  model_.packing = {.lambda = weights_.lambda, .bits_read_per_weight = bits / config.active_layer_weights()};
+}
+
+}  // namespace hotrow

@@ -1,0 +1,72 @@
+#include "scheduler/check/self_check.h"
+
+#include <doctest/doctest.h>
+
+#include "tests/split/models.h"
+#include "tests/standin/fixture.h"
+#include "tests/support/generated_model.h"
+
+namespace hotrow::test {
+namespace {
+
+// Gives the user a new cache for as long as it lives.
+class OwnCache {
+ public:
+  OwnCache() { setenv("XDG_CACHE_HOME", folder_.path().c_str(), 1); }
+  OwnCache(const OwnCache&) = delete;
+  ~OwnCache() { setenv("XDG_CACHE_HOME", before_.c_str(), 1); }
+
+ private:
+  std::string before_ = environment("XDG_CACHE_HOME");
+  TemporaryFolder folder_;
+};
+
+}  // namespace
+
+TEST_CASE("a sound card passes the whole self-check") {
+  CHECK(check_all_kernels(*open_gpu({.sm_count = 1}), test_team()).value_or("") == "");
+}
+
+TEST_CASE("the self-check catches a fault in each family of kernels, and remembers only what passed" *
+          doctest::test_suite("standin")) {
+  struct Case {
+    MixerSpec mixer;
+    bool packed;
+    const char* caught_in;
+    std::vector<const char*> kernels;
+  };
+  const Case cases[] = {
+      {AttentionSpec(),
+       true,
+       "dense layers of a pack",
+       {"gather_rows_int8", "sum_for_8_uses", "sum_for_16_uses", "unpack_packed", "attend", "attend_prompt",
+        "head_pass_int8", "publish_input"}},
+      {AttentionSpec(), true, "experts of a pack", {"score_experts"}},
+      {AttentionSpec(), false, "dense layers of a GGUF file", {"dot_stored_int8", "gemm_stored_mma", "unpack_stored"}},
+      {DeltaNetSpec(), true, "Gated DeltaNet", {"apply_delta_rule"}},
+      {MambaSpec(), true, "Mamba-2", {"scan_states"}},
+      {ShortConvolutionSpec(), true, "short convolutions", {"convolve"}},
+      {LatentAttentionSpec(), true, "latent attention", {"attend_wide"}}};
+  const OwnCache cache;
+  for (const Case& tried : cases) {
+    const std::vector<WeightType> types(tried.packed ? 0 : 1, WeightType::q8_0);
+    const size_t experts = contains(tried.caught_in, "experts") ? 2 : 0;
+    const GeneratedModel generated(
+        {.layers = 1, .width = 64, .neurons = 64, .head_size = 16, .experts = experts, .experts_used = 1},
+        {.stored_types = types});
+    Model model = generated.model();
+    model.config.specs.front().mixer = tried.mixer;
+    const auto outcome_without = [&](const char* kernel) {
+      return check_kernels_for(model, *open_gpu({.sm_count = 1, .lost_kernel = kernel}), test_team(), {})
+          .value_or("passed");
+    };
+    for (const char* kernel : tried.kernels) {
+      const std::string outcome = outcome_without(kernel);
+      CHECK_MESSAGE(contains(outcome, tried.caught_in), std::string(kernel), ": ", outcome);
+    }
+    CHECK(outcome_without("") == "passed");
+    CHECK(outcome_without(tried.kernels.front()) == "passed");
+  }
+}
+
+}  // namespace hotrow::test
