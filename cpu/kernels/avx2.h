@@ -43,6 +43,12 @@ struct Avx2 {
   static F widen(const BFloat* from) {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_128(from)), 16));
   }
+  // Moved into a 16-bit float's fields, an FP8 is a 256th of its value. Only its NaN carries into the exponent's top
+  // bit.
+  static F widen(const Fp8* from) {
+    const __m128i fields = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7) & _mm_set1_epi16(~0x4000);
+    return _mm256_cvtph_ps(fields | (_mm_add_epi16(fields, _mm_set1_epi16(0x80)) & _mm_set1_epi16(0x4000))) * 256;
+  }
   static I widen(const uint16_t* from) { return _mm256_cvtepu16_epi32(load_128(from)); }
   static I widen_signed(const uint8_t* from) {
     return _mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));

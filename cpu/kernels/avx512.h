@@ -29,6 +29,11 @@ struct Avx512 {
   static F widen(const BFloat* from) {
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_256(from)), 16));
   }
+  static F widen(const Fp8* from) {
+    const __m256i fields = _mm256_slli_epi16(_mm256_cvtepi8_epi16(load_128(from)), 7) & _mm256_set1_epi16(~0x4000);
+    return _mm512_cvtph_ps(fields | (_mm256_add_epi16(fields, _mm256_set1_epi16(0x80)) & _mm256_set1_epi16(0x4000))) *
+           256;
+  }
   static I widen(const uint16_t* from) { return _mm512_cvtepu16_epi32(load_256(from)); }
   static I widen_signed(const uint8_t* from) { return _mm512_cvtepi8_epi32(load_128(from)); }
   static I signed_nibbles(I bytes, bool high) {

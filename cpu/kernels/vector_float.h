@@ -133,6 +133,7 @@ void multiply_dense(const DenseMatrix& matrix, const MatrixUse* uses, size_t cou
   if (matrix.type == WeightType::f32) multiply_dense_of<V, float>(matrix, uses, count, first_output);
   if (matrix.type == WeightType::f16) multiply_dense_of<V, Half>(matrix, uses, count, first_output);
   if (matrix.type == WeightType::bf16) multiply_dense_of<V, BFloat>(matrix, uses, count, first_output);
+  if (matrix.type == WeightType::f8_e4m3) multiply_dense_of<V, Fp8>(matrix, uses, count, first_output);
 }
 
 // Adds to the columns from `first`; each vector has `count` of them. Past the last row it repeats that row.

@@ -206,6 +206,7 @@ HOTROW_INLINE void for_each_float_vector(const StoredRows rows, Step step, Finis
   };
   if (rows.type == WeightType::f32) return run(float());
   if (rows.type == WeightType::f16) return run(Half());
+  if (rows.type == WeightType::f8_e4m3) return run(Fp8());
   run(BFloat());
 }
 

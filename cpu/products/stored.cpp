@@ -156,7 +156,8 @@ void StoredProducts::gemm(const StoredRows& rows, const Inputs& inputs, size_t f
 void StoredProducts::run_rows(const Job& job, size_t first_row, size_t end_row, Scratch& scratch) const {
   const Kernels& kernels = team_.kernels();
   const Inputs& inputs = *job.inputs;
-  const DenseMatrix weights = output_range(job.weights, first_row, std::min(end_row, job.weights.outputs) - first_row);
+  DenseMatrix weights = output_range(job.weights, first_row, std::min(end_row, job.weights.outputs) - first_row);
+  const float scale = std::exchange(weights.scale, 1.F);  // applied to the outputs
   const size_t first_output = job.first_output + first_row;
   if (takes_int8(weights) && inputs.panels != nullptr) {
     gemm(stored_rows(weights), inputs, first_output, scratch);
@@ -168,9 +169,12 @@ void StoredProducts::run_rows(const Job& job, size_t first_row, size_t end_row, 
   } else {
     multiply_in_float(kernels, weights, inputs.uses, first_output);
   }
-  if (job.bias == nullptr) return;
-  for (const MatrixUse& use : inputs.uses)
-    kernels.add_scaled(use.output + first_output, job.bias + first_row, 1, weights.outputs);
+  if (scale == 1 && job.bias == nullptr) return;
+  for (const MatrixUse& use : inputs.uses) {
+    float* out = use.output + first_output;
+    for (size_t row = 0; scale != 1 && row < weights.outputs; ++row) out[row] *= scale;
+    if (job.bias != nullptr) kernels.add_scaled(out, job.bias + first_row, 1, weights.outputs);
+  }
 }
 
 uint64_t StoredProducts::run() {

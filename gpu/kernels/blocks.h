@@ -53,12 +53,19 @@ __device__ __forceinline__ float dot(const Group& group, const InputGroup& input
 
 __device__ __forceinline__ float read_float(WeightType type, const uint8_t* row, uint32_t i) {
   if (type == WeightType::f32) return __ldg(reinterpret_cast<const float*>(row) + i);
+  if (type == WeightType::f8_e4m3) return fp8_to_float(__ldg(row + i));
   const uint16_t bits = __ldg(reinterpret_cast<const uint16_t*>(row) + i);
   return type == WeightType::f16 ? half_to_float(bits) : from_bfloat(bits);
 }
 
-// Eight weights of a float type, from a row that is aligned to 16.
+// Eight weights of a float type, from a row that is aligned to the size of eight.
 __device__ __forceinline__ void read_floats(WeightType type, const uint8_t* row, uint32_t first, float (&out)[8]) {
+  if (type == WeightType::f8_e4m3) {
+    const uint2 bytes = __ldg(reinterpret_cast<const uint2*>(row + first));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) out[i] = fp8_to_float((i < 4 ? bytes.x : bytes.y) >> i % 4 * 8 & 255);
+    return;
+  }
   uint32_t words[2][4];
   load_words<16>(row + first * (type == WeightType::f32 ? 4 : 2), words[0]);
   if (type == WeightType::f32) load_words<16>(row + 4 * first + 16, words[1]);

@@ -38,6 +38,7 @@ struct StoredPart {
   uint32_t first_output;
   uint32_t outputs;
   WeightType type;
+  float scale = 1;  // of every weight
 };
 
 // The card's part of a SourceMatrix: its leading outputs. Like a MatrixView, it lives in device memory.

@@ -17,7 +17,7 @@ __device__ __forceinline__ void write_output(const StoredArgs& args, const Store
                                              float sum) {
   if (row >= part.outputs) return;
   args.out[size_t{use} * args.stride + part.first_output + row] =
-      sum + (part.bias != nullptr ? __ldg(part.bias + row) : 0);
+      sum * part.scale + (part.bias != nullptr ? __ldg(part.bias + row) : 0);
 }
 
 // Every lane has the same sums.

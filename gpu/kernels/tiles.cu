@@ -62,6 +62,8 @@ __device__ __forceinline__ void read_run(const StoredPart& part, uint32_t row, u
     for (uint32_t i = 0; i < run_inputs; ++i)
       values[i] = first + i < width ? blocks::read_float(part.type, from, first + i) : 0;
   }
+#pragma unroll
+  for (float& value : values) value *= part.scale;
 }
 
 }  // namespace tiles

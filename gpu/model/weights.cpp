@@ -187,7 +187,8 @@ void Weights::lay_out_matrix(Loader& loader, const SourceMatrix& matrix, RowSpli
                          .row_bytes = static_cast<uint32_t>(joined.like().row_bytes()),
                          .first_output = joined.first_output,
                          .outputs = outputs,
-                         .type = joined.like().type};
+                         .type = joined.like().type,
+                         .scale = joined.like().scale};
   });
   stored_views_.push_back(view);
 }

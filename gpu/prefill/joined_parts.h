@@ -14,7 +14,7 @@ struct JoinedPart {
   uint32_t first_output = 0;
   uint32_t outputs = 0;
 
-  const DenseMatrix& like() const { return parts.front().weights; }  // for the type and the size of a row
+  const DenseMatrix& like() const { return parts.front().weights; }  // for the type, the scale and the size of a row
   // How many of its outputs come before that one of the matrix.
   uint32_t outputs_before(uint32_t output) const {
     return std::clamp(output, first_output, first_output + outputs) - first_output;
@@ -38,7 +38,8 @@ struct JoinedPart {
 template <class Visit>
 size_t for_each_joined_part(const SourceMatrix& matrix, Visit visit) {
   const auto stay_apart = [&](const SourceMatrix::Part& a, const SourceMatrix::Part& b) {
-    return matrix.parts.size() <= max_parts || a.weights.type != b.weights.type || a.bias.empty() != b.bias.empty();
+    return matrix.parts.size() <= max_parts || a.weights.type != b.weights.type || a.weights.scale != b.weights.scale ||
+           a.bias.empty() != b.bias.empty();
   };
   size_t index = 0;
   uint32_t first_output = 0;

@@ -152,6 +152,12 @@ const GgufHeader::Value* GgufHeader::find(std::string_view key, bool text, bool 
                      text ? "string" : "number", list ? "s" : ""));
 }
 
+std::optional<std::string_view> GgufHeader::first_key_starting_with(std::string_view prefix) const {
+  const auto found = values_.lower_bound(prefix);
+  if (found == values_.end() || !found->first.starts_with(prefix)) return std::nullopt;
+  return found->first;
+}
+
 bool GgufHeader::is_list(std::string_view key) const { return has(key) && values_.at(key).list; }
 
 std::optional<double> GgufHeader::number(std::string_view key) const {

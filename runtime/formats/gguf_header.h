@@ -34,6 +34,7 @@ class GgufHeader {
 
   // A key that is absent gives nothing, or an empty list. One of the wrong kind is an Error.
   bool has(std::string_view key) const { return values_.contains(key); }
+  std::optional<std::string_view> first_key_starting_with(std::string_view prefix) const;
   bool is_list(std::string_view key) const;
   std::optional<double> number(std::string_view key) const;  // of any numeric type, or a bool
   std::optional<std::string_view> text(std::string_view key) const;

@@ -7,6 +7,7 @@
 
 #include "runtime/base/json.h"
 #include "runtime/base/plain_text.h"
+#include "runtime/formats/gguf_types.h"
 #include "runtime/loading/gguf_config.h"
 #include "runtime/loading/gguf_keys.h"
 #include "runtime/loading/weight_loader.h"
@@ -14,33 +15,6 @@
 
 namespace hotrow {
 namespace {
-
-// By GGUF's id. The gaps are types that were withdrawn.
-constexpr std::string_view type_names[] = {
-    "F32",      "F16",    "Q4_0",  "Q4_1", "",     "",        "Q5_0",   "Q5_1",    "Q8_0",  "Q8_1",     "Q2_K",
-    "Q3_K",     "Q4_K",   "Q5_K",  "Q6_K", "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL",   "IQ3_S",
-    "IQ2_S",    "IQ4_XS", "I8",    "I16",  "I32",  "I64",     "F64",    "IQ1_M",   "BF16",  "Q4_0_4_4", "Q4_0_4_8",
-    "Q4_0_8_8", "TQ1_0",  "TQ2_0", "",     "",     "",        "MXFP4",  "NVFP4",   "Q1_0"};
-
-constexpr uint32_t ollama_mxfp4_type = 4;  // withdrawn from Ollama too
-
-WeightType type_of(const GgufHeader& header, const GgufHeader::Tensor& tensor) {
-  const std::string_view name = tensor.type < std::size(type_names) ? type_names[tensor.type] : "";
-  std::array<std::string_view, weight_types> supported;
-  for (uint32_t type = 0; type < weight_types; ++type) {
-    supported[type] = name_of(static_cast<WeightType>(type));
-    if (name == supported[type]) return static_cast<WeightType>(type);
-  }
-  if (tensor.type == ollama_mxfp4_type) {
-    header.refuse(
-        fmt::format("tensor {} has type {}, the MXFP4 of Ollama's first gpt-oss files, which is not supported",
-                    printable(tensor.name), tensor.type),
-        "pull the model again, or use ggml-org's file");
-  }
-  header.refuse(fmt::format("tensor {} has type {}, which is not supported", printable(tensor.name),
-                            name.empty() ? std::to_string(tensor.type) : std::string(name)),
-                fmt::format("use a file such as Q4_K_M, with only these types: {}", fmt::join(supported, ", ")));
-}
 
 // NAME-00001-of-00003.gguf and so on, or just `path`. A link in the Hub's cache has its siblings beside it, not beside
 // its target.
@@ -96,11 +70,12 @@ float sparse_threshold(const GgufHeader& header) {
 }  // namespace
 
 void add_gguf_tensors(const GgufHeader& header, Bytes content, StoredTensors& tensors) {
+  refuse_forked_weights(header);
   for (const GgufHeader::Tensor& tensor : header.tensors()) {
     // Ollama gives a Phi-3 without LongRoPE empty lists of factors.
     const bool no_factors = tensor.name.starts_with("rope_factors_") && tensor.shape == std::vector<size_t>{0};
     if (is_vision_tensor(tensor.name) || no_factors) continue;
-    const WeightType type = type_of(header, tensor);
+    const WeightType type = weight_type_of(header, tensor);
     const std::string name = printable(tensor.name);
     double weights = 1;  // cannot overflow
     for (const size_t size : tensor.shape) weights *= static_cast<double>(size);

@@ -141,12 +141,27 @@ class Loader {
     return weight;
   }
 
+  DenseMatrix take_dense(const std::string& name, const TensorStore::Shape& shape) {
+    return kind_ == SourceKind::folder ? store_.take_matrix(name, shape, config_.scale_block)
+                                       : store_.take(name, shape);
+  }
+
+  // What a GGUF file multiplies each of a tensor's `count` matrices by.
+  std::vector<float> take_scales(const std::string& name, size_t count) {
+    std::vector<float> scales(count, 1);
+    if (kind_ != SourceKind::gguf) return scales;
+    store_.discard_starting_with(name + ".input_scale");  // serves only arithmetic in 4 or 8 bits
+    if (store_.has(name + ".scale")) scales = store_.take_floats(name + ".scale", {count});
+    return scales;
+  }
+
   void take_vocabulary() {
     const TensorStore::Shape shape = {config_.vocabulary, config_.vocabulary_width};
     const DenseMatrix embedding = store_.take(choose(prefix_, in_source(registry_.embedding)), shape);
     DenseMatrix head = embedding;
     if (const std::string name = choose("", in_source(registry_.head)); !config_.tied_head || store_.has(name)) {
-      head = store_.take_matrix(name, shape, config_.scale_block);
+      head = take_dense(name, shape);
+      head.scale = take_scales(name, 1).front();
       config_.tied_head = config_.tied_head && head.type == embedding.type && head.is_plain() &&
                           std::equal(head.data, head.data + bytes_in(head), embedding.data);
     }
@@ -166,15 +181,17 @@ class Loader {
     const std::string full_name = split_fp4 ? name : store_.full_name(name);
     const DenseMatrix all = split_fp4    ? store_.take_split_fp4(name, shape({outputs, inputs}))
                             : transposed ? store_.take(name, shape({inputs, outputs}))
-                                         : store_.take_matrix(name, shape({outputs, inputs}), config_.scale_block);
+                                         : take_dense(name, shape({outputs, inputs}));
     const std::string bias_name = name + (store_.has(name + "_bias") ? "_bias" : ".bias");
     const auto bias = store_.has(bias_name) ? store_.take_floats(bias_name, shape({outputs})) : std::vector<float>();
 
     std::vector<Part> parts(std::max<size_t>(stacked, 1));
+    const std::vector<float> scales = take_scales(name, parts.size());
     const size_t rows = all.outputs / parts.size();
     for (size_t expert = 0; expert < parts.size(); ++expert) {
       Part& part = parts[expert] = {full_name, output_range(all, expert * rows, rows)};
       if (transposed) part.weights = {part.weights.data, all.type, outputs, inputs, 1, outputs};
+      part.weights.scale = scales[expert];
       if (!bias.empty()) part.bias.assign(&bias[expert * outputs], &bias[expert * outputs] + outputs);
     }
     return parts;

@@ -26,9 +26,23 @@ void widen(const std::byte* source, size_t step, size_t count, float* out) {
   for (size_t i = 0; i < count; ++i) out[i] = to_float(load<Bits>(source + i * step * sizeof(Bits)));
 }
 
+const std::array<float, 256>& all_fp8_values() {
+  static const std::array<float, 256> fp8_values = [] {
+    std::array<float, 256> values{};
+    for (size_t bits = 0; bits < values.size(); ++bits) values[bits] = fp8_to_float(bits);
+    return values;
+  }();
+  return fp8_values;
+}
+
 void widen(WeightType type, const std::byte* source, size_t step, size_t count, float* out) {
   if (type == WeightType::f16) return widen<Half>(source, step, count, out);
   if (type == WeightType::bf16) return widen<BFloat>(source, step, count, out);
+  if (type == WeightType::f8_e4m3) {
+    const std::array<float, 256>& values = all_fp8_values();
+    for (size_t i = 0; i < count; ++i) out[i] = values[load<uint8_t>(source + i * step)];
+    return;
+  }
   for (size_t i = 0; i < count; ++i) out[i] = load<float>(source + i * step * sizeof(float));
 }
 
@@ -157,11 +171,7 @@ void decode_split_fp4(const std::byte* codes, const std::byte* exponents, size_t
 }
 
 void decode_scaled_bytes(const DenseMatrix& row, size_t first, size_t count, float* out) {
-  static const std::array<float, 256> fp8_values = [] {
-    std::array<float, 256> values{};
-    for (size_t bits = 0; bits < values.size(); ++bits) values[bits] = fp8_to_float(bits);
-    return values;
-  }();
+  const std::array<float, 256>& fp8_values = all_fp8_values();
   const ScaledBytes& bytes = row.bytes;
   for (size_t i = first; i < first + count;) {
     const size_t column = i / bytes.block_inputs,
@@ -208,9 +218,9 @@ void encode_offset_levels(std::span<const float> values, std::byte* out) {
 
 const char* name_of(WeightType type) {
   constexpr std::array<const char*, weight_types> names = {
-      "F32",     "F16",    "BF16",  "Q4_0",    "Q4_1",   "Q5_0",   "Q5_1",  "Q8_0",  "Q2_K",
-      "Q3_K",    "Q4_K",   "Q5_K",  "Q6_K",    "IQ4_NL", "IQ4_XS", "MXFP4", "IQ1_S", "IQ1_M",
-      "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S",  "TQ1_0",  "TQ2_0", "NVFP4", "Q1_0"};
+      "F32",   "F16",     "BF16",  "Q4_0",   "Q4_1",   "Q5_0",  "Q5_1",  "Q8_0",  "Q2_K",    "Q3_K",
+      "Q4_K",  "Q5_K",    "Q6_K",  "IQ4_NL", "IQ4_XS", "MXFP4", "IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS",
+      "IQ2_S", "IQ3_XXS", "IQ3_S", "TQ1_0",  "TQ2_0",  "NVFP4", "Q1_0",  "Q2_0",  "F8_E4M3"};
   return names.at(static_cast<size_t>(type));
 }
 
@@ -231,6 +241,7 @@ void from_floats(WeightType type, std::span<const float> values, std::byte* out)
     if (type == f32) store(values[i]);
     if (type == f16) store(to_half(values[i]));
     if (type == bf16) store(to_bfloat(values[i]));
+    if (type == f8_e4m3) store(float_to_fp8(values[i]));
     if (type == q8_0) encode_q8_0(values.subspan(i, format.weights), out);
     if (type == q5_0) encode_offset_levels<q5_0>(values.subspan(i, format.weights), out);
     if (type == q4_0) encode_offset_levels<q4_0>(values.subspan(i, format.weights), out);
@@ -262,6 +273,7 @@ void read_weights(const DenseMatrix& matrix, size_t output, size_t first_input, 
   } else {
     decode(row.type, row.data, first_input, count, out);
   }
+  for (size_t i = 0; row.scale != 1 && i < count; ++i) out[i] *= row.scale;
 }
 
 }  // namespace hotrow

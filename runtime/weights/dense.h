@@ -41,8 +41,11 @@ struct DenseMatrix {
   const std::byte* exponents = nullptr;  // MXFP4 with its scales apart: [outputs, inputs / 32]
   ScaledBytes bytes{};                   // if it has scales, it replaces `type`
 
+  // A GGUF file may have one beside a tensor, mostly in NVFP4 and F8_E4M3. It multiplies every weight.
+  float scale = 1;
+
   bool is_plain() const {
-    return output_step == 1 && input_step == 1 && exponents == nullptr && bytes.scales == nullptr;
+    return output_step == 1 && input_step == 1 && exponents == nullptr && bytes.scales == nullptr && scale == 1;
   }
   size_t row_bytes() const { return bytes.scales != nullptr ? inputs : bytes_for(type, inputs); }
 };

@@ -15,7 +15,7 @@ namespace hotrow {
 // clang-format off
 #define HOTROW_BLOCK_TYPES(X) \
   X(q4_0) X(q4_1) X(q5_0) X(q5_1) X(q8_0) X(q2_k) X(q3_k) X(q4_k) X(q5_k) X(q6_k) X(iq4_nl) X(iq4_xs) X(mxfp4) \
-  X(iq1_s) X(iq1_m) X(iq2_xxs) X(iq2_xs) X(iq2_s) X(iq3_xxs) X(iq3_s) X(tq1_0) X(tq2_0) X(nvfp4) X(q1_0)
+  X(iq1_s) X(iq1_m) X(iq2_xxs) X(iq2_xs) X(iq2_s) X(iq3_xxs) X(iq3_s) X(tq1_0) X(tq2_0) X(nvfp4) X(q1_0) X(q2_0)
 // clang-format on
 
 // Packed files store these numbers.
@@ -26,10 +26,13 @@ enum class WeightType : uint8_t {
 #define HOTROW_ENUMERATOR(name) name,
   HOTROW_BLOCK_TYPES(HOTROW_ENUMERATOR)
 #undef HOTROW_ENUMERATOR
+      f8_e4m3,
 };
-constexpr uint32_t weight_types = static_cast<uint32_t>(WeightType::q1_0) + 1;
+constexpr uint32_t weight_types = static_cast<uint32_t>(WeightType::f8_e4m3) + 1;
 
-HOTROW_SHARED constexpr bool is_float(WeightType type) { return type <= WeightType::bf16; }
+HOTROW_SHARED constexpr bool is_float(WeightType type) {
+  return type <= WeightType::bf16 || type == WeightType::f8_e4m3;
+}
 
 // `span` bytes hold the lowest `bits` of `span` consecutive weights, then those of the next `span` weights above them,
 // and so on until the bytes are full.
@@ -137,6 +140,10 @@ HOTROW_SHARED constexpr BlockFormat format_of(WeightType type) {
     case WeightType::q1_0:
       return {.weights = 128, .bytes = 18, .low = {.at = 2, .bits = 1, .span = 1}, .offset = 1,
               .levels = Levels::signs};
+    case WeightType::q2_0:
+      return {.weights = 64, .bytes = 18, .low = {.at = 2, .bits = 2, .span = 1}, .offset = 1};
+    case WeightType::f8_e4m3:
+      return {.weights = 1, .bytes = 1};
     default:
       return {.weights = 1, .bytes = 2};
   }

@@ -29,7 +29,7 @@ float relative_error_of(WeightType type) {
 // The binary and ternary types serve models that were trained to those levels, and store them exactly.
 bool rounds(WeightType type) {
   using enum WeightType;
-  return !is_float(type) && type != tq1_0 && type != tq2_0 && type != q1_0;
+  return !is_float(type) && type != tq1_0 && type != tq2_0 && type != q1_0 && type != q2_0;
 }
 
 // Moves each of up to 64 weights up or down by `share` of their RMS.

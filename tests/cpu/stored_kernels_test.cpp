@@ -5,6 +5,7 @@
 #include "cpu/products/stored.h"
 #include "runtime/base/units.h"
 #include "runtime/weights/codebooks.h"
+#include "runtime/weights/fp8.h"
 #include "tests/cpu/kernel_check.h"
 #include "tests/support/stored_model.h"
 
@@ -143,6 +144,18 @@ TEST_CASE("parts of different types follow one another, and the GPU's outputs ar
       Floats expected = product(scalar_kernels, matrix, inputs, true);
       for (size_t i = 0; i < expected.size(); ++i) expected[i] *= static_cast<float>(i % 100 >= on_gpu);
       CHECK(relative_error(product(choose_kernels("auto"), matrix, inputs, false, on_gpu), expected) < 0.01);
+    }
+  }
+}
+
+TEST_CASE("every FP8 weight has its value in the vector kernels, NaN too") {
+  for (int bits = 0; bits < 256; ++bits) {
+    CAPTURE(bits);
+    const auto weight = static_cast<std::byte>(bits);
+    const SourceMatrix matrix{{{"", {&weight, WeightType::f8_e4m3, 1, 1}}}};
+    for (const Kernels* kernels : supported_kernels()) {
+      const float actual = product(*kernels, matrix, {1}, false).front();
+      CHECK((bits % 128 == 127 ? std::isnan(actual) : actual == fp8_to_float(bits)));
     }
   }
 }

@@ -10,13 +10,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
+import numpy as np
 import torch
 import transformers
 from chat_seeds import chat_seeds, schema_seeds, template_seeds
 from cli import Hotrow
 from eight_bit_files import FP8, INT8, write_copies
 from gguf_conversion import convert
-from gguf_files import BLOCK_TYPES, FLOAT_TYPES, Type
+from gguf_files import BLOCK_TYPES, FLOAT_TYPES, NEWER_TYPES, Type
 from powerinfer_files import make_powerinfer
 from safetensors.torch import load_file, save, save_file
 from tiny_models import SHAPE, edit_json, make_model
@@ -105,16 +106,20 @@ def gguf_seeds(scratch: Path) -> Iterator[list[bytes]]:
         yield [b"PWRI" + gguf_header(model.save(path))[4:]]
     llama.keys |= {"tokenizer.ggml.model": "llama", "tokenizer.ggml.scores": [-1.0] * SMALL["vocab_size"]}
     yield [llama.with_types(Type.Q4_0).save(path, alignment=8, version=2).read_bytes()]
-    kinds = itertools.cycle(FLOAT_TYPES + BLOCK_TYPES)
+    kinds = itertools.cycle(FLOAT_TYPES + BLOCK_TYPES + NEWER_TYPES)
     wide = convert(
         block_model(
             "qwen3_moe", hidden_size=256, head_dim=8, moe_intermediate_size=32, num_experts=2, num_experts_per_tok=1
         ),
         words,
     )
-    for _ in range(3):
+    header_bytes = gguf.GGUFReader(wide.save(path)).data_offset  # the reader does not know the newer types
+    for _ in range(5):
         typed = wide.with_types(lambda name: next(kinds) if wide.tensors[name].shape[-1] == 256 else Type.F16)
-        yield [gguf_header(typed.save(path))]
+        yield [typed.save(path).read_bytes()[:header_bytes] + WEIGHTS]
+    for name, count in [("blk.0.attn_q", 1), ("blk.0.ffn_up_exps", 2)]:
+        wide.tensors |= {f"{name}.{scale}": np.ones(count, np.float32) for scale in ("scale", "input_scale")}
+    yield [gguf_header(wide.with_types(Type.F16).save(path))]
     rules = itertools.cycle(["gpt-2", "llama-bpe", "qwen2", "falcon", "gpt-4o", "smollm"])
     for source in small_models(IN_GGUF):
         model = convert(source, words)

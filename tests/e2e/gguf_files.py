@@ -2,11 +2,25 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import IntEnum
 from pathlib import Path
+from typing import cast
 
 import gguf
 import numpy as np
+import torch
 from gguf import GGMLQuantizationType as Type
+
+
+class NewerType(IntEnum):
+    """llama.cpp's types that the gguf package does not have yet."""
+
+    Q2_0 = 42
+    F8_E4M3 = 43
+
+
+Q2_0, F8_E4M3 = (cast(Type, kind) for kind in NewerType)
+gguf.GGML_QUANT_SIZES.update({Q2_0: (64, 18), F8_E4M3: (1, 1)})
 
 # The byte offsets in a block of its f16 scale and, where it has one, of the f16 scale of its offsets.
 SCALES = {
@@ -34,15 +48,19 @@ SCALES = {
 }
 FLOAT_TYPES = [Type.F32, Type.F16, Type.BF16]
 BLOCK_TYPES = [*SCALES, Type.MXFP4, Type.NVFP4, Type.IQ1_M]
+NEWER_TYPES = [Q2_0, F8_E4M3]  # apart, since the gguf package cannot read files that have them
 ALWAYS_F32 = ("ffn_gate_inp.weight", "ffn_gate_inp_shexp.weight", "position_embd.weight", "ssm_conv1d.weight", ".bias")
 
 
 def dequantize(data: np.ndarray, kind: Type) -> np.ndarray:
-    """By the gguf package where it can. test_tensor_types.py checks the rest against llama.cpp."""
-    if kind != Type.Q1_0:
+    """By the gguf package or torch where they can. test_tensor_types.py checks the rest against llama.cpp."""
+    if kind == F8_E4M3:
+        return torch.tensor(data).view(torch.float8_e4m3fn).float().numpy()
+    if kind not in (Type.Q1_0, Q2_0):
         return gguf.quants.dequantize(data, kind)
     blocks = data.reshape(-1, 18)
-    levels = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32) * 2 - 1
+    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32)
+    levels = (2 * bits if kind == Type.Q1_0 else bits[:, 0::2] + 2 * bits[:, 1::2]) - 1
     return (blocks[:, :2].copy().view(np.float16) * levels).reshape(*data.shape[:-1], -1)
 
 
@@ -65,7 +83,7 @@ def set_scales(blocks: np.ndarray, kind: Type, scales: list[np.ndarray]) -> None
         nibbles = scales[0].astype(np.float16).view(np.uint16)[:, None] >> np.arange(0, 16, 4) & 15
         blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
     else:
-        for offset, scale in zip(SCALES[kind], scales, strict=True):
+        for offset, scale in zip(SCALES.get(kind, [0]), scales, strict=True):
             blocks[:, offset : offset + 2].view(np.float16)[:, 0] = scale
 
 
@@ -87,6 +105,8 @@ def random_blocks(kind: Type, shape: tuple[int, ...], rms: float, random: np.ran
 
 def store(values: np.ndarray, kind: Type, random: np.random.Generator) -> Stored:
     """The gguf package cannot round to every type: the others get random weights of the same size."""
+    if kind == F8_E4M3:
+        return Stored(kind, torch.tensor(values).to(torch.float8_e4m3fn).view(torch.uint8).numpy())
     try:
         return Stored(kind, gguf.quants.quantize(np.ascontiguousarray(values, np.float32), kind))
     except NotImplementedError:

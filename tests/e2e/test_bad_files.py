@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gguf_conversion import convert
-from gguf_files import BLOCK_TYPES, FLOAT_TYPES, Gguf, Stored, Type
+from gguf_files import BLOCK_TYPES, FLOAT_TYPES, Q2_0, Gguf, Stored, Type
 from powerinfer_files import make_powerinfer
 from tiny_models import make_model
 
@@ -67,6 +67,9 @@ def test_damaged_bytes_are_explained(hotrow, refusal, tmp_path, magic):
         (patched(good, record + 4, "<Q", 95), "not whole Q4_0 blocks"),
         (patched(good, record + 20, "<I", Type.Q8_K), f"{UP} has type Q8_K"),
         (patched(good, record + 20, "<I", 4), "Ollama's first gpt-oss files"),
+        (patched(good, record + 20, "<I", 144), f"{UP} has type IQ4_KS of the fork ik_llama.cpp"),
+        (patched(good, record + 20, "<I", 143), f"{UP} has type PTQ1_0 of the fork Prism's"),
+        (patched(good, record + 20, "<I", 337), "a repacked type of the fork ik_llama.cpp"),
         (patched(good, record + 20, "<I", 999), f"{UP} has type 999"),
         (patched(good, record + 24, "<Q", 2**64 - 32), "invalid offset"),
         (good.replace(b"blk.1.attn_k", b"blk.0.attn_k"), "blk.0.attn_k.weight appears twice"),
@@ -81,6 +84,20 @@ def test_every_named_type_is_the_one_that_the_gguf_package_means(refusal, tmp_pa
     for kind in set(Type) - {*FLOAT_TYPES, *BLOCK_TYPES}:
         path.write_bytes(patched(good, after(good, UP) + 20, "<I", kind))
         assert f"has type {kind.name}, which is not supported" in refusal(path)
+
+
+def test_rotated_weights_are_refused(refusal, tmp_path):
+    model = content_of(b"GGUF")
+    model.keys["prism.hadamard.version"] = 1
+    assert "prism.hadamard.version: its weights are rotated" in refusal(model.save(tmp_path / "model.gguf"))
+
+
+def test_q2_0_with_a_forks_longer_blocks_is_refused(refusal, tmp_path):
+    tensors = {UP: Stored(Type.I8, np.zeros((64, 34), np.int8)), QUERY: np.zeros((64, 64), np.float32)}
+    path = Gguf("llama", content_of(b"GGUF").keys, tensors).save(tmp_path / "model.gguf")
+    record = after(path.read_bytes(), UP)
+    path.write_bytes(patched(patched(path.read_bytes(), record + 4, "<Q", 128), record + 20, "<I", Q2_0))
+    assert f"{UP} is too small for Q2_0" in refusal(path)
 
 
 def test_wrong_keys_are_named(refusal, tmp_path, magic):

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from enum import IntEnum
 from itertools import cycle
 
 import numpy as np
@@ -10,20 +11,20 @@ import torch
 from cli import BINARY, TIMEOUT
 from gguf import GGML_QUANT_SIZES
 from gguf_conversion import convert
-from gguf_files import BLOCK_TYPES, FLOAT_TYPES, Gguf, Stored, Type
+from gguf_files import BLOCK_TYPES, FLOAT_TYPES, NEWER_TYPES, Gguf, Stored, Type
 from logits import MAX_KL, hotrow_logits, mean_kl, token_kl, transformers_logits
 from tiny_models import byte_tokenizer, make_model
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 from variants import ARCHITECTURES, CONTEXT, EXPERTS, IN_GGUF, VARIANTS
 
-TYPES = FLOAT_TYPES + BLOCK_TYPES
+TYPES = FLOAT_TYPES + BLOCK_TYPES + NEWER_TYPES
 SUPER_BLOCKS = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4}
 ROUNDING_KL = 0.005  # what int8 activations cost these small random models
 
 
 def by_name(value):
-    return value.name if isinstance(value, Type) else None
+    return value.name if isinstance(value, IntEnum) else None
 
 
 @pytest.fixture(scope="module")
@@ -69,9 +70,9 @@ def test_a_model_of_one_type_runs_on_every_isa(assert_runs_as_stored, tmp_path, 
 
 @pytest.mark.parametrize("name", ["llama, tied and biased", "granitemoe", "phi3", "gpt_oss", "falcon", "gpt2"])
 def test_types_mix_freely(assert_runs_as_stored, llama_cpp, tmp_path, ids, name):
-    kinds = cycle(np.random.default_rng(len(name)).permutation(TYPES))
+    kinds = cycle(TYPES[i] for i in np.random.default_rng(len(name)).permutation(len(TYPES)))
     heads = {} if name in ("falcon", "gpt2") else {"head_dim": 64}
-    content = convert(VARIANTS[name].model(**SUPER_BLOCKS, **heads)).with_types(lambda _: Type(next(kinds)))
+    content = convert(VARIANTS[name].model(**SUPER_BLOCKS, **heads)).with_types(lambda _: next(kinds))
     exact = assert_runs_as_stored(content.save(tmp_path / "mixed.gguf"))
     floats = Gguf(
         content.architecture, content.keys, {name: tensor.values() for name, tensor in content.tensors.items()}

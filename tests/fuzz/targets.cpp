@@ -113,7 +113,9 @@ void require_in_file(const Model& model, Bytes view) {
 }
 
 void use_weights(const Model& model, const DenseMatrix& weights) {
-  if (weights.is_plain()) require_in_file(model, {weights.data, bytes_in(weights)});
+  DenseMatrix unscaled = weights;
+  unscaled.scale = 1;
+  if (unscaled.is_plain()) require_in_file(model, {weights.data, bytes_in(weights)});
   std::vector<float> row(weights.inputs);
   read_weights(weights, weights.outputs - 1, 0, row.size(), row.data());
 }

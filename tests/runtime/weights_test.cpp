@@ -63,7 +63,7 @@ TEST_CASE("the types keep the numbers that packed files store") {
     names += name_of(static_cast<WeightType>(type)) + std::string(" ");
   CHECK(
       names.starts_with("F32 F16 BF16 Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 "
-                        "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 NVFP4 Q1_0 "));
+                        "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S TQ1_0 TQ2_0 NVFP4 Q1_0 Q2_0 F8_E4M3 "));
 }
 
 TEST_CASE("encoding to a block type costs what its step implies, and keeps a block of zeros") {

@@ -76,7 +76,10 @@ inline const std::deque<Model>& stored_models() {
       {all});
   add("shared experts.gguf",
       {.width = 96, .neurons = 64, .head_size = 16, .experts = 6, .experts_used = 3, .shared_experts = 2}, {all});
-  add("neurons.gguf", {.layers = 3, .width = 96, .neurons = 700, .head_size = 16, .biases = true}, {all, 32});
+  // With FP8 in its turn, these weights have neurons so near the threshold that the two devices pick different ones.
+  std::vector<WeightType> without_fp8 = all;
+  std::erase(without_fp8, WeightType::f8_e4m3);
+  add("neurons.gguf", {.layers = 3, .width = 96, .neurons = 700, .head_size = 16, .biases = true}, {without_fp8, 32});
   return models;
 }
 

@@ -15,8 +15,8 @@
 namespace hotrow::test {
 namespace {
 
-constexpr uint32_t gguf_ids[weight_types] = {0,  1,  30, 2,  3,  6,  7,  8,  10, 11, 12, 13, 14, 20,
-                                             23, 39, 19, 29, 16, 17, 22, 18, 21, 34, 35, 40, 41};
+constexpr uint32_t gguf_ids[weight_types] = {0,  1,  30, 2,  3,  6,  7,  8,  10, 11, 12, 13, 14, 20, 23,
+                                             39, 19, 29, 16, 17, 22, 18, 21, 34, 35, 40, 41, 42, 43};
 constexpr size_t alignment = 32;
 constexpr size_t pool_weights = MiB;
 
