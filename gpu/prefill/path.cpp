@@ -44,6 +44,7 @@ void require_card_for(GemmRequest::Kind kind, const DeviceFacts& facts) {
 PrefillPath choose_prefill_path(Context& context, const Model& model, const GemmRequest& request, Reporter& reporter) {
   const DeviceFacts& facts = context.facts();
   PrefillPath path;
+  path.own_instruction = context.kernels().gemm_stored_mma.generation >= 75 ? "mma" : "dp4a";
   if (facts.sm < kernel_for(Number::int8, true).least_sm) {
     path.reason = "this card has no int8 tensor cores";
   } else {
@@ -85,7 +86,7 @@ PrefillPath choose_prefill_path(Context& context, const Model& model, const Gemm
 }
 
 std::string describe(const PrefillPath& path, const DeviceFacts& facts) {
-  if (!path.library) return "int8 by int8 with dp4a, in hotrow's own kernels";
+  if (!path.library) return fmt::format("int8 by int8 with {}, in hotrow's own kernels", path.own_instruction);
   const Number number = path.kernel->number;
   const char* units = has_tensor_cores(facts) ? " on tensor cores" : number == Number::int8 ? " with dp4a" : "";
   return fmt::format("{0} by {0}{1}, through {2}", name_of(number), units, path.library->describe());

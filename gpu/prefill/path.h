@@ -30,12 +30,13 @@ struct GemmRequest {
 
 // Settled at load. It must not outlive the context.
 struct PrefillPath {
-  // Without one, no product is tiled, and batches take the dp4a GEMMs that read the weights as they are.
+  // Without one, no product is tiled, and batches take the GEMMs that read the weights as they are.
   std::optional<TileKernel> kernel;
   std::unique_ptr<BlasLibrary> library;
   std::optional<AlgorithmCache> cache;
   std::string reason;
-  bool forced = false;  // by the user, and so not to be given up
+  bool forced = false;               // by the user, and so not to be given up
+  std::string_view own_instruction;  // with which those GEMMs multiply: "mma" or "dp4a"
 
   // Set by the plan.
   size_t tile_weights = 0;  // in a tile, at most

@@ -93,12 +93,17 @@ std::string describe_cache(const HeadFormat& format) {
 }
 
 // `integers` names the device's int8 arithmetic.
-std::string describe_products(const Model& model, std::string_view integers, const char* batches) {
-  std::string text = fmt::format("sparse {0} gather to decode, {0} GEMM {1}", integers, batches);
+std::string describe_products(const Model& model, std::string_view integers, std::string_view batch_integers,
+                              const char* batches) {
+  std::string text = fmt::format("sparse {} gather to decode, {} GEMM {}", integers, batch_integers, batches);
   if (model.exact) {
     text = "dense f32 products";
   } else if (!model.packing) {
-    text = fmt::format("{0} dot products to decode, {0} GEMM {1}", is_rounded(model) ? integers : "f32", batches);
+    if (!is_rounded(model)) {
+      integers = "f32";
+      batch_integers = "f32";
+    }
+    text = fmt::format("{} dot products to decode, {} GEMM {}", integers, batch_integers, batches);
   }
   return text + (model.largest_rank() > 0 ? ", gathered rows for the predicted neurons" : "");
 }
@@ -146,12 +151,13 @@ ReportLine describe_prefill(const Model& model, const gpu::Device& device, const
                         device.library_gemms().size());
     const auto routed = std::ranges::find_if(model.config.specs, &LayerSpec::has_router);
     if (routed != model.config.specs.end()) {
-      text += routed->down().weights() < path.least_expert_weights ? "; experts are small, and keep the dp4a GEMM"
+      text += routed->down().weights() < path.least_expert_weights ? "; experts are small, and keep hotrow's own GEMM"
                                                                    : "; experts count their own tokens";
     }
   }
   if (path.streams())
-    text += fmt::format("; from {} tokens on, the cpu's rows are streamed to the gpu", path.streams_from);
+    text += fmt::format("; from {} tokens on, the cpu's rows are streamed to the gpu{}", path.streams_from,
+                        path.library ? "" : ", for a dp4a GEMM");
   return {"prefill", text};
 }
 
@@ -169,8 +175,11 @@ std::vector<ReportLine> describe_operations(const Model& model, const Backend& b
     const bool on_gpu = device == std::string_view("gpu");
     const MixerCounts mixers = count_mixers(model, plan, on_gpu);
     const bool library = on_gpu && split->gpu().prefill_path().library;
+    const std::string batch_integers =
+        on_gpu ? fmt::format("int8 {}", split->gpu().prefill_path().own_instruction) : integers;
     std::string text =
-        fmt::format("{}: {}", device, describe_products(model, integers, library ? "for short batches" : "to prefill"));
+        fmt::format("{}: {}", device,
+                    describe_products(model, integers, batch_integers, library ? "for short batches" : "to prefill"));
     if (mixers.attention > 0)
       text += ", attention over " + describe_cache(backend.cache().layout().layers.front().head);
     if (mixers.recurrent > 0)

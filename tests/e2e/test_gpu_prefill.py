@@ -26,6 +26,7 @@ def test_every_path_matches_the_cpus_prefill(shared_hotrow, gpu, smollm_pack, te
     scoring = (smollm_pack["path"], texts["prose"], CONTEXT, "--prefill")
     logits, report = hotrow_logits(shared_hotrow, *scoring, *flags, env=env)
     assert path in report["stderr"]
+    assert f"int8 {'dp4a' if sm < 75 else 'mma'} GEMM" in report["stderr"]
     assert 0 < mean_kl(cpu_prefill, logits) < 0.02
 
 

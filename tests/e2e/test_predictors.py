@@ -127,6 +127,13 @@ def test_nemotron_keeps_predictors_inside_its_experts_too(hotrow, nemotron, text
     assert measured == pytest.approx([layer["recall"] for layer in pack["predictors"]], abs=0.1)
 
 
+def test_predictors_inside_experts_keep_a_model_on_the_cpu_and_say_so(hotrow, gpu, nemotron):
+    run = ["run", "-m", nemotron[1]["path"], "-p", "a", "-n", 2]
+    cause = "no GPU kernels for neuron predictors inside experts"
+    assert cause in hotrow(*run, env=gpu).stderr
+    assert cause in hotrow.error(*run, "--device", "cuda", env=gpu)
+
+
 def test_a_model_without_sparsity_keeps_none(hotrow, tmp_path):
     pack = hotrow.json("pack", "-m", save(relu_model("opt", [False]), tmp_path))
     assert [layer["kept"] for layer in pack["predictors"]] == [False]
