@@ -144,7 +144,9 @@ class Bench {
                                          .stride = first.stride,
                                          .width = narrow(layer_.down().inputs),
                                          .uses_per_row = 1,
-                                         .rule = rule.value_or(NeuronRule())},
+                                         .rule = rule.value_or(NeuronRule()),
+                                         .ups = slot(1) + layer_.down().inputs,
+                                         .up_stride = first.stride},
                                         2);
     tiles_->quantize(first);
     const FinishTokensArgs done = run(first, layer_.gate_up(), as_operand ? tiles_->token_args(second) : TokenArgs());
