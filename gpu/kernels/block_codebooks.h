@@ -95,7 +95,8 @@ __device__ __forceinline__ Group read_entries(const uint8_t* block, uint32_t ind
   }
 #pragma unroll
   for (uint32_t half = 0; half < 2; ++half) {
-    group.scales[half] = scale * book.unit * static_cast<float>(2 * multipliers[half * 16 / format.group] + 1);
+    const uint32_t multiplier = multipliers[half * 16 / format.group];
+    group.scales[half] = scale * book.unit * static_cast<float>(2 * multiplier + 1);
   }
   return group;
 }
