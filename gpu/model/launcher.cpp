@@ -95,7 +95,7 @@ Selection Launcher::selection_of(const ProductSpec& product) const {
           .layer_energy = work_.layer_energy,
           .sink_norm = model_.layers[product.layer].sink_norm,
           .every_row = static_cast<uint32_t>(reading_ == Reading::every_row),
-          .replay = replay_ != nullptr ? replay_rows_ + replay_->rows_at(product) : nullptr,
+          .replay = is_replaying() ? replay_rows_ + replay_->rows_at(product) : nullptr,
           .bytes_read = &work_.counters->layers};
 }
 
@@ -231,7 +231,7 @@ void Launcher::route(size_t layer) {
                         .rule = spec.router(),
                         .logits = work_.router_logits,
                         .choices = work_.choices,
-                        .replay = replay_ != nullptr ? replay_experts_ + replay_->experts_at(layer) : nullptr,
+                        .replay = is_replaying() ? replay_experts_ + replay_->experts_at(layer) : nullptr,
                         .shared_gate = memory.vectors[Vector::shared_gate],
                         .shared_choices = work_.shared_choices};
   const uint32_t experts = args.rule.experts, used = args.rule.used;

@@ -60,6 +60,8 @@ class Launcher {
 
  private:
   static uint32_t narrow(size_t value) { return static_cast<uint32_t>(value); }
+  // The choices are one token's. A batch may come in between, as when LongRoPE prefills a sequence again.
+  bool is_replaying() const { return replay_ != nullptr && tokens_ == 1; }
   bool is_short() const { return tokens_ <= short_batch; }
   bool is_prompt() const { return tokens_ > 1 && (reading_ == Reading::every_row || !is_short()); }
   // Then each use of an expert reads for itself. A prompt's never do, so that its tokens come out alike in any batch.
