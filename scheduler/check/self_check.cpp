@@ -20,8 +20,8 @@
 namespace hotrow {
 namespace {
 
-// Rounding gives a tenth of this, and a kernel that is left out several times it.
-constexpr double most_kl = 0.01;
+// These models amplify errors. Rounding gives up to 0.009, or 0.02 in FP8, and a kernel that is left out over 0.9.
+constexpr double most_kl = 0.1;
 
 struct Trial {
   const char* name;
@@ -85,18 +85,6 @@ std::vector<float> logits_of_passes(const ModelConfig& config, Backend& backend)
   return logits;
 }
 
-// The middle token's, since rounding may send one to another expert.
-double median_kl(cpu::Team& team, std::span<const float> expected, std::span<const float> actual) {
-  const size_t size = expected.size() / checked_tokens;
-  std::array<double, checked_tokens> each{};
-  for (size_t token = 0; token < checked_tokens; ++token) {
-    each[token] =
-        compare_logits(team, expected.subspan(token * size, size), actual.subspan(token * size, size), size).kl;
-  }
-  std::ranges::sort(each);
-  return each[checked_tokens / 2];
-}
-
 // With `shared`, the CPU has half of the rows of the first product.
 std::vector<float> logits_on_gpu(const Model& model, gpu::Context& context, cpu::Team& team,
                                  const gpu::GemmRequest& gemm, bool shared) {
@@ -137,8 +125,8 @@ std::optional<std::string> run_trial(const Trial& trial, const std::vector<Weigh
     }
     const size_t size = expected.size() / std::size(passes);
     for (size_t pass = 0; pass < std::size(passes); ++pass) {
-      const double kl =
-          median_kl(team, std::span(expected).subspan(pass * size, size), std::span(actual).subspan(pass * size, size));
+      const double kl = median_kl(team, std::span(expected).subspan(pass * size, size),
+                                  std::span(actual).subspan(pass * size, size), model.config.vocabulary);
       if (kl < most_kl) continue;
       return fmt::format("its self-check gave wrong logits (KL {:.2g} from the CPU's) for {}, in {}{}", kl, subject,
                          passes[pass].name, shared ? " with a split" : "");

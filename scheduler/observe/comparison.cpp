@@ -28,4 +28,13 @@ Comparison compare_logits(cpu::Team& team, std::span<const float> reference, std
   return total;
 }
 
+double median_kl(cpu::Team& team, std::span<const float> reference, std::span<const float> actual, size_t vocabulary) {
+  std::vector<double> each;
+  for (size_t at = 0; at < reference.size(); at += vocabulary)
+    each.push_back(
+        compare_logits(team, reference.subspan(at, vocabulary), actual.subspan(at, vocabulary), vocabulary).kl);
+  std::ranges::sort(each);
+  return each[each.size() / 2];
+}
+
 }  // namespace hotrow

@@ -23,5 +23,7 @@ struct Comparison {
 // Both are [tokens, vocabulary].
 Comparison compare_logits(cpu::Team& team, std::span<const float> reference, std::span<const float> actual,
                           size_t vocabulary);
+// The middle token's, for comparing devices: rounding may send a token to another expert on each.
+double median_kl(cpu::Team& team, std::span<const float> reference, std::span<const float> actual, size_t vocabulary);
 
 }  // namespace hotrow

@@ -24,6 +24,7 @@ struct Machine {
 
   Machine() {
     options.root = folder.path();
+    unsetenv("CUDA_VISIBLE_DEVICES");
     write("sys/bus/pci/devices/0000:00:00.0/vendor", "0x8086");
     write(Path(card) / "vendor", "0x10de");
     write(Path(card) / "class", "0x030000");

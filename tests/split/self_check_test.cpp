@@ -27,6 +27,13 @@ TEST_CASE("a sound card passes the whole self-check") {
   CHECK(check_all_kernels(*open_gpu({.sm_count = 1}), test_team()).value_or("") == "");
 }
 
+TEST_CASE("the self-check leaves room for the rounding of FP8" * doctest::test_suite("standin")) {
+  const OwnCache cache;
+  const GeneratedModel generated(shape_named("small-moe"), {.stored_types = {WeightType::q4_k}});
+  CHECK(check_kernels_for(generated.model(), *open_gpu({.sm_count = 1}), test_team(), {gpu::GemmRequest::fp8})
+            .value_or("") == "");
+}
+
 TEST_CASE("the self-check catches a fault in each family of kernels, and remembers only what passed" *
           doctest::test_suite("standin")) {
   struct Case {
