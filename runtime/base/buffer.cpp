@@ -17,7 +17,10 @@ void PageReleaser::operator()(void* pages) const { std::free(pages); }
 Pages allocate_pages(size_t bytes) {
   void* pages = nullptr;
   if (posix_memalign(&pages, 4 * KiB, bytes) != 0) throw std::bad_alloc();
-  return Pages(std::memset(pages, 0, bytes), {bytes});
+  const size_t whole_pages = bytes / (4 * KiB) * (4 * KiB);
+  madvise(pages, whole_pages, MADV_DONTNEED);  // zeros them, and touches none
+  std::memset(static_cast<char*>(pages) + whole_pages, 0, bytes - whole_pages);
+  return Pages(pages, {bytes});
 }
 
 #else
