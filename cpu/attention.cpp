@@ -54,7 +54,7 @@ void apply_rope(const Kernels& kernels, const ModelConfig& config, const Attenti
                 float* head) {
   const size_t pairs = spec.rope_pairs;
   if (config.rope_adjacent) {
-    std::array<float, max_cpu_head_size> given;
+    std::array<float, max_attention_head_size> given;
     std::copy_n(head, 2 * pairs, given.begin());
     for (size_t i = 0; i < pairs; ++i) {
       head[i] = given[2 * i];
@@ -245,7 +245,7 @@ void CachedAttention::save_partials(const Tile& tile, const Scratch& scratch) {
 void CachedAttention::merge_partials(const Tile& tile, RowsView out) {
   const size_t size = cache_.layout().layers[tile.layer].head.values.size;
   for (size_t row = 0; row < tile.run.tokens * sharing(); ++row) {
-    std::array<float, max_cpu_head_size> mix{};
+    std::array<float, max_attention_head_size> mix{};
     RunningSoftmax merged{.mix = mix.data()};
     for (size_t split = 0; split < tile.splits; ++split) {
       merged.peak = std::max(merged.peak, partial(tile, row, split).peak);

@@ -25,18 +25,18 @@ void scatter(const VectorFormat& format, const Element* vector, uint32_t positio
 void store_vector(const Kernels& kernels, const VectorFormat& format, std::span<const float> given, size_t position,
                   uint8_t* start) {
   const auto in_page = static_cast<uint32_t>(position % page_tokens);
-  std::array<Half, max_cpu_head_size> halves;
+  std::array<Half, max_attention_head_size> halves;
   if (format.type == CacheType::f16) {
     std::fill_n(&halves[format.size - 16], 16, Half{});
     kernels.to_halves(given.data(), given.size(), halves.data());
     return scatter(format, halves.data(), in_page, start);
   }
-  std::array<float, max_cpu_head_size> vector;
+  std::array<float, max_attention_head_size> vector;
   std::fill(std::ranges::copy(given, vector.begin()).out, vector.begin() + format.size, 0.F);
   if (format.type == CacheType::f32) return scatter(format, vector.data(), in_page, start);
   kernels.rotate_head(format, vector.data());
   const uint32_t groups = format.size / cache_group;
-  std::array<float, max_cpu_head_size / cache_group> scales;
+  std::array<float, max_attention_head_size / cache_group> scales;
   for (uint32_t group = 0; group < groups; ++group)
     scales[group] = format.quantize(vector.data(), group, in_page, start);
   kernels.to_halves(scales.data(), groups, halves.data());

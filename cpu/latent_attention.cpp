@@ -25,8 +25,7 @@ ProductLimits latent_limits(const ModelConfig& config, size_t tokens) {
 std::vector<Matrix> split_into_heads(const DenseMatrix& weights, size_t heads) {
   std::vector<Matrix> matrices;
   for (size_t head = 0; weights.data != nullptr && head < heads; ++head) {
-    const size_t outputs = weights.outputs / heads;
-    matrices.emplace_back(SourceMatrix{{{.weights = output_range(weights, head * outputs, outputs)}}});
+    matrices.emplace_back(SourceMatrix{{{.weights = head_range(weights, head, heads)}}});
   }
   return matrices;
 }

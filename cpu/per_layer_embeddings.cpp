@@ -17,7 +17,6 @@ void PerLayerEmbeddings::start_batch(std::span<const Token> tokens) {
 }
 
 uint64_t PerLayerEmbeddings::embed(size_t layer, RowsView out) {
-  const ModelConfig& config = model_.config;
   const DenseMatrix& table = model_.per_layer_table;
   const size_t size = norm_.size(), count = tokens_.size();
   if (!looked_up_) {
@@ -30,8 +29,7 @@ uint64_t PerLayerEmbeddings::embed(size_t layer, RowsView out) {
   for (size_t token = 0; token < count; ++token) uses_[token] = {embeddings_[token], out[token]};
   const uint64_t bytes =
       stored_.multiply(output_range(model_.per_layer_projection, layer * size, size), std::span(uses_).first(count));
-  // Dividing a norm's input by sqrt(width) is the same as multiplying its epsilon by the width.
-  const Norm norm{norm_.data(), nullptr, size, config.norm_epsilon * static_cast<float>(config.width)};
+  const Norm norm{norm_.data(), nullptr, size, model_.per_layer_norm_epsilon()};
   const float table_scale = model_.per_layer_table_scale();
   for (size_t token = 0; token < count; ++token) {
     team_.kernels().normalize(out[token], norm, out[token]);

@@ -39,6 +39,8 @@ struct UntypedKernel {
   size_t max_shared_bytes = 0;  // dynamic
   int generation = 0;           // that its code was compiled for: 75 for sm_75. It may be older than the card
   bool can_overlap = false;     // see LaunchShape::overlap_previous
+
+  bool has_mma() const { return generation >= 75; }  // see gpu/kernels/mma.h
 };
 
 template <class Args>

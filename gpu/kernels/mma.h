@@ -9,7 +9,7 @@
 //   b.x, b.y          words t and t + 4 of column g
 //   sums[0], sums[1]  columns 2t and 2t + 1 of row g       sums[2], sums[3]  those of row g + 8
 //
-// Code for a generation before sm_75 traps, so the host checks UntypedKernel::generation first. Whoever compiles the
+// Code for a generation before sm_75 traps, so the host checks UntypedKernel::has_mma() first. Whoever compiles the
 // kernels for a CPU supplies the same functions.
 namespace hotrow::gpu {
 

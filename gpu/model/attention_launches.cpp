@@ -64,7 +64,7 @@ void Launcher::attend_over_cache(const AttentionArgs& args) {
     stream_.launch(kernels_.append_kv, {{tokens_, args.kv_heads}, 2 * warp_lanes, 0, true}, args);
   }
   const size_t rows = size_t{tokens_} * args.heads / args.kv_heads;
-  if (is_prompt() && kernels_.attend_prompt.generation >= 75) {
+  if (is_prompt() && kernels_.attend_prompt.has_mma()) {
     stream_.launch(kernels_.prepare_queries,
                    {divide_up(rows * args.kv_heads, block_threads / warp_lanes), block_threads}, args);
     const Extent grid(divide_up(rows, prompt_rows), args.kv_heads, divide_up(args.value_size, prompt_slab));

@@ -196,15 +196,13 @@ void Launcher::embed_per_layer() {
   const uint32_t size = narrow(config_.per_layer.size), stride = narrow(config_.layers) * size;
   multiply_side(weights_.projection_view(), model_.per_layer_projection, 1, mailbox_.embeddings, config_.width,
                 work_.per_layer);
-  // Dividing a norm's input by sqrt(width) is the same as multiplying its epsilon by the width.
   normalize_runs({.queries = {.from = work_.per_layer,
                               .from_stride = stride,
                               .to = work_.per_layer,
                               .to_stride = stride,
                               .count = narrow(config_.layers),
                               .size = size,
-                              .norm = {.weight = weights_.per_layer_norm(),
-                                       .epsilon = config_.norm_epsilon * static_cast<float>(config_.width)},
+                              .norm = {.weight = weights_.per_layer_norm(), .epsilon = model_.per_layer_norm_epsilon()},
                               .addend = mailbox_.table_rows}});
 }
 

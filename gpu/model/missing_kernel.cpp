@@ -12,7 +12,7 @@
 namespace hotrow::gpu {
 namespace {
 
-static_assert(max_cpu_head_size <= wide_head_size);
+static_assert(max_attention_head_size <= wide_head_size);
 std::optional<std::string> missing_mixer(const AttentionSpec& /*attention*/) { return std::nullopt; }
 std::optional<std::string> missing_mixer(const ShortConvolutionSpec& /*convolution*/) { return std::nullopt; }
 std::optional<std::string> missing_mixer(const NoMixer& /*none*/) { return std::nullopt; }

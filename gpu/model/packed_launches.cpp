@@ -52,7 +52,7 @@ FinishShape finish_shape(size_t chunks, size_t chunk, size_t uses, bool is_short
 Launcher::Summing Launcher::summing_of(const ProductSpec& product) const {
   if (is_tiled(product)) return Summing::tiles;
   if (tokens_ == 1 || shares_few_rows(tokens_ * product.uses_per_token, product.matrices)) return Summing::gather;
-  if (kernels_.sum_for_8_uses.generation >= 75) return Summing::shared_sum;
+  if (kernels_.sum_for_8_uses.has_mma()) return Summing::shared_sum;
   return tokens_ <= most_gathered_tokens ? Summing::gather : Summing::gemm;
 }
 

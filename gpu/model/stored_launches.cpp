@@ -31,7 +31,7 @@ StoredArgs Launcher::stored_args(const ProductSpec& product) const {
 // `part_outputs` are those of the largest part.
 void Launcher::launch_stored(const StoredArgs& args, size_t part_outputs, bool only_floats, size_t uses,
                              size_t experts) {
-  const bool has_mma = kernels_.gemm_stored_mma.generation >= 75 && !only_floats;
+  const bool has_mma = kernels_.gemm_stored_mma.has_mma() && !only_floats;
   const size_t matrices = experts * args.parts;
   if (args.tokens <= (has_mma ? 1 : most_dot_tokens) || shares_few_rows(uses, experts)) {
     const Extent grid(divide_up(part_outputs, dot_rows), uses, args.parts);

@@ -212,7 +212,7 @@ void Weights::lay_out_neurons(Loader& loader, const NeuronFfn& ffn, std::span<co
 size_t Weights::lay_out_dense(Loader& loader, const DenseMatrix& matrix, size_t heads) {
   const size_t first_view = stored_views_.size(), outputs = matrix.outputs / heads;
   for (size_t head = 0; head < heads; ++head) {
-    lay_out_matrix(loader, SourceMatrix{{{.weights = output_range(matrix, head * outputs, outputs)}}},
+    lay_out_matrix(loader, SourceMatrix{{{.weights = head_range(matrix, head, heads)}}},
                    {static_cast<uint32_t>(outputs)}, false);
   }
   return first_view;

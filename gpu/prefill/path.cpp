@@ -44,7 +44,7 @@ void require_card_for(GemmRequest::Kind kind, const DeviceFacts& facts) {
 PrefillPath choose_prefill_path(Context& context, const Model& model, const GemmRequest& request, Reporter& reporter) {
   const DeviceFacts& facts = context.facts();
   PrefillPath path;
-  path.own_instruction = context.kernels().gemm_stored_mma.generation >= 75 ? "mma" : "dp4a";
+  path.own_instruction = context.kernels().gemm_stored_mma.has_mma() ? "mma" : "dp4a";
   if (facts.sm < kernel_for(Number::int8, true).least_sm) {
     path.reason = "this card has no int8 tensor cores";
   } else {

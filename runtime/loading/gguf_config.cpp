@@ -92,7 +92,7 @@ void refuse_unsupported_keys(const GgufKeys& keys, const Architecture& architect
   if (!architecture.attention_temperature) keys.require(temperature_key, 0);
   if (keys.number("attention.value_length") > 0) keys.require("attention.value_length", static_cast<double>(head_size));
   const bool differ = architecture.reads("per_layer_config");
-  const size_t windowed_size = differ ? keys.count(windowed_head_key, max_cpu_head_size) : head_size;
+  const size_t windowed_size = differ ? keys.count(windowed_head_key, max_attention_head_size) : head_size;
   for (const char* key : {windowed_head_key, "attention.value_length_swa"}) {
     if (keys.number(key) > 0) keys.require(key, static_cast<double>(windowed_size));
   }
@@ -187,8 +187,9 @@ std::string gguf_config_json(const GgufHeader& header, TensorStore& store, std::
   const Architecture& architecture = find_architecture(keys);
   const size_t layers = layers_of(keys, architecture), width = keys.count("embedding_length", max_width);
   const size_t heads = keys.count("attention.head_count", std::min<size_t>(width, 1024));
-  const size_t head_size =
-      keys.number("attention.key_length") > 0 ? keys.count("attention.key_length", max_cpu_head_size) : width / heads;
+  const size_t head_size = keys.number("attention.key_length") > 0
+                               ? keys.count("attention.key_length", max_attention_head_size)
+                               : width / heads;
   refuse_unsupported_keys(keys, architecture, width, head_size);
   const size_t neurons = neurons_of(keys, architecture, store);
   const TensorStore::Shape& embedding = store.shape_of("token_embd");

@@ -125,7 +125,7 @@ size_t ModelConfig::parameters() const {
   return layer_weights() + (tied_head ? 1 : 2) * vocabulary * vocabulary_width + side_weights();
 }
 
-// No GPU kernel predicts inside experts, so only a layer that no GPU runs anyway does: one without a mixer.
+// Predictors inside experts keep a model off the GPU, so they are fitted only where experts have a layer of their own.
 bool ModelConfig::can_predict_neurons(size_t layer) const {
   const LayerSpec& spec = specs[layer];
   return neuron.is_rectified() &&

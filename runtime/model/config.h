@@ -17,9 +17,9 @@ namespace hotrow {
 // A model's small files by name: config.json, tokenizer.json and so on. A packed model carries them unchanged.
 using Documents = std::map<std::string, std::string_view, std::less<>>;
 
-constexpr size_t max_head_size = 256;      // in a recurrent mixer, and in attention on a GPU
-constexpr size_t max_cpu_head_size = 512;  // in attention
-constexpr size_t max_width = 65535;        // packed rows name their input in 16 bits
+constexpr size_t max_head_size = 256;  // in a recurrent mixer
+constexpr size_t max_attention_head_size = 512;
+constexpr size_t max_width = 65535;  // packed rows name their input in 16 bits
 
 // Each layer gets a vector of its own for a token, from its rows of a projection and its columns of a table:
 //

@@ -15,7 +15,7 @@ AttentionSpec read_heads(const Settings& settings, size_t width) {
   const bool one_kv_head = settings.value("multi_query", false) && !settings.value("new_decoder_architecture", false);
   const AttentionSpec attention{.heads = heads,
                                 .kv_heads = one_kv_head ? 1 : settings.count("num_key_value_heads", heads, heads),
-                                .head_size = settings.count("head_dim", max_cpu_head_size, width / heads)};
+                                .head_size = settings.count("head_dim", max_attention_head_size, width / heads)};
   if (heads % attention.kv_heads != 0 || attention.queries() > max_width) {
     settings.refuse(fmt::format("{} heads of size {} on {} KV heads is not a usable shape", heads, attention.head_size,
                                 attention.kv_heads));
@@ -80,7 +80,7 @@ std::vector<Json> read_overrides(const Settings& settings, const ModelConfig& co
     }
     return overrides;
   }
-  Json global = {{"head_dim", settings.count("global_head_dim", max_cpu_head_size)}};
+  Json global = {{"head_dim", settings.count("global_head_dim", max_attention_head_size)}};
   if (settings.truthy("attention_k_eq_v") && settings.has("num_global_key_value_heads")) {
     global["num_key_value_heads"] = settings.count("num_global_key_value_heads", 1024);
   }
@@ -155,11 +155,11 @@ AttentionSpec read_attention(const Settings& settings, const ModelConfig& config
 LatentAttentionSpec read_latent_attention(const Settings& settings, const ModelConfig& config, size_t layer) {
   LatentAttentionSpec latent{.cached = read_attention(settings, config, layer),
                              .query_rank = settings.count_or_zero("q_lora_rank", max_width),
-                             .key_size = settings.count("qk_nope_head_dim", max_cpu_head_size),
-                             .value_size = settings.count("v_head_dim", max_cpu_head_size),
+                             .key_size = settings.count("qk_nope_head_dim", max_attention_head_size),
+                             .value_size = settings.count("v_head_dim", max_attention_head_size),
                              .norm_epsilon = settings.real("gguf_latent_epsilon", 1e-6)};  // not rms_norm_eps
   latent.cached.kv_heads = 1;
-  latent.cached.latent_size = settings.count("kv_lora_rank", max_cpu_head_size);
+  latent.cached.latent_size = settings.count("kv_lora_rank", max_attention_head_size);
   latent.cached.scale = read_latent_score_gain(settings) / std::sqrt(static_cast<float>(latent.query_size()));
   if (latent.queries() > max_width || latent.values() > max_width) {
     settings.refuse(fmt::format("{} heads with queries of {} and values of {} is not a usable shape",

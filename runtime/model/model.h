@@ -144,6 +144,8 @@ struct Model {
   // The constants of PerLayerEmbedding, with its division by sqrt(2) taken into them.
   std::vector<float> per_layer_norm_weights() const;
   float per_layer_table_scale() const;
+  // Dividing a norm's input by sqrt(width) is the same as multiplying its epsilon by the width.
+  float per_layer_norm_epsilon() const { return config.norm_epsilon * static_cast<float>(config.width); }
 
   uint64_t file_bytes() const;
   // Throws an Error if one of the files has been written to since it was opened.

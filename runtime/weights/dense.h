@@ -52,6 +52,10 @@ struct DenseMatrix {
 
 size_t bytes_in(const DenseMatrix& matrix);
 DenseMatrix output_range(const DenseMatrix& matrix, size_t first, size_t count);
+// One head's share of the outputs.
+inline DenseMatrix head_range(const DenseMatrix& matrix, size_t head, size_t heads) {
+  return output_range(matrix, head * (matrix.outputs / heads), matrix.outputs / heads);
+}
 // In a quantised matrix, `first_input` and `count` are multiples of 32.
 void read_weights(const DenseMatrix& matrix, size_t output, size_t first_input, size_t count, float* out);
 

@@ -139,12 +139,10 @@ void RandomModel::add_layer(const LayerSpec& spec) {
   }
   for (const ProductSpec& product : spec.products) layer.matrices.emplace_back(product.matrices);
   if (spec.has_router()) layer.router = random_matrix(WeightType::bf16, spec.router().experts, spec.width);
-  if (!spec.has_latents()) return;
-  const LatentAttentionSpec& latent = spec.latent_attention();
-  const size_t latent_size = latent.cached.latent_size;
-  layer.latent = {.query_up = random_matrix(WeightType::q8_0, latent.queries(), latent.query_rank),
-                  .key_up = random_matrix(WeightType::q8_0, latent.cached.heads * latent_size, latent.key_size),
-                  .value_up = random_matrix(WeightType::q8_0, latent.values(), latent_size)};
+  for (const LatentTensor& tensor : tensor_registry().latent) {
+    const auto [outputs, inputs] = tensor.shape(spec.latent_attention());
+    layer.latent.*tensor.matrix = random_matrix(WeightType::q8_0, outputs, inputs);
+  }
 }
 
 void RandomModel::store() {

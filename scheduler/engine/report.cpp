@@ -34,9 +34,8 @@ std::string describe_split(const Model& model, const Plan& plan, const SplitBack
   const std::string states =
       config.is_recurrent() ? fmt::format(", keeps the recurrent state of {}", mixers.recurrent) : "";
   std::string text = fmt::format(
-      "the gpu leads {} of {} layers ({}), attends in {}{}, and is predicted to read {:.0f}% of a token's bytes; head "
-      "on "
-      "the {}",
+      "the gpu leads {} of {} layers ({}), attends in {}{}, and is predicted to read {:.0f}% of a token's bytes; "
+      "head on the {}",
       config.layers - placement.first_gpu_layer, config.layers,
       split.replays_graph()   ? "as one CUDA graph"
       : split.has_handovers() ? "sharing them with the cpu"

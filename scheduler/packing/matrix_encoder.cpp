@@ -159,4 +159,12 @@ EncodedMatrix encode_matrix(cpu::Team& team, const SourceMatrix& source, std::sp
   return encoded;
 }
 
+void round_rows(cpu::Team& team, const DenseMatrix& weights, WeightType type, std::byte* out) {
+  const Rows floats(team.threads(), weights.inputs);
+  team.run(weights.outputs, [&](size_t row, size_t thread) {
+    read_weights(weights, row, 0, weights.inputs, floats[thread]);
+    from_floats(type, {floats[thread], weights.inputs}, out + row * bytes_for(type, weights.inputs));
+  });
+}
+
 }  // namespace hotrow

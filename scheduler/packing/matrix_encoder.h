@@ -24,4 +24,7 @@ std::vector<float> output_norms(const DenseMatrix& weights, std::string_view nam
 EncodedMatrix encode_matrix(cpu::Team& team, const SourceMatrix& source, std::span<const float> importance,
                             const InputStatistics& inputs);
 
+// Writes the weights to `out` as plain rows of `type`.
+void round_rows(cpu::Team& team, const DenseMatrix& weights, WeightType type, std::byte* out);
+
 }  // namespace hotrow

@@ -131,12 +131,7 @@ class Encoder {
 
   // Writes the rows of `to` from `first` on.
   void round(const DenseMatrix& from, const DenseMatrix& to, size_t first) {
-    const std::span<std::byte> bytes = writable(Bytes(to.data, bytes_in(to)));
-    const Rows floats(team_.threads(), from.inputs);
-    team_.run(from.outputs, [&](size_t row, size_t thread) {
-      read_weights(from, row, 0, from.inputs, floats[thread]);
-      from_floats(to.type, {floats[thread], from.inputs}, &bytes[(first + row) * to.row_bytes()]);
-    });
+    round_rows(team_, from, to.type, &writable(Bytes(to.data, bytes_in(to)))[first * to.row_bytes()]);
   }
 
   cpu::Team& team_;

@@ -1,6 +1,7 @@
 #include "scheduler/packing/side_matrices.h"
 
 #include "runtime/formats/container.h"
+#include "scheduler/packing/matrix_encoder.h"
 
 namespace hotrow {
 namespace {
@@ -23,11 +24,7 @@ DenseMatrix round_side_matrix(cpu::Team& team, const DenseMatrix& weights, Buffe
   DenseMatrix rounded{nullptr, side_matrix_type(weights), weights.outputs, weights.inputs};
   storage = Buffer<std::byte>(bytes_in(rounded));
   rounded.data = storage.data();
-  const Rows rows(team.threads(), weights.inputs);
-  team.run(weights.outputs, [&](size_t output, size_t thread) {
-    read_weights(weights, output, 0, weights.inputs, rows[thread]);
-    from_floats(rounded.type, {rows[thread], weights.inputs}, &storage[output * rounded.row_bytes()]);
-  });
+  round_rows(team, weights, rounded.type, storage.data());
   return rounded;
 }
 

@@ -79,7 +79,7 @@ void back_through_rope(const cpu::Kernels& kernels, const ModelConfig& config, c
                        const float* angles, float* head) {
   const size_t pairs = attention.rope_pairs;
   const float *cos = angles + attention.first_angle, *sin = cos + pairs;
-  std::array<float, max_cpu_head_size> values;
+  std::array<float, max_attention_head_size> values;
   std::transform(sin, sin + pairs, values.begin(), std::negate<>());
   kernels.rope(head, cos, values.data(), pairs);
   if (!config.rope_adjacent) return;

@@ -35,9 +35,6 @@ class LatentPass {
 
  private:
   size_t size() const { return latent_size_ + rope_size_; }
-  DenseMatrix of_head(const DenseMatrix& weights, size_t head) const {
-    return output_range(weights, head * (weights.outputs / heads_), weights.outputs / heads_);
-  }
 
   void multiply(const DenseMatrix& weights, RowsView from, RowsView to) const {
     std::vector<MatrixUse> uses(record_.tokens);
@@ -58,7 +55,7 @@ class LatentPass {
     if (spec_.query_rank > 0) multiply(matrices_.query_up, record_.prepared, expanded);
     const RowsView given = spec_.query_rank > 0 ? expanded : record_.prepared, queries = queries_;
     for (size_t head = 0; head < heads_; ++head) {
-      multiply(of_head(matrices_.key_up, head), given.from_column(head * spec_.query_size()),
+      multiply(head_range(matrices_.key_up, head, heads_), given.from_column(head * spec_.query_size()),
                queries.from_column(head * size()));
     }
     for (size_t t = 0; t < record_.tokens; ++t) {
@@ -77,7 +74,7 @@ class LatentPass {
     const Rows at_mixes(record_.tokens, heads_ * size());
     const auto part = [&](RowsView rows, size_t head) { return rows.from_column(head * size()); };
     for (size_t head = 0; head < heads_; ++head) {
-      cpu::add_transposed_product(team_, of_head(matrices_.value_up, head),
+      cpu::add_transposed_product(team_, head_range(matrices_.value_up, head, heads_),
                                   at_outputs.from_column(head * spec_.value_size), record_.tokens,
                                   part(at_mixes, head));
     }
@@ -95,7 +92,7 @@ class LatentPass {
     for (size_t head = 0; head < heads_; ++head) {
       const RowsView from = RowsView(at_queries_).from_column(head * size()),
                      to = at_given.from_column(head * spec_.query_size());
-      cpu::add_transposed_product(team_, of_head(matrices_.key_up, head), from, record_.tokens, to);
+      cpu::add_transposed_product(team_, head_range(matrices_.key_up, head, heads_), from, record_.tokens, to);
       for (size_t t = 0; t < record_.tokens; ++t) {
         std::copy_n(from[t] + latent_size_, rope_size_, to[t] + spec_.key_size);
         back_through_rope(team_.kernels(), model_.config, spec_.cached, angles_[t], to[t] + spec_.key_size);
