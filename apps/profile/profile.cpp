@@ -33,11 +33,12 @@ std::string speed(const Json& outcome) {
 
 std::string matrix_table(const Json& matrices) {
   const bool packed = matrices["all"].contains("fine_read"), neurons = matrices.contains("neurons");
-  constexpr auto row = "{:14}{:>11}{:>13}{:>9}{:>13}";
+  constexpr auto row = "{:15}{:>10}{:>13}{:>9}{:>13}";
   std::string text = fmt::format(row, "matrix", "stored", "read a token", "skipped", "hottest 25%");
   text += packed ? "  fine rows  energy read\n" : "\n";
-  for (const char* name : {"delta_in", "delta_out", "qkv", "attention_out", "gate_up", "down", "shared_gate_up",
-                           "shared_down", "neurons", "all"}) {
+  for (const char* name : {"delta_in", "delta_out", "mamba_in", "mamba_out", "convolution_in", "convolution_out",
+                           "latent_in", "qkv", "attention_out", "gate_up", "down", "shared_gate_up", "shared_down",
+                           "embedding_gate", "embedding_down", "neurons", "all"}) {
     if (!matrices.contains(name)) continue;
     const Json& matrix = matrices[name];
     const Json& coverage = matrix["coverage"];

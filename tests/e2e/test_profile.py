@@ -294,6 +294,18 @@ def test_the_page_of_each_kind_of_model_fits_a_phone(request, shared_hotrow, bro
     assert "NaN" not in text and "undefined" not in text and str(tmp_path.parent) not in page.read_text()
 
 
+@pytest.mark.parametrize("model_type", ["nemotron_h", "lfm2", "deepseek_v3", "gemma4_text"])
+def test_the_table_and_the_page_list_every_matrix(profile, shared_hotrow, browser, tmp_path, model_type):
+    model, page = save_model(tmp_path / "model", model_type), tmp_path / "page.html"
+    matrices = profile(model, "-n", 32)["matrices"]
+    table = shared_hotrow("profile", "-m", model, *QUICK, "-n", 32, "--html", page).stdout
+    assert set(matrices) <= {line.split(" ")[0] for line in table.splitlines()}
+    browser.open(page, width=360, scheme="dark")
+    assert browser.evaluate("document.querySelectorAll('#matrices tr').length") == 1 + len(matrices)
+    assert "undefined" not in browser.evaluate("document.querySelector('main').innerHTML")
+    assert browser.complaints() == []
+
+
 def lanes_of(path):
     """Each lane's spans by its name, checked to be in order and apart."""
     events = json.loads(path.read_text())["traceEvents"]

@@ -3,14 +3,14 @@ const study = JSON.parse(byId("data").textContent);
 const { model, sweep, matrices, measured } = study;
 const slider = byId("vram");
 const hasGpu = sweep.length > 0;
-const names = {
-  qkv: "QKV", attention_out: "Attn out", gate_up: "FFN gate, up", down: "FFN down", neurons: "Neurons",
-  delta_in: "DeltaNet in", delta_out: "DeltaNet out",
-  shared_gate_up: "Shared gate, up", shared_down: "Shared down", experts: "Experts", all: "All",
+const matrixNames = { // in the order in which a layer runs them
+  delta_in: "DeltaNet in", delta_out: "DeltaNet out", mamba_in: "Mamba in", mamba_out: "Mamba out",
+  convolution_in: "Conv in", convolution_out: "Conv out", latent_in: "Latent in", qkv: "QKV", attention_out: "Attn out",
+  gate_up: "FFN gate, up", down: "FFN down", shared_gate_up: "Shared gate, up", shared_down: "Shared down",
+  embedding_gate: "Embedding gate", embedding_down: "Embedding down", neurons: "Neurons",
 };
-const matrixOrder = [
-  "delta_in", "delta_out", "qkv", "attention_out", "gate_up", "down", "shared_gate_up", "shared_down", "neurons",
-];
+const matrixOrder = Object.keys(matrixNames);
+const names = { ...matrixNames, experts: "Experts", all: "All" };
 let shownMatrix = study.panels[0].matrix;
 
 const percent = (share, digits = 0) => (share === undefined ? "–" : `${(100 * share).toFixed(digits)}%`);
