@@ -99,7 +99,9 @@ def test_a_disk_that_fills_keeps_the_old_file_and_allows_a_retry(hotrow, tiny_ll
 
 def inflate(folder, parameters):
     """Makes the model at least this large. Its tensors are all one run of zeros, so the file stays small."""
-    layers, width = 1024, 12 * math.ceil(math.sqrt(parameters / 1024 / 7) / 12 + 1)
+    # Few and wide: packing keeps each layer's inputs, which in narrow layers outweigh the weights.
+    layers = math.ceil(parameters / 7 / 12_000**2)
+    width = 12 * math.ceil(math.sqrt(parameters / layers / 7) / 12 + 1)
     square = {"self_attn": ["q", "k", "v", "o"], "mlp": ["gate", "up", "down"]}
     shapes = {"model.embed_tokens": [259, width], "lm_head": [259, width], "model.norm": [width]}
     for layer in (f"model.layers.{index}" for index in range(layers)):
