@@ -110,8 +110,9 @@ struct DeltaNetSpec {
   size_t value_heads = 1;
   size_t key_size = 0;
   size_t value_size = 0;
-  size_t taps = 1;           // of the convolution
-  bool tiled_heads = false;  // value heads cycle through the key heads, as in GGUF; else neighbours share one
+  size_t taps = 1;            // of the convolution
+  bool tiled_heads = false;   // value heads cycle through the key heads, as in GGUF; else neighbours share one
+  bool sigmoid_gate = false;  // in place of SiLU
 
   bool operator==(const DeltaNetSpec&) const = default;
   size_t keys() const { return key_heads * key_size; }
