@@ -1,8 +1,6 @@
 if(HOTROW_FUZZ)
-  # Only the folders that parse, and those that they need: instrumented code compiles slowly.
-  set(parsers base chat chat/jinja constraint decoder files model sampling text weights)
-  list(TRANSFORM parsers REPLACE ".+" "${PROJECT_SOURCE_DIR}/runtime/\\0/*.cpp")
-  file(GLOB sources CONFIGURE_DEPENDS ${parsers})
+  get_target_property(sources hotrow_runtime SOURCES)
+  list(FILTER sources EXCLUDE REGEX "/runtime/hub/[^/]+$") # no target needs it, and instrumented code compiles slowly
   add_executable(fuzzer fuzzer.cpp targets.cpp chat_targets.cpp ../support/helpers.cpp ${sources})
   get_target_property(libraries hotrow_runtime LINK_LIBRARIES)
   set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -Wno-pass-failed) # "omp simd" under sanitizers
