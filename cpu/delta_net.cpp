@@ -1,7 +1,5 @@
 #include "cpu/delta_net.h"
 
-#include <algorithm>
-#include <array>
 #include <cmath>
 
 namespace hotrow::cpu {
@@ -14,6 +12,11 @@ void set_length(float* x, size_t size, float length) {
   const float scale = length / std::sqrt(energy + DeltaNetSpec::length_epsilon);
 #pragma omp simd
   for (size_t i = 0; i < size; ++i) x[i] *= scale;
+}
+
+void multiply_elements(float* x, const float* factors, size_t size) {
+#pragma omp simd
+  for (size_t i = 0; i < size; ++i) x[i] *= factors[i];
 }
 
 }  // namespace
@@ -68,11 +71,11 @@ void DeltaNet::update_head(size_t layer, size_t head, RowsView inputs, RowsView 
                         .out = out[token] + output,
                         .out_stride = out.stride});
     for (; token < end; ++token) {
-      std::array<float, max_head_size> normed;
       float* result = out[token] + output;
-      kernels.normalize(result, norm, normed.data());
-      std::copy_n(inputs[token] + spec.channels() + output, size, result);
-      kernels.activate({.activation = Activation::silu}, result, normed.data(), size);
+      const float* gates = inputs[token] + spec.channels() + output;
+      kernels.normalize(result, norm, result);
+      kernels.gate(result, gates, size);
+      if (!spec.sigmoid_gate) multiply_elements(result, gates, size);  // SiLU is the gate times its sigmoid
     }
   });
 }

@@ -178,9 +178,13 @@ TEST_CASE("a gradient goes back through every kind of layer") {
     for (const Vector bias : {Vector::attention_norm_bias, Vector::ffn_norm_bias})
       model.layers[0].vectors[bias] = near_one(shape.width);
   });
-  check_layer_gradient("Gated DeltaNet", {.layers = 1, .delta_heads = 3}, [](Model& model) {
-    model.config.norm_epsilon = 1e-3F;  // differences are too coarse for a head whose output is nearly zero
-  });
+  for (const bool sigmoid_gate : {false, true}) {
+    CAPTURE(sigmoid_gate);
+    check_layer_gradient("Gated DeltaNet", {.layers = 1, .delta_heads = 3}, [&](Model& model) {
+      model.config.norm_epsilon = 1e-3F;  // differences are too coarse for a head whose output is nearly zero
+      std::get<DeltaNetSpec>(model.config.specs[0].mixer).sigmoid_gate = sigmoid_gate;
+    });
+  }
   check_layer_gradient("gated attention", {.layers = 2, .delta_heads = 3}, [](Model&) {});
   check_layer_gradient("norms after", shape, [](Model& model) { model.config.norms_after = true; });
   check_layer_gradient("norms on the branches, the queries and the keys", shape, [&](Model& model) {

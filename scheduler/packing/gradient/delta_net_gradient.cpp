@@ -82,8 +82,10 @@ class DeltaNetPass {
     kernels_.normalize(reads_[t], norm, normed.data());
     for (size_t j = 0; j < size; ++j) {
       const float gate = record_.projected[t][first_gate + j];
-      at_inputs_[t][first_gate + j] = at_output[j] * normed[j] * silu_slope(gate);
-      at_read[j] = at_output[j] * gate * RouterRule::logistic(gate);
+      const float sigmoid = RouterRule::logistic(gate);
+      const float slope = spec_.sigmoid_gate ? sigmoid * (1 - sigmoid) : silu_slope(gate);
+      at_inputs_[t][first_gate + j] = at_output[j] * normed[j] * slope;
+      at_read[j] = at_output[j] * (spec_.sigmoid_gate ? sigmoid : gate * sigmoid);
     }
     back_through_norm(norm, reads_[t], at_read.data());
     return at_read;
