@@ -14,6 +14,11 @@ namespace {
 
 HOTROW_INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
+// For a head's part of a later token. Tokens lie pages apart, where the hardware's prefetcher does not follow.
+HOTROW_INLINE void prefetch_floats(const float* first, size_t count) {
+  for (size_t i = 0; i < count; i += 64 / sizeof(float)) __builtin_prefetch(first + i);
+}
+
 // Calls step(first, count) for each vector of `size` elements; count is V::lanes in all but the last.
 template <class V, class Step>
 HOTROW_INLINE void for_each_vector(size_t size, Step step) {

@@ -69,7 +69,8 @@ void scan_state(const StateScan& scan) {
 
 template <class V>
 void convolve(const Convolution& given) {
-  const Convolution task = given;  // a local copy, which stores cannot alias
+  constexpr size_t tokens_ahead = 8;  // to prefetch
+  const Convolution task = given;     // a local copy, which stores cannot alias
   const size_t kept = task.taps - 1, channels = task.channels;
   const auto input = [&](size_t row) -> const float* {  // the history's rows, then the tokens'
     return row < kept ? task.history + row * channels : task.values + (row - kept) * task.stride;
@@ -79,12 +80,15 @@ void convolve(const Convolution& given) {
     __builtin_memcpy(history + row * channels, input(task.tokens + row), channels * sizeof(float));
   }
   for (size_t token = task.tokens; token-- > 0;) {  // backwards, so that earlier tokens are still inputs
+    if (token >= kept + tokens_ahead) prefetch_floats(input(token - tokens_ahead), channels);
+    const float* inputs[Convolution::max_taps];
+    for (size_t tap = 0; tap < task.taps; ++tap) inputs[tap] = input(token + tap);
     for_each_vector<V>(
         channels, [&](size_t i, size_t count) __attribute__((always_inline)) {
           auto sum = task.bias != nullptr ? V::load(task.bias + i, count) : V::zero();
           for (size_t tap = 0; tap < task.taps; ++tap) {
-            sum = V::fma(V::load(task.weights + tap * task.weight_stride + i, count),
-                         V::load(input(token + tap) + i, count), sum);
+            sum = V::fma(V::load(task.weights + tap * task.weight_stride + i, count), V::load(inputs[tap] + i, count),
+                         sum);
           }
           V::store(task.values + token * task.stride + i, sum, count);
         });
