@@ -100,7 +100,7 @@ __device__ __forceinline__ void load_sums(const FinishArgs& args, const Team& te
 }
 
 // Every thread of the block calls it.
-__device__ __forceinline__ void add_rotated(const FinishArgs& args, const Team& team, const float* mixer,
+__device__ __forceinline__ void add_rotated(const FinishArgs& args, const Team& team, const float* cycle,
                                             bool has_use) {
   const uint32_t block_size = team.count / args.blocks;  // the team's values in one Hadamard block: a power of two
   const uint32_t block_bits = __ffs(block_size) - 1, count = has_use ? team.count : 0;
@@ -111,10 +111,15 @@ __device__ __forceinline__ void add_rotated(const FinishArgs& args, const Team& 
   }
   __syncthreads();
   for (uint32_t i = team.member; i < count; i += team.size) {
-    const float *weights = mixer + (i >> block_bits) * args.blocks, *column = team.transformed + (i & (block_size - 1));
+    const float* column = team.transformed + (i & (block_size - 1));
+    const uint32_t to = i >> block_bits;
+    uint32_t phase = 0;  // to * from, modulo the blocks
     float rotated = 0;
 #pragma unroll 4
-    for (uint32_t from = 0; from < args.blocks; ++from) rotated += weights[from] * column[from * block_size];
+    for (uint32_t from = 0; from < args.blocks; ++from) {
+      rotated += cycle[phase] * column[from * block_size];
+      phase = min(phase + to, phase + to - args.blocks);
+    }
     team.results[i] += rotated * team.scales[i];
   }
 }
@@ -123,12 +128,12 @@ __device__ __forceinline__ void add_rotated(const FinishArgs& args, const Team& 
 
 extern "C" __global__ void __launch_bounds__(block_threads, 4) finish_product(FinishArgs args) {
   using namespace finish;
-  __shared__ float small_mixer[block_threads];
+  __shared__ float shared_cycle[block_threads];
   launch_dependents();
   const Team team(args);
-  const bool to_residual = args.residual != nullptr, mixer_fits = args.blocks * args.blocks <= blockDim.x;
+  const bool to_residual = args.residual != nullptr, cycle_fits = args.blocks <= blockDim.x;
   float* out = (to_residual ? args.residual : args.values) + size_t{blockIdx.y} * args.uses.length;
-  if (mixer_fits && threadIdx.x < args.blocks * args.blocks) small_mixer[threadIdx.x] = __ldg(args.mixer + threadIdx.x);
+  if (threadIdx.x < args.blocks) shared_cycle[threadIdx.x] = __ldg(args.mixer_cycle + threadIdx.x);
   for (uint32_t i = team.member; i < team.count; i += team.size) {
     team.results[i] = to_residual && team.index == 0 ? out[output_of(args, team, i)] : 0;
   }
@@ -140,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(block_threads, 4) finish_product(Fi
     const bool host_has_rows = has_use && start_use(args, team, use);
     wait_for_previous_kernel();
     if (has_use) load_sums(args, team, use, host_has_rows);
-    add_rotated(args, team, mixer_fits ? small_mixer : args.mixer, has_use);
+    add_rotated(args, team, cycle_fits ? shared_cycle : args.mixer_cycle, has_use);
   }
 
   if (args.teams > 1) __syncthreads();

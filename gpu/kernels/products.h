@@ -87,7 +87,8 @@ struct FinishArgs {
   PartialSums sums;
   float* values;           // [uses, length] the output, unless there is a residual. It may hold the sums
   const float* host_sums;  // [uses, length] the CPU's share, fully rotated; or null
-  const float* mixer;
+  // [blocks] the rotation's mixer is a Hartley transform, whose entry (i, j) is element i * j modulo blocks of this.
+  const float* mixer_cycle;
   uint32_t blocks;  // the rotation's odd factor
   uint32_t chunk;
   uint32_t columns;  // a power of two

@@ -38,8 +38,11 @@ struct FinishShape {
 };
 
 // In a short batch, many narrow blocks end soonest. In a long one, wide blocks read whole lines of memory.
-FinishShape finish_shape(size_t chunks, size_t chunk, size_t uses, bool is_short) {
+FinishShape finish_shape(size_t chunks, size_t chunk, size_t uses, size_t rows, bool is_short) {
   size_t columns = is_short ? 8 : std::clamp<size_t>(std::bit_floor(block_threads / chunks), 8, chunk);
+  // A length with a large odd factor has many small chunks, and each output is a sum over them all. Then a few blocks
+  // would leave most of the card idle.
+  while (columns > 1 && chunks * columns > block_threads && rows * chunk / columns < energy_parts) columns /= 2;
   // Only the outputs of a very wide product are cut finer, and that writes no energy, which has room for 64 blocks.
   while (finish_shared_bytes(chunks, columns, 1) > max_dynamic_shared) columns /= 2;
   const size_t team = std::min<size_t>(round_up(chunks * columns, warp_lanes), block_threads);
@@ -129,8 +132,10 @@ void Launcher::finish_packed(const ProductSpec& product, bool with_host_sums) {
   const uint32_t chunk = chunk_of(product), chunks = uses.length / chunk;
   // A norm on the way needs the whole row, which no block here has.
   const bool residual = product.to == Port::residual && branch_of(product).is_plain();
-  const FinishShape shape = finish_shape(chunks, chunk, residual ? uses.per_token : 1, is_short());
-  const Extent grid(chunk / shape.columns, residual ? tokens_ : tokens_ * uses.per_token);
+  const size_t rows = residual ? tokens_ : tokens_ * uses.per_token;
+  const FinishShape shape = finish_shape(chunks, chunk, residual ? uses.per_token : 1, rows, is_short());
+  const Extent grid(chunk / shape.columns, rows);
+  const uint32_t blocks = narrow(model_.packed(product).rotation.blocks);
   const bool overlap = summing_of(product) <= Summing::shared_sum;
   stream_.launch(kernels_.finish_product,
                  {grid, shape.threads, finish_shared_bytes(chunks, shape.columns, shape.teams), overlap},
@@ -139,8 +144,8 @@ void Launcher::finish_packed(const ProductSpec& product, bool with_host_sums) {
                   .sums = sums_of(product),
                   .values = values_of(product),
                   .host_sums = with_host_sums ? host_sums_of(product) : nullptr,
-                  .mixer = weights_.product(product).rotation,
-                  .blocks = narrow(model_.packed(product).rotation.blocks),
+                  .mixer_cycle = weights_.product(product).rotation + (blocks > 1 ? blocks : 0),  // the second row
+                  .blocks = blocks,
                   .chunk = chunk,
                   .columns = narrow(shape.columns),
                   .teams = narrow(shape.teams),

@@ -10,6 +10,7 @@
 #include "tests/split/models.h"
 #include "tests/standin/fixture.h"
 #include "tests/support/allocations.h"
+#include "tests/support/generated_model.h"
 #include "tests/support/split_checks.h"
 
 namespace hotrow::test {
@@ -68,6 +69,24 @@ TEST_CASE("running freely, a split is as close to the source as the CPU is, and 
     }
     CHECK(split.traffic().layer_bytes == doctest::Approx(cpu.traffic().layer_bytes).epsilon(0.02));
   });
+}
+
+TEST_CASE("outputs whose length has a large odd factor are rotated back as on the CPU") {
+  // 193 * 64, as DeltaNet's input in Qwen3.6-35B-A3B; more blocks than a GPU's block has threads; and into the
+  // residual.
+  for (const auto& [width, neurons] : {std::pair<size_t, size_t>(64, 193 * 32), {64, 257 * 32}, {37 * 64, 64}}) {
+    INFO("width ", width, ", neurons ", neurons);
+    const GeneratedModel generated({.layers = 1, .width = width, .neurons = neurons, .head_size = 16},
+                                   {.lambda = 0, .branch_rms = 0.6F});
+    const Model& model = generated.model();
+    const std::vector<Token> tokens = random_tokens(7, model.config.vocabulary, 1);
+    const std::vector<Feed> feeds = {{Reading::selected, 3}, {Reading::selected, SIZE_MAX, 1}};
+    const auto gpu = open_gpu(small_card);
+    SplitBackend split(*gpu, test_team(), model, place_share(model, tokens.size(), 1));
+    cpu::Device cpu(test_team(), model, tokens.size(), tokens.size());
+    CHECK(divergence(model, logits_of(model, cpu, tokens, feeds), logits_of(model, split, tokens, feeds)) <
+          replay_tolerance);
+  }
 }
 
 TEST_CASE("a long batch and a long context match the CPU") {
