@@ -6,6 +6,7 @@
 #include "runtime/decoder/decoder.h"
 #include "scheduler/engine/engine.h"
 #include "scheduler/observe/comparison.h"
+#include "tests/split/clear_picks.h"
 #include "tests/split/models.h"
 #include "tests/standin/fixture.h"
 #include "tests/support/generated_model.h"
@@ -34,8 +35,9 @@ uint64_t anonymous_bytes() {
 
 TEST_CASE("decoding with stored weights gives the CPU's logits, however the model is split") {
   constexpr size_t count = 18;
-  for (const Model& model : stored_models()) {
-    const std::vector<Token> tokens = random_tokens(count, model.config.vocabulary, 1);
+  for (const Model& stored : stored_models()) {
+    const std::vector<Token> tokens = random_tokens(count, stored.config.vocabulary, 1);
+    const Model model = with_clear_picks(stored, tokens, every_kernel);
     cpu::Device cpu(test_team(), model, count, count);
     const std::vector<float> expected = logits_of(model, cpu, tokens, every_kernel);
     std::vector<Placement> placements = {place_share(model, count, 0.4), place_share(model, count, 1)};
