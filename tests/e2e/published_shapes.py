@@ -24,7 +24,21 @@ def llama_sizes(layers: int, width: int, heads: int, kv_heads: int, neurons: int
 LARGE_GEMMA = {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, "attention_k_eq_v": True}
 LARGE_GEMMA |= {"sliding_window": 1024, "final_logit_softcapping": 30.0}
 NEMOTRON = {"model_type": "nemotron_h", "max_position_embeddings": 262144}
+QWEN = {"model_type": "qwen3_5_text", "max_position_embeddings": 262144}
+QWEN_EXPERTS = QWEN | {"model_type": "qwen3_5_moe_text", "num_experts": 256, "num_experts_per_tok": 8}
 SHAPES = {
+    "qwen3.5-0.8b": llama_sizes(24, 1024, 8, 2, 3584)
+    | QWEN
+    | {"linear_num_value_heads": 16, "tie_word_embeddings": True},
+    "qwen3.5-9b": llama_sizes(32, 4096, 16, 4, 12288) | QWEN,
+    "qwen3.6-27b": llama_sizes(64, 5120, 24, 4, 17408) | QWEN | {"linear_num_value_heads": 48},
+    "qwen3.6-35b-a3b": llama_sizes(40, 2048, 16, 2, 512)
+    | QWEN_EXPERTS
+    | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
+    "qwen3.5-122b-a10b": llama_sizes(48, 3072, 32, 2, 1024)
+    | QWEN_EXPERTS
+    | {"moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024, "linear_num_value_heads": 64},
+    "qwen3-next-80b": {"model_type": "qwen3_next"},
     "gemma-4-e2b": llama_sizes(35, 1536, 8, 1, 6144)
     | {"model_type": "gemma4_text", "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
     | {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7},
@@ -46,9 +60,20 @@ SHAPES = {
     | {"n_routed_experts": 128, "num_experts_per_tok": 6, "routed_scaling_factor": 2.5}
     | {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712},
     "glm-4.7-flash": {"model_type": "glm4_moe_lite"},
+    "deepseek-v2-lite": llama_sizes(27, 2048, 16, 16, 10944)
+    | {"model_type": "deepseek_v2", "vocab_size": 102400, "q_lora_rank": None, "first_k_dense_replace": 1}
+    | {"moe_intermediate_size": 1408, "num_experts_per_tok": 6},
     "deepseek-v3": {"model_type": "deepseek_v3"},
+    "granite-4.0-h-tiny": llama_sizes(40, 1536, 12, 4, 512)
+    | {"model_type": "granitemoehybrid", "vocab_size": 100352, "tie_word_embeddings": True}
+    | {"layer_types": (["linear_attention"] * 5 + ["full_attention"] + ["linear_attention"] * 4) * 4}
+    | {"mamba_n_heads": 48, "mamba_d_state": 128, "num_local_experts": 64, "num_experts_per_tok": 6},
+    "lfm2-1.2b": llama_sizes(16, 2048, 32, 8, 12288) | {"model_type": "lfm2", "full_attn_idxs": [2, 5, 8, 10, 12, 14]},
     "lfm2-8b-a1b": llama_sizes(24, 2048, 32, 8, 7168)
-    | {"model_type": "lfm2_moe", "layer_types": ["conv", "conv", "full_attention", "conv"] * 6},
+    | {
+        "model_type": "lfm2_moe",
+        "layer_types": ["conv", "conv", "full_attention", "conv"] * 5 + ["conv", "full_attention", "conv", "conv"],
+    },
 }
 
 
@@ -72,7 +97,7 @@ def hollow_model(config):
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         setattr(model.get_submodule(module), attribute, torch.nn.Parameter(view) if is_parameter else view)
     model.tie_weights()
-    if hasattr(model.model, "rotary_emb"):
+    if getattr(model.model, "rotary_emb", None) is not None:
         model.model.rotary_emb = type(model.model.rotary_emb)(config)
     return model
 
