@@ -38,6 +38,15 @@ size_t largest_head(const ModelConfig& config) {
                             [](const AttentionSpec& spec) { return std::max(spec.head_size, spec.latent_size); });
 }
 
+// The bytes of a head in a page.
+size_t largest_indexed_head(const CacheLayout& layout) {
+  size_t most = 0;
+  for (const CacheLayout::Layer& layer : layout.layers) {
+    if (layer.indexer.heads > 0) most = std::max<size_t>(most, layer.head.bytes());
+  }
+  return most;
+}
+
 // In a batch, another core has often written a token's row, and the rows lie too far apart for the hardware to guess.
 void prefetch_floats(const float* values, size_t count) {
   for (size_t i = 0; i < count; i += 64 / sizeof(float)) __builtin_prefetch(values + i);
@@ -73,6 +82,7 @@ CachedAttention::CachedAttention(Team& team, const Model& model, const KvCache& 
       most_tasks_per_head_(
           max_over_attention(config_, [&](const AttentionSpec& spec) { return tasks_per_head(spec, team.threads()); })),
       pages_(cache.layout()),
+      indexer_(team, model, cache, max_batch),
       angles_(max_batch, config_.angle_count()),
       partial_mixes_(most_partials(config_, team.threads(), max_batch), largest_head(config_)),
       partials_(most_partials(config_, team.threads(), max_batch)) {
@@ -81,12 +91,14 @@ CachedAttention::CachedAttention(Team& team, const Model& model, const KvCache& 
     scratch_.push_back({.queries = Rows(rows, largest_head(config_)),
                         .latent_queries = Rows(rows, largest_head(config_)),
                         .mixes = Rows(rows, largest_head(config_)),
-                        .softmaxes = std::vector<RunningSoftmax>(rows)});
+                        .softmaxes = std::vector<RunningSoftmax>(rows),
+                        .gathered = Buffer<uint8_t>(span_pages * largest_indexed_head(cache.layout()))});
   }
   runs_.reserve(max_batch);
 }
 
 void CachedAttention::start_batch(const Batch& batch) {
+  batch_ = batch;
   tokens_ = batch.tokens.size();
   // A split changes the rounding, and a prefilled token must come out the same in any batch.
   may_split_ = tokens_ == 1 || (batch.reading == Reading::selected && tokens_ <= most_split_tokens);
@@ -109,6 +121,7 @@ size_t CachedAttention::splits_for(size_t layer) const {
   for (const Run& run : runs_) {
     longest = std::max(longest, run.place.position - cache_.layout().layers[layer].first_seen(run.place.position));
   }
+  if (spec_->indexer.heads > 0) longest = std::min(longest, spec_->indexer.budget);
   const size_t wanted = tasks_per_head(*spec_, team_.threads());
   return std::clamp<size_t>(longest / (least_split_pages * page_tokens), 1, wanted);
 }
@@ -179,7 +192,27 @@ void CachedAttention::load_queries(const Tile& tile, RowsView qkv, Scratch& scra
   }
 }
 
-void CachedAttention::attend_span(const Tile& tile, size_t first_page, size_t end_page, Scratch& scratch) const {
+// Those of one of the run's tokens. The task runs whenever it is full.
+void CachedAttention::add_queries(const Tile& tile, size_t token, Seen seen, Scratch& scratch, Attention& task) const {
+  const size_t heads = sharing();
+  for (size_t head = 0; head < heads; ++head) {
+    const size_t q = task.count++, row = token * heads + head;
+    task.queries[q] = scratch.queries[row];
+    task.latent_queries[q] = spec_->latent_size > 0 ? scratch.latent_queries[row] : nullptr;
+    task.softmaxes[q] = &scratch.softmaxes[row];
+    task.starts[q] = seen.start;
+    task.ends[q] = seen.end;
+    task.positions[q] = seen.position;
+    task.slopes[q] = config_.alibi_slopes.empty() ? 0 : config_.alibi_slopes[tile.kv_head * heads + head];
+    if (task.count < max_queries) continue;
+    team_.kernels().attend(task);
+    task.count = 0;
+  }
+}
+
+// For the run's first `tokens`.
+void CachedAttention::attend_span(const Tile& tile, size_t tokens, size_t first_page, size_t end_page,
+                                  Scratch& scratch) const {
   const CacheLayout::Layer& shape = cache_.layout().layers[tile.layer];
   const std::span<const Page> table = cache_.sequence(tile.run.place.sequence).pages(shape.group);
   const size_t source = spec_->cache_source.value_or(tile.layer);
@@ -189,38 +222,62 @@ void CachedAttention::attend_span(const Tile& tile, size_t first_page, size_t en
     task.keys[page - first_page] = pages_.at(source, CachePart::keys, tile.kv_head, held);
     if (page < end_page) task.values[page - first_page] = pages_.at(source, CachePart::values, tile.kv_head, held);
   }
-  const size_t first = first_page * page_tokens, heads = sharing();
-  for (size_t token = 0; token < tile.run.tokens; ++token) {
+  const size_t first = first_page * page_tokens;
+  for (size_t token = 0; token < tokens; ++token) {
     const size_t position = tile.run.place.position + token;
     const size_t start = std::max(first, shape.first_seen(position)),
                  end = std::min(end_page * page_tokens, position + 1);
-    for (size_t head = 0; start < end && head < heads; ++head) {
-      const size_t q = task.count++, row = token * heads + head;
-      task.queries[q] = scratch.queries[row];
-      task.latent_queries[q] = spec_->latent_size > 0 ? scratch.latent_queries[row] : nullptr;
-      task.softmaxes[q] = &scratch.softmaxes[row];
-      task.starts[q] = start - first;
-      task.ends[q] = end - first;
-      task.positions[q] = position - first;
-      task.slopes[q] = config_.alibi_slopes.empty() ? 0 : config_.alibi_slopes[tile.kv_head * heads + head];
-      if (task.count < max_queries) continue;
-      team_.kernels().attend(task);
-      task.count = 0;
-    }
+    if (start < end) add_queries(tile, token, {start - first, end - first, position - first}, scratch, task);
   }
   if (task.count > 0) team_.kernels().attend(task);
+}
+
+// The token's blocks are gathered into pages of their own, which all the heads that share them then read.
+void CachedAttention::attend_selected(const Tile& tile, size_t token, Scratch& scratch) const {
+  const CacheLayout::Layer& shape = cache_.layout().layers[tile.layer];
+  const std::span<const Page> table = cache_.sequence(tile.run.place.sequence).pages(shape.group);
+  const uint32_t* blocks = indexer_.blocks(tile.run.first_token + token);
+  const size_t block = shape.indexer.block, all = shape.indexer.selected_positions(tile.run.place.position + token);
+  const size_t pages = divide_up(all, page_tokens);
+  const size_t end = std::min(all, pages * (tile.split + 1) / tile.splits * page_tokens);
+  const auto gathered = [&](CachePart part, size_t page) {
+    return &scratch.gathered[page * shape.head.bytes() + (part == CachePart::keys ? 0 : shape.head.keys.bytes())];
+  };
+  Attention task{.format = shape.head};
+  for (size_t page = 0; page <= span_pages; ++page) {
+    task.keys[page] = gathered(CachePart::keys, page % span_pages);
+    if (page < span_pages) task.values[page] = gathered(CachePart::values, page);
+  }
+  for (size_t first = pages * tile.split / tile.splits * page_tokens; first < end; first += span_tokens) {
+    const size_t count = std::min(span_tokens, end - first);
+    for (const CachePart part : {CachePart::keys, CachePart::values}) {
+      for (size_t done = 0; done < count; done += block) {
+        const size_t from = blocks[(first + done) / block] * block;
+        copy_positions(format_of(shape.head, part),
+                       pages_.at(tile.layer, part, tile.kv_head, table[from / page_tokens]), from,
+                       gathered(part, done / page_tokens), done, block);
+      }
+    }
+    add_queries(tile, token, {.start = 0, .end = count}, scratch, task);
+    if (task.count > 0) team_.kernels().attend(task);
+    task.count = 0;
+  }
 }
 
 void CachedAttention::attend_tile(const Tile& tile, RowsView qkv, Scratch& scratch) const {
   load_queries(tile, qkv, scratch);
   const size_t position = tile.run.place.position;
+  size_t tokens = tile.run.tokens;  // that see every position
+  for (; tokens > 0 && spec_->indexer.selects(position + tokens - 1); --tokens)
+    attend_selected(tile, tokens - 1, scratch);
+  if (tokens == 0) return;
   const size_t first = cache_.layout().layers[tile.layer].first_seen(position) / page_tokens;
-  const size_t pages = divide_up(position + tile.run.tokens, page_tokens) - first;
+  const size_t pages = divide_up(position + tokens, page_tokens) - first;
   const size_t end = first + pages * (tile.split + 1) / tile.splits;
   // Spans end at fixed positions, so that a query's sums do not depend on the other queries in its tile.
   for (size_t page = first + pages * tile.split / tile.splits; page < end;) {
     const size_t span_end = std::min(end, round_up(page + 1, span_pages));
-    attend_span(tile, page, span_end, scratch);
+    attend_span(tile, tokens, page, span_end, scratch);
     page = span_end;
   }
 }
@@ -281,6 +338,7 @@ uint64_t CachedAttention::attend(size_t layer, RowsView qkv, RowsView out) {
   const size_t runs = runs_.size(), kv_heads = spec_->kv_heads, splits = splits_for(layer);
   const bool appends = !spec_->cache_source;
   if (appends) pages_.copy(layer, cache_.copies());
+  if (spec_->indexer.heads > 0) indexer_.select(layer, batch_, angles_, qkv);
   if (spec_->qk_norm != QkNorm::none) {
     team_.run(runs, [&](size_t run, size_t /*thread*/) {
       for (size_t i = 0; i < runs_[run].tokens; ++i) normalize(layer, qkv[runs_[run].first_token + i]);

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "cpu/cache_pages.h"
+#include "cpu/indexer.h"
 #include "cpu/team.h"
 #include "runtime/model/model.h"
 
@@ -44,11 +45,16 @@ class CachedAttention {
     size_t split;
     size_t splits;
   };
+  // As in Attention.
+  struct Seen {
+    size_t start, end, position;
+  };
   struct Scratch {
     Rows queries;         // [rows]
     Rows latent_queries;  // [rows]
     Rows mixes;           // [rows]
     std::vector<RunningSoftmax> softmaxes;
+    Buffer<uint8_t> gathered;  // [span_pages] of a head's keys and values, from the blocks that a token selects
   };
 
   size_t sharing() const { return spec_->heads_per_kv_head(); }
@@ -60,7 +66,9 @@ class CachedAttention {
   void apply_rope_to_queries(const Run& run, size_t kv_head, RowsView qkv) const;
   void append(size_t layer, size_t kv_head, CachePart part, RowsView qkv, bool with_rope = true) const;
   void load_queries(const Tile& tile, RowsView qkv, Scratch& scratch) const;
-  void attend_span(const Tile& tile, size_t first_page, size_t end_page, Scratch& scratch) const;
+  void add_queries(const Tile& tile, size_t token, Seen seen, Scratch& scratch, Attention& task) const;
+  void attend_span(const Tile& tile, size_t tokens, size_t first_page, size_t end_page, Scratch& scratch) const;
+  void attend_selected(const Tile& tile, size_t token, Scratch& scratch) const;
   void attend_tile(const Tile& tile, RowsView qkv, Scratch& scratch) const;
   RunningSoftmax& partial(const Tile& tile, size_t row, size_t split);
   void save_partials(const Tile& tile, const Scratch& scratch);
@@ -75,11 +83,13 @@ class CachedAttention {
   size_t most_sharing_;                  // in any layer
   size_t most_tasks_per_head_;           // likewise
   CachePages pages_;
+  Indexer indexer_;
   Rows angles_;                   // [tokens, angle_count]
   std::vector<Scratch> scratch_;  // [threads]
   Rows partial_mixes_;            // [tokens, heads, splits]
   Buffer<RunningSoftmax> partials_;
   std::vector<Run> runs_;
+  Batch batch_;
   size_t tokens_ = 0;
   bool may_split_ = false;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "runtime/base/units.h"
 
@@ -20,7 +21,29 @@ void scatter(const VectorFormat& format, const Element* vector, uint32_t positio
   for (size_t d = 0; d < format.size; ++d) first[d * page_tokens] = vector[d];
 }
 
+// `rows` runs of `bytes`, each `stride` after the one before. The usual sizes become single moves.
+void copy_runs(const uint8_t* from, uint8_t* to, size_t bytes, size_t rows, size_t stride) {
+  const auto copy = [&](auto size) {
+    for (size_t row = 0; row < rows; ++row) std::memcpy(to + row * stride, from + row * stride, size);
+  };
+  if (bytes == 8) return copy(std::integral_constant<size_t, 8>());
+  if (bytes == 4) return copy(std::integral_constant<size_t, 4>());
+  copy(bytes);
+}
+
 }  // namespace
+
+void copy_positions(const VectorFormat& format, const uint8_t* from, size_t from_position, uint8_t* to,
+                    size_t to_position, size_t count) {
+  const auto source = static_cast<uint32_t>(from_position % page_tokens),
+             target = static_cast<uint32_t>(to_position % page_tokens);
+  const size_t unit = format.unit_bytes(), rows = format.transposed ? format.units() : 1;
+  copy_runs(from + format.code_at(source, 0), to + format.code_at(target, 0), count * unit * format.units() / rows,
+            rows, page_tokens * unit);
+  if (!format.quantized()) return;
+  copy_runs(from + format.scale_at(source, 0), to + format.scale_at(target, 0), count * sizeof(Half),
+            format.size / cache_group, page_tokens * sizeof(Half));
+}
 
 void store_vector(const Kernels& kernels, const VectorFormat& format, std::span<const float> given, size_t position,
                   uint8_t* start) {

@@ -10,6 +10,10 @@ namespace hotrow::cpu {
 void store_vector(const Kernels& kernels, const VectorFormat& format, std::span<const float> given, size_t position,
                   uint8_t* start);
 
+// Copies `count` positions of a head's keys or values to another page. They must not cross a page's end.
+void copy_positions(const VectorFormat& format, const uint8_t* from, size_t from_position, uint8_t* to,
+                    size_t to_position, size_t count);
+
 enum class CachePart { keys, values };
 
 // The host's bytes of a KV cache. A page costs memory once it is written.

@@ -75,7 +75,7 @@ Device::Device(Team& team, const Model& model, const Capacity& capacity, size_t 
       config_(model.config),
       cache_(CacheLayout(model, capacity, max_batch)),
       limits_(product_limits(config_, model.largest_rank(), most_parts(model), max_batch)),
-      residual_(max_batch, config_.width),
+      residual_(max_batch, config_.residual_floats()),
       normed_(max_batch, config_.width),
       routed_(max_batch, config_.width),
       qkv_(max_batch, config_.max_over_layers(&LayerSpec::mixer_input_floats)),
@@ -97,16 +97,19 @@ Device::Device(Team& team, const Model& model, const Capacity& capacity, size_t 
       delta_net_(team, model, cache_),
       mamba_(team, model, cache_),
       short_convolution_(team, model, cache_),
-      per_layer_(team, model, vocabulary_, stored_, max_batch) {
+      per_layer_(team, model, vocabulary_, stored_, max_batch),
+      streams_(team, model, max_batch),
+      ngrams_(team, model, cache_, max_batch) {
   for (size_t ffn = 0; ffn < max_ffns; ++ffn)
     neuron_sums_[ffn] = Buffer<float>(max_batch * neuron_floats(config_, ffn));
 }
 
 uint64_t Device::activation_bytes(const ModelConfig& config, size_t tokens) {
-  size_t floats = 2 * config.width + config.max_over_layers(&LayerSpec::mixer_input_floats) +
+  size_t floats = config.residual_floats() + config.width + config.max_over_layers(&LayerSpec::mixer_input_floats) +
                   config.max_over_layers(mixer_output_floats);
   for (size_t ffn = 0; ffn < max_ffns; ++ffn) floats += neuron_floats(config, ffn);
-  floats += LatentAttention::floats_per_token(config);
+  floats += LatentAttention::floats_per_token(config) + StreamMixer::floats_per_token(config) +
+            NgramFeatures::floats_per_token(config);
   if (config.per_layer.size > 0) floats += config.width + config.layers * config.per_layer.size;
   const ProductLimits limits = product_limits(config, 0, 0, tokens);
   const size_t for_each_use = config.width * sizeof(float) + 2 * limits.inputs;  // inputs in int8, with their scales
@@ -128,7 +131,7 @@ void Device::run(const Batch& batch) {
 void Device::keep_last_tokens(size_t count) {
   const size_t first = batch_.tokens.size() - count;
   if (first == 0) return;
-  for (size_t token = 0; token < count; ++token) std::copy_n(residual_[first + token], config_.width, residual_[token]);
+  for (size_t token = 0; token < count; ++token) std::ranges::copy(residual(first + token), residual_[token]);
   batch_.tokens = batch_.tokens.last(count);
   batch_.position += first;
   if (!batch_.places.empty()) batch_.places = batch_.places.last(count);
@@ -143,6 +146,7 @@ void Device::begin(const Batch& batch) {
   cache_.begin(batch);
   attention_.start_batch(batch);
   per_layer_.start_batch(batch.tokens);
+  ngrams_.start_batch(batch);
 }
 
 void Device::for_each_token(size_t count, FunctionRef<void(size_t token, size_t thread)> action) {
@@ -162,6 +166,9 @@ void Device::embed() {
   const bool projected = model_.project_in.data != nullptr;
   for_each_token(tokens, [&](size_t token, size_t thread) {
     vocabulary_.embed(batch_.tokens[token], (projected ? normed_ : residual_)[token], thread);
+    for (size_t stream = 1; stream < config_.streams.count; ++stream) {
+      std::copy_n(residual_[token], config_.width, residual_[token] + stream * config_.width);
+    }
   });
   if (projected) traffic_.other_bytes += stored_.multiply(model_.project_in, token_uses(normed_, residual_, tokens));
   if (config_.positions != Positions::learned) return;
@@ -184,8 +191,11 @@ Norm Device::norm_of(size_t layer, Branch branch) const {
 void Device::normalize(size_t layer, Branch branch) {
   const Norm norm = norm_of(layer, branch);
   const bool starts_layer = branch == config_.specs[layer].products.front().branch();
+  const bool mixes = config_.specs[layer].has_streams();
+  if (mixes) traffic_.other_bytes += streams_.mix(layer, branch, residual_, batch_.tokens.size(), normed_);
   for_each_token(batch_.tokens.size(), [&](size_t token, size_t /*thread*/) {
-    const float length = team_.kernels().normalize(residual_[token], norm, normed_[token]);
+    const float length =
+        mixes ? streams_.length(token) : team_.kernels().normalize(residual_[token], norm, normed_[token]);
     if (config_.norms_after) std::copy_n(residual_[token], config_.width, normed_[token]);
     if (starts_layer) sinks_[token] = is_sink(batch_.place(token).position, length, model_.layers[layer].sink_norm);
   });
@@ -266,6 +276,14 @@ void Device::sum_experts(const ProductSpec& down) {
   });
 }
 
+void Device::add_to_residual(size_t token, const float* branch, float weight) const {
+  const size_t streams = config_.streams.count, width = config_.width;
+  for (size_t stream = 0; stream < streams; ++stream) {
+    const float injection = streams > 1 ? streams_.injection(token)[stream] : 1;
+    team_.kernels().add_scaled(residual_[token] + stream * width, branch, weight * injection, width);
+  }
+}
+
 void Device::add_branch(const ProductSpec& product) {
   const LayerSpec& spec = config_.specs[product.layer];
   if (spec.has_expert_norms && product.routed) return sum_experts(product);
@@ -281,8 +299,7 @@ void Device::add_branch(const ProductSpec& product) {
     }
     for (size_t use = token * per_token; use < (token + 1) * per_token; ++use) {
       if (!branch_norm.empty()) kernels.normalize(branch_[use], norm_of(branch_norm, {}), branch_[use]);
-      kernels.add_scaled(residual_[token], branch_[use], weight_of(product, use) * config_.residual_scale,
-                         config_.width);
+      add_to_residual(token, branch_[use], weight_of(product, use) * config_.residual_scale);
     }
     if (config_.norms_after)
       kernels.normalize(residual_[token], norm_of(product.layer, product.branch()), residual_[token]);
@@ -432,6 +449,10 @@ void Device::add_neurons(size_t layer) {
 
 RowsView Device::head_inputs(size_t count) {
   const size_t first = batch_.tokens.size() - count;
+  if (config_.streams.count > 1) {
+    traffic_.other_bytes += streams_.mix_for_head({residual_[first], RowsView(residual_).stride}, count, normed_);
+    return normed_;
+  }
   for_each_token(count, [&](size_t i, size_t /*thread*/) {
     if (config_.has_final_norm) {
       team_.kernels().normalize(residual_[first + i], norm_of(model_.final_norm, model_.final_norm_bias), normed_[i]);

@@ -4,6 +4,7 @@
 #include "cpu/delta_net.h"
 #include "cpu/latent_attention.h"
 #include "cpu/mamba.h"
+#include "cpu/ngram_features.h"
 #include "cpu/per_layer_embeddings.h"
 #include "cpu/predicted_ffn.h"
 #include "cpu/products/batched.h"
@@ -12,6 +13,7 @@
 #include "cpu/products/stored.h"
 #include "cpu/products/vocabulary.h"
 #include "cpu/short_convolution.h"
+#include "cpu/stream_mixer.h"
 #include "predictor/placement/replay.h"
 #include "runtime/decoder/backend.h"
 #include "runtime/decoder/layer_steps.h"
@@ -33,6 +35,7 @@ class Device final : public Backend, public LayerSteps {
 
   void run(const Batch& batch) override;
 
+  void add_ngrams(size_t layer) override { traffic_.other_bytes += ngrams_.add(layer, residual_); }
   void normalize(size_t layer, Branch branch) override;
   void multiply(const ProductSpec& product) override;
   void mix(size_t layer) override { mix(layer, qkv_, attended_); }
@@ -55,7 +58,9 @@ class Device final : public Backend, public LayerSteps {
   // Where attention leaves a token's keys and values, and where restore_cache() takes them from.
   std::span<float> keys_and_values(size_t layer, size_t token) const;
   void restore_cache(size_t layer) { attention_.restore(layer, qkv_); }
-  std::span<float> residual(size_t token) const { return {residual_[token], config_.width}; }
+  std::span<float> residual(size_t token) const { return {residual_[token], config_.residual_floats()}; }
+  // Writes [tokens, the features of the layer's n-grams].
+  void look_up_ngrams(size_t layer, RowsView features) const { ngrams_.look_up(layer, features); }
   size_t batch_tokens() const { return batch_.tokens.size(); }
   Norm norm_of(const std::vector<float>& weight, const std::vector<float>& bias) const;
   Norm norm_of(size_t layer, Branch branch) const;
@@ -80,6 +85,7 @@ class Device final : public Backend, public LayerSteps {
   void show_scores(size_t layer, std::span<const NeuronWork> ffns);
   NeuronBatching neuron_batching() const;
   uint64_t attend(size_t layer, RowsView qkv, RowsView attended);
+  void add_to_residual(size_t token, const float* branch, float weight) const;
   void add_branch(const ProductSpec& product);
   void sum_experts(const ProductSpec& down);
   void keep_last_tokens(size_t count);
@@ -90,7 +96,7 @@ class Device final : public Backend, public LayerSteps {
   mutable KvCache cache_;
   ProductLimits limits_;
 
-  Rows residual_;  // [tokens, width]
+  Rows residual_;  // [tokens, streams, width]
   Rows normed_;    // [tokens, width]
   // [tokens, width] in a layer with expert norms: the router's input, then the experts', then their sum.
   Rows routed_;
@@ -118,6 +124,8 @@ class Device final : public Backend, public LayerSteps {
   Mamba mamba_;
   ShortConvolution short_convolution_;
   PerLayerEmbeddings per_layer_;
+  StreamMixer streams_;
+  NgramFeatures ngrams_;
 
   Batch batch_;
   Traffic traffic_;

@@ -3,20 +3,33 @@
 #include <algorithm>
 
 namespace hotrow::cpu {
+namespace {
+
+std::vector<StateShape> shapes_of_mixer(const ModelConfig& config, const MixerSpec& mixer) {
+  std::vector<StateShape> shapes(config.specs.size());
+  for (const LayerSpec& layer : config.specs) {
+    if (layer.mixer.index() == mixer.index()) shapes[layer.index] = {layer.state_floats(), layer.convolution()};
+  }
+  return shapes;
+}
+
+}  // namespace
 
 static_assert(ConvolutionSpec::max_taps <= Convolution::max_taps && max_head_size <= Convolution::max_channels);
 
 RecurrentStates::RecurrentStates(const Kernels& kernels, const Model& model, const KvCache& cache,
                                  const MixerSpec& mixer)
-    : kernels_(kernels), model_(model), cache_(cache) {
-  for (const LayerSpec& layer : model.config.specs) {
-    states_.emplace_back(layer.mixer.index() == mixer.index() ? cache.layout().states() * layer.state_floats() : 0);
-  }
+    : RecurrentStates(kernels, model, cache, shapes_of_mixer(model.config, mixer)) {}
+
+RecurrentStates::RecurrentStates(const Kernels& kernels, const Model& model, const KvCache& cache,
+                                 std::vector<StateShape> shapes)
+    : kernels_(kernels), model_(model), cache_(cache), shapes_(std::move(shapes)) {
+  for (const StateShape& shape : shapes_) states_.emplace_back(cache.layout().states() * shape.floats);
 }
 
 void RecurrentStates::for_each_run(size_t layer, size_t first, size_t count,
                                    FunctionRef<void(size_t token, size_t end, float* part)> action) const {
-  const size_t state_floats = model_.config.specs[layer].state_floats();
+  const size_t state_floats = shapes_[layer].floats;
   const auto part_of = [&](Page state) { return states_[layer].data() + state * state_floats + first; };
   const std::span<const StateUpdate> updates = cache_.state_updates();
   for (size_t token = 0; token < updates.size();) {
@@ -34,12 +47,12 @@ void RecurrentStates::for_each_run(size_t layer, size_t first, size_t count,
 }
 
 void RecurrentStates::convolve(size_t layer, size_t first, size_t count, RowsView values) const {
-  const LayerSpec& spec = model_.config.specs[layer];
-  const ConvolutionSpec convolution = spec.convolution();
+  const StateShape& shape = shapes_[layer];
+  const ConvolutionSpec& convolution = shape.convolution;
   const auto& vectors = model_.layers[layer].vectors;
-  const size_t kept = convolution.taps - 1, first_history = spec.state_floats() - convolution.history_floats();
+  const size_t kept = convolution.taps - 1, first_history = shape.floats - convolution.history_floats();
   for_each_run(layer, first_history + kept * first, kept * count, [&](size_t token, size_t end, float* history) {
-    kernels_.convolve({.weights = &vectors[Vector::convolution][first],
+    kernels_.convolve({.weights = &vectors[shape.weights][first],
                        .weight_stride = convolution.channels,
                        .bias = convolution.has_bias ? &vectors[Vector::convolution_bias][first] : nullptr,
                        .taps = convolution.taps,

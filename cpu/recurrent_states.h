@@ -9,12 +9,20 @@
 
 namespace hotrow::cpu {
 
+// A layer's part of a sequence's state, which ends with the history of a convolution.
+struct StateShape {
+  size_t floats = 0;
+  ConvolutionSpec convolution;
+  Vector weights = Vector::convolution;
+};
+
 // The host's bytes of one kind of mixer's states. A state costs memory once it is written. All the functions are
 // about the batch that the cache has begun, and threads may call them at once for different parts of a state.
 class RecurrentStates {
  public:
   // The first three must outlive it. Only the kind of `mixer` counts.
   RecurrentStates(const Kernels& kernels, const Model& model, const KvCache& cache, const MixerSpec& mixer);
+  RecurrentStates(const Kernels& kernels, const Model& model, const KvCache& cache, std::vector<StateShape> shapes);
 
   size_t tokens() const { return cache_.state_updates().size(); }
   uint64_t bytes_seen(size_t layer) const { return tokens() * cache_.layout().layers[layer].state_bytes; }
@@ -30,7 +38,8 @@ class RecurrentStates {
   const Kernels& kernels_;
   const Model& model_;
   const KvCache& cache_;
-  std::vector<Buffer<float>> states_;  // [layers] of [states, state_floats]
+  std::vector<StateShape> shapes_;     // [layers]
+  std::vector<Buffer<float>> states_;  // [layers] of [states, floats]
 };
 
 }  // namespace hotrow::cpu

@@ -51,6 +51,7 @@ std::optional<std::string> missing_product(const ProductSpec& product, const Sou
 
 std::optional<std::string> missing_kernel(const Model& model) {
   if (model.exact) return "there are no GPU kernels for --exact";
+  if (model.config.streams.count > 1) return "there are no GPU kernels for several residual streams";
   for (const LayerSpec& layer : model.config.specs) {
     if (auto missing = std::visit([](const auto& mixer) { return missing_mixer(mixer); }, layer.mixer)) return missing;
     if (layer.has_router() && model.layers[layer.index].neurons)

@@ -171,4 +171,14 @@ void MappedFile::surrender(Bytes part) const {
 
 void release_pages(Bytes mapped) { advise_whole_pages(mapped, MADV_DONTNEED); }
 
+void expect_scattered_reads(Bytes mapped) {
+  advise_whole_pages(mapped, MADV_NOHUGEPAGE);
+  advise_whole_pages(mapped, MADV_RANDOM);
+}
+
+void request_pages(Bytes mapped) {
+  const size_t lead = reinterpret_cast<uintptr_t>(mapped.data()) % static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  madvise(const_cast<std::byte*>(mapped.data() - lead), lead + mapped.size(), MADV_WILLNEED);
+}
+
 }  // namespace hotrow

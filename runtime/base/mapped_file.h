@@ -52,5 +52,9 @@ class MappedFile {
 
 // Drops the whole pages inside part of a MappedFile from this process. They are read again if touched.
 void release_pages(Bytes mapped);
+// For part of a MappedFile whose rows are read at random: a fault then reads one page, and none around it.
+void expect_scattered_reads(Bytes mapped);
+// Starts to read the pages that hold `mapped` from disk, and does not wait for them.
+void request_pages(Bytes mapped);
 
 }  // namespace hotrow

@@ -38,13 +38,15 @@ CacheLayout::CacheLayout(const Model& model, Capacity its_capacity, size_t max_b
     const size_t window = attention.window < capacity.context ? attention.window : 0;
     const auto group = std::ranges::find(groups, window, &Group::window) - groups.begin();
     if (group == std::ssize(groups)) groups.push_back({.window = window});
-    layers.push_back({.group = static_cast<size_t>(group),
-                      .window = window,
-                      .kv_heads = layer.attends() ? attention.kv_heads : 0,
-                      .head = {.keys = vector_format(keys, true, attention.head_size),
-                               .values = vector_format(values, false, attention.value_size())},
-                      .state_bytes = layer.state_floats() * sizeof(float),
-                      .owns_pages = !attention.cache_source});
+    layers.push_back(
+        {.group = static_cast<size_t>(group),
+         .window = window,
+         .kv_heads = layer.attends() ? attention.kv_heads : 0,
+         .head = {.keys = vector_format(keys, true, attention.head_size),
+                  .values = vector_format(values, false, attention.value_size())},
+         .indexer = attention.indexer,
+         .state_bytes = (layer.state_floats() + layer.ngram_convolution().history_floats()) * sizeof(float),
+         .owns_pages = !attention.cache_source});
     state_bytes += layers.back().state_bytes;
     if (window > 0 && layers.back().owns_pages) window_bytes += pages_of_window(window) * layers.back().page_bytes();
   }

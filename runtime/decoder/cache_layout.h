@@ -24,6 +24,8 @@ struct Capacity {
   CacheTypes types;
 };
 
+static_assert(page_tokens % IndexerSpec::max_block == 0);
+
 // A windowed layer keeps this many positions more than it reads, so that a sequence can always take back a few tokens.
 constexpr size_t rewind_tokens = 64;
 // The older windows that a sequence may keep as checkpoints: this many or this size, but at least one.
@@ -47,12 +49,23 @@ struct CacheLayout {
     size_t window = 0;  // the positions that a token sees, its own included; 0 for all
     size_t kv_heads = 0;
     HeadFormat head;
-    uint64_t state_bytes = 0;  // of one recurrent state
+    IndexerSpec indexer;
+    uint64_t state_bytes = 0;  // of one recurrent state, with the n-grams' convolution
     bool owns_pages = true;    // or it reads those of its AttentionSpec::cache_source
 
     uint64_t page_bytes() const { return kv_heads * head.bytes(); }
+    // An indexer keeps a key for each position of a page, and one for each of its blocks.
+    WeightType index_type() const { return head.keys.type == CacheType::f32 ? WeightType::f32 : WeightType::f16; }
+    uint64_t index_key_bytes() const { return bytes_for(index_type(), indexer.size); }
+    size_t page_blocks() const { return page_tokens / indexer.block; }
+    uint64_t index_page_bytes() const { return (page_tokens + page_blocks()) * index_key_bytes(); }
+
     size_t first_seen(size_t position) const { return window_start(window, position); }
     uint64_t bytes_seen(size_t position) const {
+      if (indexer.selects(position)) {
+        return indexer.selected_positions(position) * page_bytes() / page_tokens +
+               indexer.whole_blocks(position) * index_key_bytes();
+      }
       return (position + 1 - first_seen(position)) * page_bytes() / page_tokens + state_bytes;
     }
   };
@@ -64,7 +77,8 @@ struct CacheLayout {
   size_t states() const { return is_recurrent() ? capacity.sequences * (1 + snapshots) : 0; }  // in their pool
   size_t pages(size_t layer) const { return layers[layer].owns_pages ? groups[layers[layer].group].pages : 0; }
   uint64_t bytes(size_t layer) const {
-    return pages(layer) * layers[layer].page_bytes() + states() * layers[layer].state_bytes;
+    const Layer& shape = layers[layer];
+    return pages(layer) * (shape.page_bytes() + shape.index_page_bytes()) + states() * shape.state_bytes;
   }
   uint64_t bytes() const;
 

@@ -7,6 +7,8 @@ void run_step(const LayerSpec& spec, const Layer& weights, const LayerStep& step
   const ProductSpec& product = spec.products[step.product];
   const bool predicted = weights.uses_neurons_for(product);
   switch (step.kind) {
+    case LayerStep::add_ngrams:
+      return steps.add_ngrams(spec.index);
     case LayerStep::normalize:
       return steps.normalize(spec.index, product.branch());
     case LayerStep::route:

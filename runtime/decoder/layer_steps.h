@@ -8,6 +8,7 @@ namespace hotrow {
 // step into the next one.
 class LayerSteps {
  public:
+  virtual void add_ngrams(size_t layer) = 0;                // to the residual
   virtual void normalize(size_t layer, Branch branch) = 0;  // the residual -> the input of the branch
   virtual void multiply(const ProductSpec& product) = 0;
   virtual void mix(size_t layer) = 0;                     // the mixer's input -> its cache or state -> its output

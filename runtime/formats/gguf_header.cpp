@@ -181,6 +181,14 @@ std::vector<double> GgufHeader::numbers(std::string_view key) const {
   return list;
 }
 
+Bytes GgufHeader::wide_integers(std::string_view key) const {
+  constexpr uint32_t uint64_type = 10, int64_type = 11;
+  const Value* value = find(key, false, true);
+  if (value == nullptr) return {};
+  if (value->type == uint64_type || value->type == int64_type) return value->bytes;
+  refuse(fmt::format("the key {} should be a list of 64-bit integers", printable(key)));
+}
+
 std::vector<std::string_view> GgufHeader::texts(std::string_view key) const {
   const Value* value = find(key, true, true);
   if (value == nullptr) return {};

@@ -39,6 +39,7 @@ class GgufHeader {
   std::optional<double> number(std::string_view key) const;  // of any numeric type, or a bool
   std::optional<std::string_view> text(std::string_view key) const;
   std::vector<double> numbers(std::string_view key) const;
+  Bytes wide_integers(std::string_view key) const;  // a list of 64-bit ones, which a double would round
   std::vector<std::string_view> texts(std::string_view key) const;
 
   // Throws an Error that names the file. The default fix is to fetch it again.

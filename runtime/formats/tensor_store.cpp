@@ -137,6 +137,26 @@ std::vector<float> TensorStore::take_floats(const std::string& name, const Shape
   return values;
 }
 
+std::vector<uint64_t> TensorStore::take_integers(const std::string& name, size_t count) {
+  const StoredTensor tensor = extract(name, {count});
+  if (tensor.type != "I64")
+    refuse(fmt::format("tensor {} has type {}, and should have I64", name, printable(tensor.type)));
+  std::vector<uint64_t> values(count);
+  require_size(name, tensor, count * sizeof(uint64_t));
+  std::ranges::copy(tensor.data, std::as_writable_bytes(std::span(values)).begin());
+  return values;
+}
+
+void TensorStore::split(const std::string& name, size_t rows, const std::string& first, const std::string& rest) {
+  const Shape shape = shape_of(name);
+  if (shape.size() != 2 || shape[0] <= rows)
+    refuse(fmt::format("tensor {} should have over {} rows", full_name(name), rows));
+  const StoredTensor whole = extract(name, shape);
+  const size_t bytes = whole.data.size() / shape[0] * rows;
+  add(first, {whole.file, whole.type, {rows, shape[1]}, whole.data.first(bytes)});
+  add(rest, {whole.file, whole.type, {shape[0] - rows, shape[1]}, whole.data.subspan(bytes)});
+}
+
 void TensorStore::discard_starting_with(const std::string& prefix) {
   auto tensor = tensors_.lower_bound(prefix);
   while (tensor != tensors_.end() && tensor->first.starts_with(prefix)) tensor = tensors_.erase(tensor);

@@ -30,7 +30,13 @@ class TensorStore {
   // With these, values that are not finite are an Error.
   DenseMatrix take_checked(const std::string& name, const Shape& shape, std::vector<float>& values);
   std::vector<float> take_floats(const std::string& name, const Shape& shape);
+  // Of the type I64.
+  std::vector<uint64_t> take_integers(const std::string& name, size_t count);
 
+  // For what a file keeps elsewhere than in a tensor.
+  void add(const std::string& name, StoredTensor tensor) { tensors_[name] = std::move(tensor); }
+  // Replaces a matrix by two, with its first `rows` rows and the rest.
+  void split(const std::string& name, size_t rows, const std::string& first, const std::string& rest);
   // For tensors that are explained, but not used.
   void discard_starting_with(const std::string& prefix);
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "runtime/model/config.h"
+#include "runtime/model/tensors.h"
 
 namespace hotrow {
 namespace {
@@ -57,6 +57,50 @@ void add_delta_net(const GgufKeys& keys, const Architecture& architecture, const
                  {"full_attention_interval", keys.count("full_attention_interval", 1024, 4)},
                  {"gguf_tiled_heads", architecture.gguf_tiles_heads && !is_next}});
   if (keys.has(recurrent_layers_key)) config["layer_types"] = recurrent_layer_types(keys, layers);
+}
+
+// The hash's integers are keys. They become tensors of the layer, as they are in a folder.
+void add_ngrams(const GgufKeys& keys, TensorStore& store, size_t layers, Json& config) {
+  const GgufHeader& header = keys.header();
+  const std::vector<double> listed = header.numbers(keys.full("ple.layers"));
+  if (listed.empty()) return;
+  if (listed.size() > 1 || !(listed[0] >= 0 && listed[0] < static_cast<double>(layers))) {
+    header.refuse(fmt::format("{} should name one of the {} layers", keys.full("ple.layers"), layers));
+  }
+  const auto layer = static_cast<size_t>(listed[0]);
+  const NgramTensors& tensors = tensor_registry().ngram_table;
+  const TensorStore::Shape& table = store.shape_of(std::string(tensors.in_gguf));
+  const size_t length = keys.count("ple.ngram_size", 1024), heads = keys.count("ple.heads_per_ngram", 1024);
+  config.update({{"ple_layer_ids", {layer + 1}},
+                 {"ngram_size", length},
+                 {"heads_per_ngram", heads},
+                 {"ple_conv_kernel_size", keys.count("ple.conv_kernel", 1024)},
+                 {"ple_embed_dim", (length - 1) * heads * keys.count("embedding_length_per_layer_input", max_width)},
+                 {"gguf_ngram_end_token", keys.number("ple.eos_token_id")},
+                 {"gguf_ngram_rows", table.front()}});
+  for (const NgramTensors::Integers& integers : tensors.integers) {
+    const Bytes bytes = header.wide_integers(keys.full(integers.names.gguf));
+    store.add(fmt::format("blk.{}.{}", layer, integers.names.gguf),
+              {header.origin(), "I64", {bytes.size() / sizeof(uint64_t)}, bytes});
+  }
+}
+
+void add_streams(const GgufKeys& keys, TensorStore& store, size_t layers, Json& config) {
+  const size_t rank = keys.count("hyper_connection.low_rank", max_width);
+  config.update({{"hc_count", keys.count("hyper_connection.count", 1024)},
+                 {"hc_lowrank", rank},
+                 {"indexer_n_heads", keys.count("attention.indexer.head_count", 1024)},
+                 {"indexer_head_dim", keys.count("attention.indexer.key_length", max_width)},
+                 {"indexer_budget", keys.count("attention.indexer.top_k", 1 << 24)},
+                 {"indexer_compress_ratio", keys.count("attention.compress_ratios", 1024)},
+                 {"output_gate_type", "sigmoid"}});
+  add_ngrams(keys, store, layers, config);
+  for (size_t layer = 0; layer < layers; ++layer) {
+    for (const char* branch : {"attn", "ffn"}) {
+      const std::string stem = fmt::format("blk.{}.hc_{}_", layer, branch);
+      if (store.has(stem + "down_inject")) store.split(stem + "down_inject", rank, stem + "down", stem + "inject");
+    }
+  }
 }
 
 // For a model whose layers differ in their heads and their FFNs' widths.
@@ -119,8 +163,9 @@ void add_short_convolution(const GgufKeys& keys, const TensorStore& store, Json&
 
 }  // namespace
 
-void add_layer_settings(const GgufKeys& keys, const Architecture& architecture, const TensorStore& store, size_t layers,
+void add_layer_settings(const GgufKeys& keys, const Architecture& architecture, TensorStore& store, size_t layers,
                         Json& config) {
+  if (architecture.reads("hc_count")) add_streams(keys, store, layers, config);
   if (architecture.reads("per_layer_config")) return add_layer_overrides(keys, store, layers, config);
   if (architecture.recurrence == Recurrence::delta_net) return add_delta_net(keys, architecture, store, layers, config);
   if (architecture.recurrence == Recurrence::none) {

@@ -11,7 +11,7 @@ constexpr auto window_pattern_key = "attention.sliding_window_pattern";
 constexpr auto windowed_head_key = "attention.key_length_swa";
 
 // Adds to the config.json of a GGUF file the kind of each layer, and the sizes of its recurrent mixer.
-void add_layer_settings(const GgufKeys& keys, const Architecture& architecture, const TensorStore& store, size_t layers,
+void add_layer_settings(const GgufKeys& keys, const Architecture& architecture, TensorStore& store, size_t layers,
                         Json& config);
 
 }  // namespace hotrow

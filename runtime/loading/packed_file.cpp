@@ -62,6 +62,27 @@ DenseMatrix open_with_type(const Container& container, std::string_view name, st
   return open_dense(container, name, container.array<uint8_t>(fmt::format("{}_type", name), 1)[0], shape[0], shape[1]);
 }
 
+std::string ngram_section(size_t layer, size_t first_row) { return fmt::format("{}/ngrams/{}", layer, first_row); }
+
+NgramTable open_ngram_table(const Container& container, const LayerSpec& layer) {
+  const NgramSpec& spec = layer.ngrams;
+  NgramTable table;
+  for (const NgramTensors::Integers& integers : tensor_registry().ngram_table.integers) {
+    const auto values = container.array<uint64_t>(layer_section(layer.index, integers.name), integers.size(spec));
+    (table.*integers.values).assign(values.begin(), values.end());
+  }
+  while (table.size() < spec.rows) {
+    const std::string name = ngram_section(layer.index, table.size());
+    const uint8_t type = container.array<uint8_t>(name + "_type", 1)[0];
+    container.require(type < weight_types && spec.row_size % format_of(static_cast<WeightType>(type)).weights == 0,
+                      name);
+    const size_t rows = container.section(name).size() / bytes_for(static_cast<WeightType>(type), spec.row_size);
+    table.append(open_dense(container, name, type, std::max<size_t>(rows, 1), spec.row_size));
+  }
+  container.require(table.suits(spec), ngram_section(layer.index, 0));
+  return table;
+}
+
 std::vector<PredictorScore> read_predictor_scores(const Container& container, const ModelConfig& config) {
   constexpr std::string_view name = predictors_section;
   if (!container.sections().contains(name)) return {};
@@ -134,8 +155,15 @@ void list_layer_vectors(const Layer& layer, size_t index, SectionSink add) {
   for (const VectorTensor& tensor : tensor_registry().vectors) {
     add_floats(add, layer_section(index, tensor.name), layer.vectors[tensor.vector]);
   }
-  for (const LatentTensor& tensor : tensor_registry().latent) {
-    add_with_type(add, layer_section(index, tensor.name), layer.latent.*tensor.matrix);
+  for (const SideTensor& tensor : tensor_registry().side) {
+    add_with_type(add, layer_section(index, tensor.name), tensor.of(layer));
+  }
+  for (const NgramTensors::Integers& integers : tensor_registry().ngram_table.integers) {
+    const std::span values = layer.ngram_table.*integers.values;
+    if (!values.empty()) add(layer_section(index, integers.name), std::as_bytes(values));
+  }
+  for (const NgramTable::Shard& shard : layer.ngram_table.shards) {
+    add_with_type(add, ngram_section(index, shard.first_row), shard.rows);
   }
   add_dense(add, layer_section(index, "router"), layer.router);
   if (layer.neurons) list_neurons(*layer.neurons, layer_section(index, "neurons"), add);
@@ -198,10 +226,10 @@ Layer open_packed_layer(const Container& container, const ModelConfig& config, s
   for (const VectorTensor& tensor : tensor_registry().vectors) {
     layer.vectors[tensor.vector] = read_floats(container, layer_section(index, tensor.name), tensor.size(spec));
   }
-  for (const LatentTensor& tensor : tensor_registry().latent) {
-    layer.latent.*tensor.matrix =
-        open_with_type(container, layer_section(index, tensor.name), tensor.shape(spec.latent_attention()));
+  for (const SideTensor& tensor : tensor_registry().side) {
+    tensor.in(layer) = open_with_type(container, layer_section(index, tensor.name), tensor.shape(spec));
   }
+  if (spec.has_ngrams()) layer.ngram_table = open_ngram_table(container, spec);
   if (spec.has_router()) {
     const std::string name = layer_section(index, "router");
     layer.router = open_dense(container, name, header.router_type, spec.router().experts, spec.width);
@@ -254,7 +282,7 @@ Model open_packed_in_scope(const Container& container, KeyScope scope) {
     model.packing->source_rounding_kl = container.array<double>(source_kl_section, 1)[0];
   }
   model.packing->predictors = read_predictor_scores(container, config);
-  model.final_norm = read_floats(container, "final_norm", config.has_final_norm ? config.width : 0);
+  model.final_norm = read_floats(container, "final_norm", config.has_final_norm ? config.residual_floats() : 0);
   model.final_norm_bias =
       read_floats(container, "final_norm_bias", config.architecture->layer_norm ? model.final_norm.size() : 0);
   for (const OuterTensor& tensor : tensor_registry().outer) {
@@ -289,6 +317,11 @@ void require_packed_for(const Container& container, const Model& source) {
 
 void write_layer_vectors(ContainerWriter& writer, const Layer& layer, size_t index) {
   list_layer_vectors(layer, index, [&](std::string_view name, Bytes content) { writer.add(name, content); });
+}
+
+void write_ngram_shard(ContainerWriter& writer, const NgramTable::Shard& shard, size_t layer) {
+  add_with_type([&](std::string_view name, Bytes content) { writer.add(name, content); },
+                ngram_section(layer, shard.first_row), shard.rows);
 }
 
 void write_neurons(ContainerWriter& writer, const NeuronFfn& ffn, size_t layer) {

@@ -23,6 +23,8 @@ constexpr std::string_view head_section = "head";  // absent if the head is tied
 
 // Everything of a layer but its packed matrices.
 void write_layer_vectors(ContainerWriter& writer, const Layer& layer, size_t index);
+// For a table that is too large to be given to write_layer_vectors() whole.
+void write_ngram_shard(ContainerWriter& writer, const NgramTable::Shard& shard, size_t layer);
 void write_neurons(ContainerWriter& writer, const NeuronFfn& ffn, size_t layer);
 // Everything outside the layers but the embedding and the head.
 void write_model_description(ContainerWriter& writer, const Model& model);

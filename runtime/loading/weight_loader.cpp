@@ -38,7 +38,7 @@ std::vector<Part> split_parts(const Part& fused, std::span<const size_t> sizes, 
 }
 
 // From a first part in which each head's gates follow its queries.
-std::vector<Part> with_gates_last(const std::vector<Part>& given, const AttentionSpec& attention) {
+std::vector<Part> with_gates_apart(const std::vector<Part>& given, const AttentionSpec& attention) {
   std::vector<Part> parts;
   const auto add_heads = [&](size_t offset) {
     for (size_t head = 0; head < attention.heads; ++head) {
@@ -46,8 +46,10 @@ std::vector<Part> with_gates_last(const std::vector<Part>& given, const Attentio
     }
   };
   add_heads(0);
-  parts.insert(parts.end(), given.begin() + 1, given.end());
+  const auto after_values = given.begin() + 3;
+  parts.insert(parts.end(), given.begin() + 1, after_values);
   add_heads(attention.head_size);
+  parts.insert(parts.end(), after_values, given.end());
   return parts;
 }
 
@@ -72,11 +74,11 @@ std::vector<NamedPart> named_parts(const MatrixNaming& naming, const ProductSpec
 
 // From one tensor for each of the naming's contents.
 std::vector<Part> split_contents(const std::vector<Part>& tensors, const MatrixNaming& naming,
-                                 std::span<const size_t> sizes, size_t key_heads) {
+                                 std::span<const size_t> sizes, const LayerSpec& layer) {
   std::vector<Part> parts;
   for (size_t i = 0; i < tensors.size(); ++i) {
     const MatrixNaming::Content& content = naming.contents[i];
-    const size_t groups = content.by_key_head ? key_heads : 1;
+    const size_t groups = content.by_key_head ? layer.delta_net().key_heads : 1;
     std::ranges::move(split_parts(tensors[i], sizes.first(content.parts), groups), std::back_inserter(parts));
     sizes = sizes.subspan(content.parts);
   }
@@ -103,7 +105,7 @@ class Loader {
     }
     if (config_.has_final_norm) {
       const std::string name = choose(prefix_, in_source(registry_.final_norm));
-      model_.final_norm = take_norm(name, config_.width);
+      model_.final_norm = take_norm(name, config_.residual_floats());
       if (architecture_.layer_norm) model_.final_norm_bias = store_.take_floats(name + ".bias", {config_.width});
     }
     chosen_.clear();  // a name can mean another tensor inside a layer
@@ -262,8 +264,8 @@ class Loader {
     }
     const LayerSpec& layer = config_.specs[product.layer];
     std::vector<Part>& parts = matrices.front().parts;  // a mixer has no other matrix
-    if (!naming.contents.empty()) parts = split_contents(parts, naming, product.parts, layer.delta_net().key_heads);
-    if (naming.layout == MatrixNaming::gate_after_each_query) parts = with_gates_last(parts, layer.attention());
+    if (!naming.contents.empty()) parts = split_contents(parts, naming, product.parts, layer);
+    if (naming.layout == MatrixNaming::gate_after_each_query) parts = with_gates_apart(parts, layer.attention());
     return {std::make_move_iterator(matrices.begin()), std::make_move_iterator(matrices.end())};
   }
 
@@ -305,17 +307,20 @@ class Loader {
     return store_.take_floats(name, !stored.empty() && squeezed(stored) == squeezed(shape) ? stored : shape);
   }
 
-  std::vector<float> take_convolution(const std::string& name, const ConvolutionSpec& convolution) {
-    const size_t channels = convolution.channels, taps = convolution.taps;
+  // The source has only every `dilation`-th of the taps.
+  std::vector<float> take_convolution(const std::string& name, const ConvolutionSpec& convolution, size_t dilation) {
+    const size_t channels = convolution.channels, taps = divide_up(convolution.taps, dilation);
     const std::vector<float> by_channel = take_squeezed(name, {channels, taps});
-    std::vector<float> by_tap(by_channel.size());
-    for (size_t i = 0; i < by_tap.size(); ++i) by_tap[i] = by_channel[i % channels * taps + i / channels];
+    std::vector<float> by_tap(convolution.taps * channels);
+    for (size_t i = 0; i < by_channel.size(); ++i) by_tap[i % taps * dilation * channels + i / taps] = by_channel[i];
     return by_tap;
   }
 
   std::vector<float> take_vector(const std::string& name, const VectorTensor& tensor, const LayerSpec& spec) {
     if (tensor.is_norm) return take_norm(name, tensor.size(spec));
-    if (tensor.form == VectorTensor::by_channel) return take_convolution(name, spec.convolution());
+    if (tensor.form == VectorTensor::by_channel) return take_convolution(name, spec.convolution(), 1);
+    if (tensor.form == VectorTensor::dilated)
+      return take_convolution(name, spec.ngram_convolution(), spec.ngrams.length);
     const auto* mamba = std::get_if<MambaSpec>(&spec.mixer);
     if (tensor.form == VectorTensor::by_group && mamba != nullptr && kind_ == SourceKind::gguf) {
       return take_squeezed(name, {mamba->groups, mamba->group_size()});
@@ -354,31 +359,48 @@ class Loader {
     return vectors;
   }
 
-  LatentMatrices take_latent_matrices(const std::string& prefix, const LatentAttentionSpec& spec) {
-    LatentMatrices matrices;
-    const size_t heads = spec.cached.heads;
-    const std::string both = choose(prefix, in_source(registry_.latent_up));
-    const bool apart = kind_ == SourceKind::gguf && store_.has(choose(prefix, registry_.latent.back().names.gguf));
-    for (const LatentTensor& tensor : registry_.latent) {
+  void take_side_matrices(const std::string& prefix, const LayerSpec& spec, Layer& layer) {
+    const size_t heads = spec.attention().heads;
+    const bool apart = kind_ == SourceKind::gguf && store_.has(prefix + "attn_v_b");
+    for (const SideTensor& tensor : registry_.side) {
       const auto [outputs, inputs] = tensor.shape(spec);
-      const bool by_head = tensor.matrix != &LatentMatrices::query_up;
-      if (inputs == 0 || (by_head && !apart)) continue;
+      if (inputs == 0 || (tensor.by_head && !apart)) continue;
       const auto shape =
-          by_head ? TensorStore::Shape{heads, outputs / heads, inputs} : TensorStore::Shape{outputs, inputs};
-      matrices.*tensor.matrix = store_.take_matrix(choose(prefix, in_source(tensor.names)), shape, config_.scale_block);
+          tensor.by_head ? TensorStore::Shape{heads, outputs / heads, inputs} : TensorStore::Shape{outputs, inputs};
+      tensor.in(layer) = store_.take_matrix(choose(prefix, in_source(tensor.names)), shape, config_.scale_block);
     }
-    if (apart) {
-      store_.discard_starting_with(both + ".");  // some converters write both forms
-      return matrices;
+    if (!spec.has_latents()) return;
+    const std::string both = choose(prefix, in_source(registry_.latent_up));
+    if (apart) return store_.discard_starting_with(both + ".");  // some converters write both forms
+    const LatentAttentionSpec& latent = spec.latent_attention();
+    const TensorStore::Shape shape = {heads * (latent.key_size + latent.value_size), latent.cached.latent_size};
+    split_latent_up(store_.take_matrix(both, shape, config_.scale_block), latent, layer.latent, model_);
+  }
+
+  NgramTable take_ngram_table(const std::string& prefix, const NgramSpec& spec) {
+    const NgramTensors& tensors = registry_.ngram_table;
+    NgramTable table;
+    for (const NgramTensors::Integers& integers : tensors.integers) {
+      table.*integers.values =
+          store_.take_integers(prefix + std::string(in_source(integers.names)), integers.size(spec));
     }
-    const TensorStore::Shape shape = {heads * (spec.key_size + spec.value_size), spec.cached.latent_size};
-    split_latent_up(store_.take_matrix(both, shape, config_.scale_block), spec, matrices, model_);
-    return matrices;
+    const std::string name =
+        kind_ == SourceKind::folder ? prefix + std::string(tensors.in_folder) : std::string(tensors.in_gguf);
+    if (!store_.has(name + ".shard_0")) table.append(take_dense(name, {spec.rows, spec.row_size}));
+    while (table.size() < spec.rows) {
+      const std::string shard = fmt::format("{}.shard_{}", name, table.shards.size());
+      const TensorStore::Shape& shape = store_.shape_of(shard);
+      const size_t rows = std::clamp<size_t>(shape.empty() ? 0 : shape.front(), 1, spec.rows - table.size());
+      table.append(take_dense(shard, {rows, spec.row_size}));
+    }
+    if (!table.suits(spec)) store_.refuse(fmt::format("the heads of {} do not lie among its {} rows", name, spec.rows));
+    return table;
   }
 
   Layer take_layer(const std::string& prefix, const LayerSpec& spec) {
     Layer layer{.vectors = take_vectors(prefix, spec)};
-    if (spec.has_latents()) layer.latent = take_latent_matrices(prefix, spec.latent_attention());
+    take_side_matrices(prefix, spec, layer);
+    if (spec.has_ngrams()) layer.ngram_table = take_ngram_table(prefix, spec.ngrams);
     if (spec.has_router()) layer.router = take_router(prefix, spec);
     if (kind_ == SourceKind::powerinfer) layer.neurons = take_neurons(prefix, spec);
     for (const ProductSpec& product : spec.products) {

@@ -4,6 +4,8 @@
 
 #include "runtime/model/config_keys.h"
 #include "runtime/model/layer_settings.h"
+#include "runtime/model/stream_settings.h"
+#include "runtime/model/tensors.h"
 
 namespace hotrow {
 namespace {
@@ -57,6 +59,7 @@ void read_sizes(const Settings& settings, ModelConfig& config) {
   config.vocabulary = settings.count("vocab_size", 1 << 21);
   config.vocabulary_width = settings.count("word_embed_proj_dim", config.width, config.width);
   config.max_context = settings.count("max_position_embeddings", 1 << 24, 2048);
+  config.streams = read_streams(settings, config);
   if (!config.architecture->reads("hidden_size_per_layer_input") || !settings.truthy("hidden_size_per_layer_input"))
     return;
   config.per_layer = {.size = settings.count("hidden_size_per_layer_input", max_width / config.layers),
@@ -117,7 +120,10 @@ size_t ModelConfig::active_layer_weights() const {
 
 size_t ModelConfig::side_weights() const {
   size_t weights = per_layer.tokens * layers * per_layer.size;
-  for (const LayerSpec& layer : specs) weights += layer.latent_attention().up_weights();
+  for (const LayerSpec& layer : specs) {
+    weights += layer.ngrams.rows * layer.ngrams.row_size;
+    for (const SideTensor& tensor : tensor_registry().side) weights += tensor.shape(layer)[0] * tensor.shape(layer)[1];
+  }
   return weights;
 }
 

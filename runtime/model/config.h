@@ -41,6 +41,7 @@ struct ModelConfig {
   size_t vocabulary_width = 0;  // less than the width if embeddings are projected
   size_t max_context = 0;
   std::vector<LayerSpec> specs;  // [layers]
+  StreamSpec streams;            // as in every layer
   PerLayerEmbedding per_layer;
   bool tied_head = false;
   PerBiasGroup<bool>
@@ -78,6 +79,7 @@ struct ModelConfig {
     }
     return most;
   }
+  size_t residual_floats() const { return streams.count * width; }
   size_t most_experts() const { return max_over_products(&ProductSpec::matrices); }
   size_t most_experts_used() const { return max_over_products(&ProductSpec::uses_per_token); }
   size_t most_neurons() const {
@@ -94,7 +96,8 @@ struct ModelConfig {
 
   size_t layer_weights() const;         // in the matrices of all layers
   size_t active_layer_weights() const;  // those in the matrices that one token uses
-  size_t side_weights() const;          // in the per-layer table, and in the layers' matrices that are no products
+  size_t side_weights()
+      const;  // in the tables of per-layer embeddings and n-grams, and in the layers' matrices that are no products
   size_t parameters() const;
   double bits_per_parameter(uint64_t bytes) const {
     return 8.0 * static_cast<double>(bytes) / static_cast<double>(parameters());

@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "runtime/model/recurrence_settings.h"
+#include "runtime/model/stream_settings.h"
 #include "runtime/weights/scalar.h"
 
 namespace hotrow {
@@ -127,6 +128,18 @@ float attention_scale(const Settings& settings, const Architecture& architecture
   return static_cast<float>((settings.value("scale_attn_weights", true) ? 1 / std::sqrt(size) : 1) / divisor);
 }
 
+IndexerSpec read_indexer(const Settings& settings, size_t rope_pairs) {
+  const IndexerSpec indexer{.heads = settings.count("indexer_n_heads", IndexerSpec::max_heads),
+                            .size = settings.count("indexer_head_dim", max_head_size),
+                            .block = settings.count("indexer_compress_ratio", IndexerSpec::max_block),
+                            .budget = settings.count("indexer_budget", 1 << 16)};
+  if (!std::has_single_bit(indexer.block) || indexer.budget % indexer.block != 0 || indexer.size < 2 * rope_pairs) {
+    settings.refuse(fmt::format("an indexer with heads of {}, blocks of {} and a budget of {} is not a usable shape",
+                                indexer.size, indexer.block, indexer.budget));
+  }
+  return indexer;
+}
+
 AttentionSpec read_attention(const Settings& settings, const ModelConfig& config, size_t layer) {
   const Architecture& architecture = *config.architecture;
   AttentionSpec attention = read_heads(settings, config.width);
@@ -142,6 +155,7 @@ AttentionSpec read_attention(const Settings& settings, const ModelConfig& config
   attention.qkv_limit = architecture.reads("clip_qkv") ? settings.real_or_zero("clip_qkv") : 0;
   attention.has_null_logits = architecture.null_logits;
   attention.has_output_gate = architecture.gated_attention;
+  if (architecture.reads("indexer_budget")) attention.indexer = read_indexer(settings, attention.rope_pairs);
   if (reads_earlier_cache(settings, config, layer)) {
     attention.cache_source = find_cache_source(settings, config, attention);
     return attention;
@@ -175,7 +189,7 @@ bool attends(const Settings& settings, const ModelConfig& config, size_t layer) 
   if (architecture.recurrence == Recurrence::none) return true;
   if (settings.has("layer_types")) {
     const std::string type = listed_type(settings, config, layer);
-    return type == "full_attention" || type == "attention";
+    return type == "full_attention" || type == "attention" || type == "indexed_attention";
   }
   if (architecture.recurrence == Recurrence::short_convolution) {
     return !settings.has("full_attn_idxs") || lists_layer(settings, "full_attn_idxs", layer);
@@ -288,12 +302,17 @@ LayerSpec read_layer(const Settings& settings, const ModelConfig& config, size_t
   const bool is_parallel = settings.value("parallel_attn", false) || settings.value("new_decoder_architecture", false);
   LayerSpec layer{.index = index,
                   .width = config.width,
+                  .streams = config.streams,
+                  .ngrams = read_ngrams(settings, config, index),
                   .mixer = read_mixer(settings, config, index),
                   .ffns = read_ffns(settings, config, index),
                   .parallel_branches = is_parallel && !config.architecture->single_blocks,
                   .has_norm_biases = config.architecture->layer_norm,
                   .has_output_norms = config.architecture->branch_norms,
                   .has_output_scale = config.architecture->layer_scales};
+  if (layer.has_ngrams() && !layer.is_recurrent()) {
+    settings.refuse(fmt::format("ple_layer_ids has {}, which is not a linear_attention layer", index + 1));
+  }
   layer.has_expert_norms = layer.has_router() && config.architecture->experts_beside_ffn;
   if (config.per_layer.size > 0) {
     layer.ffns.push_back({.neurons = config.per_layer.size, .gated = false, .takes_embedding = true});

@@ -38,7 +38,8 @@ void add_product(LayerSpec& layer, const MatrixTensor& tensor, size_t ffn = 0) {
 }
 
 void add_mixer_products(LayerSpec& layer, const AttentionSpec& attention) {
-  add_product(layer, attention.has_output_gate ? tensor_registry().gated_qkv : tensor_registry().qkv);
+  const MatrixTensor& gated = attention.indexer.heads > 0 ? tensor_registry().indexed_qkv : tensor_registry().gated_qkv;
+  add_product(layer, attention.has_output_gate ? gated : tensor_registry().qkv);
   add_product(layer, tensor_registry().attention_out);
 }
 
@@ -78,6 +79,7 @@ void add_ffn_products(LayerSpec& layer, size_t ffn) {
 std::vector<LayerStep> order_steps(const LayerSpec& layer) {
   std::vector<LayerStep> steps;
   const auto add = [&](LayerStep::Kind kind, const ProductSpec& product) { steps.push_back({kind, product.index}); };
+  if (layer.has_ngrams()) add(LayerStep::add_ngrams, layer.products.front());
   if (layer.has_mixer()) {
     add(LayerStep::normalize, layer.mixer_input());
     add(LayerStep::multiply, layer.mixer_input());

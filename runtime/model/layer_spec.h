@@ -7,6 +7,7 @@
 #include <variant>
 #include <vector>
 
+#include "runtime/base/token.h"
 #include "runtime/base/units.h"
 #include "runtime/model/activation.h"
 #include "runtime/model/router_rule.h"
@@ -22,6 +23,27 @@ constexpr size_t window_start(size_t window, size_t position) {
 }
 
 enum class QkNorm { none, each_head, all_heads };
+
+// Lets a token attend to only the best of the whole blocks of positions so far, and to the unfinished one:
+//
+//   score = the sum over heads of relu(rope(norm(query)) . rope(norm(the mean of the block's keys)))
+//
+// A block's RoPE is that of its first position. The indexer's input is each head's query, then the one key.
+struct IndexerSpec {
+  static constexpr size_t max_heads = 64, max_block = 64;
+
+  size_t heads = 0;   // 0 without an indexer
+  size_t size = 0;    // of a query or a key
+  size_t block = 1;   // positions: a power of two
+  size_t budget = 0;  // positions, in whole blocks
+
+  bool operator==(const IndexerSpec&) const = default;
+  size_t queries() const { return heads * size; }
+  size_t whole_blocks(size_t position) const { return (position + 1) / block; }
+  // Whether the token at `position` leaves any out.
+  bool selects(size_t position) const { return heads > 0 && whole_blocks(position) * block > budget; }
+  size_t selected_positions(size_t position) const { return budget + (position + 1) % block; }
+};
 
 struct AttentionSpec {
   size_t heads = 1;
@@ -43,11 +65,14 @@ struct AttentionSpec {
   // In a LatentAttentionSpec: the size of the one KV head's values, which are also the rest of its keys. After the
   // values, qkv then has the rest of each query.
   size_t latent_size = 0;
+  IndexerSpec indexer;  // its input follows the gates
 
   bool operator==(const AttentionSpec&) const = default;
   size_t queries() const { return heads * head_size; }
   size_t keys() const { return kv_heads * head_size; }
   size_t first_gate() const { return queries() + 2 * keys(); }
+  size_t first_index_query() const { return first_gate() + queries(); }
+  size_t first_index_key() const { return first_index_query() + indexer.queries(); }
   size_t value_size() const { return latent_size > 0 ? latent_size : head_size; }
   size_t first_latent_query() const { return queries() + keys() + latent_size; }
   size_t heads_per_kv_head() const { return heads / kv_heads; }
@@ -74,10 +99,6 @@ struct LatentAttentionSpec {
   size_t values() const { return cached.heads * value_size; }
   size_t first_latent() const { return query_rank > 0 ? query_rank : queries(); }
   size_t first_rope_key() const { return first_latent() + cached.latent_size; }
-  // In query_up, key_up and value_up.
-  size_t up_weights() const {
-    return queries() * query_rank + cached.heads * cached.latent_size * (key_size + value_size);
-  }
 };
 
 // Causal and depthwise. A sequence's state ends with its last inputs.
@@ -201,6 +222,48 @@ struct FfnSpec {
 };
 constexpr size_t max_ffns = 3;  // in a layer
 
+// A residual of several streams, each of the model's width and each at first the embedding. A branch, and the head,
+// read a mix of them in place of a norm:
+//
+//   x = norm(each stream),  input = the mean over streams of x * sigmoid(up * silu(down * x / count))
+//
+// A branch's output is added to each stream with the weight 2 * sigmoid(inject * x / count).
+struct StreamSpec {
+  static constexpr size_t max_count = 8;
+
+  size_t count = 1;
+  size_t rank = 0;  // between down and up; 0 for a plain residual
+
+  bool operator==(const StreamSpec&) const = default;
+};
+
+// Features of the last few tokens, which are added to every stream at the start of a layer. Each head hashes one length
+// of n-gram to a row of a table, and `features` are those rows together:
+//
+//   match = norm(the stream's part of key * features) . norm(stream) / sqrt(width)
+//   gated = sigmoid(signed sqrt(match)) * value * features,  stream += gated + silu(convolution(norm(gated)))
+//
+// The convolution's taps lie `length` tokens apart.
+struct NgramSpec {
+  // From the dot product in `match`.
+  HOTROW_SHARED static float gate(float dot, size_t width) {
+    const float size = fmaxf(fabsf(dot) / sqrtf(static_cast<float>(width)), 1e-6F);
+    return RouterRule::logistic(dot == 0 ? 0 : copysignf(sqrtf(size), dot));
+  }
+
+  size_t length = 0;  // of the longest n-gram; 0 in a layer without them
+  size_t heads_per_length = 0;
+  size_t row_size = 0;
+  size_t rows = 0;
+  size_t taps = 1;
+  Token end_token = 0;  // it stands for the tokens before itself, and before the first
+
+  bool operator==(const NgramSpec&) const = default;
+  size_t heads() const { return length > 0 ? (length - 1) * heads_per_length : 0; }
+  size_t features() const { return heads() * row_size; }
+  size_t dilated_taps() const { return (taps - 1) * length + 1; }
+};
+
 // Each has a norm before it, and adds to the residual.
 enum class Branch { mixer, ffn };
 
@@ -243,7 +306,7 @@ struct PerProduct : std::vector<T> {
 };
 
 struct LayerStep {
-  enum Kind { normalize, route, multiply, mix, activate };
+  enum Kind { add_ngrams, normalize, route, multiply, mix, activate };
   Kind kind = multiply;
   size_t product = 0;  // the one that is multiplied; or that follows a norm or router; or that feeds the step
 
@@ -270,7 +333,13 @@ enum class Vector {
   query_rank_norm,
   latent_norm,
   null_logits,
-  convolution,  // [taps, channels], the oldest input's first
+  index_query_norm,
+  index_key_norm,
+  ngram_key_norm,
+  ngram_stream_norm,
+  ngram_gated_norm,
+  ngram_convolution,  // as `convolution`, with zeros between its taps
+  convolution,        // [taps, channels], the oldest input's first
   convolution_bias,
   skip,
   decay_rate,  // a head's decay is exp(rate * softplus(time step + bias))
@@ -296,6 +365,8 @@ constexpr BranchNorms norms_of(Branch branch) {
 struct LayerSpec {
   size_t index = 0;
   size_t width = 0;
+  StreamSpec streams;
+  NgramSpec ngrams;
   MixerSpec mixer;
   // They read one state of the residual, and their outputs add up. Only the first can have a router; the second is then
   // its shared expert. One that takes an embedding comes last. A layer with a mixer may have none.
@@ -315,12 +386,19 @@ struct LayerSpec {
   void complete();
   bool operator==(const LayerSpec&) const = default;
 
+  bool has_streams() const { return streams.count > 1; }
+  size_t residual_floats() const { return streams.count * width; }
+  bool has_ngrams() const { return ngrams.length > 0; }
+  // A sequence keeps its last inputs beside the mixer's state.
+  ConvolutionSpec ngram_convolution() const {
+    return {.channels = has_ngrams() ? residual_floats() : 0, .taps = ngrams.dilated_taps()};
+  }
   bool has_mixer() const { return !std::holds_alternative<NoMixer>(mixer); }
   bool attends() const { return std::holds_alternative<AttentionSpec>(mixer) || has_latents(); }
   bool has_latents() const { return std::holds_alternative<LatentAttentionSpec>(mixer); }
   bool is_recurrent() const { return has_mixer() && !attends(); }
   std::string_view mixer_name() const;  // in traces
-  size_t state_floats() const;          // of one sequence
+  size_t state_floats() const;          // of one sequence, in the mixer
   const DeltaNetSpec& delta_net() const { return std::get<DeltaNetSpec>(mixer); }
   const MambaSpec& mamba() const { return std::get<MambaSpec>(mixer); }
 

@@ -66,6 +66,12 @@ uint64_t Model::file_bytes() const {
   return bytes;
 }
 
+uint64_t Model::ngram_table_bytes() const {
+  uint64_t bytes = 0;
+  for (const Layer& layer : layers) bytes += layer.ngram_table.bytes();
+  return bytes;
+}
+
 void Model::require_unchanged() const {
   for (const auto& file : files) file->require_unchanged();
 }
@@ -102,8 +108,8 @@ std::vector<SourceMatrix::Part> Model::source_matrices() const {
   for (size_t index = 0; index < layers.size(); ++index) {
     const Layer& layer = layers[index];
     add(fmt::format("of layer {}'s router", index), &layer.router);
-    for (const LatentTensor& tensor : tensor_registry().latent) {
-      add(fmt::format("of layer {}'s {}", index, tensor.name), &(layer.latent.*tensor.matrix));
+    for (const SideTensor& tensor : tensor_registry().side) {
+      add(fmt::format("of layer {}'s {}", index, tensor.name), &tensor.of(layer));
     }
     for (const std::vector<Matrix>& matrices : layer.matrices) {
       for (const Matrix& matrix : matrices) add_parts(std::get_if<SourceMatrix>(&matrix));
@@ -114,6 +120,8 @@ std::vector<SourceMatrix::Part> Model::source_matrices() const {
     }
     add(layer.neurons->down.name, &layer.neurons->down.weights);
   }
+  add("of the head's streams", &head_streams_down);
+  add("of the head's streams", &head_streams_up);
   add("project_out", &project_out);
   if (!config.tied_head) add("of the head", std::get_if<DenseMatrix>(&head));
   return all;

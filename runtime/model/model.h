@@ -6,6 +6,7 @@
 
 #include "runtime/base/mapped_file.h"
 #include "runtime/model/config.h"
+#include "runtime/model/ngram_table.h"
 #include "runtime/weights/packed.h"
 
 namespace hotrow {
@@ -66,14 +67,35 @@ struct LatentMatrices {
   uint64_t bytes() const { return bytes_in(query_up) + bytes_in(key_up) + bytes_in(value_up); }
 };
 
+// Likewise those of a StreamSpec, for one branch or the head. `floats` is the residual's.
+struct StreamMatrices {
+  DenseMatrix down;    // [rank, floats]
+  DenseMatrix up;      // [floats, rank]
+  DenseMatrix inject;  // [count, floats]; the head has none
+
+  uint64_t bytes() const { return bytes_in(down) + bytes_in(up) + bytes_in(inject); }
+};
+
+// Likewise those of an NgramSpec.
+struct NgramMatrices {
+  DenseMatrix key;    // [the residual's floats, features]
+  DenseMatrix value;  // [width, features]
+
+  uint64_t bytes() const { return bytes_in(key) + bytes_in(value); }
+};
+
 struct Layer {
   PerVector<std::vector<float>> vectors;
   LatentMatrices latent;
+  StreamMatrices mixer_streams, ffn_streams;
+  NgramMatrices ngrams;
+  NgramTable ngram_table;
   DenseMatrix router;                        // [experts, width] in a float type, if the layer has one
   PerProduct<std::vector<Matrix>> matrices;  // one for each expert
   std::optional<NeuronFfn> neurons;          // in place of the layer's FFNs, whose products then have no matrices
   float sink_norm = 0;                       // packed models: a residual longer than this marks an attention sink
 
+  const StreamMatrices& streams(Branch branch) const { return branch == Branch::ffn ? ffn_streams : mixer_streams; }
   bool uses_neurons_for(const ProductSpec& product) const { return neurons && product.branch() == Branch::ffn; }
 };
 
@@ -113,11 +135,12 @@ struct Model {
   DenseMatrix project_in;   // [width, vocabulary_width], if the two differ
   DenseMatrix project_out;  // [vocabulary_width, width]
   // See PerLayerEmbedding.
-  DenseMatrix per_layer_table;         // [tokens, layers * size]
-  DenseMatrix per_layer_projection;    // [layers * size, width]
-  DenseMatrix per_layer_norm;          // [1, size]
-  std::vector<float> final_norm;       // [width], or empty
-  std::vector<float> final_norm_bias;  // [width], or empty
+  DenseMatrix per_layer_table;                     // [tokens, layers * size]
+  DenseMatrix per_layer_projection;                // [layers * size, width]
+  DenseMatrix per_layer_norm;                      // [1, size]
+  DenseMatrix head_streams_down, head_streams_up;  // see head_streams()
+  std::vector<float> final_norm;                   // [the residual's floats], or empty
+  std::vector<float> final_norm_bias;              // [width], or empty
   std::vector<Layer> layers;
   std::optional<Packing> packing;
   // Source weights run as the reference, with everything in float. Without this, quantised ones meet int8 inputs,
@@ -141,6 +164,8 @@ struct Model {
     return std::get<PackedMatrix>(matrices(product)[expert]);
   }
 
+  StreamMatrices head_streams() const { return {head_streams_down, head_streams_up}; }
+
   // The constants of PerLayerEmbedding, with its division by sqrt(2) taken into them.
   std::vector<float> per_layer_norm_weights() const;
   float per_layer_table_scale() const;
@@ -148,6 +173,9 @@ struct Model {
   float per_layer_norm_epsilon() const { return config.norm_epsilon * static_cast<float>(config.width); }
 
   uint64_t file_bytes() const;
+  uint64_t ngram_table_bytes() const;
+  // What should fit in memory: the files, but for their n-gram tables.
+  uint64_t resident_bytes() const { return file_bytes() - std::min(file_bytes(), ngram_table_bytes()); }
   // Throws an Error if one of the files has been written to since it was opened.
   void require_unchanged() const;
   void release_pages() const;
@@ -156,7 +184,7 @@ struct Model {
   double bits_stored_per_weight() const { return config.bits_per_parameter(file_bytes()); }
   size_t largest_rank() const;  // of the neuron predictors; 0 if there are none
 
-  // Every matrix that is not packed. The weights are views, and the biases are left out.
+  // Every matrix that is not packed, but for n-gram tables. The weights are views, and the biases are left out.
   std::vector<SourceMatrix::Part> source_matrices() const;
   // For when logits are not finite: throws an Error that names the damaged tensor, if there is one.
   [[noreturn]] void refuse_damaged_weights() const;

@@ -5,13 +5,22 @@
 namespace hotrow {
 namespace {
 
-DeltaNetSpec read_delta_net(const Settings& settings) {
+bool has_sigmoid_gate(const Settings& settings, const Architecture& architecture) {
+  if (!architecture.reads("output_gate_type")) return false;
+  const auto type = settings.value("output_gate_type", settings.value<std::string>("hidden_act", "silu"));
+  if (type == "sigmoid" || type == "silu") return type == "sigmoid";
+  settings.refuse(fmt::format("output_gate_type \"{:.40}\" is not supported", type),
+                  "use a model with sigmoid or silu");
+}
+
+DeltaNetSpec read_delta_net(const Settings& settings, const Architecture& architecture) {
   const DeltaNetSpec delta{.key_heads = settings.count("linear_num_key_heads", 1024, 16),
                            .value_heads = settings.count("linear_num_value_heads", 1024, 32),
                            .key_size = settings.count("linear_key_head_dim", max_head_size, 128),
                            .value_size = settings.count("linear_value_head_dim", max_head_size, 128),
                            .taps = settings.count("linear_conv_kernel_dim", ConvolutionSpec::max_taps, 4),
-                           .tiled_heads = settings.value("gguf_tiled_heads", false)};
+                           .tiled_heads = settings.value("gguf_tiled_heads", false),
+                           .sigmoid_gate = has_sigmoid_gate(settings, architecture)};
   if (delta.value_heads % delta.key_heads != 0 || delta.channels() > max_width) {
     settings.refuse(fmt::format("{} value heads of size {} on {} key heads of size {} is not a usable shape",
                                 delta.value_heads, delta.value_size, delta.key_heads, delta.key_size));
@@ -56,7 +65,7 @@ ShortConvolutionSpec read_short_convolution(const Settings& settings, size_t wid
 }  // namespace
 
 MixerSpec read_recurrence(const Settings& settings, const ModelConfig& config) {
-  if (config.architecture->recurrence == Recurrence::delta_net) return read_delta_net(settings);
+  if (config.architecture->recurrence == Recurrence::delta_net) return read_delta_net(settings, *config.architecture);
   if (config.architecture->recurrence == Recurrence::mamba) return read_mamba(settings, config);
   return read_short_convolution(settings, config.width);
 }

@@ -6,8 +6,8 @@ namespace {
 using MatrixNamings = BySource<std::vector<MatrixNaming>>;
 using enum MatrixNaming::Layout;
 
-size_t mixer_norm_size(const LayerSpec& layer) { return layer.has_mixer() ? layer.width : 0; }
-size_t ffn_norm_size(const LayerSpec& layer) { return layer.ffns.empty() ? 0 : layer.width; }
+size_t mixer_norm_size(const LayerSpec& layer) { return layer.has_mixer() ? layer.residual_floats() : 0; }
+size_t ffn_norm_size(const LayerSpec& layer) { return layer.ffns.empty() ? 0 : layer.residual_floats(); }
 size_t norm_bias_size(const LayerSpec& layer) { return layer.has_norm_biases ? layer.width : 0; }
 size_t output_norm_size(const LayerSpec& layer) { return layer.has_output_norms ? layer.width : 0; }
 
@@ -39,6 +39,13 @@ size_t latent_size(const LayerSpec& layer) { return layer.attention().latent_siz
 
 size_t null_logits_size(const LayerSpec& layer) {
   return layer.attention().has_null_logits ? layer.attention().heads : 0;
+}
+
+size_t index_norm_size(const LayerSpec& layer) { return layer.attention().indexer.size; }
+size_t mixed_stream_floats(const LayerSpec& layer) { return layer.has_streams() ? layer.residual_floats() : 0; }
+size_t ngram_norm_size(const LayerSpec& layer) { return layer.ngram_convolution().channels; }
+size_t ngram_convolution_size(const LayerSpec& layer) {
+  return layer.ngram_convolution().taps * ngram_norm_size(layer);
 }
 
 size_t convolution_size(const LayerSpec& layer) { return layer.convolution().taps * layer.convolution().channels; }
@@ -75,8 +82,9 @@ std::vector<VectorTensor> vector_tensors() {
       {.vector = Vector::attention_norm,
        .name = "attention_norm",
        .size = mixer_norm_size,
-       .names = {.folder = {"ln_attn", "ln_1", "self_attn_layer_norm", "norm", "operator_norm", "input_layernorm"},
-                 .gguf = {"attn_norm_2", "attn_norm"}},
+       .names = {.folder = {"ln_attn", "ln_1", "self_attn_layer_norm", "norm", "operator_norm",
+                            "attn_hyper_connection.hc_norm", "input_layernorm"},
+                 .gguf = {"attn_norm_2", "hc_attn_norm", "attn_norm"}},
        .is_norm = true},
       {.vector = Vector::attention_norm_bias,
        .name = "attention_norm_bias",
@@ -86,8 +94,8 @@ std::vector<VectorTensor> vector_tensors() {
        .name = "ffn_norm",
        .size = ffn_norm_size,
        .names = {.folder = {"ln_mlp", "ln_2", "final_layer_norm", "norm", "ffn_norm", "pre_feedforward_layernorm",
-                            "post_attention_layernorm"},
-                 .gguf = {"attn_norm", "ffn_norm", "post_attention_norm", "ffn_norm"}},
+                            "mlp_hyper_connection.hc_norm", "post_attention_layernorm"},
+                 .gguf = {"attn_norm", "ffn_norm", "post_attention_norm", "hc_ffn_norm", "ffn_norm"}},
        .is_norm = true},
       {.vector = Vector::ffn_norm_bias, .name = "ffn_norm_bias", .size = norm_bias_size, .bias_of = Vector::ffn_norm},
       {.vector = Vector::attention_out_norm,
@@ -154,6 +162,36 @@ std::vector<VectorTensor> vector_tensors() {
        .name = "sink_logits",
        .size = null_logits_size,
        .names = {.folder = {"self_attn.sinks"}, .gguf = {"attn_sinks"}}},
+      {.vector = Vector::index_query_norm,
+       .name = "index_query_norm",
+       .size = index_norm_size,
+       .names = {.folder = {"self_attn.indexer.q_layernorm"}, .gguf = {"indexer.q_norm"}},
+       .is_norm = true},
+      {.vector = Vector::index_key_norm,
+       .name = "index_key_norm",
+       .size = index_norm_size,
+       .names = {.folder = {"self_attn.indexer.k_layernorm"}, .gguf = {"indexer.k_norm"}},
+       .is_norm = true},
+      {.vector = Vector::ngram_key_norm,
+       .name = "ngram_key_norm",
+       .size = ngram_norm_size,
+       .names = {.folder = {"ple.norm_key"}, .gguf = {"ple_norm_key"}},
+       .is_norm = true},
+      {.vector = Vector::ngram_stream_norm,
+       .name = "ngram_stream_norm",
+       .size = ngram_norm_size,
+       .names = {.folder = {"ple.norm_query"}, .gguf = {"ple_norm_query"}},
+       .is_norm = true},
+      {.vector = Vector::ngram_gated_norm,
+       .name = "ngram_gated_norm",
+       .size = ngram_norm_size,
+       .names = {.folder = {"ple.norm_conv"}, .gguf = {"ple_norm_conv"}},
+       .is_norm = true},
+      {.vector = Vector::ngram_convolution,
+       .name = "ngram_convolution",
+       .size = ngram_convolution_size,
+       .names = {.folder = {"ple.conv1d"}, .gguf = {"ple_conv1d"}},
+       .form = VectorTensor::dilated},
       {.vector = Vector::convolution,
        .name = "convolution",
        .size = convolution_size,
@@ -252,32 +290,119 @@ std::vector<OuterTensor> outer_tensors() {
            },
        .names = {.folder = {"per_layer_projection_norm"}, .gguf = {"per_layer_proj_norm"}},
        .is_vector = true},
+      {.name = "head_streams_down",
+       .matrix = &Model::head_streams_down,
+       .shape =
+           [](const ModelConfig& config) {
+             return Shape{config.streams.rank, config.residual_floats()};
+           },
+       .names = {.folder = {"hyper_connection_mixer.input_mix_weight_down"}, .gguf = {"output_hc_down"}}},
+      {.name = "head_streams_up",
+       .matrix = &Model::head_streams_up,
+       .shape =
+           [](const ModelConfig& config) {
+             return config.streams.rank > 0 ? Shape{config.residual_floats(), config.streams.rank} : Shape();
+           },
+       .names = {.folder = {"hyper_connection_mixer.input_mix_weight_up"}, .gguf = {"output_hc_up"}}},
   };
 }
 
-std::vector<LatentTensor> latent_tensors() {
-  using Spec = const LatentAttentionSpec&;
+template <auto Group, auto Member>
+DenseMatrix& side_in(Layer& layer) {
+  return layer.*Group.*Member;
+}
+
+std::vector<SideTensor> latent_tensors() {
   return {{.name = "query_up",
-           .matrix = &LatentMatrices::query_up,
+           .in = side_in<&Layer::latent, &LatentMatrices::query_up>,
            .shape =
-               [](Spec spec) {
-                 return std::array{spec.queries(), spec.query_rank};
+               [](const LayerSpec& layer) {
+                 return std::array{layer.latent_attention().queries(), query_rank(layer)};
                },
            .names = {.folder = {"self_attn.q_b_proj"}, .gguf = {"attn_q_b"}}},
           {.name = "key_up",
-           .matrix = &LatentMatrices::key_up,
+           .in = side_in<&Layer::latent, &LatentMatrices::key_up>,
            .shape =
-               [](Spec spec) {
-                 return std::array{spec.cached.heads * spec.cached.latent_size, spec.key_size};
+               [](const LayerSpec& layer) {
+                 return std::array{layer.attention().heads * latent_size(layer), layer.latent_attention().key_size};
                },
-           .names = {.gguf = {"attn_k_b"}}},
+           .names = {.gguf = {"attn_k_b"}},
+           .by_head = true},
           {.name = "value_up",
-           .matrix = &LatentMatrices::value_up,
+           .in = side_in<&Layer::latent, &LatentMatrices::value_up>,
            .shape =
-               [](Spec spec) {
-                 return std::array{spec.values(), spec.cached.latent_size};
+               [](const LayerSpec& layer) {
+                 return std::array{layer.latent_attention().values(), latent_size(layer)};
                },
-           .names = {.gguf = {"attn_v_b"}}}};
+           .names = {.gguf = {"attn_v_b"}},
+           .by_head = true}};
+}
+
+std::vector<SideTensor> side_tensors() {
+  const auto down = [](const LayerSpec& layer) { return std::array{layer.streams.rank, mixed_stream_floats(layer)}; };
+  const auto up = [](const LayerSpec& layer) { return std::array{layer.residual_floats(), layer.streams.rank}; };
+  const auto inject = [](const LayerSpec& layer) {
+    return std::array{layer.streams.count, mixed_stream_floats(layer)};
+  };
+  std::vector<SideTensor> tensors = {
+      {.name = "mixer_streams_down",
+       .in = side_in<&Layer::mixer_streams, &StreamMatrices::down>,
+       .shape = down,
+       .names = {.folder = {"attn_hyper_connection.input_mix_weight_down"}, .gguf = {"hc_attn_down"}}},
+      {.name = "mixer_streams_up",
+       .in = side_in<&Layer::mixer_streams, &StreamMatrices::up>,
+       .shape = up,
+       .names = {.folder = {"attn_hyper_connection.input_mix_weight_up"}, .gguf = {"hc_attn_up"}}},
+      {.name = "mixer_streams_inject",
+       .in = side_in<&Layer::mixer_streams, &StreamMatrices::inject>,
+       .shape = inject,
+       .names = {.folder = {"attn_hyper_connection.block_inject_weight"}, .gguf = {"hc_attn_inject"}}},
+      {.name = "ffn_streams_down",
+       .in = side_in<&Layer::ffn_streams, &StreamMatrices::down>,
+       .shape = down,
+       .names = {.folder = {"mlp_hyper_connection.input_mix_weight_down"}, .gguf = {"hc_ffn_down"}}},
+      {.name = "ffn_streams_up",
+       .in = side_in<&Layer::ffn_streams, &StreamMatrices::up>,
+       .shape = up,
+       .names = {.folder = {"mlp_hyper_connection.input_mix_weight_up"}, .gguf = {"hc_ffn_up"}}},
+      {.name = "ffn_streams_inject",
+       .in = side_in<&Layer::ffn_streams, &StreamMatrices::inject>,
+       .shape = inject,
+       .names = {.folder = {"mlp_hyper_connection.block_inject_weight"}, .gguf = {"hc_ffn_inject"}}},
+      {.name = "ngram_key",
+       .in = side_in<&Layer::ngrams, &NgramMatrices::key>,
+       .shape =
+           [](const LayerSpec& layer) {
+             return std::array{layer.residual_floats(), layer.ngrams.features()};
+           },
+       .names = {.folder = {"ple.key_proj"}, .gguf = {"ple_key"}}},
+      {.name = "ngram_value",
+       .in = side_in<&Layer::ngrams, &NgramMatrices::value>,
+       .shape =
+           [](const LayerSpec& layer) {
+             return std::array{layer.width, layer.ngrams.features()};
+           },
+       .names = {.folder = {"ple.value_proj"}, .gguf = {"ple_value"}}}};
+  std::ranges::copy(latent_tensors(), std::back_inserter(tensors));
+  return tensors;
+}
+
+NgramTensors ngram_tensors() {
+  const auto heads = [](const NgramSpec& spec) { return spec.heads(); };
+  return {.in_folder = "ple.ple_embedding.ngram_embedding",
+          .in_gguf = "per_layer_token_embd",
+          .integers = {{.name = "ngram_multipliers",
+                        .values = &NgramTable::multipliers,
+                        .size = [](const NgramSpec& spec) { return spec.length; },
+                        .names = {"ple.ple_embedding.layer_multipliers", "ple.layer_multipliers"}},
+                       {.name = "ngram_head_rows",
+                        .values = &NgramTable::head_rows,
+                        .size = heads,
+                        .names = {"ple.ple_embedding.ngram_heads_vocab_sizes", "ple.head_vocab_sizes"}},
+                       {.name = "ngram_head_offsets",
+                        .values = &NgramTable::head_offsets,
+                        .size = heads,
+                        .names = {"ple.ple_embedding.ngram_heads_offsets", "ple.head_offsets"}}}};
 }
 
 MatrixTensor gate_up_tensor(std::string_view name, MatrixNamings namings) {
@@ -321,6 +446,19 @@ MatrixTensor gated_qkv_tensor() {
   tensor.namings = {
       .folder = {MatrixNaming{{"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"}, gate_after_each_query}},
       .gguf = {{{"attn_qkv"}, gate_after_each_query}, {{"attn_q", "attn_k", "attn_v"}, gate_after_each_query}}};
+  return tensor;
+}
+
+MatrixTensor indexed_qkv_tensor() {
+  MatrixTensor tensor = gated_qkv_tensor();
+  tensor.outputs.insert(tensor.outputs.end(), {Dim::index_queries, Dim::index_key});
+  const MatrixNaming::Content one, two{.parts = 2}, three{.parts = 3};
+  tensor.namings = {
+      .folder = {{{"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.indexer.index_qk_proj"},
+                  gate_after_each_query,
+                  {one, one, one, two}}},
+      .gguf = {{{"attn_qkv", "indexer.q_proj", "indexer.k_proj"}, gate_after_each_query, {three, one, one}},
+               {{"attn_q", "attn_k", "attn_v", "indexer.q_proj", "indexer.k_proj"}, gate_after_each_query}}};
   return tensor;
 }
 
@@ -475,6 +613,10 @@ size_t size_of(Dim dim, const LayerSpec& layer, size_t ffn) {
       return 2 * layer.attention().queries();
     case Dim::attended:
       return layer.has_latents() ? layer.latent_attention().values() : layer.attention().queries();
+    case Dim::index_queries:
+      return layer.attention().indexer.queries();
+    case Dim::index_key:
+      return layer.attention().indexer.size;
     case Dim::latent_queries:
       return layer.latent_attention().first_latent();
     case Dim::latent_keys:
@@ -505,18 +647,21 @@ const TensorRegistry& tensor_registry() {
   static const TensorRegistry registry{
       .embedding = {.folder = {"word_embeddings", "wte", "embeddings", "embed_tokens"}, .gguf = {"token_embd"}},
       .head = {.folder = {"language_model.lm_head", "lm_head"}, .gguf = {"output"}},
-      .final_norm = {.folder = {"ln_f", "final_layer_norm", "norm_f", "embedding_norm", "norm"},
-                     .gguf = {"token_embd_norm", "output_norm"}},
+      .final_norm = {.folder = {"ln_f", "final_layer_norm", "norm_f", "embedding_norm",
+                                "hyper_connection_mixer.hc_norm", "norm"},
+                     .gguf = {"token_embd_norm", "output_hc_norm", "output_norm"}},
       .outer = outer_tensors(),
       .layers = {.folder = {"h", "layers"}, .gguf = {"blk"}},
       .vectors = vector_tensors(),
       .router = {.folder = {"block_sparse_moe.router.layer", "block_sparse_moe.router", "block_sparse_moe.gate",
                             "router.proj", "mixer.gate", "feed_forward.gate", "mlp.router", "mlp.gate"},
                  .gguf = {"ffn_gate_inp"}},
-      .latent = latent_tensors(),
+      .side = side_tensors(),
+      .ngram_table = ngram_tensors(),
       .latent_up = {.folder = {"self_attn.kv_b_proj"}, .gguf = {"attn_kv_b"}},
       .qkv = qkv_tensor(),
       .gated_qkv = gated_qkv_tensor(),
+      .indexed_qkv = indexed_qkv_tensor(),
       .latent_in = latent_in_tensor(),
       .attention_out = attention_out_tensor(),
       .delta_in = recurrence_in_tensor(

@@ -19,10 +19,12 @@ struct BySource {
 enum class Dim {
   width,
   queries,
-  gated_queries,   // with the gates on attention's outputs
-  keys,            // none if the layer reads another's cache
-  values,          // likewise, or if they come from the keys
-  attended,        // the outputs of all heads
+  gated_queries,  // with the gates on attention's outputs
+  keys,           // none if the layer reads another's cache
+  values,         // likewise, or if they come from the keys
+  attended,       // the outputs of all heads
+  index_queries,
+  index_key,
   latent_queries,  // or what they are made from
   latent_keys,     // the latent, and the key for RoPE
   delta_keys,      // and queries
@@ -42,7 +44,7 @@ struct MatrixNaming {
     plain,
     transposed,             // [inputs, outputs]
     by_kv_head,             // for each KV head: its queries, its keys, its values
-    gate_after_each_query,  // in the first part. The product has the gates last
+    gate_after_each_query,  // in the first part. The product has the gates after the values
   };
   Names parts;  // a tensor for each part, or one with them all. "{}" stands for the expert; else experts are stacked
   Layout layout = plain;
@@ -74,6 +76,7 @@ struct VectorTensor {
   enum Form {
     plain,
     by_channel,       // [channels, taps]
+    dilated,          // likewise, without the zeros between the taps
     negated_log,      // a folder has log(-x)
     by_group,         // in GGUF, Mamba's has an axis for its groups
     times_root_size,  // of the vector
@@ -98,26 +101,43 @@ struct OuterTensor {
   bool is_vector = false;  // a source has no axis for its one output
 };
 
-// One of a layer's LatentMatrices.
-struct LatentTensor {
+// A layer's matrix that is no product.
+struct SideTensor {
   std::string_view name;
-  DenseMatrix LatentMatrices::*matrix;
-  std::array<size_t, 2> (*shape)(const LatentAttentionSpec&);  // [outputs, inputs], with no inputs if there is none
-  BySource<Names> names;  // of key_up and value_up: in a source without `latent_up`
+  DenseMatrix& (*in)(Layer&);
+  std::array<size_t, 2> (*shape)(const LayerSpec&);  // [outputs, inputs], with no inputs if the layer has none
+  BySource<Names> names;
+  bool by_head = false;  // it has an axis for the heads; and a source may have `latent_up` in its place
+
+  const DenseMatrix& of(const Layer& layer) const { return in(const_cast<Layer&>(layer)); }
+};
+
+// An NgramTable. Its integers are tensors in a folder, and keys in GGUF.
+struct NgramTensors {
+  struct Integers {
+    std::string_view name;
+    std::vector<uint64_t> NgramTable::*values;
+    size_t (*size)(const NgramSpec&);
+    BySource<std::string_view> names;
+  };
+  std::string_view in_folder;  // it may be cut into NAME.shard_0 and so on
+  std::string_view in_gguf;    // outside the layers
+  std::vector<Integers> integers;
 };
 
 struct TensorRegistry {
-  // The embedding and the head are [vocabulary, vocabulary_width], and the final norm is [width].
+  // The embedding and the head are [vocabulary, vocabulary_width], and the final norm has the residual's size.
   BySource<Names> embedding, head, final_norm;
   std::vector<OuterTensor> outer;
 
   BySource<Names> layers;  // what comes before a layer's number. The names below come after it
   std::vector<VectorTensor> vectors;
   BySource<Names> router;  // [experts, width]
-  std::vector<LatentTensor> latent;
+  std::vector<SideTensor> side;
+  NgramTensors ngram_table;
   BySource<Names> latent_up;  // for each head, the transpose of its key_up, then its value_up
-  MatrixTensor qkv, gated_qkv, latent_in, attention_out, delta_in, delta_out, mamba_in, mamba_out, convolution_in,
-      convolution_out;
+  MatrixTensor qkv, gated_qkv, indexed_qkv, latent_in, attention_out, delta_in, delta_out, mamba_in, mamba_out,
+      convolution_in, convolution_out;
   FfnTensors dense_ffn, experts, shared_expert, embedding_ffn;
   BySource<Names> unused_with_cache_source;  // which a source may have all the same
 };

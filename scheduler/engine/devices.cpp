@@ -16,7 +16,7 @@ constexpr uint64_t least_margin = 6 * MiB, usual_margin = 512 * MiB;
 // Larger batches unpack the weights less often, but activations should stay small beside the model. Beside a small one,
 // the program itself has used up most of that allowance.
 size_t cpu_batch_for(const Model& model, size_t context) {
-  const uint64_t allowance = std::max(model.file_bytes() / 16, 5 * MiB) - 5 * MiB;
+  const uint64_t allowance = std::max(model.resident_bytes() / 16, 5 * MiB) - 5 * MiB;
   return std::min(context, std::clamp<size_t>(allowance / cpu::Device::activation_bytes(model.config, 1), 66, 512));
 }
 
@@ -94,7 +94,7 @@ void Devices::load_split(const Model& model, const CapacityRequest& request, con
                           "raise --vram-budget, close other GPU programs, or use --device cpu");
   }
   const uint64_t cpu_only_bytes =
-      model.file_bytes() + host_memory(model, split.capacity, plan_->placement.max_batch).total();
+      model.resident_bytes() + host_memory(model, split.capacity, plan_->placement.max_batch).total();
   if (!request_.demands_gpu() && plan_->cpu_bytes_per_token > 0 && plan_->seconds > plan_->cpu_only_seconds &&
       cpu_only_bytes <= machine.limits.memory()) {
     return do_without_gpu(

@@ -19,7 +19,7 @@ Passages::Passages(std::span<const std::string_view> texts, const Tokenizer& tok
     texts_.push_back(std::move(tokens));
   }
   if (tokens_ == 0) throw Error("the tokenizer finds no tokens in the calibration text", "run this model with --exact");
-  size_t floats = tokens_ * config.width;
+  size_t floats = tokens_ * config.residual_floats();
   for (const LayerSpec& layer : config.specs) {
     if (!config.shares_cache(layer.index)) continue;
     shared_starts_[layer.index] = floats;
@@ -38,7 +38,7 @@ RowsView Passages::shared_rows(std::span<float> state, size_t layer, size_t pass
 }
 
 void Passages::run(cpu::Device& device, size_t passage, Batch batch, FunctionRef<void()> steps) {
-  const size_t width = config_.width;
+  const size_t width = config_.residual_floats();
   float* saved = &state_[starts_[passage] * width];
   for (size_t t = 0; t < length(passage); ++t) std::copy_n(saved + t * width, width, device.residual(t).data());
   batch.tokens = texts_[passage];

@@ -21,7 +21,7 @@ class Passages {
   size_t tokens() const { return tokens_; }
   // All that passes from layer to layer: the residuals, then the keys and values of each layer that shares its cache.
   std::span<float> state() { return state_; }
-  std::span<float> residuals() { return state().first(tokens_ * config_.width); }  // [tokens, width]
+  std::span<float> residuals() { return state().first(tokens_ * config_.residual_floats()); }
   // The passage's keys and values that the layer shares or reads, or null. `state` may also be a gradient of state().
   RowsView shared_rows(std::span<float> state, size_t layer, size_t passage) const;
 

@@ -30,6 +30,9 @@ class WatchedSteps final : public LayerSteps {
     if (!batch.logits.empty()) watch_({CpuStep::head, "head"}, [&] { device_.predict(); });
   }
 
+  void add_ngrams(size_t layer) override {
+    watch_({CpuStep::embedding, "n-grams", layer}, [&] { device_.add_ngrams(layer); });
+  }
   void normalize(size_t layer, Branch branch) override {
     watch_({CpuStep::norm, "norm", layer}, [&] { device_.normalize(layer, branch); });
   }

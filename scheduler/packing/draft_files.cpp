@@ -107,7 +107,8 @@ void encode_backwards(cpu::Device& device, Model& source, Passages& calibration,
   for (size_t layer = left; layer-- > 0;) {
     reporter.progress("packing layers", layers - 1 - layer, layers);
     restore_floats(Container(input_file(folder, layer)), "residuals", calibration.residuals());
-    source.layers[layer].sink_norm = sink_norm_ratio * typical_norm(calibration.residuals(), source.config.width);
+    source.layers[layer].sink_norm =
+        sink_norm_ratio * typical_norm(calibration.residuals(), source.config.residual_floats());
     ContainerWriter writer(layer_file(folder, layer));
     encode_layer(device, layer, calibration, gradient, writer);
     require_sound(gradient, source, fmt::format("layer {}", layer));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "runtime/loading/packed_file.h"
 #include "runtime/model/tensors.h"
@@ -34,6 +35,14 @@ StakedMatrix encode_by_importance(cpu::Team& team, const SourceMatrix& matrix, s
   return staked;
 }
 
+// No gradient reaches an indexer, which only chooses. Its outputs are kept as well as the queries and keys are.
+void protect_indexer(const AttentionSpec& attention, std::span<float> importance) {
+  if (attention.indexer.heads == 0) return;
+  const std::span scored = importance.first(attention.queries() + attention.keys());
+  std::ranges::fill(importance.subspan(attention.first_index_query()),
+                    std::reduce(scored.begin(), scored.end()) / static_cast<float>(scored.size()));
+}
+
 void encode_product(cpu::Device& source, const ProductSpec& product, std::span<InputSamples> samples,
                     const Sensitivity& sensitivity, ContainerWriter& writer) {
   const Model& model = source.model();
@@ -46,8 +55,9 @@ void encode_product(cpu::Device& source, const ProductSpec& product, std::span<I
     const auto& matrix = std::get<SourceMatrix>(model.matrices(product)[expert]);
     std::vector<size_t> parts;
     for (const SourceMatrix::Part& part : matrix.parts) parts.push_back(part.weights.outputs);
-    experts.push_back(encode_by_importance(source.team(), matrix, sensitivity.importance(product, expert, parts),
-                                           statistics[expert]));
+    std::vector<float> importance = sensitivity.importance(product, expert, parts);
+    if (product.to == Port::mixer) protect_indexer(model.config.specs[product.layer].attention(), importance);
+    experts.push_back(encode_by_importance(source.team(), matrix, std::move(importance), statistics[expert]));
     append_use_energies(experts.back().encoded.view, samples[expert], use_energies);
   }
   const float typical = std::max(median(use_energies), 1e-30F);
@@ -61,12 +71,29 @@ void encode_product(cpu::Device& source, const ProductSpec& product, std::span<I
   }
 }
 
+// A few rows at a time, since the table can be larger than memory.
+void write_ngram_table(cpu::Device& source, const std::vector<NgramTable::Shard>& shards, size_t layer,
+                       ContainerWriter& writer) {
+  constexpr size_t section_rows = 1 << 20;
+  for (const NgramTable::Shard& shard : shards) {
+    for (size_t first = 0; first < shard.rows.outputs; first += section_rows) {
+      const DenseMatrix rows = output_range(shard.rows, first, std::min(section_rows, shard.rows.outputs - first));
+      const Bytes stored{rows.data, bytes_in(rows)};
+      request_pages(stored);  // its faults read nothing ahead
+      Buffer<std::byte> copy;
+      write_ngram_shard(writer, {shard.first_row + first, round_side_matrix(source.team(), rows, copy)}, layer);
+      source.model().surrender_pages(stored);
+    }
+  }
+}
+
 void write_all_but_products(cpu::Device& source, size_t index, ContainerWriter& writer) {
   Layer layer = source.model().layers[index];
   std::vector<Buffer<std::byte>> copies;
-  for (const LatentTensor& tensor : tensor_registry().latent) {
-    layer.latent.*tensor.matrix = round_side_matrix(source.team(), layer.latent.*tensor.matrix, copies.emplace_back());
+  for (const SideTensor& tensor : tensor_registry().side) {
+    tensor.in(layer) = round_side_matrix(source.team(), tensor.of(layer), copies.emplace_back());
   }
+  write_ngram_table(source, std::exchange(layer.ngram_table.shards, {}), index, writer);
   write_layer_vectors(writer, layer, index);
 }
 
@@ -91,7 +118,7 @@ void encode_layer(cpu::Device& source, size_t layer, Passages& text, std::span<f
     for (size_t passage = 0; passage < text.size(); ++passage) {
       text.run_layer(source, layer, passage);
       pass.take_back(
-          {&gradient[text.start(passage) * spec.width], spec.width},
+          {&gradient[text.start(passage) * spec.residual_floats()], spec.residual_floats()},
           [&](const ProductSpec& product, const OutputGradients& gradients) { sensitivity.add(product, gradients); },
           text.shared_rows(gradient, layer, passage));
     }

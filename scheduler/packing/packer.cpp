@@ -218,7 +218,8 @@ PackEstimate estimate_pack(cpu::Team& team, const ModelConfig& config, const Pac
   // Side matrices take 8.5 bits for each weight, and the projection of per-layer embeddings stays as it is.
   estimate.most_bytes +=
       config.side_weights() / 16 + config.layers * config.per_layer.size * config.width * sizeof(float);
-  estimate.work_bytes = estimate.most_bytes + (config.layers + 5) * calibration_tokens() * config.width * sizeof(float);
+  estimate.work_bytes =
+      estimate.most_bytes + (config.layers + 5) * calibration_tokens() * config.residual_floats() * sizeof(float);
   // An FFN as neurons takes at most 10 bits for each weight, with its predictor.
   const uint64_t predictable = predictable_weights(config);
   estimate.most_bytes += predictable / 4;

@@ -3,8 +3,8 @@
 #include "cpu/team.h"
 #include "runtime/model/model.h"
 
-// Large matrices that are no products: latent attention's, and the table of per-layer embeddings. A pack holds them as
-// plain rows.
+// Large matrices that are no products: a layer's SideTensors, and the tables of per-layer embeddings and n-grams. A
+// pack holds them as plain rows.
 namespace hotrow {
 
 // Q8_0, unless the source's own type is smaller or its rows are not whole blocks.

@@ -69,7 +69,7 @@ class BlankPack {
   Model build() && {
     model_.packing = Packing{.lambda = 1};
     model_.embedding = model_.head = vocabulary();
-    if (config_.has_final_norm) model_.final_norm.resize(config_.width);
+    if (config_.has_final_norm) model_.final_norm.resize(config_.residual_floats());
     for (const OuterTensor& tensor : tensor_registry().outer) {
       const auto [outputs, inputs] = tensor.shape(config_);
       if (outputs == 0) continue;
@@ -140,12 +140,15 @@ class BlankPack {
     Layer layer{.sink_norm = INFINITY};
     for (const VectorTensor& tensor : tensor_registry().vectors) layer.vectors[tensor.vector].resize(tensor.size(spec));
     std::ranges::fill(layer.vectors[Vector::expert_scale], 1.F);  // or no expert's rows would be read
-    for (const LatentTensor& tensor : tensor_registry().latent) {
-      const auto [outputs, inputs] = tensor.shape(spec.latent_attention());
+    for (const SideTensor& tensor : tensor_registry().side) {
+      const auto [outputs, inputs] = tensor.shape(spec);
       if (inputs == 0) continue;
       const DenseMatrix matrix = side_matrix(outputs, inputs);
-      layer.latent.*tensor.matrix = matrix;
+      tensor.in(layer) = matrix;
       if (runnable_) give_own_pages({matrix.data, bytes_in(matrix)});
+    }
+    if (spec.has_ngrams()) {
+      layer.ngram_table = NgramTable::generated(spec.ngrams, side_matrix(spec.ngrams.rows, spec.ngrams.row_size));
     }
     if (spec.has_router()) layer.router = dense(spec.router().experts, spec.width);
     for (const ProductSpec& product : spec.products) {

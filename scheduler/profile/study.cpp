@@ -23,7 +23,7 @@ constexpr size_t sweep_steps = 40;
 
 uint64_t stored_bytes(const Model& model) {
   if (model.packing) return packed_file_size(model);
-  uint64_t bytes = 0;
+  uint64_t bytes = model.ngram_table_bytes();
   for (const SourceMatrix::Part& part : model.source_matrices()) bytes += bytes_in(part.weights);
   return bytes;
 }

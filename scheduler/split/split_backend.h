@@ -45,6 +45,7 @@ class SplitBackend final : public Backend, private LayerSteps {
   }
   void run_cpu_layers(std::span<const Token> tokens, size_t end);
 
+  void add_ngrams(size_t layer) override { cpu_.add_ngrams(layer); }
   void normalize(size_t /*layer*/, Branch /*branch*/) override {}  // the GPU applies it in the next product
   void activate(const ProductSpec& /*gate_up*/) override {}        // likewise
   void multiply(const ProductSpec& product) override;

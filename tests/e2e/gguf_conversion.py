@@ -21,6 +21,7 @@ ARCHITECTURES = {
     "qwen3_5_text": "qwen35",
     "qwen3_5_moe_text": "qwen35moe",
     "qwen3_next": "qwen3next",
+    "qwen4_exp_text": "qwen4exp",
     "gemma3_text": "gemma3",
     "gemma4_text": "gemma4",
     "gemma4_unified_text": "gemma4",
@@ -40,7 +41,11 @@ PERMUTED = (
     "nemotron_h",
     "nemotron_h_moe",
 )
-HYBRID = ("qwen35", "qwen35moe", "qwen3next")
+HYBRID = ("qwen35", "qwen35moe", "qwen3next", "qwen4exp")
+STREAM_MODULES = {"attn_hyper_connection": "hc_attn", "mlp_hyper_connection": "hc_ffn"}
+STREAM_MODULES["hyper_connection_mixer"] = "output_hc"
+STREAM_PARTS = {"hc_norm": "norm", "input_mix_weight_down": "down", "input_mix_weight_up": "up"}
+STREAM_PARTS["block_inject_weight"] = "inject"
 GEMMA4_NAMES = {
     "router.scale": "ffn_gate_inp.scale",
     "router.per_expert_scale": "ffn_down_exps.scale",
@@ -48,7 +53,7 @@ GEMMA4_NAMES = {
     "layer_scalar": "layer_output_scale.weight",
 }
 SIGMOID = int(gguf.ExpertGatingFuncType.SIGMOID)
-UNQUANTISED = ("ssm_a", "ssm_d", "ssm_norm.weight", "shortconv.conv.weight")
+UNQUANTISED = ("ssm_a", "ssm_d", "ssm_norm.weight", "shortconv.conv.weight", "ple_conv1d.weight")
 OPTIONAL_KEYS = {
     "attention.key_length": ("head_dim", int),
     "attention.value_length": ("head_dim", int),
@@ -127,7 +132,7 @@ def delta_net_keys(config) -> dict:
         "ssm.group_count": config.linear_num_key_heads,
         "ssm.time_step_rank": config.linear_num_value_heads,
         "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
-        "full_attention_interval": config.layer_types.index("full_attention") + 1,
+        "full_attention_interval": [kind == "linear_attention" for kind in config.layer_types].index(False) + 1,
         "rope.dimension_count": int(rope_of(config)["partial_rotary_factor"] * head_size(config)),
         "rope.dimension_sections": [head_size(config) // 6] * 3 + [0],
     }
@@ -160,6 +165,29 @@ def gemma4_keys(config) -> dict:
 
 def in_layers(config, value: int, *kinds: str) -> list[int]:
     return [value if kind in kinds else 0 for kind in config.layer_types]
+
+
+def stream_keys(model) -> dict:
+    config = model.config
+    layer = config.ple_layer_ids[0] - 1
+    table = model.model.layers[layer].ple.ple_embedding
+    return {
+        "hyper_connection.count": config.hc_count,
+        "hyper_connection.low_rank": config.hc_lowrank,
+        "attention.indexer.head_count": config.indexer_n_heads,
+        "attention.indexer.key_length": config.indexer_head_dim,
+        "attention.indexer.top_k": config.indexer_budget,
+        "attention.compress_ratios": in_layers(config, config.indexer_compress_ratio, "indexed_attention"),
+        "ple.layers": [layer],
+        "ple.ngram_size": config.ngram_size,
+        "ple.heads_per_ngram": config.heads_per_ngram,
+        "ple.conv_kernel": config.ple_conv_kernel_size,
+        "ple.eos_token_id": table.eos_token_id,
+        "embedding_length_per_layer_input": table.ngram_embedding.embedding_dim,
+        "ple.layer_multipliers": table.layer_multipliers.numpy().astype(np.uint64),
+        "ple.head_offsets": table.ngram_heads_offsets.numpy().astype(np.uint64),
+        "ple.head_vocab_sizes": table.ngram_heads_vocab_sizes.numpy().astype(np.uint64),
+    }
 
 
 def mamba_keys(model) -> dict:
@@ -257,7 +285,7 @@ def model_keys(model, architecture: str) -> dict:
         width = config.ffn_hidden_size if architecture == "falcon" else config.n_inner or 4 * config.hidden_size
         return keys | {"feed_forward_length": width, "attention.layer_norm_epsilon": config.layer_norm_epsilon}
     keys["attention.layer_norm_rms_epsilon"] = config.rms_norm_eps
-    if architecture != "qwen35moe":
+    if architecture not in ("qwen35moe", "qwen4exp"):
         keys["feed_forward_length"] = config.intermediate_size
     keys |= optional_keys(config)
     if architecture == "deepseek2":
@@ -276,8 +304,10 @@ def model_keys(model, architecture: str) -> dict:
         keys["expert_weights_norm"] = config.norm_topk_prob
     if architecture in HYBRID:
         keys |= delta_net_keys(config)
-    if architecture in ("qwen35moe", "qwen3next"):
+    if architecture in ("qwen35moe", "qwen3next", "qwen4exp"):
         keys["expert_count"] = config.num_experts
+    if architecture == "qwen4exp":
+        keys |= stream_keys(model)
     return keys | rope_keys(config)
 
 
@@ -401,12 +431,33 @@ def own_layer_tensors(model, name: str, tensor: np.ndarray) -> list[tuple[str, n
     return [("shortconv.conv.weight", tensor[:, 0])] if inside == "conv.conv.weight" else []
 
 
+def stream_tensors(name: str, tensor: np.ndarray, config) -> list[tuple[str, np.ndarray]]:
+    """Those of Qwen3.8-Flash-Next that Qwen3.5 lacks, by their full names; or none."""
+    block = f"blk.{name.split('.')[2]}." if ".layers." in name else ""
+    module, part = ["", *name.split(".")][-3:-1]
+    tensor = tensor + 1 if "norm" in part else tensor
+    if module in STREAM_MODULES:
+        return [(f"{block}{STREAM_MODULES[module]}_{STREAM_PARTS[part]}.weight", tensor)]
+    if module == "ple":
+        return [(f"{block}ple_{part.removesuffix('_proj')}.weight", tensor.squeeze())]
+    if part == "index_qk_proj":
+        queries, key = np.split(tensor, [-config.indexer_head_dim])
+        return [(f"{block}indexer.q_proj.weight", queries), (f"{block}indexer.k_proj.weight", key)]
+    if module == "indexer":
+        return [(f"{block}indexer.{part[0]}_norm.weight", tensor)]
+    return [("per_layer_token_embd.weight", tensor)] if part == "ngram_embedding" else []
+
+
 def model_tensors(model, architecture: str) -> Iterator[tuple[str, np.ndarray]]:
     config = model.config
-    number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    named_as = "qwen35moe" if architecture == "qwen4exp" else architecture  # which the gguf package lacks
+    number = next(number for number, name in gguf.MODEL_ARCH_NAMES.items() if name == named_as)
     names = gguf.get_tensor_name_map(number, config.num_hidden_layers)
     for name, parameter in weights_of(model):
         tensor = parameter.detach().float().numpy()
+        if architecture == "qwen4exp" and (own := stream_tensors(name, tensor, config)):
+            yield from own
+            continue
         if own := own_layer_tensors(model, name, tensor):
             yield from ((f"blk.{name.split('.')[2]}.{part}", values) for part, values in own)
             continue

@@ -115,7 +115,7 @@ def store(values: np.ndarray, kind: Type, random: np.random.Generator) -> Stored
 
 @dataclass
 class Gguf:
-    """A file's content. In `keys`, an int is a u32, a float an f32, and "{arch}" the architecture."""
+    """A file's content. In `keys`, an int is a u32, a float an f32, an array a list of u64, and "{arch}" the architecture."""
 
     architecture: str
     keys: dict
@@ -142,6 +142,10 @@ class Gguf:
         if alignment:
             writer.add_custom_alignment(alignment)
         for key, value in self.keys.items():
+            if isinstance(value, np.ndarray):
+                wide = (gguf.GGUFValueType.ARRAY, gguf.GGUFValueType.UINT64)
+                writer.add_key_value(key.format(arch=self.architecture), value.tolist(), *wide)
+                continue
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key.format(arch=self.architecture), value, kind)
         for name, tensor in self.with_types(Type.F32).tensors.items():

@@ -145,6 +145,10 @@ def test_absent_settings_take_the_architecture_s_defaults(assert_matches, tmp_pa
         shape |= {"moe_intermediate_size": 4, "num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"]}
     if model_type.startswith(("qwen3_5", "qwen3_next")):  # the fourth layer attends, with heads of 256
         shape |= {"num_hidden_layers": 4, "num_attention_heads": 4}
+    if model_type == "qwen4_exp_text":  # transformers has no defaults for the indexer
+        shape |= {key: value for key, value in VARIANTS[model_type].settings.items() if key.startswith("indexer")}
+        shape |= {"num_hidden_layers": 4, "num_attention_heads": 4, "moe_intermediate_size": 4, "indexer_head_dim": 256}
+        shape |= {"ple_layer_ids": [2], "ngram_vocab_size_base": 100, "eos_token_id": 68}
     model = make_model(model_type, shape=shape)
     # With faint embeddings, the first norm depends on its epsilon. The last norm makes up for them in a tied head.
     for name, parameter in model.named_parameters():

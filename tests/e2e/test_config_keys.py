@@ -36,7 +36,7 @@ from variants import (
 
 # They serve training, other heads, images or the library itself, or name tokens.
 HARMLESS = re.compile(
-    r".*(drop|dropout|_token_id|_implementation|label|labels|label2id)|(summary|output|router)_.*|init(_std|ializer_range)"
+    r".*(drop|dropout|_token_id|_implementation|label|labels|label2id)|(summary|output(?!_gate)|router)_.*|init(_std|ializer_range)"
     r"|use_cache|return_dict|(torch_)?dtype|architectures|transformers_version|name_or_path|_commit_hash|problem_type"
     r"|pretraining_tp|chunk_size_feed_forward|is_encoder_decoder|reorder_and_upcast_attn"
     r"|(mamba_)?chunk_size|time_step_(min|max|floor)|mamba_dt_(min|max|init_floor)|mtp_\w+|use_mamba_kernels|expand"
@@ -62,6 +62,9 @@ SHAPES = {
     *("moe_shared_expert_intermediate_size", "conv_L_cache", "full_attn_idxs", "tie_embedding", "use_expert_bias"),
     *("block_ff_dim", "block_auto_adjust_ff_dim", "block_ffn_dim_multiplier", "block_multiple_of"),
     *("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim", "mlp_layer_types"),
+    *("hc_count", "hc_lowrank", "indexer_n_heads", "indexer_head_dim", "ple_layer_ids", "ple_embed_dim", "ngram_size"),
+    *("ple_conv_kernel_size", "heads_per_ngram", "ngram_vocab_size_base", "make_ngram_vocab_size_divisible_by"),
+    *("split_ngram_parts", "seed"),  # a checkpoint holds the multipliers that the seed gave
 }
 BIASES = {"attention_bias": "llama", "mlp_bias": "granite", "bias": "falcon", "enable_bias": "opt"}
 BIASES |= {"use_bias": "nemotron_h", "mamba_proj_bias": "granitemoehybrid", "conv_bias": "lfm2"}
@@ -71,6 +74,7 @@ REFUSED = {
     "add_cross_attention": True,
     "layer_norm_elementwise_affine": False,
     "moe_latent_size": 8,
+    "indexer_kv_heads": 2,
     "per_layer_config": {"1": {"rms_norm_eps": 0.1}},
 }
 OBEYED = {
@@ -105,6 +109,9 @@ OBEYED = {
     "no_rope_layer_interval": 2,
     "rotary_dim": 4,
     "swiglu_alpha": 0.7,
+    "output_gate_type": "silu",
+    "indexer_budget": 16,
+    "indexer_compress_ratio": 2,
     "alibi": True,
     "parallel_attn": False,
     "do_layer_norm_before": False,
@@ -162,7 +169,7 @@ def keys_read(model_type: str) -> set[str]:
         attribute, inspect.getmodule(MODEL_FOR_CAUSAL_LM_MAPPING[config]), masking_utils.create_causal_mask
     )
     for other in (model_type.replace("_text", sense) for sense in ("_vision", "_audio")):  # in the same module
-        if model_type.startswith(("qwen3_5", "gemma4")) and other in CONFIG_MAPPING:
+        if model_type.startswith(("qwen3_5", "qwen4", "gemma4")) and other in CONFIG_MAPPING:
             keys -= (fields_of(CONFIG_MAPPING[other]) | {*vars(CONFIG_MAPPING[other])}) - fields_of(config)
     if model_type.startswith("gemma4"):  # it has none of RoPE's old keys
         return keys - {"rope_scaling", "rope_theta"}
@@ -188,7 +195,7 @@ def saved_base(model_type: str, folder) -> dict:
     if model_type in ("mixtral", "glm4_moe", "minimax_m2"):  # transformers' YaRN needs it, and a third must be even
         settings["head_dim"] = 12
     if model_type.startswith(
-        ("qwen3_5", "qwen3_next")
+        ("qwen3_5", "qwen3_next", "qwen4")
     ):  # RoPE covers a quarter of a head, and needs enough pairs to matter
         settings["head_dim"] = 96
     if model_type == "phi3":

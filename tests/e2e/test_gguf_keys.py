@@ -86,7 +86,7 @@ def logits_of(hotrow, texts):
     return lambda path: hotrow_logits(hotrow, path, texts["prose"], CONTEXT, "--exact", "-t", 1)[0]
 
 
-@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name in IN_GGUF])
+@pytest.mark.parametrize("name", [name for name in ARCHITECTURES if name in IN_GGUF and VARIANTS[name].in_llama_cpp])
 def test_all_keys_do_what_they_do_in_llama_cpp(logits_of, llama_cpp, tmp_path, ids, name):
     """A key that is not accounted for gets a value. If llama.cpp reads it, it fails or gives other logits."""
     accounted = SIZES | HARMLESS | CHANGED.keys() | YARN_KEYS.keys() | {key for _, key, _ in REFUSED}

@@ -13,7 +13,7 @@ from gguf_files import Gguf
 from logits import hotrow_logits, token_kl, transformers_logits
 from safetensors.torch import load_file, save_file
 from serving import Server
-from tiny_models import byte_tokenizer, edit_json, save
+from tiny_models import byte_tokenizer, save
 from transformers import AutoConfig, AutoModelForImageTextToText
 from variants import CONTEXT, VARIANTS
 
@@ -23,22 +23,21 @@ END = "<|im_end|>"
 OPENING = "assistant:<think> Let me think about it."  # longer than the end of a prompt that the server always runs
 
 
-@pytest.fixture(scope="module", params=["qwen3_5_text", "nemotron_h, dense", "lfm2"])
+@pytest.fixture(scope="module", params=["qwen3_5_text", "qwen4_exp_text, uneven", "nemotron_h, dense", "lfm2"])
 def thinker(request, tmp_path_factory):
     """As in Qwen's template, an earlier answer loses its reasoning, and the tag that opened that."""
-    model = VARIANTS[request.param].model(max_position_embeddings=2048, tie_word_embeddings=False)
+    model = VARIANTS[request.param].model(max_position_embeddings=2048, tie_word_embeddings=False, eos_token_id=256)
     model.lm_head.weight.data[256:] = 0  # so that no answer ends early
     folder = save(model, tmp_path_factory.mktemp("models") / "thinker")
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens([END])
     tokenizer.save(str(folder / "tokenizer.json"))
-    edit_json(folder / "config.json", eos_token_id=256)
     turn = "{{ m.role }}:{{ m.content if m.role == 'user' else 'Yes' }}" + END
     (folder / "chat_template.jinja").write_text("{% for m in messages %}" + turn + "{% endfor %}" + OPENING)
     return folder
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text"])
 def test_the_text_part_of_a_multimodal_folder_matches(assert_matches, tmp_path, name):
     text = VARIANTS[name].model()
     vision = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 2, "out_hidden_size": 72}

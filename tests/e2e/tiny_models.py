@@ -47,7 +47,7 @@ def random_weights(model_type: str, name: str, noise: torch.Tensor) -> torch.Ten
     if model_type.startswith("gemma4") and "q_norm" in name:  # the scores have no other scale
         return 0.25 + 0.08 * noise
     if noise.ndim == 1 or name.endswith("bias"):
-        adds_one = model_type.startswith(("gemma3", "qwen3_5", "qwen3_next")) and "linear_attn" not in name
+        adds_one = model_type.startswith(("gemma3", "qwen3_5", "qwen3_next", "qwen4")) and "linear_attn" not in name
         is_scale = ("norm" in name or ".ln_" in name) and name.endswith("weight") and not adds_one
         return 0.3 * noise + is_scale
     if model_type == "gpt_oss" and "experts" in name:  # stored by input; large enough to reach the clamp at 7
@@ -57,6 +57,8 @@ def random_weights(model_type: str, name: str, noise: torch.Tensor) -> torch.Ten
     # A recurrent mixer's outputs are far larger than attention's averages.
     if any(mixer + ".out_proj" in name for mixer in ("linear_attn", "mamba", "mixer", "conv")):
         return 0.5 * noise / noise.shape[-1] ** 0.5
+    if "input_mix" in name or "block_inject" in name:  # their outputs are divided by the number of streams
+        return 3 * noise / noise.shape[-1] ** 0.5
     gain = 2 if any(part in name for part in ("embed", "lm_head", "wte", "wpe")) else 1
     return gain * noise / noise.shape[-1] ** 0.5
 

@@ -43,6 +43,16 @@ HYBRID |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 HYBRID_EXPERTS = HYBRID | QWEN_EXPERTS | {"shared_expert_intermediate_size": 64}
 UNEVEN_HYBRID = HYBRID | {"linear_key_head_dim": 13, "linear_value_head_dim": 70, "linear_conv_kernel_dim": 3}
 UNEVEN_HYBRID |= {"layer_types": ["full_attention", "linear_attention"]}
+# With few heads, the indexer's scores would often tie at zero.
+STREAMS = HYBRID_EXPERTS | {"hc_lowrank": 32, "output_gate_type": "sigmoid", "partial_rotary_factor": 0.25}
+STREAMS |= {"indexer_n_heads": 8, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_compress_ratio": 4}
+STREAMS |= {"indexer_budget": 68, "ple_layer_ids": [1], "heads_per_ngram": 2, "ple_embed_dim": 128}
+STREAMS |= {"ngram_vocab_size_base": 200, "split_ngram_parts": 3, "eos_token_id": 68}  # the letter e
+UNEVEN_STREAMS = STREAMS | UNEVEN_HYBRID | {"hc_count": 3, "hc_lowrank": 13, "output_gate_type": None}
+UNEVEN_STREAMS |= {"num_hidden_layers": 3, "layer_types": ["full_attention", *["linear_attention"] * 2]}
+UNEVEN_STREAMS |= {"indexer_n_heads": 9, "indexer_head_dim": 11, "indexer_compress_ratio": 8, "indexer_budget": 24}
+UNEVEN_STREAMS |= {"ple_layer_ids": [2, 3], "ngram_size": 4, "heads_per_ngram": 1, "ple_embed_dim": 21}
+UNEVEN_STREAMS |= {"ple_conv_kernel_size": 3, "make_ngram_vocab_size_divisible_by": 7, "eos_token_id": [220, 68]}
 GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 24}
 GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"]}
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
@@ -90,7 +100,7 @@ def use_old_rope_keys(config: dict) -> None:
     if config["model_type"].startswith(("granitemoehybrid", "lfm2")):
         config["layer_types"] = [kind.replace("linear_attention", "mamba") for kind in config["layer_types"]]
     elif "linear_attention" in (types := config.pop("layer_types", None) or []):
-        config["full_attention_interval"] = types.index("full_attention") + 1
+        config["full_attention_interval"] = [kind == "linear_attention" for kind in types].index(False) + 1
 
 
 @dataclass
@@ -103,7 +113,7 @@ class Variant:
 
     @property
     def is_recurrent(self) -> bool:
-        return self.model_type.startswith(("qwen3_5", "qwen3_next", "nemotron_h", "granitemoehybrid", "lfm2"))
+        return self.model_type.startswith(("qwen3_5", "qwen3_next", "qwen4", "nemotron_h", "granitemoehybrid", "lfm2"))
 
     def model(self, **changes):
         return make_model(self.model_type, **(self.settings | changes))
@@ -174,6 +184,16 @@ VARIANTS = {
         HYBRID_EXPERTS | UNEVEN_HYBRID | {"mlp_only_layers": [0], "norm_topk_prob": False},
         [{"norm_topk_prob": True}],
         in_gguf=False,
+    ),
+    # The oracle's llama.cpp is older than this family.
+    "qwen4_exp_text": Variant(
+        "qwen4_exp_text",
+        STREAMS,
+        [{"output_gate_type": "silu"}, {"indexer_budget": 40}, {"eos_token_id": 220}, {"seed": 1}],
+        in_llama_cpp=False,
+    ),
+    "qwen4_exp_text, uneven": Variant(
+        "qwen4_exp_text", UNEVEN_STREAMS, [{"indexer_compress_ratio": 4}, {"eos_token_id": 68}], in_gguf=False
     ),
     "mixtral": Variant("mixtral", EXPERTS, [{"num_experts_per_tok": 3}]),
     "mixtral, window": Variant("mixtral", EXPERTS | {"sliding_window": 24}, [{"sliding_window": 25}], in_gguf=False),

@@ -72,7 +72,7 @@ void check_gradient(Differentiated& subject, size_t first) {
     text.run_layer(subject.device, layer);
     subject.device.set_observer(nullptr);
     pass.take_back(
-        {gradient.data(), config.width}, [](const ProductSpec&, const OutputGradients&) {},
+        {gradient.data(), config.residual_floats()}, [](const ProductSpec&, const OutputGradients&) {},
         text.shared_rows(gradient, layer, 0));
   }
 
@@ -112,6 +112,7 @@ void replace_layers(Model& model, std::string_view settings) {
   };
   const TensorRegistry& registry = tensor_registry();
   for (const OuterTensor& tensor : registry.outer) model.*tensor.matrix = matrix(tensor.shape(model.config));
+  model.final_norm = near_one(model.config.residual_floats());
   model.layers.clear();
   for (const LayerSpec& spec : model.config.specs) {
     Layer& layer = model.layers.emplace_back();
@@ -119,8 +120,7 @@ void replace_layers(Model& model, std::string_view settings) {
       layer.vectors[tensor.vector] = random_floats(tensor.size(spec), ++seed, 0.1F);
       for (float& value : layer.vectors[tensor.vector]) value += tensor.vector == Vector::decay_rate ? -0.5F : 0.6F;
     }
-    for (const LatentTensor& tensor : registry.latent)
-      layer.latent.*tensor.matrix = matrix(tensor.shape(spec.latent_attention()));
+    for (const SideTensor& tensor : registry.side) tensor.in(layer) = matrix(tensor.shape(spec));
     if (spec.has_router()) layer.router = matrix({spec.router().experts, spec.width});
     for (const ProductSpec& product : spec.products) {
       std::vector<Matrix>& matrices = layer.matrices.emplace_back();
@@ -131,8 +131,14 @@ void replace_layers(Model& model, std::string_view settings) {
   }
 }
 
-TEST_CASE("a gradient goes back through Gemma 4, Mamba-2, short convolutions and latent attention") {
+constexpr std::string_view with_streams =
+    R"({"model_type": "qwen4_exp_text", "layer_types": ["indexed_attention"], "hc_count": 3, "hc_lowrank": 11,
+        "indexer_n_heads": 2, "indexer_head_dim": 64, "indexer_budget": 256, "indexer_compress_ratio": 4,
+        "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 9})";
+
+TEST_CASE("a gradient goes back through streams, Gemma 4, Mamba-2, short convolutions and latent attention") {
   constexpr std::string_view cases[] = {
+      with_streams,
       R"({"model_type": "gemma4_text", "num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 4,
           "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"],
           "global_head_dim": 24, "attention_k_eq_v": true, "hidden_size_per_layer_input": 9,
@@ -204,10 +210,14 @@ TEST_CASE("a gradient goes back through every kind of layer") {
 TEST_CASE("the head's gradient predicts the KL of a small error") {
   const std::string long_text(Passages::max_tokens, 'a');
   const std::vector<std::string_view> texts(8, long_text);
-  for (const float cap : {0.F, 3.F}) {
-    Differentiated subject({.layers = 1}, texts,
-                           [&](Model& model) { model.config.logit_cap = cap, model.config.logit_scale = 0.8F; });
-    const size_t size = subject.text.residuals().size(), width = subject.model.config.width,
+  const std::function<void(Model&)> changes[] = {[](Model&) {}, [](Model& model) { model.config.logit_cap = 3; },
+                                                 [](Model& model) { replace_layers(model, with_streams); }};
+  for (const auto& change : changes) {
+    Differentiated subject({.layers = 1}, texts, [&](Model& model) {
+      change(model);
+      model.config.logit_scale = 0.8F;
+    });
+    const size_t size = subject.text.residuals().size(), width = subject.model.config.residual_floats(),
                  vocabulary = subject.model.config.vocabulary;
     const std::vector<float> start = random_floats(size, 1), error = random_floats(size, 2, 0.05F);
     subject.start_from(start, error, 0);

@@ -6,6 +6,7 @@
 #include "cpu/products/dense.h"
 #include "scheduler/observe/comparison.h"
 #include "scheduler/packing/gradient/attention_gradient.h"
+#include "scheduler/packing/gradient/stream_gradient.h"
 
 namespace hotrow {
 namespace {
@@ -46,14 +47,21 @@ std::vector<float> head_gradient(cpu::Device& device, Passages& text) {
       draw_gradient(team.kernels(), config, first + t, logits[t], roots[thread]);
     });
 
-    const RowsView out{&gradient[first * config.width], config.width};
+    const size_t floats = config.residual_floats();
+    const RowsView residuals{&text.residuals()[first * floats], floats}, out{&gradient[first * floats], floats};
+    if (config.streams.count > 1) {
+      StreamGradient streams(team, model, count);
+      streams.enter_head(residuals, count);
+      cpu::add_transposed_product(team, std::get<DenseMatrix>(model.head), logits, count, streams.at_input());
+      streams.leave(out);
+      continue;
+    }
     const Rows projected(count, config.vocabulary_width);
     const bool projects = model.project_out.data != nullptr;
     cpu::add_transposed_product(team, std::get<DenseMatrix>(model.head), logits, count, projects ? projected : out);
     if (projects) cpu::add_transposed_product(team, model.project_out, projected, count, out);
     for (size_t t = 0; config.has_final_norm && t < count; ++t) {
-      back_through_norm(device.norm_of(model.final_norm, model.final_norm_bias),
-                        &text.residuals()[(first + t) * config.width], out[t]);
+      back_through_norm(device.norm_of(model.final_norm, model.final_norm_bias), residuals[t], out[t]);
     }
   }
   return gradient;

@@ -32,11 +32,12 @@ LayerGradient::LayerGradient(cpu::Device& device, size_t layer, ProductObserver&
     const size_t most_uses = device.max_batch() * product.uses_per_token;
     // With room for a per-layer embedding.
     const size_t outputs = product.outputs * (product.to == Port::neurons && spec_.takes_embedding(product) ? 2 : 1);
-    records_.push_back({.residual = {device.max_batch(), spec_.width}, .outputs = {most_uses, outputs}});
+    records_.push_back({.residual = {device.max_batch(), spec_.residual_floats()}, .outputs = {most_uses, outputs}});
     at_inputs_.emplace_back(most_uses, product.inputs);
     most_outputs = std::max(most_outputs, product.outputs);
   }
   at_outputs_ = Rows(at_weights_.size(), most_outputs);
+  if (spec_.has_streams()) streams_.emplace(device.team(), model_, device.max_batch());
 }
 
 void LayerGradient::observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) {
@@ -47,7 +48,7 @@ void LayerGradient::observe_outputs(const ProductSpec& product, const Handover& 
   order_.push_back(&product);
   const Record& record = records_[product];
   for (size_t t = 0; t < device_.batch_tokens(); ++t) {
-    std::copy_n(device_.residual(t).data(), spec_.width, record.residual[t]);
+    std::ranges::copy(device_.residual(t), record.residual[t]);
   }
   for (size_t use = 0; use < uses(product); ++use) {
     std::copy_n(handover.sums[use], product.outputs, record.outputs[use]);
@@ -259,7 +260,7 @@ void LayerGradient::back_through_branch_norm(const ProductSpec& product, RowsVie
   const auto& vectors = model_.layers[spec_.index].vectors;
   const cpu::Norm norm =
       device_.norm_of(vectors[spec_.input_norm(product)], vectors[norms_of(product.branch()).input_bias]);
-  const bool has_norm = !model_.config.norms_after && !spec_.takes_embedding(product);
+  const bool has_norm = !model_.config.norms_after && !spec_.takes_embedding(product) && !spec_.has_streams();
   const size_t per_token = product.uses_per_token;
   device_.team().run(device_.batch_tokens(), [&](size_t t, size_t /*thread*/) {
     float* sum = at_inputs_[product][t * per_token];
@@ -270,6 +271,41 @@ void LayerGradient::back_through_branch_norm(const ProductSpec& product, RowsVie
   });
 }
 
+// `at_output` is the gradient where its branch adds to the residual, and it adds to `at_input` where that reads it.
+void LayerGradient::take_back(const ProductSpec& product, RowsView at_output, RowsView at_input, Visit visit,
+                              RowsView at_shared) {
+  if (product.to == Port::mixer) back_through_mixer(at_shared);
+  if (product.to == Port::neurons) back_through_activation(product);
+  if (product.to == Port::residual && spec_.has_expert_norms && (product.routed || spec_.joins_experts(product))) {
+    back_through_expert_norms(product, at_output);
+  } else if (product.to == Port::residual) {
+    back_through_sum(product, at_output);
+  }
+  back_through_product(product);
+  visit(product, {.rows = at_outputs_, .uses = uses(product), .choices = choices(product), .sinks = sinks_});
+  if (product.from != Port::residual) return;
+  if (product.routed) back_through_router(product, at_input);
+  back_through_branch_norm(product, at_input);
+}
+
+// The last of the branches that are left, in a layer with streams.
+void LayerGradient::take_back_branch(RowsView gradient, Visit visit, RowsView at_shared) {
+  StreamGradient& streams = streams_.value();
+  const Branch branch = order_.back()->branch();
+  const size_t tokens = device_.batch_tokens();
+  const RowsView before = records_[branch == Branch::ffn ? spec_.gate_up() : spec_.mixer_input()].residual;
+  const RowsView at_output = streams.enter_branch(spec_.index, branch, before, tokens, gradient);
+  for (; !order_.empty() && order_.back()->branch() == branch; order_.pop_back()) {
+    const ProductSpec& product = *order_.back();
+    const bool adds = product.to == Port::residual;
+    if (adds) clear(records_[product].residual, tokens, spec_.width);  // so that it becomes what the product adds
+    take_back(product, at_output, streams.at_input(), visit, at_shared);
+    if (adds) streams.add_output(records_[product].residual, gradient);
+  }
+  streams.leave(gradient);
+}
+
+// It leaves out how the streams gate their n-grams, which only earlier layers would feel.
 void LayerGradient::take_back(RowsView gradient, Visit visit, RowsView at_shared) {
   if (spec_.has_output_scale) {
     const float scale = model_.layers[spec_.index].vectors[Vector::output_scale].front();
@@ -277,21 +313,8 @@ void LayerGradient::take_back(RowsView gradient, Visit visit, RowsView at_shared
       for (float& value : std::span(gradient[t], spec_.width)) value *= scale;
     }
   }
-  for (; !order_.empty(); order_.pop_back()) {
-    const ProductSpec& product = *order_.back();
-    if (product.to == Port::mixer) back_through_mixer(at_shared);
-    if (product.to == Port::neurons) back_through_activation(product);
-    if (product.to == Port::residual && spec_.has_expert_norms && (product.routed || spec_.joins_experts(product))) {
-      back_through_expert_norms(product, gradient);
-    } else if (product.to == Port::residual) {
-      back_through_sum(product, gradient);
-    }
-    back_through_product(product);
-    visit(product, {.rows = at_outputs_, .uses = uses(product), .choices = choices(product), .sinks = sinks_});
-    if (product.from != Port::residual) continue;
-    if (product.routed) back_through_router(product, gradient);
-    back_through_branch_norm(product, gradient);
-  }
+  while (streams_ && !order_.empty()) take_back_branch(gradient, visit, at_shared);
+  for (; !order_.empty(); order_.pop_back()) take_back(*order_.back(), gradient, gradient, visit, at_shared);
 }
 
 }  // namespace hotrow

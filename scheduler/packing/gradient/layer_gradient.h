@@ -3,6 +3,7 @@
 #include "cpu/device.h"
 #include "predictor/calibration/sensitivity.h"
 #include "scheduler/packing/gradient/attention_gradient.h"
+#include "scheduler/packing/gradient/stream_gradient.h"
 
 namespace hotrow {
 
@@ -18,18 +19,20 @@ class LayerGradient final : public ProductObserver {
   void observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) override;
   void observe_outputs(const ProductSpec& product, const Handover& handover) override;
 
-  // `gradient` is [tokens, width]: at the layer's output before, and at its input afterwards. See MixerRecord for
+  // `gradient` is the residual's: at the layer's output before, and at its input afterwards. See MixerRecord for
   // `at_shared`.
   void take_back(RowsView gradient, Visit visit, RowsView at_shared = {});
 
  private:
   struct Record {
-    Rows residual;  // [tokens, width] when the product ran
+    Rows residual;  // [tokens, the residual's floats] when the product ran
     Rows outputs;   // [uses, outputs]
   };
 
   size_t uses(const ProductSpec& product) const { return device_.batch_tokens() * product.uses_per_token; }
   std::span<const ExpertChoice> choices(const ProductSpec& product) const;
+  void take_back(const ProductSpec& product, RowsView at_output, RowsView at_input, Visit visit, RowsView at_shared);
+  void take_back_branch(RowsView gradient, Visit visit, RowsView at_shared);
   void back_through_sum(const ProductSpec& product, RowsView gradient);
   void back_through_expert_norms(const ProductSpec& down, RowsView gradient);
   void back_through_mixer(RowsView at_shared);
@@ -57,6 +60,7 @@ class LayerGradient final : public ProductObserver {
   const bool* sinks_ = nullptr;
   std::vector<ExpertChoice> choices_;
   Rows router_inputs_;  // [tokens, width]
+  std::optional<StreamGradient> streams_;
 
   // Gradients, with a row for each use.
   Rows at_outputs_;
