@@ -110,7 +110,7 @@ OBEYED = {
     "rotary_dim": 4,
     "swiglu_alpha": 0.7,
     "output_gate_type": "silu",
-    "indexer_budget": 16,
+    "indexer_budget": 8,
     "indexer_compress_ratio": 2,
     "alibi": True,
     "parallel_attn": False,

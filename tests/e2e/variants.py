@@ -46,7 +46,7 @@ UNEVEN_HYBRID |= {"layer_types": ["full_attention", "linear_attention"]}
 # With few heads, the indexer's scores would often tie at zero.
 STREAMS = HYBRID_EXPERTS | {"hc_lowrank": 32, "output_gate_type": "sigmoid", "partial_rotary_factor": 0.25}
 STREAMS |= {"indexer_n_heads": 8, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_compress_ratio": 4}
-STREAMS |= {"indexer_budget": 68, "ple_layer_ids": [1], "heads_per_ngram": 2, "ple_embed_dim": 128}
+STREAMS |= {"indexer_budget": 24, "ple_layer_ids": [1], "heads_per_ngram": 2, "ple_embed_dim": 128}
 STREAMS |= {"ngram_vocab_size_base": 200, "split_ngram_parts": 3, "eos_token_id": 68}  # the letter e
 UNEVEN_STREAMS = STREAMS | UNEVEN_HYBRID | {"hc_count": 3, "hc_lowrank": 13, "output_gate_type": None}
 UNEVEN_STREAMS |= {"num_hidden_layers": 3, "layer_types": ["full_attention", *["linear_attention"] * 2]}
