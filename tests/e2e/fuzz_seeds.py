@@ -72,19 +72,24 @@ def torch_seeds(_: Path) -> Iterator[list[bytes]]:
 
 SMALLER = dict.fromkeys(["moe_intermediate_size", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "v_head_dim"], 8)
 SMALLER |= {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": SMALL["vocab_size"]}
+SMALLER |= dict.fromkeys(["hc_lowrank", "indexer_n_heads", "linear_key_head_dim", "linear_value_head_dim"], 2)
+SMALLER |= {"ple_embed_dim": 12, "ngram_vocab_size_base": 2, "eos_token_id": 2, "shared_expert_intermediate_size": 8}
+
+
+def small_settings(name: str) -> dict:
+    settings = VARIANTS[name].settings | {"intermediate_size": 32}
+    settings |= {key: size for key, size in SMALLER.items() if settings.get(key)}
+    if settings.keys() & {"head_dim", "mamba_n_heads", "kv_lora_rank"}:
+        settings["hidden_size"] = 24
+    if "full_attention_interval" in settings or "full_attn_idxs" in settings:
+        settings["num_hidden_layers"] = 2
+    if "layer_types" in settings:
+        settings["num_hidden_layers"] = len(settings["layer_types"])
+    return settings
 
 
 def small_models(names) -> Iterator:
-    for name in names:
-        settings = VARIANTS[name].settings | {"intermediate_size": 32}
-        settings |= {key: size for key, size in SMALLER.items() if settings.get(key)}
-        if settings.keys() & {"head_dim", "mamba_n_heads", "kv_lora_rank"}:
-            settings["hidden_size"] = 24
-        if "full_attention_interval" in settings or "full_attn_idxs" in settings:
-            settings["num_hidden_layers"] = 2
-        if "layer_types" in settings:
-            settings["num_hidden_layers"] = len(settings["layer_types"])
-        yield make_model(VARIANTS[name].model_type, **(SMALL | settings))
+    return (make_model(VARIANTS[name].model_type, **(SMALL | small_settings(name))) for name in names)
 
 
 def block_model(model_type: str, **settings):
@@ -164,7 +169,8 @@ def folder_seeds(scratch: Path) -> Iterator[list[bytes]]:
     yield [config(), safetensors_header(weights)]
     for model in small_models(VARIANTS):
         model.half().save_pretrained(scratch)
-        yield [config(), safetensors_header(weights)]
+        has_hash = hasattr(model.config, "ple_layer_ids")  # filler would not pass for its integers
+        yield [config(), weights.read_bytes() if has_hash else safetensors_header(weights)]
 
 
 def packed_seeds(scratch: Path) -> Iterator[list[bytes]]:
@@ -186,6 +192,7 @@ def packed_seeds(scratch: Path) -> Iterator[list[bytes]]:
         },
         "deepseek_v3": SMALLER | {"qk_rope_head_dim": 4},
         "gpt_oss": experts,
+        "qwen4_exp_text": small_settings("qwen4_exp_text") | {"hidden_size": 8, "head_dim": 8, "num_experts": 2},
         "opt": {"word_embed_proj_dim": 4},
         "gemma3_text": {"head_dim": 4},
     }.items():

@@ -151,7 +151,19 @@ void use_layer(const Model& model, size_t index) {
       std::visit([&](const auto& form) { use_matrix(model, form, product.inputs, product.outputs); }, matrix);
     }
   }
+  for (const SideTensor& tensor : tensor_registry().side) {
+    const DenseMatrix& matrix = tensor.of(layer);
+    const auto [outputs, inputs] = tensor.shape(spec);
+    require(inputs == 0 || (matrix.outputs == outputs && matrix.inputs == inputs), "a side matrix has the wrong shape");
+    if (inputs > 0 && !tensor.by_head) use_weights(model, matrix);  // the loader may have copied the others
+  }
+  const std::array<Token, 3> tokens = {1, 7, static_cast<Token>(model.config.vocabulary - 1)};
+  for (size_t head = 0; head < spec.ngrams.heads(); ++head) {
+    use_weights(model, layer.ngram_table.row(spec.ngrams, tokens, head));
+  }
   const AttentionSpec& attention = spec.attention();
+  require(attention.indexer.heads == 0 || 2 * attention.rope_pairs <= attention.indexer.size,
+          "RoPE is longer than a key");
   require(2 * attention.rope_pairs <= attention.head_size, "RoPE is longer than a head");
   require(attention.first_angle + 2 * attention.rope_pairs <= model.config.angle_count(), "RoPE has too few angles");
   if (!layer.neurons) return;
@@ -170,8 +182,8 @@ void use_model(const Model& model) {
     if (const auto* packed = std::get_if<PackedVocabulary>(vocabulary))
       require_in_file(model, std::as_bytes(packed->codes));
   }
-  for (const DenseMatrix& matrix : {model.positions, model.project_in, model.project_out}) {
-    if (matrix.data != nullptr) use_weights(model, matrix);
+  for (const OuterTensor& tensor : tensor_registry().outer) {
+    if (const DenseMatrix& matrix = model.*tensor.matrix; matrix.data != nullptr) use_weights(model, matrix);
   }
 
   std::vector<float> angles(config.angle_count());
