@@ -421,14 +421,24 @@ NeuronBatching Device::neuron_batching() const {
 }
 
 void Device::multiply_neurons(size_t layer, const NeuronHandover& handover, std::span<const uint32_t> on_gpu) {
-  const NeuronWork work{.layer = config_.specs[layer], .tokens = batch_.tokens.size(), .rows = handover};
-  if (observer_ != nullptr) show_scores(layer, {&work, 1});
-  for (size_t token = 0; token < work.tokens; ++token) {
-    for (const uint32_t neuron : on_gpu) handover.scores[token][neuron] = -INFINITY;
+  const LayerSpec& spec = config_.specs[layer];
+  std::ranges::copy(handover.choices, choices_.begin());
+  std::array both = {neuron_work(layer, 0, handover.inputs), neuron_work(layer, spec.ffns.size() - 1, handover.inputs)};
+  for (NeuronWork& work : both) work.rows.scores = handover.scores[work.ffn];
+  const std::span<const NeuronWork> ffns = std::span(both).first(spec.ffns.size());
+  if (observer_ != nullptr) show_scores(layer, ffns);
+  for (size_t token = 0; token < batch_.tokens.size(); ++token) std::fill_n(handover.sums[token], config_.width, 0.F);
+  for (const NeuronWork& work : ffns) {
+    const ProductSpec& down = spec.down(work.ffn);
+    work.leave_out(on_gpu);
+    // A batch would read the GPU's rows too.
+    traffic_.layer_bytes += neurons_.multiply(*model_.layers[layer].neurons, work,
+                                              on_gpu.empty() ? neuron_batching() : NeuronBatching::never);
+    for_each_token(work.tokens, [&](size_t token, size_t /*thread*/) {
+      for (size_t use = token * down.uses_per_token; use < (token + 1) * down.uses_per_token; ++use)
+        team_.kernels().add_scaled(handover.sums[token], branch_[use], weight_of(down, use), config_.width);
+    });
   }
-  // A batch would read the GPU's rows too.
-  traffic_.layer_bytes += neurons_.multiply(*model_.layers[layer].neurons, work,
-                                            on_gpu.empty() ? neuron_batching() : NeuronBatching::never);
 }
 
 void Device::add_neurons(size_t layer) {

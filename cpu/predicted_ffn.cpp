@@ -1,6 +1,7 @@
 #include "cpu/predicted_ffn.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace hotrow::cpu {
 namespace {
@@ -26,6 +27,15 @@ NeuronUse NeuronWork::use(size_t index) const {
           .input = rows.inputs[index / down.uses_per_token],
           .scores = rows.scores[index],
           .sums = rows.sums[index]};
+}
+
+void NeuronWork::leave_out(std::span<const uint32_t> neurons) const {
+  for (size_t index = 0; index < uses(); ++index) {
+    const NeuronUse own = use(index);
+    const std::span<const uint32_t> of_expert(std::ranges::lower_bound(neurons, own.first),
+                                              std::ranges::lower_bound(neurons, own.first + own.count));
+    for (const uint32_t neuron : of_expert) own.scores[neuron - own.first] = -INFINITY;
+  }
 }
 
 PredictedFfn::PredictedFfn(Team& team, const Model& model, StoredProducts& stored, size_t max_batch)

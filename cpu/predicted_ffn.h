@@ -10,10 +10,16 @@ struct NeuronWork {
   size_t ffn = 0;
   size_t tokens = 0;
   std::span<const ExpertChoice> choices;  // [uses] if the FFN has a router
-  NeuronHandover rows;                    // with inputs for each token, and scores and sums for each use
+  struct {
+    RowsView inputs;  // [tokens]
+    RowsView scores;  // [uses, neurons]
+    RowsView sums;    // [uses, width]
+  } rows;
 
   size_t uses() const { return tokens * layer.down(ffn).uses_per_token; }
   NeuronUse use(size_t index) const;
+  // Lowers the scores of these of the layer's neurons, so that none is picked. They are in ascending order.
+  void leave_out(std::span<const uint32_t> neurons) const;
 };
 
 // When a group of uses goes together, which reads every row of gate and up.

@@ -306,7 +306,7 @@ struct Panel {
       for (char& digit : mask) digit = "0123456789abcdef"[static_cast<uint8_t>(digit)];
       return mask;
     }
-    if (kind == neurons) return share(placed.neurons.size(), spec.ffns.front().neurons);
+    if (kind == neurons) return share(placed.neurons.size(), spec.all_neurons());
     const ProductSpec* product = product_in(model, index);
     if (product == nullptr) return 0;
     const RowSplit split = placed.rows[*product].front();

@@ -6,6 +6,34 @@ namespace neurons {
 
 constexpr uint32_t warps = block_threads / warp_lanes;
 
+// One of a token's candidates.
+struct Candidate {
+  uint32_t row;
+  bool exists;          // not past the end of its expert's rows
+  float weight;         // the router's
+  const float* scores;  // of its expert's neurons
+  uint32_t first_neuron;
+};
+
+__device__ __forceinline__ Candidate candidate_of(const NeuronArgs& args, size_t token, uint32_t index) {
+  const uint32_t routed = args.used * args.expert_rows;
+  if (index >= routed) {
+    return {.row = __ldg(args.first_rows + args.experts) + index - routed,
+            .exists = true,
+            .weight = 1,
+            .scores = args.dense_scores + token * args.dense_neurons,
+            .first_neuron = args.experts * args.expert_neurons};
+  }
+  const size_t use = token * args.used + index / args.expert_rows;
+  const ExpertChoice choice = args.choices[use];
+  const uint32_t row = __ldg(args.first_rows + choice.expert) + index % args.expert_rows;
+  return {.row = row,
+          .exists = row < __ldg(args.first_rows + choice.expert + 1),
+          .weight = choice.weight,
+          .scores = args.expert_scores + use * args.expert_neurons,
+          .first_neuron = choice.expert * args.expert_neurons};
+}
+
 __device__ inline float dot_row(const StoredPart& part, uint32_t entry, uint32_t neuron, const PreparedInput& input) {
   float sum[1];
   blocks::dot_rows(part, entry, input, blockIdx.y, sum);
@@ -39,13 +67,14 @@ __device__ __forceinline__ void add_row(const NeuronArgs& args, uint32_t entry, 
 extern "C" __global__ void __launch_bounds__(block_threads) dot_neurons_int8(NeuronArgs args) {
   launch_dependents();
   wait_for_previous_kernel();
-  const uint32_t entry = blockIdx.x * neurons::warps + threadIdx.x / warp_lanes;
-  if (entry >= args.count) return;
-  const uint32_t neuron = __ldg(args.ids + entry);
-  const float score = args.scores[size_t{blockIdx.y} * args.score_stride + neuron];
+  const uint32_t index = blockIdx.x * neurons::warps + threadIdx.x / warp_lanes;
+  if (index >= args.candidates) return;
+  const neurons::Candidate candidate = neurons::candidate_of(args, blockIdx.y, index);
+  const uint32_t entry = candidate.row, neuron = candidate.exists ? __ldg(args.ids + entry) : candidate.first_neuron;
+  const float score = candidate.scores[neuron - candidate.first_neuron];
   float value = 0;
   unsigned long long bytes = 0;
-  if (!(score < args.threshold)) {
+  if (candidate.exists && !(score < args.threshold)) {
     const float first = neurons::dot_row(args.first, entry, neuron, args.input);
     const bool reads_up = args.rule.gated && !(first <= 0);
     value = args.rule(first, reads_up ? neurons::dot_row(args.up, entry, neuron, args.input) : 1) +
@@ -53,7 +82,7 @@ extern "C" __global__ void __launch_bounds__(block_threads) dot_neurons_int8(Neu
     bytes = args.first.row_bytes + (reads_up ? args.up.row_bytes : 0) + (value != 0 ? args.down.row_bytes : 0);
   }
   if (threadIdx.x % warp_lanes != 0) return;
-  args.values[size_t{blockIdx.y} * args.count + entry] = value;
+  args.values[size_t{blockIdx.y} * args.candidates + index] = value * candidate.weight;
   if (bytes != 0) atomicAdd(args.bytes_read, bytes);
 }
 
@@ -65,12 +94,13 @@ extern "C" __global__ void __launch_bounds__(block_threads) sum_neurons(NeuronAr
   const uint32_t lane = threadIdx.x % warp_lanes, warp = threadIdx.x / warp_lanes, teams = gridDim.y * warps;
   float sums[group_inputs] = {};
   // Neurons are dealt out in turn, so that each warp gets its share of the hot ones.
-  for (uint32_t first = blockIdx.y * warps + warp; first < args.count; first += teams * warp_lanes) {
-    const uint32_t entry = first + lane * teams;
-    const float value = entry < args.count ? args.values[size_t{blockIdx.z} * args.count + entry] : 0;
+  for (uint32_t first = blockIdx.y * warps + warp; first < args.candidates; first += teams * warp_lanes) {
+    const uint32_t index = first + lane * teams;
+    const float value = index < args.candidates ? args.values[size_t{blockIdx.z} * args.candidates + index] : 0;
+    const uint32_t row = value != 0 ? candidate_of(args, blockIdx.z, index).row : 0;
     for (uint32_t left = __ballot_sync(all_lanes, value != 0); left != 0; left &= left - 1) {
       const uint32_t owner = __ffs(left) - 1;
-      add_row(args, first + owner * teams, __shfl_sync(all_lanes, value, owner), sums);
+      add_row(args, __shfl_sync(all_lanes, row, owner), __shfl_sync(all_lanes, value, owner), sums);
     }
   }
 #pragma unroll

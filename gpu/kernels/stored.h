@@ -77,8 +77,11 @@ struct StoredArgs {
   StoredPart only_part;  // for gemm_stored_int8, if `views` is null
 };
 
-// The card's neurons of a NeuronFfn. Row i of each part is that of neuron ids[i]; biases are by neuron.
-// dot_neurons_int8 has the grid [count / warps in a block, tokens].
+// The card's neurons of a NeuronFfn. Row i of each part is that of neuron ids[i]; biases are by neuron. The ids ascend,
+// so each expert's rows are a range. The dense FFN, or the shared expert, counts as the expert after the last.
+//
+// A token has `candidates`: `expert_rows` for each expert that it uses, then the dense FFN's rows.
+// dot_neurons_int8 has the grid [candidates / warps in a block, tokens].
 // sum_neurons has [groups of the width / 32, parts, tokens], and leaves a sum for each part.
 constexpr uint32_t max_neuron_parts = 32;
 struct NeuronArgs {
@@ -86,14 +89,21 @@ struct NeuronArgs {
   StoredPart up;  // with no rows if there is no gate
   StoredPart down;
   const uint32_t* ids;
-  uint32_t count;
+  const uint32_t* first_rows;  // [experts + 1]
+  uint32_t experts;            // 0 without a router, and so is `used`
+  uint32_t used;
+  uint32_t expert_neurons;
+  uint32_t dense_neurons;
+  uint32_t expert_rows;  // the most that the card has of any one expert
+  uint32_t candidates;
   float threshold;
   NeuronRule rule;
   PreparedInput input;
-  const float* scores;  // [tokens, score_stride]
-  uint32_t score_stride;
-  float* values;  // [tokens, count]
-  float* sums;    // [tokens, parts, stride]
+  const ExpertChoice* choices;  // [tokens, used]
+  const float* expert_scores;   // [tokens, used, expert_neurons]
+  const float* dense_scores;    // [tokens, dense_neurons]
+  float* values;                // [tokens, candidates], times the router's weights
+  float* sums;                  // [tokens, parts, stride]
   uint32_t stride;
   unsigned long long* bytes_read;
 };

@@ -136,22 +136,29 @@ void Device::add_neurons(size_t layer) {
 
 NeuronHandover Device::await_shared_neurons(size_t layer) {
   const LayerSpec& spec = config_.specs[layer];
-  const size_t neurons = spec.ffns.front().neurons;
+  const ProductSpec& gate_up = spec.gate_up();
+  NeuronHandover handover{.inputs = {host_.inputs, spec.width},
+                          .choices = {host_.choices, gate_up.routed ? tokens_ * gate_up.uses_per_token : 0},
+                          .sums = {host_.sums, output_stride(spec.down())}};
   timed("send the input", layer, [&] {
-    launcher_.publish_input(spec.gate_up());
-    stream_.copy_to_host(host_.scores, work_.neuron_sums.front(), tokens_ * neurons * sizeof(float));
+    launcher_.publish_input(gate_up);
+    float* scores = host_.scores;
+    for (size_t ffn = 0; ffn < spec.ffns.size(); ++ffn) {
+      const size_t neurons = spec.ffns[ffn].neurons, count = tokens_ * spec.down(ffn).uses_per_token * neurons;
+      stream_.copy_to_host(scores, work_.neuron_sums[ffn], count * sizeof(float));
+      handover.scores[ffn] = {scores, neurons};
+      scores += count;
+    }
   });
   stream_.record(published_);
   timed("neurons", layer, [&] { launcher_.sum_neurons(layer); });
   published_.synchronize();
-  return {.inputs = {host_.inputs, spec.width},
-          .scores = {host_.scores, neurons},
-          .sums = {host_.sums, output_stride(spec.down())}};
+  return handover;
 }
 
 void Device::finish_shared_neurons(size_t layer) {
   timed("add the CPU's share", layer, [&] {
-    send_sums(config_.specs[layer].down());
+    send_sums(config_.specs[layer].products.back());
     launcher_.finish_neurons(layer, true);
   });
 }

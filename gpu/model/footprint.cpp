@@ -77,8 +77,10 @@ uint64_t layer(const Model& model, size_t index) {
   }
   if (!layer.neurons) return bytes;
   const NeuronFfn& ffn = *layer.neurons;
+  if (const LayerSpec& spec = model.config.specs[index]; spec.has_router())
+    bytes += spec.router().experts * (sizeof(StoredView) + sizeof(uint32_t) + 2 * Arena::alignment);
   return bytes + ffn.predictor_bytes() + without_rows(ffn.reduce) + without_rows(ffn.expand) +
-         without_rows(ffn.gate_up) + floats(ffn.down.bias) + 2 * Arena::alignment;
+         without_rows(ffn.gate_up) + floats(ffn.down.bias) + 3 * Arena::alignment;
 }
 
 uint64_t head(const Model& model) {

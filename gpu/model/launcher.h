@@ -51,7 +51,7 @@ class Launcher {
   void finish_product(const ProductSpec& product, bool with_host_sums);
   void mix(size_t layer);
   void route(size_t layer);
-  // Leaves the scores in the workspace's first neuron_sums, as [tokens, neurons].
+  // Leaves each FFN's scores in its neuron_sums, as [uses, neurons].
   void predict_neurons(size_t layer);
   void sum_neurons(size_t layer);
   void finish_neurons(size_t layer, bool with_host_sums);

@@ -54,8 +54,6 @@ std::optional<std::string> missing_kernel(const Model& model) {
   if (model.config.streams.count > 1) return "there are no GPU kernels for several residual streams";
   for (const LayerSpec& layer : model.config.specs) {
     if (auto missing = std::visit([](const auto& mixer) { return missing_mixer(mixer); }, layer.mixer)) return missing;
-    if (layer.has_router() && model.layers[layer.index].neurons)
-      return "there are no GPU kernels for neuron predictors inside experts";
     for (const ProductSpec& product : layer.products) {
       if (model.matrices(product).empty()) continue;
       const auto check = [&](const auto& matrix) { return missing_product(product, matrix); };

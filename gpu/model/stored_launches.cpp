@@ -114,45 +114,57 @@ void Launcher::predict_stored(const Input& input, size_t count) {
 }
 
 void Launcher::predict_neurons(size_t layer) {
-  const NeuronFfn& ffn = *model_.layers[layer].neurons;
-  const auto multiply = [&](size_t view, const SourceMatrix& matrix, const Input& input, float* out) {
-    multiply_stored({.views = weights_.stored_view(weights_.layer(layer).predictor_view + view),
-                     .input = prepare(input, tokens_),
-                     .out = out,
-                     .stride = narrow(matrix.outputs()),
-                     .bytes_read = &work_.counters->layers},
-                    matrix, tokens_, 1);
-  };
-  const uint32_t rank = narrow(ffn.rank());
-  multiply(0, ffn.reduce, ffn.trained ? residual_input({}, nullptr) : input_of(config_.specs[layer].gate_up()),
-           work_.neuron_values);
-  multiply(1, ffn.expand,
-           {.kind = ffn.trained ? Input::activated : Input::plain,
-            .values = work_.neuron_values,
-            .stride = rank,
-            .width = rank,
-            .uses_per_row = 1,
-            .rule = {.activation = Activation::relu, .gated = false}},
-           work_.neuron_sums.front());
+  const LayerSpec& spec = config_.specs[layer];
+  const NeuronFfn& neurons = *model_.layers[layer].neurons;
+  const Weights::LayerMemory& memory = weights_.layer(layer);
+  const uint32_t rank = narrow(neurons.rank());
+  const Input input = neurons.trained ? residual_input({}, nullptr) : input_of(spec.gate_up(spec.ffns.size() - 1));
+  multiply_stored({.views = weights_.stored_view(memory.reduce_view),
+                   .input = prepare(input, tokens_),
+                   .out = work_.neuron_values,
+                   .stride = rank,
+                   .bytes_read = &work_.counters->layers},
+                  neurons.reduce, tokens_, 1);
+  const PreparedInput reduced = prepare({.kind = neurons.trained ? Input::activated : Input::plain,
+                                         .values = work_.neuron_values,
+                                         .stride = rank,
+                                         .width = rank,
+                                         .uses_per_row = 1,
+                                         .rule = {.activation = Activation::relu, .gated = false}},
+                                        tokens_);
+  for (size_t ffn = 0; ffn < spec.ffns.size(); ++ffn) {
+    const ProductSpec& gate_up = spec.gate_up(ffn);
+    StoredArgs args = stored_args(gate_up);
+    args.views = weights_.stored_view(memory.expand_views[ffn]);
+    args.parts = 1;
+    args.input = reduced;
+    args.input.uses_per_row = narrow(gate_up.uses_per_token);
+    args.stride = narrow(spec.ffns[ffn].neurons);
+    args.tokens = tokens_;
+    launch_stored(args, args.stride, is_float(neurons.expand.parts.front().weights.type),
+                  tokens_ * gate_up.uses_per_token, gate_up.matrices);
+  }
 }
 
 uint32_t Launcher::neuron_parts(size_t layer) const {
-  const size_t wanted = divide_up(weights_.layer(layer).neurons.count, block_threads);
+  const size_t wanted = divide_up(weights_.layer(layer).neurons.candidates, block_threads);
   return narrow(std::clamp<size_t>(std::min<size_t>(wanted, max_neuron_parts / tokens_), 1, max_neuron_parts));
 }
 
 void Launcher::sum_neurons(size_t layer) {
+  const LayerSpec& spec = config_.specs[layer];
   NeuronArgs args = weights_.layer(layer).neurons;
-  args.input = prepare(input_of(config_.specs[layer].gate_up()), tokens_);
-  args.scores = work_.neuron_sums.front();
-  args.score_stride = narrow(config_.specs[layer].ffns.front().neurons);
+  args.input = prepare(input_of(spec.gate_up()), tokens_);
+  args.choices = work_.choices;
+  args.expert_scores = work_.neuron_sums.front();
+  args.dense_scores = work_.neuron_sums[spec.ffns.size() - 1];
   args.values = work_.neuron_values;
   args.sums = work_.branch;
-  args.stride = output_stride(config_.specs[layer].down());
+  args.stride = output_stride(spec.down());
   args.bytes_read = &work_.counters->layers;
-  if (args.count > 0) {
+  if (args.candidates > 0) {
     stream_.launch(kernels_.dot_neurons_int8,
-                   {{divide_up(args.count, block_threads / warp_lanes), tokens_}, block_threads, 0, true}, args);
+                   {{divide_up(args.candidates, block_threads / warp_lanes), tokens_}, block_threads, 0, true}, args);
   }
   stream_.launch(kernels_.sum_neurons,
                  {{divide_up(args.input.count, warp_lanes), neuron_parts(layer), tokens_}, block_threads, 0, true},
@@ -160,9 +172,10 @@ void Launcher::sum_neurons(size_t layer) {
 }
 
 void Launcher::finish_neurons(size_t layer, bool with_host_sums) {
-  BranchArgs args = branch_of(config_.specs[layer].down());
+  const ProductSpec& down = config_.specs[layer].products.back();
+  BranchArgs args = branch_of(down);
   args.per_token = neuron_parts(layer);
-  args.host_sums = with_host_sums ? host_sums_of(config_.specs[layer].down()) : nullptr;
+  args.host_sums = with_host_sums ? host_sums_of(down) : nullptr;
   args.bias = weights_.layer(layer).neurons.down.bias;
   add_branch(args);
 }

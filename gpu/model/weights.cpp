@@ -39,6 +39,9 @@ class Weights::Loader {
   const float* copy(std::span<const float> source) {
     return reinterpret_cast<const float*>(copy(std::as_bytes(source)));
   }
+  const uint32_t* copy(std::span<const uint32_t> source) {
+    return reinterpret_cast<const uint32_t*>(copy(std::as_bytes(source)));
+  }
 
   // For what the CPU never reads again.
   const uint8_t* move(Bytes source) {
@@ -153,7 +156,10 @@ void Weights::lay_out_layer(Loader& loader, size_t index) {
     memory.key_up_view = lay_out_dense(loader, layer.latent.key_up, spec.attention().heads);
     memory.value_up_view = lay_out_dense(loader, layer.latent.value_up, spec.attention().heads);
   }
-  if (layer.neurons) lay_out_neurons(loader, *layer.neurons, placed.neurons, memory);
+  if (layer.neurons) {
+    lay_out_predictor(loader, config.specs[index]);
+    lay_out_neurons(loader, config.specs[index]);
+  }
   loader.arena.take(memory.frames, placed.frames.size() * memory.frame_bytes);
 }
 
@@ -193,19 +199,48 @@ void Weights::lay_out_matrix(Loader& loader, const SourceMatrix& matrix, RowSpli
   stored_views_.push_back(view);
 }
 
-void Weights::lay_out_neurons(Loader& loader, const NeuronFfn& ffn, std::span<const uint32_t> ids,
-                              LayerMemory& memory) {
-  memory.predictor_view = stored_views_.size();
-  for (const SourceMatrix* matrix : {&ffn.reduce, &ffn.expand})
-    lay_out_matrix(loader, *matrix, {static_cast<uint32_t>(matrix->outputs())}, false);
+void Weights::lay_out_predictor(Loader& loader, const LayerSpec& spec) {
+  const NeuronFfn& neurons = *model_.layers[spec.index].neurons;
+  LayerMemory& memory = layers_[spec.index];
+  memory.reduce_view = stored_views_.size();
+  lay_out_matrix(loader, neurons.reduce, {static_cast<uint32_t>(neurons.rank())}, false);
+  for (size_t ffn = 0; ffn < spec.ffns.size(); ++ffn) {
+    const size_t count = spec.ffns[ffn].neurons;
+    memory.expand_views[ffn] = stored_views_.size();
+    for (size_t expert = 0; expert < spec.down(ffn).matrices; ++expert) {
+      const SourceMatrix expand{{neurons.expand.parts.front().range(spec.first_neuron(ffn, expert), count)}};
+      lay_out_matrix(loader, expand, {static_cast<uint32_t>(count)}, false);
+    }
+  }
+}
+
+void Weights::lay_out_neurons(Loader& loader, const LayerSpec& spec) {
+  const NeuronFfn& ffn = *model_.layers[spec.index].neurons;
+  const std::span<const uint32_t> ids = placement_.layers[spec.index].neurons;
+  const uint32_t experts = spec.has_router() ? spec.router().experts : 0;
+  const uint32_t used = spec.has_router() ? spec.router().used : 0;
+  std::vector<uint32_t> first_rows = {0};
+  uint32_t expert_rows = 0;
+  for (size_t expert = 0; expert < experts; ++expert) {
+    const auto end = std::ranges::lower_bound(ids, spec.first_neuron(0, expert + 1));
+    first_rows.push_back(static_cast<uint32_t>(end - ids.begin()));
+    expert_rows = std::max(expert_rows, first_rows[expert + 1] - first_rows[expert]);
+  }
   const std::vector<SourceMatrix::Part>& parts = ffn.gate_up.parts;
-  memory.neurons = {.first = loader.gather(parts.front(), ids),
-                    .up = parts.size() > 1 ? loader.gather(parts.back(), ids) : StoredPart(),
-                    .down = loader.gather(ffn.down, ids),
-                    .ids = reinterpret_cast<const uint32_t*>(loader.copy(std::as_bytes(ids))),
-                    .count = static_cast<uint32_t>(ids.size()),
-                    .threshold = ffn.threshold,
-                    .rule = model_.config.neuron};
+  layers_[spec.index].neurons = {
+      .first = loader.gather(parts.front(), ids),
+      .up = parts.size() > 1 ? loader.gather(parts.back(), ids) : StoredPart(),
+      .down = loader.gather(ffn.down, ids),
+      .ids = loader.copy(ids),
+      .first_rows = loader.copy(first_rows),
+      .experts = experts,
+      .used = used,
+      .expert_neurons = static_cast<uint32_t>(spec.ffns.front().neurons),
+      .dense_neurons = static_cast<uint32_t>(spec.ffns.back().neurons),
+      .expert_rows = expert_rows,
+      .candidates = used * expert_rows + static_cast<uint32_t>(ids.size()) - first_rows.back(),
+      .threshold = ffn.threshold,
+      .rule = model_.config.neuron};
 }
 
 // Returns the view of the first head.

@@ -23,9 +23,10 @@ class Weights {
     PerVector<const float*> vectors{};
     const uint8_t* router = nullptr;
     PerProduct<ProductMemory> products;
-    NeuronArgs neurons{};       // with only the weights filled in
-    size_t predictor_view = 0;  // reduce, then expand
-    size_t query_up_view = 0;   // these three are for latent attention. The last two have a view for each head
+    NeuronArgs neurons{};                         // with only the weights filled in
+    size_t reduce_view = 0;                       // of their predictor
+    std::array<size_t, max_ffns> expand_views{};  // the first of each FFN's: an expert has one
+    size_t query_up_view = 0;  // these three are for latent attention. The last two have a view for each head
     size_t key_up_view = 0;
     size_t value_up_view = 0;
     uint8_t* frames = nullptr;
@@ -64,7 +65,8 @@ class Weights {
   void lay_out_layer(Loader& loader, size_t index);
   void lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSplit split, bool in_frame);
   void lay_out_matrix(Loader& loader, const SourceMatrix& matrix, RowSplit split, bool in_frame);
-  void lay_out_neurons(Loader& loader, const NeuronFfn& ffn, std::span<const uint32_t> ids, LayerMemory& memory);
+  void lay_out_predictor(Loader& loader, const LayerSpec& spec);
+  void lay_out_neurons(Loader& loader, const LayerSpec& spec);
   size_t lay_out_dense(Loader& loader, const DenseMatrix& matrix, size_t heads = 1);
   void lay_out_per_layer(Loader& loader);
   void lay_out_head(Loader& loader);

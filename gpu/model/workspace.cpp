@@ -37,6 +37,14 @@ size_t side_input_groups(const ModelConfig& config) {
 
 size_t gated_ffns(const LayerSpec& layer) { return std::ranges::count_if(layer.ffns, &FfnSpec::has_output_gate); }
 
+// In the experts that a token uses.
+size_t active_neurons(const LayerSpec& layer) {
+  size_t neurons = 0;
+  for (size_t ffn = 0; ffn < layer.ffns.size(); ++ffn)
+    neurons += layer.down(ffn).uses_per_token * layer.ffns[ffn].neurons;
+  return neurons;
+}
+
 bool has_float_rows(const Model& model) {
   const auto holds_floats = [](const SourceMatrix& matrix) {
     return std::any_of(matrix.parts.begin(), matrix.parts.end(),
@@ -136,7 +144,7 @@ Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
   const size_t groups = tokens * std::max(product_groups, side_input_groups(config));
   arena.take(input_groups, groups);
   if (has_float_rows(model)) arena.take(input_floats, groups * group_inputs);
-  arena.take(neuron_values, rank > 0 ? tokens * std::max(rank, config.most_neurons()) : 0);
+  arena.take(neuron_values, rank > 0 ? tokens * std::max(rank, config.max_over_layers(active_neurons)) : 0);
   arena.take(attention_partials, most_partials * config.max_over_layers(partial_floats));
   arena.take(attention_arrivals, config.max_over_layers(attention_heads));
   arena.take(state_runs, config.is_recurrent() ? tokens : 0);
@@ -165,7 +173,7 @@ Mailbox::Mailbox(Arena& arena, const Model& model, size_t tokens, bool handovers
                                                     config.max_over_layers(&LayerSpec::mixer_input_floats)})
                                : 0);
   arena.take(sums, handovers ? tokens * std::max(largest_outputs(config), largest_inputs) : 0);
-  arena.take(scores, handovers && model.largest_rank() > 0 ? tokens * config.most_neurons() : 0);
+  arena.take(scores, handovers && model.largest_rank() > 0 ? tokens * config.max_over_layers(active_neurons) : 0);
   arena.take(choices, tokens * config.most_experts_used());
   arena.take(sinks, tokens);
   arena.take(expert_counts, config.most_experts());

@@ -52,7 +52,7 @@ struct Workspace {
   CoefficientGroup* coefficients = nullptr;
   InputGroup* input_groups = nullptr;  // a PreparedInput's
   float* input_floats = nullptr;
-  float* neuron_values = nullptr;  // [tokens, neurons]; before that, the middle of their predictor
+  float* neuron_values = nullptr;  // [tokens, candidates]; before that, the middle of their predictor
   float* attention_partials = nullptr;
   uint32_t* attention_arrivals = nullptr;
   StateRun* state_runs = nullptr;

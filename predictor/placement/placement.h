@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <vector>
 
 #include "predictor/selection/router.h"
@@ -34,7 +35,9 @@ struct LayerPlacement {
   // With a router, an expert's coarse rows are on the GPU whole or not at all. A frame is room there for any one of the
   // layer's experts, and this is the expert in each.
   std::vector<uint32_t> frames;
-  std::vector<uint32_t> neurons;  // of a NeuronFfn: those with all their rows on the GPU
+  // Of a NeuronFfn, with or without experts: those with all their rows on the GPU. The devices take them in ascending
+  // order.
+  std::vector<uint32_t> neurons;
 
   // Everything on the CPU.
   static LayerPlacement on_cpu(const Layer& layer) {
@@ -78,9 +81,10 @@ struct Handover {
 
 // The same for a NeuronFfn, whose predictor has run.
 struct NeuronHandover {
-  RowsView inputs;  // [tokens, width]
-  RowsView scores;  // [tokens, neurons]
-  RowsView sums;    // [tokens, width] for the answer, without the bias
+  RowsView inputs;                        // [tokens, width]
+  std::span<const ExpertChoice> choices;  // [uses]; empty without a router
+  std::array<RowsView, max_ffns> scores;  // for each FFN, [uses, neurons]
+  RowsView sums;  // [tokens, width] for the answer: of all the FFNs, with the router's weights and without the bias
 };
 
 }  // namespace hotrow

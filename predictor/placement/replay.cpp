@@ -1,5 +1,7 @@
 #include "predictor/placement/replay.h"
 
+#include <cmath>
+
 #include "predictor/selection/row_reads.h"
 
 namespace hotrow {
@@ -27,6 +29,14 @@ void TokenChoices::observe(const ProductSpec& product, size_t expert, std::span<
   }
   if (product.routed) experts_[experts_at(product.layer) + use_] = static_cast<uint32_t>(expert);
   use_ = (use_ + 1) % product.uses_per_token;
+}
+
+void TokenChoices::observe_neurons(size_t layer, std::span<const float> /*input*/, std::span<const float> scores) {
+  const LayerSpec& spec = model_.config.specs[layer];
+  size_t next = experts_at(layer);
+  for (uint32_t expert = 0; spec.has_router() && expert < spec.router().experts; ++expert) {
+    if (scores[spec.first_neuron(0, expert)] != -INFINITY) experts_[next++] = expert;
+  }
 }
 
 }  // namespace hotrow

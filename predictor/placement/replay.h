@@ -13,6 +13,8 @@ class TokenChoices final : public ProductObserver {
  public:
   explicit TokenChoices(const Model& model);
   void observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) override;
+  // Keeps only the experts. Each device picks the neurons for itself.
+  void observe_neurons(size_t layer, std::span<const float> input, std::span<const float> scores) override;
 
   // [uses, inputs] from rows_at(): for each row, a bit for each plane that was read.
   std::span<const uint8_t> rows() const { return rows_; }

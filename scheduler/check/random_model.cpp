@@ -124,6 +124,9 @@ RandomModel::RandomModel(std::string config_json, const RandomWeights& weights)
   } else {
     store();
   }
+  for (const LayerSpec& layer : config.specs) {
+    if (weights.predictor_rank > 0 && config.can_predict_neurons(layer.index)) add_predictor(layer);
+  }
 }
 
 DenseMatrix RandomModel::random_matrix(WeightType type, size_t outputs, size_t inputs, float gain) {
@@ -148,6 +151,30 @@ void RandomModel::add_layer(const LayerSpec& spec) {
   if (!spec.has_ngrams()) return;
   const NgramSpec& ngrams = spec.ngrams;
   layer.ngram_table = NgramTable::generated(ngrams, random_matrix(WeightType::bf16, ngrams.rows, ngrams.row_size));
+}
+
+// It knows nothing of the neurons' values, so a wrong pick changes the logits.
+void RandomModel::add_predictor(const LayerSpec& spec) {
+  constexpr WeightType type = WeightType::q8_0;
+  const size_t neurons = spec.all_neurons(), rank = weights_.predictor_rank;
+  const auto part = [&](size_t outputs, size_t inputs) {
+    return SourceMatrix::Part{.weights = random_matrix(type, outputs, inputs),
+                              .bias = random_floats(outputs, ++seed_, 0.3F)};
+  };
+  const float picked = spec.active_neuron_share() * static_cast<float>(neurons) / 2;
+  const float down_gain = weights_.branch_rms * std::sqrt(static_cast<float>(spec.width) / picked);
+  NeuronFfn ffn{.reduce = {{part(rank, spec.width)}},
+                .expand = {{part(neurons, rank)}},
+                .scored_share = spec.active_neuron_share(),
+                .down = {.weights = random_matrix(type, neurons, spec.width, down_gain),
+                         .bias = random_floats(spec.width, ++seed_, weights_.branch_rms / 2)},
+                .frequency = std::vector<float>(neurons, spec.active_neuron_share() / 2)};
+  for (size_t i = 0; i < (spec.ffns.front().gated ? 2 : 1); ++i) ffn.gate_up.parts.push_back(part(neurons, spec.width));
+  Layer& layer = model_.layers[spec.index];
+  layer.neurons = std::move(ffn);
+  for (const ProductSpec& product : spec.products) {
+    if (layer.uses_neurons_for(product)) layer.matrices[product].clear();
+  }
 }
 
 void RandomModel::store() {

@@ -13,11 +13,12 @@ struct RandomWeights {
   float branch_rms = 0.05F;
   std::vector<WeightType> stored_types;  // that the matrices take in turn, in place of being packed
   unsigned seed = 1;
+  size_t predictor_rank = 0;  // over 0, each layer that can has a neuron predictor, which picks half of the neurons
 };
 
 // A model of any size, made without a source. A pack has random codes, with scales that make some rows hotter than
 // others, and frequencies to match. It gives realistic traffic and meaningless text. Its routers have no favourites.
-// It has no per-layer embeddings, learned positions or neuron predictors.
+// It has no per-layer embeddings or learned positions.
 class RandomModel {
  public:
   RandomModel(std::string config_json, const RandomWeights& weights);
@@ -35,6 +36,7 @@ class RandomModel {
  private:
   DenseMatrix random_matrix(WeightType type, size_t outputs, size_t inputs, float gain = 1);
   void add_layer(const LayerSpec& spec);
+  void add_predictor(const LayerSpec& spec);
   void store();
   void pack();
 

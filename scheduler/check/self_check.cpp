@@ -25,8 +25,9 @@ constexpr double most_kl = 0.1;
 
 struct Trial {
   const char* name;
-  bool (*is_needed_by)(const LayerSpec&);
+  bool (*is_needed_by)(const LayerSpec&, const Layer&);
   const char* settings;  // beside common_settings
+  size_t predictor_rank = 0;
 };
 
 // Every matrix has a multiple of 256 inputs, as some types need.
@@ -36,16 +37,21 @@ constexpr auto common_settings =
   "tie_word_embeddings": false})";
 
 template <class Mixer>
-bool has_mixer(const LayerSpec& layer) {
+bool has_mixer(const LayerSpec& layer, const Layer& /*weights*/) {
   return std::holds_alternative<Mixer>(layer.mixer);
 }
 
 // The first also has every type of weights that is asked for.
 constexpr Trial trials[] = {
-    {"attention and dense layers", [](const LayerSpec&) { return true; }, R"({"model_type": "qwen3"})"},
-    {"experts", [](const LayerSpec& layer) { return layer.has_router(); },
+    {"attention and dense layers", [](const LayerSpec&, const Layer&) { return true; }, R"({"model_type": "qwen3"})"},
+    {"experts", [](const LayerSpec& layer, const Layer&) { return layer.has_router(); },
      R"({"model_type": "mixtral", "num_local_experts": 6, "num_experts_per_tok": 2})"},
-    {"wide heads", [](const LayerSpec& layer) { return layer.attention().head_size > gpu::narrow_head_size; },
+    {"neuron predictors", [](const LayerSpec&, const Layer& weights) { return weights.neurons.has_value(); },
+     R"({"model_type": "nemotron_h", "hybrid_override_pattern": "E", "n_routed_experts": 6, "num_experts_per_tok": 2,
+         "moe_intermediate_size": 256, "moe_shared_expert_intermediate_size": 256})",
+     32},
+    {"wide heads",
+     [](const LayerSpec& layer, const Layer&) { return layer.attention().head_size > gpu::narrow_head_size; },
      R"({"model_type": "qwen3", "num_attention_heads": 1, "head_dim": 512})"},
     {"Gated DeltaNet", has_mixer<DeltaNetSpec>,
      R"({"model_type": "qwen3_5_text", "layer_types": ["linear_attention"], "linear_num_key_heads": 1,
@@ -108,7 +114,8 @@ std::optional<std::string> run_trial(const Trial& trial, const std::vector<Weigh
   const RandomModel random(settings.dump(), {.fine_share = 0.5,
                                              .lambda = 0.002F,
                                              .branch_rms = 0.6F / std::sqrt(static_cast<float>(layers)),
-                                             .stored_types = types});
+                                             .stored_types = types,
+                                             .predictor_rank = trial.predictor_rank});
   const Model& model = random.model();
   cpu::Device cpu(team, model, checked_context, checked_context);
   const std::vector<float> expected = logits_of_passes(model.config, cpu);
@@ -165,7 +172,8 @@ std::optional<std::string> check_kernels_for(const Model& model, gpu::Context& c
   const std::string setup = describe_setup(context, types, gemm.kind);
   for (const Trial& trial : trials) {
     const Memo passed{.kind = "self-checks", .key = fmt::format("{}: {}", setup, trial.name)};
-    if (std::ranges::none_of(model.config.specs, trial.is_needed_by) || !passed.read().empty()) continue;
+    const auto needs_it = [&](const LayerSpec& layer) { return trial.is_needed_by(layer, model.layers[layer.index]); };
+    if (std::ranges::none_of(model.config.specs, needs_it) || !passed.read().empty()) continue;
     if (std::optional<std::string> wrong = run_trial(trial, types, context, team, gemm)) return wrong;
     passed.write(passed.key);
   }

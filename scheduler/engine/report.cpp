@@ -45,13 +45,13 @@ std::string describe_split(const Model& model, const Plan& plan, const SplitBack
   if (split.moves_experts()) {
     size_t frames = 0, experts = 0;
     for (const LayerPlacement& layer : placement.layers) frames += layer.frames.size();
-    for (const LayerSpec& layer : config.specs) experts += layer.has_router() ? layer.router().experts : 0;
+    for (const LayerSpec& layer : config.specs) experts += layer.has_router() ? model.matrices(layer.down()).size() : 0;
     text += fmt::format("; room for {} of {} experts, which move with demand", frames, experts);
   }
   size_t placed = 0, neurons = 0;
   for (size_t layer = 0; layer < config.layers; ++layer) {
     placed += placement.layers[layer].neurons.size();
-    neurons += model.layers[layer].neurons ? config.specs[layer].ffns.front().neurons : 0;
+    neurons += model.layers[layer].neurons ? config.specs[layer].all_neurons() : 0;
   }
   if (neurons > 0) text += fmt::format("; {} of {} predicted neurons on the gpu", placed, neurons);
   return text;

@@ -20,13 +20,18 @@ bool shares_work(const Model& model, const Placement& placement) {
   return false;
 }
 
+Placement with_sorted_neurons(Placement placement) {
+  for (LayerPlacement& layer : placement.layers) std::ranges::sort(layer.neurons);
+  return placement;
+}
+
 }  // namespace
 
 SplitBackend::SplitBackend(gpu::Context& context, cpu::Team& team, const Model& model, Placement placement,
                            gpu::PrefillPath prefill)
     : model_(model),
       config_(model.config),
-      placement_(std::move(placement)),
+      placement_(with_sorted_neurons(std::move(placement))),
       handovers_(shares_work(model, placement_)),
       graphs_(context.launch_options().graphs),
       cpu_(team, model, placement_.capacity, placement_.max_batch),

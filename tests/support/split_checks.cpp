@@ -58,16 +58,16 @@ Placement random_placement(const Model& model, size_t context, unsigned seed) {
         placed.rows[product][expert] = {product.routed ? 0 : some_of(all.coarse), some_of(all.fine)};
       }
     }
-    for (uint32_t expert = 0; spec.has_router() && expert < spec.router().experts; ++expert) {
+    for (uint32_t expert = 0; spec.has_router() && !layer.neurons && expert < spec.router().experts; ++expert) {
       if (random() % 2 == 0) continue;
       placed.frames.push_back(expert);
       placed.set_resident(model, index, expert, true);
     }
     if (!layer.neurons) continue;
-    placed.neurons.resize(spec.ffns.front().neurons);
+    placed.neurons.resize(spec.all_neurons());
     std::iota(placed.neurons.begin(), placed.neurons.end(), 0);
     std::shuffle(placed.neurons.begin(), placed.neurons.end(), random);
-    placed.neurons.resize(some_of(spec.ffns.front().neurons));
+    placed.neurons.resize(some_of(spec.all_neurons()));
   }
   return placement;
 }
