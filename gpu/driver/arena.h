@@ -32,4 +32,11 @@ Layout laid_over(void* memory, const Arguments&... arguments) {
   return Layout(arena, arguments...);
 }
 
+template <class Layout, class... Arguments>
+size_t bytes_of_layout(const Arguments&... arguments) {
+  Arena arena;
+  const Layout measured(arena, arguments...);
+  return arena.used();
+}
+
 }  // namespace hotrow::gpu

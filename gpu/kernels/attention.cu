@@ -1,5 +1,6 @@
 // Attention over the paged KV cache, in tiles with a running softmax.
 #include "gpu/kernels/attention_heads.h"
+#include "gpu/kernels/attention_list.h"
 #include "gpu/kernels/attention_tile.h"
 
 namespace hotrow::gpu {
@@ -98,53 +99,45 @@ __device__ __forceinline__ void update_softmax(const AttentionArgs& args, const 
 }
 
 // This block's split of the run's pages.
-__device__ __forceinline__ PageRun split_of(PageRun run, uint32_t splits) {
+template <class Run>
+__device__ __forceinline__ Run split_of(Run run, uint32_t splits) {
   const uint32_t pages = run.end_page - run.first_page;
   run.end_page = run.first_page + pages * (blockIdx.z + 1) / splits;
   run.first_page += pages * blockIdx.z / splits;
   return run;
 }
 
-// A block has too few loads of its own in flight to keep memory busy.
-__device__ __forceinline__ void prefetch_page(const AttentionArgs& args, const uint8_t* start) {
-  for (uint32_t offset = 128 * threadIdx.x; offset < args.format.bytes(); offset += 128 * block_threads)
-    prefetch_line(start + offset);
-}
-
-// Each tile is fetched while the one before is multiplied.
-template <bool Wide>
-__device__ __forceinline__ void attend_pages(const AttentionArgs& args, const Block& block, const PageRun& run,
+// Each tile is fetched while the one before is multiplied. The run is a PageRun or a ListedRun.
+template <bool MayBeLatent, bool Wide, class Run>
+__device__ __forceinline__ void attend_pages(const AttentionArgs& args, const Block& block, const Run& run,
                                              Running<Wide>& running, Tiles<Wide>& tiles) {
   if (run.first_page >= run.end_page) return;
-  const uint32_t sequence = run.sequence, end_page = run.end_page;
-  const VectorFormat keys = args.format.keys, values = args.format.values;
-  const uint32_t scored = scored_chunks(args);
-  const uint8_t* start = page_of(args, sequence, run.first_page, block.kv_head);
-  Fetched next = fetch(keys, start, 0, page_tokens);
+  const uint32_t end_page = run.end_page, scored = scored_chunks(args);
+  const VectorFormat values = args.format.values;
+  auto current = run.page(args, run.first_page, block.kv_head);
+  Fetched next = current.fetch_keys(args, 0);
   for (uint32_t page = run.first_page; page < end_page; ++page) {
-    const uint8_t* later = page_of(args, sequence, min(page + 1, end_page - 1), block.kv_head);
-    const uint32_t written = run.length - page * page_tokens;
+    const auto later = run.page(args, min(page + 1, end_page - 1), block.kv_head);
     typename Tiles<Wide>::Cells scores = {};
     for (uint32_t chunk = 0; chunk < scored; ++chunk) {
-      stage_scored<Wide>(args, chunk, next, tiles.cached);
-      next = chunk + 1 == scored ? fetch(values, start + keys.bytes(), 0, written)
-                                 : fetch_scored<Wide>(args, start, chunk + 1, written);
-      if (chunk == 0 && page + 1 < end_page) prefetch_page(args, later);
+      stage_scored<MayBeLatent>(args, chunk, next, tiles.cached);
+      next = chunk + 1 == scored ? current.fetch_values(args, 0) : fetch_scored<MayBeLatent>(args, current, chunk + 1);
+      if (chunk == 0 && page + 1 < end_page) later.prefetch();
       multiply(&tiles.queries[0][chunk * tile_size], Tiles<Wide>::query_stride, block.rows, tiles, scores);
     }
-    update_softmax(args, block, {sequence, page * page_tokens}, scores, running, tiles);
+    update_softmax(args, block, run.first_place(page), scores, running, tiles);
 #pragma unroll
     for (uint32_t chunk = 0; chunk < Running<Wide>::chunks; ++chunk) {
       if (chunk >= block.chunks) break;
       stage(values, next, tiles.cached);
       if (chunk + 1 < block.chunks) {
-        next = fetch(values, start + keys.bytes(), chunk + 1, written);
+        next = current.fetch_values(args, chunk + 1);
       } else if (page + 1 < end_page) {
-        next = fetch(keys, later, 0, page_tokens);
+        next = later.fetch_keys(args, 0);
       }
       multiply(&tiles.weights[0][0], half_stride, block.rows, tiles, running.mixes[chunk]);
     }
-    start = later;
+    current = later;
   }
 }
 
@@ -228,33 +221,19 @@ __device__ __forceinline__ void write_outputs(const AttentionArgs& args, const B
 }
 
 template <bool Wide>
-__device__ __forceinline__ void attend_tile(const AttentionArgs& args) {
-  __shared__ Tiles<Wide> tiles;
-  __shared__ bool last_to_arrive;
-  launch_dependents();
-  // Places and page tables can be read already: the product before has called wait_then_launch_dependents().
-  const Block block(args, blockIdx.x * Tiles<Wide>::rows, Tiles<Wide>::rows);
-  const uint32_t split = blockIdx.z, splits = splits_of(args, block);
-  uint32_t token = block.token(0);
-  PageRun run = split_of(next_run(args, block, token), splits);
-  if (split < splits && run.first_page < run.end_page)
-    prefetch_page(args, page_of(args, run.sequence, run.first_page, block.kv_head));
-  wait_for_previous_kernel();
-  if (split >= splits) return;
-  // Other tiles may write the same bytes.
-  if (args.tokens == 1 && split + 1 == splits && args.keys.first != nullptr)
-    append<Running<Wide>::chunks>(args, 0, block.kv_head);
+__device__ __forceinline__ Running<Wide> start_rows(const AttentionArgs& args, const Block& block, Tiles<Wide>& tiles) {
   load_queries(args, block, tiles);
   __syncthreads();
-
   Running<Wide> running = {};
 #pragma unroll
   for (float& peak : running.peaks) peak = lowest;
-  while (true) {
-    attend_pages(args, block, run, running, tiles);
-    if (token == block.end_token()) break;
-    run = split_of(next_run(args, block, token), splits);
-  }
+  return running;
+}
+
+template <bool Wide>
+__device__ __forceinline__ void finish_rows(const AttentionArgs& args, const Block& block, Running<Wide>& running,
+                                            uint32_t splits) {
+  __shared__ bool last_to_arrive;
 #pragma unroll
   for (uint32_t r = 0; r < Running<Wide>::rows; ++r) {
     if (row_of(r) < block.rows) running.totals[r] = warp_sum(running.totals[r]);
@@ -274,6 +253,30 @@ __device__ __forceinline__ void attend_tile(const AttentionArgs& args) {
   if (last_to_arrive) merge_partials(args, block, splits);
 }
 
+template <bool Wide>
+__device__ __forceinline__ void attend_tile(const AttentionArgs& args) {
+  __shared__ Tiles<Wide> tiles;
+  launch_dependents();
+  // Places and page tables can be read already: the product before has called wait_then_launch_dependents().
+  const Block block(args, blockIdx.x * Tiles<Wide>::rows, Tiles<Wide>::rows);
+  const uint32_t split = blockIdx.z, splits = splits_of(args, block);
+  uint32_t token = block.token(0);
+  PageRun run = split_of(next_run(args, block, token), splits);
+  if (split < splits && run.first_page < run.end_page) run.page(args, run.first_page, block.kv_head).prefetch();
+  wait_for_previous_kernel();
+  if (split >= splits) return;
+  // Other tiles may write the same bytes.
+  if (args.tokens == 1 && split + 1 == splits && args.keys.first != nullptr)
+    append<Running<Wide>::chunks>(args, 0, block.kv_head);
+  Running<Wide> running = start_rows(args, block, tiles);
+  while (true) {
+    attend_pages<Wide>(args, block, run, running, tiles);
+    if (token == block.end_token()) break;
+    run = split_of(next_run(args, block, token), splits);
+  }
+  finish_rows(args, block, running, splits);
+}
+
 }  // namespace attention
 
 extern "C" __global__ void append_kv(AttentionArgs args) {
@@ -286,6 +289,23 @@ extern "C" __global__ void __launch_bounds__(block_threads, 2) attend(AttentionA
 }
 extern "C" __global__ void __launch_bounds__(block_threads, 2) attend_wide(AttentionArgs args) {
   attention::attend_tile<true>(args);
+}
+
+// Each token has a list of its own, so a tile has the heads of only one. They fit the fewer rows of a wide tile.
+extern "C" __global__ void __launch_bounds__(block_threads, 2) attend_listed(AttentionArgs args) {
+  using namespace attention;
+  __shared__ Tiles<true> tiles;
+  launch_dependents();
+  wait_for_previous_kernel();
+  const uint32_t sharing = args.heads / args.kv_heads, token_tiles = gridDim.x / args.tokens;
+  const uint32_t token = blockIdx.x / token_tiles, first_head = blockIdx.x % token_tiles * wide_tile_rows;
+  const Block block(args, token * sharing + first_head, min(wide_tile_rows, sharing - first_head));
+  const ListedRun run(args, token);
+  const uint32_t splits = min(run.end_page, gridDim.z);
+  if (blockIdx.z >= splits) return;
+  Running<true> running = start_rows(args, block, tiles);
+  attend_pages<false>(args, block, split_of(run, splits), running, tiles);
+  finish_rows(args, block, running, splits);
 }
 
 }  // namespace hotrow::gpu

@@ -31,9 +31,17 @@ struct Heads {
   }
 };
 
+// The positions that each token attends to, in order, where an indexer has chosen them. Each is given as a row of the
+// cache: its page's number times page_tokens, plus its place in the page.
+struct PositionLists {
+  uint32_t* rows;  // [tokens, stride]
+  uint32_t stride;
+  uint32_t* lengths;  // [tokens]
+};
+
 // append_kv has the grid [tokens, kv_heads] of two warps. attend and attend_wide have [tiles of rows, kv_heads,
 // splits]. prepare_queries has a warp for each token and head. attend_prompt follows it with [rows / prompt_rows,
-// kv_heads, slabs], and needs sm_75.
+// kv_heads, slabs], and needs sm_75. attend_listed has [tokens * each one's tiles of wide_tile_rows, kv_heads, splits].
 struct AttentionArgs {
   Heads queries;
   Heads latent_queries;  // their products with the values add to the scores
@@ -61,6 +69,10 @@ struct AttentionArgs {
   const float* null_logits;  // [heads] one more score, which has no value; or null
   float* out;                // [tokens, heads, value_size]
   uint32_t* query_halves;    // [tokens, heads, scored chunks] of pairs, from prepare_queries
+  // With an indexer. The kernels that take no lists stop after so many positions, and are wrong for later tokens.
+  uint32_t most_positions = UINT32_MAX;
+  PositionLists lists;
+  uint32_t listed_block;  // the positions come in aligned blocks of this many, of which the last may be cut short
   // Where splits meet.
   float* partials;     // [tokens, heads, splits, partial_size]
   uint32_t* arrivals;  // [tiles, kv_heads], zero between launches

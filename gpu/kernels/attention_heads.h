@@ -9,18 +9,25 @@ namespace hotrow::gpu::attention {
 
 constexpr float lowest = -1e30F;
 
-// Element d of a query or a key after RoPE, with the first of every pair first; zero past the head's end.
-// It has no branches, so that the loads of several overlap.
-__device__ __forceinline__ float after_rope(const AttentionArgs& args, uint32_t token, const float* x, uint32_t d) {
-  const float* angles = args.angles + token * args.angle_stride;
-  const bool rotated = d < 2 * args.pairs, second = d >= args.pairs;
-  const uint32_t pair = second ? d - args.pairs : d;
-  const uint32_t own = rotated && args.adjacent != 0 ? 2 * pair + (second ? 1 : 0) : d;
-  const uint32_t other = args.adjacent != 0 ? own ^ 1 : second ? pair : d + args.pairs;
-  const float value = d < args.head_size ? x[own] : 0, partner = rotated ? x[other] : 0;
-  const float cosine = rotated ? angles[pair] : 1, sine = rotated ? angles[args.pairs + pair] : 0;
-  return fmaf(value, cosine, (second ? partner : -partner) * sine);
-}
+// One position's RoPE.
+struct Rope {
+  const float* angles;  // `pairs` cosines, then the sines
+  uint32_t pairs;
+  bool adjacent;
+  uint32_t size;  // of a head
+
+  // Element d of a query or a key after it, with the first of every pair first; zero past the head's end.
+  // It has no branches, so that the loads of several overlap.
+  __device__ __forceinline__ float element(const float* x, uint32_t d) const {
+    const bool rotated = d < 2 * pairs, second = d >= pairs;
+    const uint32_t pair = second ? d - pairs : d;
+    const uint32_t own = rotated && adjacent ? 2 * pair + (second ? 1 : 0) : d;
+    const uint32_t other = adjacent ? own ^ 1 : second ? pair : d + pairs;
+    const float value = d < size ? x[own] : 0, partner = rotated ? x[other] : 0;
+    const float cosine = rotated ? angles[pair] : 1, sine = rotated ? angles[pairs + pair] : 0;
+    return fmaf(value, cosine, (second ? partner : -partner) * sine);
+  }
+};
 
 // The format's Hadamard transform of 64 elements, if it has one. Each lane of the warp holds two neighbours.
 __device__ __forceinline__ float2 rotate_head(const VectorFormat& format, float2 x) {
@@ -34,16 +41,39 @@ __device__ __forceinline__ float2 rotate_head(const VectorFormat& format, float2
   return x;
 }
 
-__device__ __forceinline__ uint8_t* page_of(const AttentionArgs& args, uint32_t sequence, uint32_t page,
-                                            uint32_t kv_head) {
-  const size_t number = args.page_tables[sequence * args.table_size + page];
+__device__ __forceinline__ uint8_t* head_in_page(const AttentionArgs& args, size_t number, uint32_t kv_head) {
   return args.cache + (number * args.kv_heads + kv_head) * args.format.bytes();
 }
+
+__device__ __forceinline__ uint8_t* page_of(const AttentionArgs& args, uint32_t sequence, uint32_t page,
+                                            uint32_t kv_head) {
+  return head_in_page(args, args.page_tables[sequence * args.table_size + page], kv_head);
+}
+
+// One KV head's part of a page.
+struct CachedPage {
+  const uint8_t* start;
+  uint32_t written;   // positions
+  HeadFormat format;  // a copy: reading it from the arguments each time makes `attend` spill
+
+  __device__ __forceinline__ Fetched fetch_keys(const AttentionArgs& /*args*/, uint32_t chunk) const {
+    return fetch(format.keys, start, chunk, page_tokens);
+  }
+  __device__ __forceinline__ Fetched fetch_values(const AttentionArgs& /*args*/, uint32_t chunk) const {
+    return fetch(format.values, start + format.keys.bytes(), chunk, written);
+  }
+  // A block has too few loads of its own in flight to keep memory busy.
+  __device__ __forceinline__ void prefetch() const {
+    for (uint32_t offset = 128 * threadIdx.x; offset < format.bytes(); offset += 128 * block_threads)
+      prefetch_line(start + offset);
+  }
+};
 
 __device__ __forceinline__ float2 pair_after_rope(const AttentionArgs& args, uint32_t token, const float* head,
                                                   uint32_t chunk) {
   const uint32_t d = chunk * tile_size + first_column();
-  return make_float2(after_rope(args, token, head, d), after_rope(args, token, head, d + 1));
+  const Rope rope{args.angles + token * args.angle_stride, args.pairs, args.adjacent != 0, args.head_size};
+  return make_float2(rope.element(head, d), rope.element(head, d + 1));
 }
 
 // Of a value, or of a latent query.
@@ -62,12 +92,10 @@ __device__ __forceinline__ bool is_latent(const AttentionArgs& args, uint32_t ch
   return MayBeLatent && args.latent_queries.first != nullptr && chunk >= chunks_in(args.head_size);
 }
 
-// `start` is the page's.
-template <bool MayBeLatent>
-__device__ __forceinline__ Fetched fetch_scored(const AttentionArgs& args, const uint8_t* start, uint32_t chunk,
-                                                uint32_t written) {
-  if (!is_latent<MayBeLatent>(args, chunk)) return fetch(args.format.keys, start, chunk, page_tokens);
-  return fetch(args.format.values, start + args.format.keys.bytes(), chunk - chunks_in(args.head_size), written);
+template <bool MayBeLatent, class Page>
+__device__ __forceinline__ Fetched fetch_scored(const AttentionArgs& args, const Page& page, uint32_t chunk) {
+  if (!is_latent<MayBeLatent>(args, chunk)) return page.fetch_keys(args, chunk);
+  return page.fetch_values(args, chunk - chunks_in(args.head_size));
 }
 
 template <bool MayBeLatent>
@@ -143,6 +171,11 @@ struct PageRun {
   uint32_t length;  // of the sequence, up to the last of them
   uint32_t first_page;
   uint32_t end_page;
+
+  __device__ __forceinline__ CachedPage page(const AttentionArgs& args, uint32_t index, uint32_t kv_head) const {
+    return {page_of(args, sequence, index, kv_head), length - index * page_tokens, args.format};
+  }
+  __device__ __forceinline__ Place first_place(uint32_t index) const { return {sequence, index * page_tokens}; }
 };
 
 // Moves `token` past the run.
@@ -151,6 +184,7 @@ __device__ __forceinline__ PageRun next_run(const AttentionArgs& args, const Blo
   uint32_t length = place.position;
   for (const uint32_t end = block.end_token(); token < end && args.places[token].sequence == place.sequence; ++token)
     ++length;
+  length = min(length, args.most_positions);
   return {place.sequence, length, first_seen(args, place.position) / page_tokens,
           (length + page_tokens - 1) / page_tokens};
 }

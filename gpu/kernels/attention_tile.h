@@ -43,13 +43,10 @@ struct Fetched {
 __device__ __forceinline__ uint32_t fetched_row() { return threadIdx.x / 4; }
 __device__ __forceinline__ uint32_t fetched_column() { return threadIdx.x % 4 * 16; }
 
-// Gives zeros past the head's end, and for values past the `written` positions.
-__device__ __forceinline__ Fetched fetch(const VectorFormat& format, const uint8_t* start, uint32_t chunk,
-                                         uint32_t written) {
-  const uint32_t position = format.transposed ? fetched_column() : fetched_row();
-  const uint32_t element = chunk * tile_size + (format.transposed ? fetched_row() : fetched_column());
+// From a position and an element of the keys, or of the values, that start at `start`.
+__device__ __forceinline__ Fetched fetch_at(const VectorFormat& format, const uint8_t* start, uint32_t position,
+                                            uint32_t element) {
   Fetched fetched = {};
-  if (element >= format.size || position >= written) return fetched;
   const uint8_t* halves = start + format.code_at(position, element);
   if (format.quantized()) {
     fetched.codes = __ldcg(reinterpret_cast<const uint4*>(halves));
@@ -62,6 +59,15 @@ __device__ __forceinline__ Fetched fetch(const VectorFormat& format, const uint8
   fetched.halves[0] = __ldcg(reinterpret_cast<const uint4*>(halves));
   fetched.halves[1] = __ldcg(reinterpret_cast<const uint4*>(halves) + 1);
   return fetched;
+}
+
+// Gives zeros past the head's end, and for values past the `written` positions.
+__device__ __forceinline__ Fetched fetch(const VectorFormat& format, const uint8_t* start, uint32_t chunk,
+                                         uint32_t written) {
+  const uint32_t position = format.transposed ? fetched_column() : fetched_row();
+  const uint32_t element = chunk * tile_size + (format.transposed ? fetched_row() : fetched_column());
+  if (element >= format.size || position >= written) return {};
+  return fetch_at(format, start, position, element);
 }
 
 // Puts the thread's elements into a tile in shared memory, as they lie in the cache or transposed.

@@ -303,7 +303,7 @@ __device__ __forceinline__ void gate_head(const DeltaNetArgs& args, uint32_t tok
 #pragma unroll
   for (uint32_t turn = 0; turn < turns; ++turn) {
     const uint32_t i = turn * warp_lanes + lane_index();
-    const float gate = __fdividef(gates[turn], 1 + __expf(-gates[turn]));  // SiLU
+    const float gate = __fdividef(args.sigmoid_gate != 0 ? 1 : gates[turn], 1 + __expf(-gates[turn]));
     if (i < args.value_size) out[i] = outputs[turn] * scale * weights[turn] * gate;
   }
 }

@@ -44,6 +44,7 @@ struct DeltaNetArgs {
   const float* time_step_biases;  // [value_heads]
   const float* norm_weights;      // [value_size]
   float norm_epsilon;
+  uint32_t sigmoid_gate;  // in place of SiLU
 
   // Each is [value_heads, head_state_floats], then the last inputs as [taps - 1, channels].
   // A head's part is [strips, key_size, delta_strip].

@@ -34,6 +34,14 @@
   X(attend_wide, AttentionArgs) \
   X(prepare_queries, AttentionArgs) \
   X(attend_prompt, AttentionArgs) \
+  X(attend_listed, AttentionArgs) \
+  X(append_index_keys, IndexerArgs) \
+  X(pool_index_keys, IndexerArgs) \
+  X(score_blocks, IndexerArgs) \
+  X(list_positions, IndexerArgs) \
+  X(normalize_streams, NormalizeStreamsArgs) \
+  X(mix_streams, MixStreamsArgs) \
+  X(gate_ngrams, GateNgramsArgs) \
   X(convolve_delta_inputs, DeltaNetArgs) \
   X(apply_delta_rule, DeltaNetArgs) \
   X(gate_delta_outputs, DeltaNetArgs) \

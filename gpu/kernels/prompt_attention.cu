@@ -109,7 +109,7 @@ __device__ __forceinline__ void attend_run(const AttentionArgs& args, const Bloc
   const auto fetch_scored_slab = [&](const uint8_t* start, uint32_t page, uint32_t first) {
 #pragma unroll
     for (uint32_t i = 0; i < slab_chunks; ++i)
-      fetched[i] = fetch_scored<true>(args, start, first + i, run.length - page * page_tokens);
+      fetched[i] = fetch_scored<true>(args, CachedPage{start, run.length - page * page_tokens, args.format}, first + i);
   };
   const uint8_t* start = page_of(args, run.sequence, run.first_page, block.kv_head);
   fetch_scored_slab(start, run.first_page, 0);

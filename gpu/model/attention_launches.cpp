@@ -59,10 +59,12 @@ AttentionArgs Launcher::attention_args(size_t layer) const {
           .arrivals = work_.attention_arrivals};
 }
 
+void Launcher::append_to_cache(const AttentionArgs& args) {
+  stream_.launch(kernels_.append_kv, {{tokens_, args.kv_heads}, 2 * warp_lanes, 0, true}, args);
+}
+
 void Launcher::attend_over_cache(const AttentionArgs& args) {
-  if (tokens_ > 1 && args.keys.first != nullptr) {
-    stream_.launch(kernels_.append_kv, {{tokens_, args.kv_heads}, 2 * warp_lanes, 0, true}, args);
-  }
+  if (tokens_ > 1 && args.keys.first != nullptr) append_to_cache(args);
   const size_t rows = size_t{tokens_} * args.heads / args.kv_heads;
   if (is_prompt() && kernels_.attend_prompt.has_mma()) {
     stream_.launch(kernels_.prepare_queries,
@@ -104,6 +106,7 @@ void Launcher::attend(size_t layer) {
   args.values = {values, value_stride, size};
   if (spec.has_output_gate) args.gates = {work_.qkv + spec.first_gate(), stride, size};
   args.out = work_.attended;
+  if (spec.indexer.heads > 0) return attend_with_indexer(layer, args);
   attend_over_cache(args);
 }
 

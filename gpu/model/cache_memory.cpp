@@ -2,10 +2,17 @@
 
 #include <algorithm>
 
+#include "gpu/kernels/indexer.h"
+
 namespace hotrow::gpu {
 namespace {
 
 size_t table_entries(const CacheLayout& layout) { return layout.capacity.sequences * layout.table_size(); }
+
+size_t index_score_count(const CacheLayout& layout, size_t layer) {
+  const CacheLayout::Layer& shape = layout.layers[layer];
+  return shape.indexer.heads > 0 ? index_round_tokens * layout.table_size() * shape.page_blocks() : 0;
+}
 
 }  // namespace
 
@@ -21,19 +28,27 @@ CacheMemory::CacheMemory(Context& context, const KvCache& cache, const Placement
 uint64_t CacheMemory::footprint(const CacheLayout& layout, size_t layer) {
   if (layout.bytes(layer) == 0) return 0;
   return round_up(layout.bytes(layer), Arena::alignment) +
-         round_up(table_entries(layout) * sizeof(Page), Arena::alignment);
+         round_up(table_entries(layout) * sizeof(Page), Arena::alignment) +
+         round_up(index_score_count(layout, layer) * sizeof(float), Arena::alignment);
 }
 
 void CacheMemory::lay_out(Arena& arena) {
   std::vector<bool> has_table(tables_.size());
+  size_t scores = 0;
   for (size_t layer = 0; layer < pages_.size(); ++layer) {
     if (!placement_.layers[layer].attention_on_gpu || layout().bytes(layer) == 0) continue;
     arena.take(pages_[layer], layout().bytes(layer));
+    scores = std::max(scores, index_score_count(layout(), layer));
     if (layout().layers[layer].page_bytes() == 0) continue;
     const size_t group = layout().layers[layer].group;
     if (!has_table[group]) arena.take(tables_[group], table_entries(layout()));
     has_table[group] = true;
   }
+  arena.take(index_scores_, scores);
+}
+
+uint16_t* CacheMemory::index_pages(size_t layer) const {
+  return reinterpret_cast<uint16_t*>(pages_[layer] + layout().pages(layer) * layout().layers[layer].page_bytes());
 }
 
 void CacheMemory::send_table(size_t group, size_t sequence, Stream& stream) {
@@ -55,8 +70,11 @@ void CacheMemory::begin(const Batch& batch, Stream& stream) {
     for (size_t layer = 0; layer < pages_.size(); ++layer) {
       const CacheLayout::Layer& shape = layout().layers[layer];
       if (pages_[layer] == nullptr || shape.group != copy.group) continue;
-      const uint64_t bytes = shape.page_bytes();
-      stream.copy_on_device(pages_[layer] + copy.to * bytes, pages_[layer] + copy.from * bytes, bytes);
+      const auto copy_among = [&](uint8_t* pages, uint64_t bytes) {
+        stream.copy_on_device(pages + copy.to * bytes, pages + copy.from * bytes, bytes);
+      };
+      copy_among(pages_[layer], shape.page_bytes());
+      copy_among(reinterpret_cast<uint8_t*>(index_pages(layer)), shape.index_page_bytes());
     }
   }
   for (size_t token = 0; token < batch.tokens.size(); ++token) {

@@ -23,6 +23,9 @@ class CacheMemory {
   uint8_t* pages(size_t layer) const { return pages_[layer]; }                              // [pages, kv_heads]
   const Page* tables(size_t layer) const { return tables_[layout().layers[layer].group]; }  // [sequences, table_size]
   float* states(size_t layer) const { return reinterpret_cast<float*>(pages_[layer]); }     // in place of pages
+  // An indexer's, as in IndexerArgs. Its pages follow those of the keys and values, and have the same numbers.
+  uint16_t* index_pages(size_t layer) const;
+  float* index_scores() const { return index_scores_; }
 
   // Queues the copies of pages that the batch calls for, and sends what has changed in its sequences' tables. The last
   // batch must have ended.
@@ -33,9 +36,10 @@ class CacheMemory {
 
   const KvCache& cache_;
   const Placement& placement_;
-  std::vector<uint8_t*> pages_;  // [layers]
-  std::vector<Page*> tables_;    // [groups]; null for one that the card has no layer of
-  PinnedBuffer sent_;            // [groups, sequences, table_size] as the card has them
+  std::vector<uint8_t*> pages_;    // [layers]
+  std::vector<Page*> tables_;      // [groups]; null for one that the card has no layer of
+  float* index_scores_ = nullptr;  // which all the layers share
+  PinnedBuffer sent_;              // [groups, sequences, table_size] as the card has them
 };
 
 }  // namespace hotrow::gpu

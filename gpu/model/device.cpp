@@ -7,9 +7,22 @@
 
 #include "gpu/driver/error.h"
 #include "gpu/kernels/transfer.h"
-#include "runtime/weights/row_codec.h"
 
 namespace hotrow::gpu {
+
+namespace {
+
+PositionRange positions_of(const Batch& batch) {
+  if (batch.tokens.size() == 1) return {};  // as in the graph, which serves any position
+  PositionRange range{.lowest = SIZE_MAX, .highest = 0};
+  for (size_t token = 0; token < batch.tokens.size(); ++token) {
+    range.lowest = std::min<size_t>(range.lowest, batch.place(token).position);
+    range.highest = std::max<size_t>(range.highest, batch.place(token).position);
+  }
+  return range;
+}
+
+}  // namespace
 
 Device::Device(Context& context, const Model& model, const Placement& placement, const KvCache& cache, bool handovers,
                PrefillPath prefill, Streamer::Parallel parallel)
@@ -67,24 +80,37 @@ size_t Device::tuned_gemms() const {
       std::count_if(gemms_.begin(), gemms_.end(), [&](const Gemm& gemm) { return tiles_->is_tuned(gemm); }));
 }
 
+void Device::set_places(const Batch& batch) {
+  const size_t block = config_.max_over_layers(
+      [](const LayerSpec& layer) { return layer.attention().indexer.heads > 0 ? layer.attention().indexer.block : 0; });
+  for (size_t token = 0; token < tokens_; ++token) {
+    const Place place = batch.place(token);
+    const bool long_rope = cache_.sequence(place.sequence).has_long_rope();
+    host_.places[token] = place;
+    config_.rope_angles(place.position, long_rope, host_.angles + token * config_.angle_count());
+    if (block > 0 && (place.position + 1) % block == 0)
+      config_.rope_angles(place.position + 1 - block, long_rope, host_.block_angles + token * config_.angle_count());
+  }
+}
+
 RowsView Device::begin(const Batch& batch) {
   tokens_ = batch.tokens.size();
   if (timer_) timer_->start_batch();
-  launcher_.set_batch(tokens_, batch.reading, streams(batch),
-                      schedule_states(cache_.state_updates(), host_.state_runs));
-  for (size_t token = 0; token < tokens_; ++token) {
-    const Place place = batch.place(token);
-    host_.places[token] = place;
-    config_.rope_angles(place.position, cache_.sequence(place.sequence).has_long_rope(),
-                        host_.angles + token * config_.angle_count());
-  }
+  launcher_.set_batch(tokens_, batch.reading, streams(batch), schedule_states(cache_.state_updates(), host_.state_runs),
+                      positions_of(batch));
+  set_places(batch);
   weights_.cache().begin(batch, stream_);
   if (choices_ != nullptr) {
     const Bytes experts = std::as_bytes(choices_->experts());
     std::memcpy(choices_memory_.host(), experts.data(), experts.size());
     std::memcpy(choices_memory_.host(experts.size()), choices_->rows().data(), choices_->rows().size());
   }
-  return {host_.residual, padded_length(config_.width)};
+  return {host_.residual, residual_stride(config_)};
+}
+
+RowsView Device::ngram_features(size_t layer) const {
+  return {host_.ngram_features + tokens_ * earlier_ngram_features(config_, layer),
+          config_.specs[layer].ngrams.features()};
 }
 
 void Device::set_embedding(size_t index, Token token, std::span<const float> embedding) {
@@ -183,22 +209,42 @@ void Device::finish_host_mixer(size_t layer) {
         [&] { stream_.copy_to_device(work_.attended, host_.sums, values * sizeof(float)); });
 }
 
-void Device::end(size_t predictions) {
-  timed(placement_.head_on_gpu ? "head" : "send the residual", no_layer, [&] { queue_end(predictions); });
+// Those of the last `count` tokens.
+void Device::send_residuals(size_t count) {
+  const size_t stride = residual_stride(config_), first = (tokens_ - count) * stride;
+  const float* residuals = config_.streams.count > 1 ? work_.streams : work_.residual;
+  launcher_.settle_streams();
+  stream_.copy_to_host(host_.residual + first, residuals + first, count * stride * sizeof(float));
 }
 
-void Device::queue_end(size_t predictions) {
-  const size_t first = tokens_ - predictions, stride = padded_length(config_.width);
-  if (!placement_.head_on_gpu) {
-    stream_.copy_to_host(host_.residual + first * stride, work_.residual + first * stride,
-                         predictions * stride * sizeof(float));
-  } else if (predictions > 0) {
-    const size_t count = std::min(predictions, head_queries);
-    launcher_.predict(first, count);
-    if (!model_.packing)
-      stream_.copy_to_host(host_.logits, work_.coarse_logits, count * config_.vocabulary * sizeof(float));
-  }
-  stream_.copy_to_host(host_.counters, work_.counters, sizeof(ByteCounters));
+RowsView Device::fetch_streams() {
+  timed("send the residual", no_layer, [&] { send_residuals(tokens_); });
+  stream_.synchronize();
+  return {host_.residual, residual_stride(config_)};
+}
+
+void Device::finish_host_streams() {
+  const size_t bytes = tokens_ * residual_stride(config_) * sizeof(float);
+  timed("take the CPU's residual", no_layer, [&] { stream_.copy_to_device(work_.streams, host_.residual, bytes); });
+}
+
+void Device::end(size_t predictions) {
+  timed(placement_.head_on_gpu ? "head" : "send the residual", no_layer, [&] {
+    if (predictions > 0 && !placement_.head_on_gpu) send_residuals(predictions);
+    if (predictions > 0 && placement_.head_on_gpu) {
+      if (config_.streams.count > 1) launcher_.mix_streams_for_head();
+      send_logits(predictions);
+    }
+    send_counters();
+  });
+}
+
+// Of as many of the last `predictions` tokens as fit the mailbox.
+void Device::send_logits(size_t predictions) {
+  const size_t count = std::min(predictions, head_queries);
+  launcher_.predict(tokens_ - predictions, count);
+  if (!model_.packing)
+    stream_.copy_to_host(host_.logits, work_.coarse_logits, count * config_.vocabulary * sizeof(float));
 }
 
 void Device::await_batch(std::span<float> logits) {
@@ -208,7 +254,10 @@ void Device::await_batch(std::span<float> logits) {
     std::copy_n(host_.logits, count, logits.data());
     logits = logits.subspan(count);
     if (logits.empty()) return;
-    end(logits.size() / config_.vocabulary);
+    timed("head", no_layer, [&] {
+      send_logits(logits.size() / config_.vocabulary);
+      send_counters();
+    });
     stream_.synchronize();
   }
 }

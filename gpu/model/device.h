@@ -39,11 +39,19 @@ class Device {
   RowsView begin(const Batch& batch);
   // If the model has per-layer embeddings, the caller also gives each token's own embedding. Any thread may.
   void set_embedding(size_t index, Token token, std::span<const float> embedding);
+  // Likewise the features of the n-grams, in each layer that has them and whose mixer is on the GPU.
+  RowsView ngram_features(size_t layer) const;
   void load_batch() {
     timed("load the batch", no_layer, [&] { launcher_.load_batch(); });
   }
 
-  // Norms and activations have no step: they are applied as a product reads its input.
+  // Norms and activations have no step: they are applied as a product reads its input. But streams have to be mixed.
+  void mix_streams(size_t layer, Branch branch) {
+    timed("streams", layer, [&] { launcher_.mix_streams(layer, branch); });
+  }
+  void add_ngrams(size_t layer) {
+    timed("n-grams", layer, [&] { launcher_.add_ngrams(layer); });
+  }
   void route(size_t layer) {
     timed("router", layer, [&] { launcher_.route(layer); });
   }
@@ -69,6 +77,9 @@ class Device {
   };
   MixerHandover fetch_mixer_inputs(size_t layer);
   void finish_host_mixer(size_t layer);
+  // The streams, for the CPU to change between the two calls.
+  RowsView fetch_streams();
+  void finish_host_streams();
 
   // Ends the batch. With the head on the GPU, it computes the logits of the last `predictions` tokens, as far as they
   // fit the mailbox. Otherwise it sends their residuals back to where begin() pointed.
@@ -101,7 +112,10 @@ class Device {
     if (timer_) return timer_->time(name, layer, queue);
     queue();
   }
-  void queue_end(size_t predictions);
+  void send_residuals(size_t count);
+  void send_logits(size_t predictions);
+  void send_counters() { stream_.copy_to_host(host_.counters, work_.counters, sizeof(ByteCounters)); }
+  void set_places(const Batch& batch);
   void prepare_tiles(Streamer::Parallel parallel);
   void send_sums(const ProductSpec& product);
 

@@ -20,6 +20,10 @@ uint64_t dense(const DenseMatrix& matrix, size_t heads = 1) {
   return heads * (padded(bytes_in(matrix) / heads) + sizeof(StoredView));
 }
 
+uint64_t streams(const StreamMatrices& matrices) {
+  return matrices.bytes() > 0 ? dense(matrices.down) + dense(matrices.up) + dense(matrices.inject) : 0;
+}
+
 // With the padding of its rows.
 uint64_t without_rows(const SourceMatrix& matrix) {
   uint64_t bytes = sizeof(StoredView);
@@ -75,6 +79,7 @@ uint64_t layer(const Model& model, size_t index) {
     bytes += dense(layer.latent.query_up) + dense(layer.latent.key_up, spec.attention().heads) +
              dense(layer.latent.value_up, spec.attention().heads);
   }
+  bytes += streams(layer.mixer_streams) + streams(layer.ffn_streams);
   if (!layer.neurons) return bytes;
   const NeuronFfn& ffn = *layer.neurons;
   if (const LayerSpec& spec = model.config.specs[index]; spec.has_router())
@@ -83,10 +88,15 @@ uint64_t layer(const Model& model, size_t index) {
          without_rows(ffn.gate_up) + floats(ffn.down.bias) + 3 * Arena::alignment;
 }
 
+uint64_t ngrams(const Layer& layer) {
+  return layer.ngrams.bytes() > 0 ? dense(layer.ngrams.key) + dense(layer.ngrams.value) : 0;
+}
+
 uint64_t head(const Model& model) {
   const auto* packed = std::get_if<PackedVocabulary>(&model.head);
-  if (packed == nullptr) return dense(std::get<DenseMatrix>(model.head));
-  return padded(all_of(*packed).size()) + padded(mixer_of(packed->rotation).size_bytes());
+  const uint64_t mix = streams(model.head_streams());
+  if (packed == nullptr) return mix + dense(std::get<DenseMatrix>(model.head));
+  return mix + padded(all_of(*packed).size()) + padded(mixer_of(packed->rotation).size_bytes());
 }
 
 uint64_t neuron(const NeuronFfn& ffn) { return ffn.neuron_bytes() + sizeof(uint32_t); }

@@ -9,6 +9,7 @@ namespace hotrow::gpu::footprint {
 
 uint64_t base(const Model& model);
 uint64_t layer(const Model& model, size_t layer);  // with no rows and no cache
+uint64_t ngrams(const Layer& layer);               // their matrices, which go where the layer's state goes
 uint64_t head(const Model& model);
 uint64_t neuron(const NeuronFfn& ffn);
 // Room for any of a layer's experts: in one product, and in both.

@@ -21,13 +21,16 @@ Launcher::Launcher(const Context& context, Stream& stream, const Model& model, c
       work_(work),
       mailbox_(mailbox) {}
 
-void Launcher::set_batch(size_t tokens, Reading reading, bool streams, StateSchedule schedule) {
+void Launcher::set_batch(size_t tokens, Reading reading, bool streams, StateSchedule schedule,
+                         PositionRange positions) {
   streams_ = streams;
   activated_ = {};
   next_is_quantized_ = false;
   tokens_ = narrow(tokens);
   reading_ = reading;
   schedule_ = schedule;
+  positions_ = positions;
+  streams_lack_branch_ = false;
 }
 
 void Launcher::set_replay(const TokenChoices* choices, const uint8_t* rows, const uint32_t* experts) {
@@ -56,7 +59,13 @@ Norm Launcher::norm_of(const ProductSpec& product) const {
           .epsilon = config_.norm_epsilon};
 }
 
+Input Launcher::plain_input(const float* values, size_t stride, size_t width) {
+  return {.kind = Input::plain, .values = values, .stride = narrow(stride), .width = narrow(width), .uses_per_row = 1};
+}
+
+// The mix of streams has had its norm.
 Input Launcher::residual_input(const Norm& norm, const float* energy) const {
+  if (config_.streams.count > 1) return plain_input(work_.mixed_streams, padded_length(config_.width), config_.width);
   return {.kind = norm.weight != nullptr ? Input::normed : Input::plain,
           .values = work_.residual,
           .stride = narrow(padded_length(config_.width)),
@@ -69,9 +78,7 @@ Input Launcher::residual_input(const Norm& norm, const float* energy) const {
 Input Launcher::input_of(const ProductSpec& product) const {
   const LayerSpec& layer = config_.specs[product.layer];
   const uint32_t width = narrow(product.inputs);
-  if (product.from == Port::mixer) {
-    return {.kind = Input::plain, .values = work_.attended, .stride = width, .width = width, .uses_per_row = 1};
-  }
+  if (product.from == Port::mixer) return plain_input(work_.attended, width, width);
   const bool takes_embedding = layer.takes_embedding(product);
   if (product.from == Port::neurons) {
     const uint32_t stride = output_stride(layer.gate_up(product.ffn));
@@ -159,11 +166,11 @@ void Launcher::load_batch() {
                  {.host_residual = mailbox_.residual,
                   .host_angles = mailbox_.angles,
                   .host_places = mailbox_.places,
-                  .residual = work_.residual,
+                  .residual = config_.streams.count > 1 ? work_.streams : work_.residual,
                   .angles = work_.angles,
                   .places = work_.places,
                   .energy = work_.layer_energy,
-                  .length = narrow(padded_length(config_.width)),
+                  .length = residual_stride(config_),
                   .angle_count = narrow(config_.angle_count()),
                   .host_runs = mailbox_.state_runs,
                   .runs = work_.state_runs,

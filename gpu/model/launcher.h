@@ -5,8 +5,10 @@
 
 #include "gpu/kernels/attention.h"
 #include "gpu/kernels/branch.h"
-#include "gpu/kernels/mamba.h"
+#include "gpu/kernels/convolution.h"
+#include "gpu/kernels/indexer.h"
 #include "gpu/kernels/norms.h"
+#include "gpu/kernels/streams.h"
 #include "gpu/model/state_runs.h"
 #include "gpu/model/weights.h"
 #include "gpu/model/workspace.h"
@@ -19,12 +21,18 @@ namespace hotrow::gpu {
 // Without tensor cores, reading stored rows again for each of so many tokens beats a GEMM whose tile is nearly empty.
 constexpr size_t most_dot_tokens = 8;
 
+// The lowest and the highest of a batch's positions, or bounds on them.
+struct PositionRange {
+  size_t lowest = 0;
+  size_t highest = SIZE_MAX / 2;
+};
+
 // Why the kernels cannot run this model, if they cannot.
 std::optional<std::string> missing_kernel(const Model& model);
 
 // Turns each step of a batch into kernel launches. For one token it only queues, so that can be recorded in a graph.
 // The products are in packed_launches.cpp, stored_launches.cpp and tiled_launches.cpp, and the mixers in
-// attention_launches.cpp and recurrent_launches.cpp.
+// attention_launches.cpp, indexer_launches.cpp and recurrent_launches.cpp. stream_launches.cpp has residual streams.
 class Launcher {
  public:
   // `mailbox` holds device addresses.
@@ -37,13 +45,20 @@ class Launcher {
     expert_counts_ = expert_counts;
   }
   // With `streams`, the card computes every row, and those that it lacks are sent along.
-  void set_batch(size_t tokens, Reading reading, bool streams, StateSchedule schedule = {});
+  void set_batch(size_t tokens, Reading reading, bool streams, StateSchedule schedule = {},
+                 PositionRange positions = {});
   // What such a prefill would ask of cuBLASLt. It replaces the batch.
   std::vector<Gemm> library_gemms(size_t first_layer, size_t tokens, bool streams);
   // The pointers are the card's view of a copy of `choices`. Nulls end the replay.
   void set_replay(const TokenChoices* choices, const uint8_t* rows, const uint32_t* experts);
 
   void load_batch();
+  // With residual streams: the input of a branch, or of the head.
+  void mix_streams(size_t layer, Branch branch);
+  void mix_streams_for_head();
+  // Adds the last branch to the streams, for the host to read them.
+  void settle_streams();
+  void add_ngrams(size_t layer);
   void publish_input(const ProductSpec& product);
   void sum_rows(const ProductSpec& product);
   // Whether the CPU's share is so small that the card reads it from the mailbox. Otherwise the caller copies it first.
@@ -71,6 +86,7 @@ class Launcher {
   Uses uses_of(const ProductSpec& product) const;
   Uses weighted_uses_of(const ProductSpec& product) const;
   Norm norm_of(const ProductSpec& product) const;
+  static Input plain_input(const float* values, size_t stride, size_t width);
   Input residual_input(const Norm& norm, const float* energy) const;
   Input input_of(const ProductSpec& product) const;
   Selection selection_of(const ProductSpec& product) const;
@@ -84,15 +100,26 @@ class Launcher {
     return laid_over<MixerScratch>(work_.mixer_scratch, config_.specs[layer], tokens_);
   }
 
+  Streams residual_streams() const;
+  StreamScratch stream_scratch() const { return laid_over<StreamScratch>(work_.mixer_scratch, config_, tokens_); }
+  LaunchShape block_for_each_stream() const;
+  void normalize_streams(const float* weight, float* energy);
+  void mix_normed_streams(Weights::StreamViews views, const StreamMatrices& matrices);
+
   void normalize_runs(const NormArgs& args);
   size_t attention_splits(size_t blocks) const;
   AttentionArgs attention_args(size_t layer) const;
   void attend_over_cache(const AttentionArgs& args);
+  void append_to_cache(const AttentionArgs& args);
   void attend(size_t layer);
+  IndexerArgs indexer_args(size_t layer) const;
+  void list_positions(IndexerArgs args);
+  void attend_with_indexer(size_t layer, AttentionArgs args);
   void attend_to_latents(size_t layer);
 
   RecurrentStates states_of(size_t layer) const;
-  void convolve(size_t layer, ConvolutionArgs args);
+  void convolve(size_t layer, const ConvolutionSpec& filter, ConvolutionArgs args);
+  void convolve_mixer_inputs(size_t layer, ConvolutionArgs args);
   void run_delta_net(size_t layer);
   void run_mamba(size_t layer);
   void run_short_convolution(size_t layer);
@@ -114,6 +141,8 @@ class Launcher {
   void launch_stored(const StoredArgs& args, size_t part_outputs, bool only_floats, size_t uses, size_t experts);
   void multiply_side(size_t first_view, const DenseMatrix& matrix, size_t heads, const float* inputs, size_t stride,
                      float* out);
+  void multiply_joined(size_t view, std::initializer_list<DenseMatrix> parts, const Input& input, float* out,
+                       size_t stride);
   void sum_stored(const ProductSpec& product);
   void finish_stored(const ProductSpec& product, bool with_host_sums);
   void predict_stored(const Input& input, size_t count);
@@ -138,6 +167,8 @@ class Launcher {
   uint32_t tokens_ = 1;
   Reading reading_ = Reading::selected;
   StateSchedule schedule_;
+  PositionRange positions_;
+  bool streams_lack_branch_ = false;  // a branch has begun since the residual's streams were last added to
   const TokenChoices* replay_ = nullptr;
   const uint8_t* replay_rows_ = nullptr;
   const uint32_t* replay_experts_ = nullptr;

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "gpu/kernels/delta_net.h"
+#include "gpu/kernels/mamba.h"
 #include "gpu/model/launcher.h"
 #include "gpu/prefill/joined_parts.h"
 #include "runtime/weights/codes.h"
@@ -51,7 +52,6 @@ std::optional<std::string> missing_product(const ProductSpec& product, const Sou
 
 std::optional<std::string> missing_kernel(const Model& model) {
   if (model.exact) return "there are no GPU kernels for --exact";
-  if (model.config.streams.count > 1) return "there are no GPU kernels for several residual streams";
   for (const LayerSpec& layer : model.config.specs) {
     if (auto missing = std::visit([](const auto& mixer) { return missing_mixer(mixer); }, layer.mixer)) return missing;
     for (const ProductSpec& product : layer.products) {

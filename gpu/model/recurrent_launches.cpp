@@ -1,6 +1,7 @@
 // The Launcher's recurrent mixers.
 #include "gpu/kernels/delta_net.h"
 #include "gpu/kernels/device.h"
+#include "gpu/kernels/mamba.h"
 #include "gpu/model/launcher.h"
 
 namespace hotrow::gpu {
@@ -42,6 +43,7 @@ void Launcher::run_delta_net(size_t layer) {
                           .time_step_biases = vectors[Vector::time_step_bias],
                           .norm_weights = vectors[Vector::state_norm],
                           .norm_epsilon = config_.norm_epsilon,
+                          .sigmoid_gate = static_cast<uint32_t>(spec.sigmoid_gate),
                           .states = states_of(layer),
                           .head_state_floats = narrow(spec.head_state_floats()),
                           .queries_and_keys = scratch_of(layer).queries,
@@ -66,26 +68,32 @@ void Launcher::run_delta_net(size_t layer) {
   stream_.launch(kernels_.gate_delta_outputs, {{spec.value_heads, token_blocks}, block_threads, 0, overlap}, args);
 }
 
-// `args` has what the mixer adds to the convolution.
-void Launcher::convolve(size_t layer, ConvolutionArgs args) {
+// `args` has all but the filter's sizes and the states.
+void Launcher::convolve(size_t layer, const ConvolutionSpec& filter, ConvolutionArgs args) {
   static_assert(ConvolutionSpec::max_taps <= convolved_tokens);
-  const LayerSpec& spec = config_.specs[layer];
-  const ConvolutionSpec filter = spec.convolution();
-  args.stride = output_stride(spec.mixer_input());
   args.channels = narrow(filter.channels);
   args.taps = narrow(filter.taps);
-  args.weights = weights_.layer(layer).vectors[Vector::convolution];
-  args.bias = weights_.layer(layer).vectors[Vector::convolution_bias];
   args.states = states_of(layer);
-  args.history_at = narrow(spec.state_floats() - filter.history_floats());
   const Extent grid(divide_up(filter.channels, block_threads), divide_up(schedule_.longest_run, convolved_tokens),
                     schedule_.runs_at_once);
   stream_.launch(kernels_.convolve, {grid, block_threads, 0, true}, args);
 }
 
+// `args` has what the mixer adds to the convolution.
+void Launcher::convolve_mixer_inputs(size_t layer, ConvolutionArgs args) {
+  const LayerSpec& spec = config_.specs[layer];
+  const ConvolutionSpec filter = spec.convolution();
+  args.stride = output_stride(spec.mixer_input());
+  args.weights = weights_.layer(layer).vectors[Vector::convolution];
+  args.bias = weights_.layer(layer).vectors[Vector::convolution_bias];
+  args.history_at = narrow(spec.state_floats() - filter.history_floats());
+  args.out_stride = narrow(filter.channels);
+  convolve(layer, filter, args);
+}
+
 void Launcher::run_short_convolution(size_t layer) {
   const size_t channels = config_.specs[layer].convolution().channels;
-  convolve(
+  convolve_mixer_inputs(
       layer,
       {.inputs = work_.qkv + 2 * channels, .factors = work_.qkv, .gates = work_.qkv + channels, .out = work_.attended});
 }
@@ -94,10 +102,10 @@ void Launcher::run_mamba(size_t layer) {
   const MambaSpec& spec = config_.specs[layer].mamba();
   const PerVector<const float*>& vectors = weights_.layer(layer).vectors;
   float* convolved = scratch_of(layer).values;
-  convolve(layer, {.inputs = work_.qkv + spec.x_of(0),
-                   .activates = 1,
-                   .activation = {.activation = spec.activation, .gated = false},
-                   .out = convolved});
+  convolve_mixer_inputs(layer, {.inputs = work_.qkv + spec.x_of(0),
+                                .activates = 1,
+                                .activation = {.activation = spec.activation, .gated = false},
+                                .out = convolved});
   const MambaArgs args{.inputs = work_.qkv,
                        .stride = output_stride(config_.specs[layer].mixer_input()),
                        .first_time_step = narrow(spec.first_time_step()),

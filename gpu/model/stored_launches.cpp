@@ -66,11 +66,7 @@ void Launcher::multiply_stored(StoredArgs args, const SourceMatrix& like, size_t
 // By a matrix that is no product, cut into `heads`. Each token has an input for each, `stride` after the one before.
 void Launcher::multiply_side(size_t first_view, const DenseMatrix& matrix, size_t heads, const float* inputs,
                              size_t stride, float* out) {
-  const Input input{.kind = Input::plain,
-                    .values = inputs,
-                    .stride = narrow(stride),
-                    .width = narrow(matrix.inputs),
-                    .uses_per_row = 1};
+  const Input input = plain_input(inputs, stride, matrix.inputs);
   const size_t outputs = matrix.outputs / heads, uses = tokens_ * heads;
   launch_stored({.views = weights_.stored_view(first_view),
                  .heads = narrow(heads),
@@ -81,6 +77,22 @@ void Launcher::multiply_side(size_t first_view, const DenseMatrix& matrix, size_
                  .tokens = tokens_,
                  .bytes_read = &work_.counters->others},
                 outputs, is_float(matrix.type), uses, heads);
+}
+
+// By a view that joins such matrices. Those with no outputs come last.
+void Launcher::multiply_joined(size_t view, std::initializer_list<DenseMatrix> parts, const Input& input, float* out,
+                               size_t stride) {
+  const auto has_outputs = [](const DenseMatrix& part) { return part.outputs > 0; };
+  const auto is_quantized = [](const DenseMatrix& part) { return part.outputs > 0 && !is_float(part.type); };
+  launch_stored({.views = weights_.stored_view(view),
+                 .parts = narrow(std::ranges::count_if(parts, has_outputs)),
+                 .input = prepare(input, tokens_),
+                 .out = out,
+                 .stride = narrow(stride),
+                 .tokens = tokens_,
+                 .bytes_read = &work_.counters->others},
+                std::ranges::max(parts, {}, &DenseMatrix::outputs).outputs, std::ranges::none_of(parts, is_quantized),
+                tokens_, 1);
 }
 
 void Launcher::sum_stored(const ProductSpec& product) {

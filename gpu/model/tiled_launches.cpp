@@ -105,12 +105,14 @@ void Launcher::finish_tiled(const ProductSpec& product, bool with_host_sums) {
   args.bytes_read = &work_.counters->layers;
   if (product.to == Port::residual) args.branch = branch_of(product);
 
-  // The same kernel prepares the next product's input, unless the mixer has to run first.
+  // The same kernel prepares the next product's input, unless the mixer has to run first, or streams be mixed.
   const LayerSpec& layer = config_.specs[product.layer];
   const bool next_layer = layer.ends_with(product) && layer.index + 1 < config_.layers;
   const ProductSpec* next =
       next_layer ? &config_.specs[layer.index + 1].products.front() : layer.directly_after(product);
-  next_is_quantized_ = next != nullptr && finishes_by_token(*next);
+  const bool awaits_mix =
+      next != nullptr && layer.has_streams() && product.to == Port::residual && next->from == Port::residual;
+  next_is_quantized_ = next != nullptr && !awaits_mix && finishes_by_token(*next);
   if (next_is_quantized_) args.next = tiles_->token_args(tiled_product(*next, 0));
   tiles_->finish(args, tokens_);
 }

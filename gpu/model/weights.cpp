@@ -156,6 +156,12 @@ void Weights::lay_out_layer(Loader& loader, size_t index) {
     memory.key_up_view = lay_out_dense(loader, layer.latent.key_up, spec.attention().heads);
     memory.value_up_view = lay_out_dense(loader, layer.latent.value_up, spec.attention().heads);
   }
+  if (config.specs[index].has_streams()) {
+    memory.mixer_streams = lay_out_streams(loader, layer.mixer_streams);
+    memory.ffn_streams = lay_out_streams(loader, layer.ffn_streams);
+  }
+  if (config.specs[index].has_ngrams() && placed.attention_on_gpu)
+    memory.ngram_view = lay_out_joined(loader, {layer.ngrams.key, layer.ngrams.value});
   if (layer.neurons) {
     lay_out_predictor(loader, config.specs[index]);
     lay_out_neurons(loader, config.specs[index]);
@@ -253,6 +259,22 @@ size_t Weights::lay_out_dense(Loader& loader, const DenseMatrix& matrix, size_t 
   return first_view;
 }
 
+// Matrices of one input, as one view. Those with no outputs come last.
+size_t Weights::lay_out_joined(Loader& loader, std::initializer_list<DenseMatrix> parts) {
+  SourceMatrix matrix;
+  for (const DenseMatrix& part : parts) {
+    if (part.outputs > 0) matrix.parts.push_back({.weights = part});
+  }
+  lay_out_matrix(loader, matrix, {static_cast<uint32_t>(matrix.outputs())}, false);
+  return stored_views_.size() - 1;
+}
+
+Weights::StreamViews Weights::lay_out_streams(Loader& loader, StreamMatrices matrices) {
+  matrices.down.scale /= static_cast<float>(model_.config.streams.count);
+  matrices.inject.scale /= static_cast<float>(model_.config.streams.count);
+  return {.down = lay_out_joined(loader, {matrices.down, matrices.inject}), .up = lay_out_dense(loader, matrices.up)};
+}
+
 void Weights::lay_out_per_layer(Loader& loader) {
   projection_view_ = lay_out_dense(loader, model_.per_layer_projection);
   per_layer_norm_ = loader.copy(model_.per_layer_norm_weights());
@@ -260,6 +282,7 @@ void Weights::lay_out_per_layer(Loader& loader) {
 
 // Of a tied head, the CPU still reads each token's own row.
 void Weights::lay_out_head(Loader& loader) {
+  if (model_.config.streams.count > 1) head_streams_ = lay_out_streams(loader, model_.head_streams());
   if (const auto* dense = std::get_if<DenseMatrix>(&model_.head)) {
     lay_out_dense(loader, *dense);
     return;

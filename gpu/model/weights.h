@@ -18,6 +18,10 @@ class Weights {
     const float* rotation = nullptr;  // the mixer of its Rotation, if it is packed
     uint64_t offset_in_frame = 0;     // if it is routed
   };
+  struct StreamViews {
+    size_t down = 0;  // with `inject` as a second part. Both have the division by the number of streams
+    size_t up = 0;
+  };
   // What a layer lacks is null.
   struct LayerMemory {
     PerVector<const float*> vectors{};
@@ -29,6 +33,8 @@ class Weights {
     size_t query_up_view = 0;  // these three are for latent attention. The last two have a view for each head
     size_t key_up_view = 0;
     size_t value_up_view = 0;
+    StreamViews mixer_streams, ffn_streams;
+    size_t ngram_view = 0;  // the keys, then the value
     uint8_t* frames = nullptr;
     uint64_t frame_bytes = 0;
   };
@@ -51,6 +57,7 @@ class Weights {
   const float* per_layer_norm() const { return per_layer_norm_; }  // with the division by sqrt(2)
   const HeadArgs& packed_head() const { return head_; }            // with only the weights filled in
   const StoredView* stored_head() const { return stored_view(stored_views_.size() - 1); }
+  StreamViews head_streams() const { return head_streams_; }
   Bytes memory() const { return {memory_.device(), memory_.size()}; }
 
   // Fills a frame that no view points to. It may run on another thread, beside a token.
@@ -68,6 +75,8 @@ class Weights {
   void lay_out_predictor(Loader& loader, const LayerSpec& spec);
   void lay_out_neurons(Loader& loader, const LayerSpec& spec);
   size_t lay_out_dense(Loader& loader, const DenseMatrix& matrix, size_t heads = 1);
+  size_t lay_out_joined(Loader& loader, std::initializer_list<DenseMatrix> parts);
+  StreamViews lay_out_streams(Loader& loader, StreamMatrices matrices);
   void lay_out_per_layer(Loader& loader);
   void lay_out_head(Loader& loader);
   uint8_t* frame_piece(const ProductSpec& product, size_t frame, size_t expert, size_t piece) const;
@@ -86,6 +95,7 @@ class Weights {
   const float* alibi_slopes_ = nullptr;
   size_t projection_view_ = 0;
   const float* per_layer_norm_ = nullptr;
+  StreamViews head_streams_;
   HeadArgs head_{};
   DeviceBuffer memory_;
   PinnedBuffer pinned_views_;

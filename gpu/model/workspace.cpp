@@ -4,6 +4,8 @@
 
 #include "gpu/kernels/attention.h"
 #include "gpu/kernels/delta_net.h"
+#include "gpu/kernels/indexer.h"
+#include "runtime/model/tensors.h"
 #include "runtime/weights/row_codec.h"
 
 namespace hotrow::gpu {
@@ -21,6 +23,11 @@ size_t mixer_input_stride(const LayerSpec& layer) { return output_stride(layer.m
 
 size_t attention_heads(const LayerSpec& layer) { return layer.attends() ? layer.attention().heads : 0; }
 
+bool has_indexer(const LayerSpec& layer) { return layer.attention().indexer.heads > 0; }
+
+// Of attention, whose positions may be split. With an indexer, each token of a short batch has its own.
+size_t split_tiles(const LayerSpec& layer) { return attention_heads(layer) * (has_indexer(layer) ? short_batch : 1); }
+
 size_t partial_floats(const LayerSpec& layer) {
   return attention_heads(layer) * partial_size(layer.attention().value_size());
 }
@@ -32,7 +39,11 @@ size_t side_input_groups(const ModelConfig& config) {
     return std::max(divide_up(spec.query_rank, group_inputs),
                     spec.cached.heads * divide_up(std::max(spec.key_size, spec.cached.latent_size), group_inputs));
   });
-  return std::max(of_latents, config.per_layer.size > 0 ? divide_up(config.width, group_inputs) : 0);
+  const size_t features = config.max_over_layers([](const LayerSpec& layer) { return layer.ngrams.features(); });
+  const size_t inputs =
+      std::max({config.per_layer.size > 0 ? config.width : 0, config.streams.count > 1 ? config.residual_floats() : 0,
+                config.streams.rank, features});
+  return std::max(of_latents, divide_up(inputs, group_inputs));
 }
 
 size_t gated_ffns(const LayerSpec& layer) { return std::ranges::count_if(layer.ffns, &FfnSpec::has_output_gate); }
@@ -52,10 +63,10 @@ bool has_float_rows(const Model& model) {
   };
   const auto is_of_floats = [](const DenseMatrix& matrix) { return matrix.outputs > 0 && is_float(matrix.type); };
   const auto* head = std::get_if<DenseMatrix>(&model.head);
-  bool found = (head != nullptr && is_of_floats(*head)) || is_of_floats(model.per_layer_projection);
+  bool found = (head != nullptr && is_of_floats(*head)) || is_of_floats(model.per_layer_projection) ||
+               is_of_floats(model.head_streams_down) || is_of_floats(model.head_streams_up);
   for (const Layer& layer : model.layers) {
-    found |=
-        is_of_floats(layer.latent.query_up) || is_of_floats(layer.latent.key_up) || is_of_floats(layer.latent.value_up);
+    for (const SideTensor& tensor : tensor_registry().side) found |= is_of_floats(tensor.of(layer));
     for (const std::vector<Matrix>& matrices : layer.matrices) {
       for (const Matrix& matrix : matrices) found |= !model.packing && holds_floats(std::get<SourceMatrix>(matrix));
     }
@@ -68,6 +79,14 @@ bool has_float_rows(const Model& model) {
 }  // namespace
 
 uint32_t output_stride(const ProductSpec& product) { return padded_length(product.outputs); }
+
+uint32_t residual_stride(const ModelConfig& config) { return padded_length(config.residual_floats()); }
+
+size_t earlier_ngram_features(const ModelConfig& config, size_t layer) {
+  size_t features = 0;
+  for (const LayerSpec& earlier : std::span(config.specs).first(layer)) features += earlier.ngrams.features();
+  return features;
+}
 
 uint32_t most_parts(const ProductSpec& product, size_t tokens) {
   // Enough sums to fill the largest card, unless a part would have very few rows.
@@ -91,6 +110,18 @@ MixerScratch::MixerScratch(Arena& arena, const LayerSpec& layer, size_t tokens) 
   arena.take(values, tokens * (attention.values_from_keys ? attention.keys() : convolved));
   arena.take(latent_queries, heads * attention.latent_size);
   arena.take(latent_mixes, heads * attention.latent_size);
+  if (!has_indexer(layer)) return;
+  const IndexerSpec& indexer = attention.indexer;
+  arena.take(index_queries, tokens * index_head_groups(indexer.heads) * index_heads_at_once * indexer.size);
+  lists.stride = indexer.budget + indexer.block;
+  arena.take(lists.rows, tokens * lists.stride);
+  arena.take(lists.lengths, tokens);
+}
+
+StreamScratch::StreamScratch(Arena& arena, const ModelConfig& config, size_t tokens) {
+  if (config.streams.count == 1) return;
+  arena.take(normed, tokens * config.residual_floats());
+  arena.take(products, tokens * (config.residual_floats() + config.width));
 }
 
 Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
@@ -101,6 +132,11 @@ Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
   arena.take(places, tokens);
   arena.take(angles, tokens * config.angle_count());
   arena.take(residual, tokens * width);
+  if (config.streams.count > 1) {
+    arena.take(streams, tokens * residual_stride(config));
+    arena.take(mixed_streams, tokens * width);
+    arena.take(bottleneck, tokens * (config.streams.rank + config.streams.count));
+  }
   arena.take(layer_energy, tokens * energy_size);
   arena.take(ffn_energy, tokens * energy_size);
   arena.take(qkv, tokens * config.max_over_layers(mixer_input_stride));
@@ -124,9 +160,8 @@ Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
   const size_t partials =
       model.packing ? std::max(partials_for(short_tokens), partials_for(std::min(tokens, short_batch / 2))) : 0;
   const size_t scratch = config.max_over_layers([&](const LayerSpec& layer) {
-    Arena measured;
-    const MixerScratch laid(measured, layer, tokens);
-    return measured.used() / sizeof(float);
+    return std::max(bytes_of_layout<MixerScratch>(layer, tokens), bytes_of_layout<StreamScratch>(config, tokens)) /
+           sizeof(float);
   });
   arena.take(host_sums, std::max({tokens * largest_outputs(config), short_share + partials, scratch}));
   partial_sums = host_sums != nullptr ? host_sums + short_share : nullptr;
@@ -146,7 +181,7 @@ Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
   if (has_float_rows(model)) arena.take(input_floats, groups * group_inputs);
   arena.take(neuron_values, rank > 0 ? tokens * std::max(rank, config.max_over_layers(active_neurons)) : 0);
   arena.take(attention_partials, most_partials * config.max_over_layers(partial_floats));
-  arena.take(attention_arrivals, config.max_over_layers(attention_heads));
+  arena.take(attention_arrivals, config.max_over_layers(split_tiles));
   arena.take(state_runs, config.is_recurrent() ? tokens : 0);
   arena.take(router_logits, tokens * config.most_experts());
   arena.take(choices, uses);
@@ -166,7 +201,9 @@ Mailbox::Mailbox(Arena& arena, const Model& model, size_t tokens, bool handovers
   arena.take(places, tokens);
   arena.take(state_runs, config.is_recurrent() ? tokens : 0);
   arena.take(angles, tokens * config.angle_count());
-  arena.take(residual, tokens * padded_length(config.width));
+  arena.take(block_angles, tokens * config.angle_count() * config.max_over_layers(has_indexer));
+  arena.take(residual, tokens * residual_stride(config));
+  arena.take(ngram_features, tokens * earlier_ngram_features(config, config.layers));
   arena.take(embeddings, config.per_layer.size > 0 ? tokens * config.width : 0);
   arena.take(table_rows, tokens * config.layers * config.per_layer.size);
   arena.take(inputs, handovers ? tokens * std::max({largest_inputs, config.max_over_layers(mixer_input_stride),
@@ -181,16 +218,10 @@ Mailbox::Mailbox(Arena& arena, const Model& model, size_t tokens, bool handovers
   arena.take(counters, 1);
 }
 
-uint64_t workspace_bytes(const Model& model, size_t tokens) {
-  Arena arena;
-  const Workspace measured(arena, model, tokens);
-  return arena.used();
-}
+uint64_t workspace_bytes(const Model& model, size_t tokens) { return bytes_of_layout<Workspace>(model, tokens); }
 
 uint64_t mailbox_bytes(const Model& model, size_t tokens, bool handovers) {
-  Arena arena;
-  const Mailbox measured(arena, model, tokens, handovers);
-  return arena.used();
+  return bytes_of_layout<Mailbox>(model, tokens, handovers);
 }
 
 }  // namespace hotrow::gpu

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "gpu/driver/arena.h"
+#include "gpu/kernels/attention.h"
 #include "gpu/kernels/head.h"
 #include "gpu/kernels/products.h"
 #include "gpu/kernels/recurrent.h"
@@ -29,6 +30,17 @@ struct MixerScratch {
   float* values = nullptr;   // those that come from keys; or Mamba's convolved inputs
   float* latent_queries = nullptr;
   float* latent_mixes = nullptr;
+  float* index_queries = nullptr;
+  PositionLists lists{};
+};
+
+// The same for mixing the residual's streams, and for adding n-grams to them.
+struct StreamScratch {
+  StreamScratch(Arena& arena, const ModelConfig& config, size_t tokens);
+
+  float* normed = nullptr;  // [tokens, streams, width]
+  float* products =
+      nullptr;  // the gates, likewise; or the n-grams' keys and then their value, [tokens, streams + 1, width]
 };
 
 // All zero at the start. Rows are as long as the padded outputs of the product that writes them.
@@ -36,17 +48,20 @@ struct Workspace {
   Workspace(Arena& arena, const Model& model, size_t tokens);
 
   Place* places = nullptr;
-  float* angles = nullptr;                     // [tokens, angle_count]
-  float* residual = nullptr;                   // [tokens]
-  float* layer_energy = nullptr;               // [tokens, energy_size] of the residual before attention
-  float* ffn_energy = nullptr;                 // the same after it
-  float* qkv = nullptr;                        // [tokens]
-  float* attended = nullptr;                   // [tokens, queries]
+  float* angles = nullptr;         // [tokens, angle_count]
+  float* residual = nullptr;       // [tokens]; with streams, only what the current branch adds to them
+  float* streams = nullptr;        // [tokens, residual_stride()]
+  float* mixed_streams = nullptr;  // [tokens] the current branch's input
+  float* bottleneck = nullptr;     // [tokens, rank + streams] of that mix; it ends with the branch's injections
+  float* layer_energy = nullptr;   // [tokens, energy_size] of the residual before attention
+  float* ffn_energy = nullptr;     // the same after it
+  float* qkv = nullptr;            // [tokens]
+  float* attended = nullptr;       // [tokens, queries]
   std::array<float*, max_ffns> neuron_sums{};  // [uses] the outputs of gate_up, for each FFN
   float* branch = nullptr;                     // [uses] a batch's sums on their way to the residual
   float* host_sums = nullptr;                  // [uses] the CPU's share of any product
   float* partial_sums = nullptr;               // [parts, uses] of a packed product, in a short batch
-  void* mixer_scratch = nullptr;               // a MixerScratch, in the same memory as those two
+  void* mixer_scratch = nullptr;               // a MixerScratch or a StreamScratch, in the same memory as those two
   float* expert_sums = nullptr;                // [tokens] in a layer with expert norms
   float* per_layer = nullptr;                  // [tokens, layers, size] embeddings
   CoefficientGroup* coefficients = nullptr;
@@ -76,12 +91,14 @@ struct Mailbox {
   Place* places = nullptr;
   StateRun* state_runs = nullptr;
   float* angles = nullptr;
-  float* residual = nullptr;
-  float* embeddings = nullptr;  // [tokens, width] for per-layer embeddings
-  float* table_rows = nullptr;  // [tokens, layers, size] their other term
-  float* inputs = nullptr;      // to the CPU: a product's input, or a mixer's
-  float* sums = nullptr;        // from the CPU: its share, or a mixer's output
-  float* scores = nullptr;      // to the CPU: a neuron predictor's
+  float* block_angles = nullptr;    // like `angles`, of the first position of an indexer's block
+  float* residual = nullptr;        // [tokens, residual_stride()]
+  float* ngram_features = nullptr;  // [the layers with n-grams, tokens, features]
+  float* embeddings = nullptr;      // [tokens, width] for per-layer embeddings
+  float* table_rows = nullptr;      // [tokens, layers, size] their other term
+  float* inputs = nullptr;          // to the CPU: a product's input, or a mixer's
+  float* sums = nullptr;            // from the CPU: its share, or a mixer's output
+  float* scores = nullptr;          // to the CPU: a neuron predictor's
   ExpertChoice* choices = nullptr;
   bool* sinks = nullptr;
   uint32_t* expert_counts = nullptr;
@@ -91,6 +108,10 @@ struct Mailbox {
 
 // The floats from one use's outputs to the next's.
 uint32_t output_stride(const ProductSpec& product);
+// From one token's residual, with all its streams, to the next's.
+uint32_t residual_stride(const ModelConfig& config);
+// Of the layers before this one, for each token.
+size_t earlier_ngram_features(const ModelConfig& config, size_t layer);
 // That the workspace has room for, in a short batch of packed products.
 uint32_t most_parts(const ProductSpec& product, size_t tokens);
 uint32_t coefficient_groups(size_t inputs);

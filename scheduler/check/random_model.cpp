@@ -116,7 +116,9 @@ RandomModel::RandomModel(std::string config_json, const RandomWeights& weights)
   const ModelConfig& config = model_.config = read_config(model_);
   for (const LayerSpec& layer : config.specs) add_layer(layer);
   // Logits with a deviation of 2.3, so that the head refines a few percent of them, as it does for a real model.
-  model_.final_norm.assign(config.residual_floats(), 2.3F / std::sqrt(static_cast<float>(config.width)));
+  // The gates of streams halve what they mix.
+  const float deviation = config.streams.count > 1 ? 2 * 2.3F : 2.3F;
+  model_.final_norm.assign(config.residual_floats(), deviation / std::sqrt(static_cast<float>(config.width)));
   model_.head_streams_down = random_matrix(WeightType::bf16, config.streams.rank, config.residual_floats());
   model_.head_streams_up = random_matrix(WeightType::bf16, config.residual_floats(), config.streams.rank);
   if (weights.stored_types.empty()) {
@@ -144,9 +146,10 @@ void RandomModel::add_layer(const LayerSpec& spec) {
   }
   for (const ProductSpec& product : spec.products) layer.matrices.emplace_back(product.matrices);
   if (spec.has_router()) layer.router = random_matrix(WeightType::bf16, spec.router().experts, spec.width);
+  const bool only_floats = !weights_.stored_types.empty() && std::ranges::all_of(weights_.stored_types, is_float);
   for (const SideTensor& tensor : tensor_registry().side) {
     const auto [outputs, inputs] = tensor.shape(spec);
-    tensor.in(layer) = random_matrix(WeightType::q8_0, outputs, inputs);
+    tensor.in(layer) = random_matrix(only_floats ? WeightType::bf16 : WeightType::q8_0, outputs, inputs);
   }
   if (!spec.has_ngrams()) return;
   const NgramSpec& ngrams = spec.ngrams;

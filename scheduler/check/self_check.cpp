@@ -27,6 +27,7 @@ struct Trial {
   const char* name;
   bool (*is_needed_by)(const LayerSpec&, const Layer&);
   const char* settings;  // beside common_settings
+  const char* family_settings = "{}";
   size_t predictor_rank = 0;
 };
 
@@ -35,6 +36,12 @@ constexpr auto common_settings =
     R"({"hidden_size": 256, "intermediate_size": 256, "vocab_size": 256, "num_hidden_layers": 1,
   "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128, "max_position_embeddings": 256,
   "tie_word_embeddings": false})";
+
+// Every token uses both experts, so that no choice of the router's can tip.
+constexpr auto flash_next_settings =
+    R"({"model_type": "qwen4_exp_text", "num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 256,
+  "shared_expert_intermediate_size": 256, "hc_lowrank": 32, "indexer_n_heads": 4, "indexer_head_dim": 128,
+  "indexer_compress_ratio": 4, "indexer_budget": 24})";
 
 template <class Mixer>
 bool has_mixer(const LayerSpec& layer, const Layer& /*weights*/) {
@@ -49,13 +56,19 @@ constexpr Trial trials[] = {
     {"neuron predictors", [](const LayerSpec&, const Layer& weights) { return weights.neurons.has_value(); },
      R"({"model_type": "nemotron_h", "hybrid_override_pattern": "E", "n_routed_experts": 6, "num_experts_per_tok": 2,
          "moe_intermediate_size": 256, "moe_shared_expert_intermediate_size": 256})",
-     32},
+     "{}", 32},
     {"wide heads",
      [](const LayerSpec& layer, const Layer&) { return layer.attention().head_size > gpu::narrow_head_size; },
      R"({"model_type": "qwen3", "num_attention_heads": 1, "head_dim": 512})"},
     {"Gated DeltaNet", has_mixer<DeltaNetSpec>,
      R"({"model_type": "qwen3_5_text", "layer_types": ["linear_attention"], "linear_num_key_heads": 1,
          "linear_num_value_heads": 2, "linear_key_head_dim": 128, "linear_value_head_dim": 128})"},
+    {"residual streams and n-grams", [](const LayerSpec& layer, const Layer&) { return layer.has_streams(); },
+     R"({"layer_types": ["linear_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2,
+         "output_gate_type": "sigmoid", "ple_layer_ids": [1], "ngram_vocab_size_base": 50, "eos_token_id": 0})",
+     flash_next_settings},
+    {"indexed attention", [](const LayerSpec& layer, const Layer&) { return layer.attention().indexer.heads > 0; },
+     R"({"layer_types": ["full_attention"]})", flash_next_settings},
     {"Mamba-2", has_mixer<MambaSpec>,
      R"({"model_type": "nemotron_h", "hybrid_override_pattern": "M", "mamba_num_heads": 4, "mamba_head_dim": 64,
          "n_groups": 2, "ssm_state_size": 128})"},
@@ -108,6 +121,7 @@ std::optional<std::string> run_trial(const Trial& trial, const std::vector<Weigh
                                      cpu::Team& team, const gpu::GemmRequest& gemm) {
   const bool is_first = &trial == trials;
   Json settings = Json::parse(common_settings);
+  settings.update(Json::parse(trial.family_settings));
   settings.update(Json::parse(trial.settings));
   const size_t layers = is_first ? std::max<size_t>(1, divide_up(types.size(), 4)) : 1;
   settings["num_hidden_layers"] = layers;

@@ -26,7 +26,7 @@ size_t stage_of(const LayerSpec& layer, const ProductSpec& product) {
 // How often the GPU launches work in a stage, and hands it over if the CPU has a share. 0 for an unused number.
 double steps_in(const LayerSpec& layer, size_t stage) {
   const auto inside = [&](const ProductSpec& product) { return stage_of(layer, product) == stage; };
-  if (stage == mixer_stage) return layer.has_mixer() ? 1 : 0;
+  if (stage == mixer_stage) return (layer.has_mixer() ? 1 : 0) + (layer.has_ngrams() ? 1 : 0);
   return static_cast<double>(std::ranges::count_if(layer.products, inside));
 }
 
@@ -120,6 +120,15 @@ void add_neurons(Items& items, const NeuronFfn& ffn, uint32_t layer, size_t stag
   });
 }
 
+// N-grams are added where the mixer runs, which keeps their convolution's state.
+double mixer_reads(const Model& model, const CacheLayout& layout, size_t layer, size_t position) {
+  return static_cast<double>(layout.layers[layer].bytes_seen(position) + model.layers[layer].ngrams.bytes());
+}
+
+uint64_t mixer_bytes(const Model& model, const CacheLayout& layout, size_t layer) {
+  return gpu::CacheMemory::footprint(layout, layer) + gpu::footprint::ngrams(model.layers[layer]);
+}
+
 void add_layer(Items& all, const Model& model, uint32_t index, const CacheLayout& layout, const CostModel& costs) {
   std::vector<Item>& items = all.list;
   const LayerSpec& spec = model.config.specs[index];
@@ -152,10 +161,11 @@ void add_layer(Items& all, const Model& model, uint32_t index, const CacheLayout
   Item cache{.kind = Item::cache,
              .layer = index,
              .stage = mixer_stage,
-             .bytes = gpu::CacheMemory::footprint(layout, index),
-             .reads = static_cast<double>(layout.layers[index].bytes_seen(planned_position(capacity.context)))};
+             .bytes = mixer_bytes(model, layout, index),
+             .reads = mixer_reads(model, layout, index, planned_position(capacity.context))};
   const double sequences = static_cast<double>(capacity.pool_tokens) / static_cast<double>(capacity.context);
-  const double handover = costs.handover_seconds * costs.cpu_bytes_per_second;
+  const double handover =
+      std::max(1.0, steps_in(spec, mixer_stage)) * costs.handover_seconds * costs.cpu_bytes_per_second;
   const auto writes = static_cast<double>(layout.layers[index].state_bytes);  // a token replaces all of a state
   // The layers that read one cache go together, at one value. The first has the bytes.
   const size_t owner = spec.attention().cache_source.value_or(index);
@@ -163,7 +173,7 @@ void add_layer(Items& all, const Model& model, uint32_t index, const CacheLayout
     return other.attention().cache_source.value_or(other.index) == owner;
   });
   cache.value = static_cast<double>(readers) * ((cache.reads + writes) * sequences + handover) /
-                static_cast<double>(std::max<uint64_t>(gpu::CacheMemory::footprint(layout, owner), 1));
+                static_cast<double>(std::max<uint64_t>(mixer_bytes(model, layout, owner), 1));
   items.push_back(cache);
 }
 
@@ -255,9 +265,11 @@ Loads no_loads(const Model& model) {
   return loads;
 }
 
-// What the device that leads a layer reads by itself: the router, the predictor, and what finishes a packed product.
+// What the device that leads a layer reads by itself: the router, the predictor, what mixes streams, and what finishes
+// a packed product.
 double leader_reads(const Layer& layer) {
-  auto bytes = static_cast<double>(bytes_in(layer.router) + layer.latent.bytes());
+  auto bytes = static_cast<double>(bytes_in(layer.router) + layer.latent.bytes() + layer.mixer_streams.bytes() +
+                                   layer.ffn_streams.bytes());
   if (layer.neurons) bytes += layer.neurons->predictor_reads();
   for (const std::vector<Matrix>& matrices : layer.matrices) {
     for (const Matrix& matrix : matrices) {
@@ -266,6 +278,13 @@ double leader_reads(const Layer& layer) {
     }
   }
   return bytes;
+}
+
+// The GPU's steps in a layer that belong to no stage.
+double leader_steps(const LayerSpec& spec, const Layer& layer) {
+  constexpr double predictor = 2, streams = 4, indexer = 2;  // two matrices for each branch; scoring and choosing
+  return (layer.neurons ? predictor : 0) + (spec.has_streams() ? streams : 0) +
+         (spec.attention().indexer.heads > 0 ? indexer : 0);
 }
 
 Forecast price(const Model& model, size_t first_gpu_layer, const Loads& loads, const CostModel& costs) {
@@ -283,7 +302,8 @@ Forecast price(const Model& model, size_t first_gpu_layer, const Loads& loads, c
     const bool led = layer >= first_gpu_layer;
     const double alone = leader_reads(model.layers[layer]);
     add(layer, led ? 0 : alone, led ? alone : 0, costs.cpu_bytes_per_second);
-    result.seconds += !led ? costs.cpu_layer_seconds : model.layers[layer].neurons ? 2 * costs.gpu_step_seconds : 0;
+    result.seconds += led ? leader_steps(model.config.specs[layer], model.layers[layer]) * costs.gpu_step_seconds
+                          : costs.cpu_layer_seconds;
     result.cpu_only_seconds += costs.cpu_layer_seconds;
     for (size_t stage = 0; stage < loads[layer].size(); ++stage) {
       const StageLoad& load = loads[layer][stage];
@@ -384,6 +404,7 @@ Plan Planner::fill(Plan plan, uint64_t budget, bool with_neurons, bool with_head
   }
   for (const Layer& layer : std::span(model_.layers).subspan(first_gpu_layer)) {
     plan.gpu_weight_bytes += layer.neurons ? layer.neurons->predictor_bytes() : 0;
+    plan.gpu_weight_bytes += layer.mixer_streams.bytes() + layer.ffn_streams.bytes();
   }
   static_cast<Forecast&>(plan) = price(model_, first_gpu_layer, loads, costs_);
   return plan;
@@ -430,7 +451,7 @@ Forecast forecast(const Model& model, const Placement& placement, const Workload
     StageLoad& attention = loads[layer][mixer_stage];
     attention.cpu_has_share = !placement.layers[layer].attention_on_gpu;
     (attention.cpu_has_share ? attention.cpu_reads : attention.gpu_reads) =
-        static_cast<double>(layout.layers[layer].bytes_seen(workload.position));
+        mixer_reads(model, layout, layer, workload.position);
   }
   StageLoad& head = loads.back().front();
   (placement.head_on_gpu ? head.gpu_reads : head.cpu_reads) = head_reads(model, workload.head_refined_share);
@@ -438,7 +459,7 @@ Forecast forecast(const Model& model, const Placement& placement, const Workload
 }
 
 double head_reads(const Model& model, double refined_share) {
-  const auto projection = static_cast<double>(bytes_in(model.project_out));
+  const auto projection = static_cast<double>(bytes_in(model.project_out) + model.head_streams().bytes());
   const auto* packed = std::get_if<PackedVocabulary>(&model.head);
   if (packed == nullptr) return projection + static_cast<double>(bytes_in(std::get<DenseMatrix>(model.head)));
   return projection + static_cast<double>(packed->row_scale.size_bytes() + packed->row_offset.size_bytes()) +

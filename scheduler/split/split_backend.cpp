@@ -100,6 +100,41 @@ void SplitBackend::mix(size_t layer) {
   gpu_.finish_host_mixer(layer);
 }
 
+// The GPU applies a plain norm in the next product.
+void SplitBackend::normalize(size_t layer, Branch branch) {
+  if (config_.specs[layer].has_streams()) gpu_.mix_streams(layer, branch);
+}
+
+// Their convolution keeps its last inputs with the mixer's state, so they are added where the mixer runs.
+void SplitBackend::add_ngrams(size_t layer) {
+  if (placement_.layers[layer].attention_on_gpu) return gpu_.add_ngrams(layer);
+  RowsView streams;
+  traced(waiting, layer, [&] { streams = gpu_.fetch_streams(); });
+  traced("n-grams", layer, [&] {
+    take_residuals(streams, cpu_.batch_tokens());
+    cpu_.add_ngrams(layer);
+    give_residuals(streams);
+  });
+  gpu_.finish_host_streams();
+}
+
+void SplitBackend::give_residuals(RowsView to) const {
+  for (size_t token = 0; token < cpu_.batch_tokens(); ++token) std::ranges::copy(cpu_.residual(token), to[token]);
+}
+
+// Those of the last `count` tokens.
+void SplitBackend::take_residuals(RowsView from, size_t count) const {
+  for (size_t token = cpu_.batch_tokens() - count; token < cpu_.batch_tokens(); ++token)
+    std::copy_n(from[token], config_.residual_floats(), cpu_.residual(token).data());
+}
+
+void SplitBackend::look_up_ngrams() {
+  for (const LayerSpec& layer : config_.specs) {
+    if (!layer.has_ngrams() || !placement_.layers[layer.index].attention_on_gpu) continue;
+    traced("n-gram rows", layer.index, [&] { cpu_.look_up_ngrams(layer.index, gpu_.ngram_features(layer.index)); });
+  }
+}
+
 void SplitBackend::queue_gpu_layers(size_t predictions) {
   gpu_.load_batch();
   run_layers(model_, *this, first_gpu_layer(), end_layer(predictions));
@@ -123,8 +158,8 @@ void SplitBackend::run_steps(const Batch& batch) {
   const size_t tokens = batch.tokens.size(), predictions = batch.logits.size() / config_.vocabulary;
   run_cpu_layers(batch.tokens, std::min(first_gpu_layer(), end_layer(predictions)));
   const RowsView residuals = gpu_.begin(batch);
-  for (size_t token = 0; token < tokens; ++token)
-    std::copy_n(cpu_.residual(token).data(), config_.width, residuals[token]);
+  give_residuals(residuals);
+  look_up_ngrams();
 
   if (replays_graph() && tokens == 1 && predictions == 1 && batch.reading == Reading::selected) {
     gpu_.replay_token();
@@ -134,9 +169,7 @@ void SplitBackend::run_steps(const Batch& batch) {
   traced(waiting, no_layer, [&] { gpu_.await_batch(batch.logits); });
   if (predictions == 0) return;
   if (placement_.head_on_gpu) return cpu_.finish_logits();
-  for (size_t token = tokens - predictions; token < tokens; ++token) {
-    std::copy_n(residuals[token], config_.width, cpu_.residual(token).data());
-  }
+  take_residuals(residuals, predictions);
   traced("head", no_layer, [&] { cpu_.predict(); });
 }
 

@@ -45,15 +45,18 @@ class SplitBackend final : public Backend, private LayerSteps {
   }
   void run_cpu_layers(std::span<const Token> tokens, size_t end);
 
-  void add_ngrams(size_t layer) override { cpu_.add_ngrams(layer); }
-  void normalize(size_t /*layer*/, Branch /*branch*/) override {}  // the GPU applies it in the next product
-  void activate(const ProductSpec& /*gate_up*/) override {}        // likewise
+  void add_ngrams(size_t layer) override;
+  void normalize(size_t layer, Branch branch) override;
+  void activate(const ProductSpec& /*gate_up*/) override {}  // the GPU applies it in the next product
   void multiply(const ProductSpec& product) override;
   void mix(size_t layer) override;
   void route(size_t layer) override { gpu_.route(layer); }
   void predict_neurons(size_t layer) override { gpu_.predict_neurons(layer); }
   void add_neurons(size_t layer) override;
 
+  void give_residuals(RowsView to) const;
+  void take_residuals(RowsView from, size_t count) const;
+  void look_up_ngrams();
   void queue_gpu_layers(size_t predictions);
   size_t end_layer(size_t predictions) const {
     return predictions > 0 ? config_.layers : config_.first_stateless_layer();

@@ -127,11 +127,16 @@ def test_nemotron_keeps_predictors_inside_its_experts_too(hotrow, nemotron, text
     assert measured == pytest.approx([layer["recall"] for layer in pack["predictors"]], abs=0.1)
 
 
-def test_predictors_inside_experts_keep_a_model_on_the_cpu_and_say_so(hotrow, gpu, nemotron):
-    run = ["run", "-m", nemotron[1]["path"], "-p", "a", "-n", 2]
-    cause = "no GPU kernels for neuron predictors inside experts"
-    assert cause in hotrow(*run, env=gpu).stderr
-    assert cause in hotrow.error(*run, "--device", "cuda", env=gpu)
+@pytest.mark.parametrize("share", [0.4, 1])
+def test_predictors_inside_experts_give_the_cpus_logits_in_a_split(gpu, nemotron, share):
+    result = replay(nemotron[1]["path"], share, SENTENCE[:40])
+    assert result["kl"] < 0.002 and result["gpu_share_of_reads"] > share / 2
+
+
+def test_the_report_counts_the_neurons_of_every_expert(hotrow, gpu, nemotron):
+    report = hotrow("run", "-m", nemotron[1]["path"], "-p", "a", "-n", 2, "--device", "cuda", env=gpu).stderr
+    neurons = NEURONS + 4 * 200 + 300
+    assert f"{neurons} of {neurons} predicted neurons on the gpu" in report
 
 
 def test_a_model_without_sparsity_keeps_none(hotrow, tmp_path):

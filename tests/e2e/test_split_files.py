@@ -93,7 +93,9 @@ def test_a_delta_net_too_large_for_the_kernels_is_named(hotrow, gpu, tmp_path, c
     assert "takes keys of up to 128 and 4 taps" in error
 
 
-@pytest.mark.parametrize("name", ["gemma4_text", "glm4_moe_lite", "nemotron_h", "granitemoehybrid", "lfm2"])
+@pytest.mark.parametrize(
+    "name", ["gemma4_text", "glm4_moe_lite", "nemotron_h", "granitemoehybrid", "lfm2", "qwen4_exp_text"]
+)
 def test_each_kind_of_layer_profiles_with_a_gpu(hotrow, packed_variant, texts, name):
     path = packed_variant(name)
     for source, *flags in ((path.parent, "--plan-only"), (path, "-f", texts["prose"], "-n", 200)):

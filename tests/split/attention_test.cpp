@@ -27,15 +27,7 @@ std::vector<float> logits_of_a_busy_cache(const Model& model, Backend& backend) 
   backend.cache().sequence(2).fork(backend.cache().sequence(0), 170);
   std::vector<float> logits;
   for (const std::vector<uint32_t>& sequences : {std::vector<uint32_t>{2}, {0}, {0, 0, 0, 1, 2}, {0}, {1}, {2, 1}}) {
-    std::vector<Place> places;
-    for (const uint32_t sequence : sequences) {
-      const auto earlier = std::ranges::count(places, sequence, &Place::sequence);
-      places.push_back({sequence, static_cast<uint32_t>(backend.cache().sequence(sequence).size() + earlier)});
-    }
-    logits.resize(logits.size() + places.size() * size);
-    backend.run({.tokens = random_tokens(places.size(), size, logits.size()),
-                 .logits = std::span(logits).last(places.size() * size),
-                 .places = places});
+    append_logits(backend, size, sequences, Reading::selected, logits);
   }
   return logits;
 }

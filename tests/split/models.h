@@ -104,6 +104,21 @@ inline std::vector<float> logits_of(const Model& model, Backend& backend, std::s
   return logits;
 }
 
+// Runs one batch, of a further random token for each entry of `sequences`.
+inline void append_logits(Backend& backend, size_t vocabulary, const std::vector<uint32_t>& sequences, Reading reading,
+                          std::vector<float>& logits) {
+  std::vector<Place> places;
+  for (const uint32_t sequence : sequences) {
+    const auto earlier = std::ranges::count(places, sequence, &Place::sequence);
+    places.push_back({sequence, static_cast<uint32_t>(backend.cache().sequence(sequence).size() + earlier)});
+  }
+  logits.resize(logits.size() + places.size() * vocabulary);
+  backend.run({.tokens = random_tokens(places.size(), vocabulary, logits.size()),
+               .reading = reading,
+               .logits = std::span(logits).last(places.size() * vocabulary),
+               .places = places});
+}
+
 // The middle one of the tokens' KLs: rounding may send a token to another expert, or tip a neuron's score.
 // A KL over `worst` is returned instead.
 inline double median_divergence(const Model& model, std::span<const float> expected, std::span<const float> actual,

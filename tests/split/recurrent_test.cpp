@@ -8,6 +8,7 @@
 #include "runtime/loading/model_folder.h"
 #include "runtime/model/tensors.h"
 #include "scheduler/split/guarded_backend.h"
+#include "tests/split/conversations.h"
 #include "tests/split/models.h"
 #include "tests/standin/fixture.h"
 #include "tests/support/allocations.h"
@@ -100,52 +101,6 @@ Model packed_hybrid() {
   Model model = packed.model;
   model.packing->lambda = 0;
   return model;
-}
-
-constexpr Capacity three_sequences{.context = 64, .sequences = 3};
-
-Placement with_three_sequences(Placement placement) {
-  placement.capacity = three_sequences;
-  placement.max_batch = three_sequences.context;
-  return placement;
-}
-
-// Prompts that pass snapshots, a second turn from one, a fork, and the sequences in several mixes. Returns all logits.
-std::vector<float> logits_of_conversations(const Model& model, Backend& backend) {
-  const size_t size = model.config.vocabulary;
-  std::vector<float> logits;
-  const auto sequence = [&](size_t index) -> SequenceState& { return backend.cache().sequence(index); };
-  const auto run = [&](const std::vector<uint32_t>& sequences, Reading reading = Reading::selected) {
-    std::vector<Place> places;
-    for (const uint32_t index : sequences) {
-      const auto earlier = std::ranges::count(places, index, &Place::sequence);
-      places.push_back({index, static_cast<uint32_t>(sequence(index).size() + earlier)});
-    }
-    logits.resize(logits.size() + places.size() * size);
-    backend.run({.tokens = random_tokens(places.size(), size, logits.size()),
-                 .reading = reading,
-                 .logits = std::span(logits).last(places.size() * size),
-                 .places = places});
-  };
-  for (const size_t length : {2, 22, 29}) sequence(0).checkpoint(length);
-  run(std::vector<uint32_t>(29, 0), Reading::every_row);
-  run({0});
-  run({0});
-  REQUIRE(sequence(0).truncate(25) == 22);
-  run({0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1, 1}, Reading::every_row);
-  sequence(2).fork(sequence(0), sequence(0).size());
-  run({0, 2, 1});  // the first copies the state that the second then updates in place
-  run({2, 1, 0});
-  run({1, 0, 1, 1, 2, 0});
-  REQUIRE(sequence(2).truncate(10) == 2);
-  sequence(1).release();
-  for (const uint32_t index : {2, 1, 0}) run({index});
-  return logits;
-}
-
-std::vector<float> conversations_on_cpu(const Model& model) {
-  cpu::Device cpu(test_team(), model, three_sequences, three_sequences.context);
-  return logits_of_conversations(model, cpu);
 }
 
 // The devices round a pack's coefficients differently, so each is judged by how far that takes it from the source.

@@ -30,8 +30,10 @@ TEST_CASE("a sound card passes the whole self-check") {
 TEST_CASE("the self-check leaves room for the rounding of FP8" * doctest::test_suite("standin")) {
   const OwnCache cache;
   const GeneratedModel generated(shape_named("small-moe"), {.stored_types = {WeightType::q4_k}});
-  CHECK(check_kernels_for(generated.model(), *open_gpu({.sm_count = 1}), test_team(), {gpu::GemmRequest::fp8})
-            .value_or("") == "");
+  Model model = generated.model();
+  // Rounding can tip an indexer's choice of blocks, as it can a router's.
+  model.config.specs.back().mixer = AttentionSpec{.indexer = {.heads = 1}};
+  CHECK(check_kernels_for(model, *open_gpu({.sm_count = 1}), test_team(), {gpu::GemmRequest::fp8}).value_or("") == "");
 }
 
 TEST_CASE("the self-check catches a fault in each family of kernels, and remembers only what passed" *
@@ -51,6 +53,12 @@ TEST_CASE("the self-check catches a fault in each family of kernels, and remembe
       {AttentionSpec(), true, "experts of a pack", {"score_experts"}},
       {AttentionSpec(), false, "dense layers of a GGUF file", {"dot_stored_int8", "gemm_stored_mma", "unpack_stored"}},
       {DeltaNetSpec(), true, "Gated DeltaNet", {"apply_delta_rule"}},
+      {AttentionSpec(), true, "neuron predictors", {"dot_neurons_int8", "sum_neurons"}},
+      {AttentionSpec(), true, "residual streams", {"normalize_streams", "mix_streams", "gate_ngrams", "convolve"}},
+      {AttentionSpec{.indexer = {.heads = 1}},
+       true,
+       "indexed attention",
+       {"append_index_keys", "pool_index_keys", "score_blocks", "attend_listed"}},
       {MambaSpec(), true, "Mamba-2", {"scan_states"}},
       {ShortConvolutionSpec(), true, "short convolutions", {"convolve"}},
       {LatentAttentionSpec(), true, "latent attention", {"attend_wide"}}};
@@ -63,6 +71,8 @@ TEST_CASE("the self-check catches a fault in each family of kernels, and remembe
         {.stored_types = types});
     Model model = generated.model();
     model.config.specs.front().mixer = tried.mixer;
+    if (contains(tried.caught_in, "predictors")) model.layers.front().neurons.emplace();
+    if (contains(tried.caught_in, "streams")) model.config.specs.front().streams.count = 4;
     const auto outcome_without = [&](const char* kernel) {
       return check_kernels_for(model, *open_gpu({.sm_count = 1, .lost_kernel = kernel}), test_team(), {})
           .value_or("passed");
