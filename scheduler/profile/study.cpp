@@ -204,7 +204,8 @@ class Researcher {
     }
     result.vram_bytes = plan ? plan->gpu_bytes : 0;
     result.host_bytes =
-        study_.model_bytes - std::min(study_.model_bytes, plan ? plan->gpu_weight_bytes : 0) +
+        study_.model_bytes -
+        std::min(study_.model_bytes, study_.model.ngram_table_bytes() + (plan ? plan->gpu_weight_bytes : 0)) +
         host_memory(model, study_.capacity, result.placement.max_batch, plan ? &*plan : nullptr).total();
     result.forecast = forecast(model, result.placement, study_.workload, costs);
     return result;
