@@ -184,9 +184,8 @@ __device__ __forceinline__ PageRun next_run(const AttentionArgs& args, const Blo
   uint32_t length = place.position;
   for (const uint32_t end = block.end_token(); token < end && args.places[token].sequence == place.sequence; ++token)
     ++length;
-  length = min(length, args.most_positions);
   return {place.sequence, length, first_seen(args, place.position) / page_tokens,
-          (length + page_tokens - 1) / page_tokens};
+          (min(length, args.most_positions) + page_tokens - 1) / page_tokens};
 }
 
 // What turns a row's mix into its output.

@@ -156,7 +156,7 @@ extern "C" __global__ void __launch_bounds__(warp_lanes) pool_index_keys(Indexer
 }
 
 // A thread has one block at a time. Neighbours' keys lie side by side, and a warp's loads of a query are one.
-extern "C" __global__ void __launch_bounds__(score_threads) score_blocks(IndexerArgs args) {
+extern "C" __global__ void __launch_bounds__(score_threads, 8) score_blocks(IndexerArgs args) {
   launch_dependents();
   wait_for_previous_kernel();
   const size_t token = args.first_token + blockIdx.y;

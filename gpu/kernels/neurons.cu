@@ -64,7 +64,7 @@ __device__ __forceinline__ void add_row(const NeuronArgs& args, uint32_t entry, 
 
 }  // namespace neurons
 
-extern "C" __global__ void __launch_bounds__(block_threads) dot_neurons_int8(NeuronArgs args) {
+extern "C" __global__ void __launch_bounds__(block_threads, 4) dot_neurons_int8(NeuronArgs args) {
   launch_dependents();
   wait_for_previous_kernel();
   const uint32_t index = blockIdx.x * neurons::warps + threadIdx.x / warp_lanes;

@@ -82,17 +82,22 @@ void Launcher::multiply_side(size_t first_view, const DenseMatrix& matrix, size_
 // By a view that joins such matrices. Those with no outputs come last.
 void Launcher::multiply_joined(size_t view, std::initializer_list<DenseMatrix> parts, const Input& input, float* out,
                                size_t stride) {
-  const auto has_outputs = [](const DenseMatrix& part) { return part.outputs > 0; };
-  const auto is_quantized = [](const DenseMatrix& part) { return part.outputs > 0 && !is_float(part.type); };
+  size_t count = 0, most_outputs = 0;
+  bool only_floats = true;
+  for (const DenseMatrix& part : parts) {
+    if (part.outputs == 0) break;
+    ++count;
+    most_outputs = std::max(most_outputs, part.outputs);
+    only_floats &= is_float(part.type);
+  }
   launch_stored({.views = weights_.stored_view(view),
-                 .parts = narrow(std::ranges::count_if(parts, has_outputs)),
+                 .parts = narrow(count),
                  .input = prepare(input, tokens_),
                  .out = out,
                  .stride = narrow(stride),
                  .tokens = tokens_,
                  .bytes_read = &work_.counters->others},
-                std::ranges::max(parts, {}, &DenseMatrix::outputs).outputs, std::ranges::none_of(parts, is_quantized),
-                tokens_, 1);
+                most_outputs, only_floats, tokens_, 1);
 }
 
 void Launcher::sum_stored(const ProductSpec& product) {

@@ -75,10 +75,10 @@ TEST_CASE("outputs whose length has a large odd factor are rotated back as on th
   // 193 * 64, as DeltaNet's input in Qwen3.6-35B-A3B; more blocks than a GPU's block has threads; and into the
   // residual.
   for (const auto& [width, neurons] : {std::pair<size_t, size_t>(64, 193 * 32), {64, 257 * 32}, {37 * 64, 64}}) {
-    INFO("width ", width, ", neurons ", neurons);
     const GeneratedModel generated({.layers = 1, .width = width, .neurons = neurons, .head_size = 16},
                                    {.lambda = 0, .branch_rms = 0.6F});
     const Model& model = generated.model();
+    INFO("width ", model.config.width, ", neurons ", model.config.most_neurons());
     const std::vector<Token> tokens = random_tokens(7, model.config.vocabulary, 1);
     const std::vector<Feed> feeds = {{Reading::selected, 3}, {Reading::selected, SIZE_MAX, 1}};
     const auto gpu = open_gpu(small_card);

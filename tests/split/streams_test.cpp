@@ -1,7 +1,6 @@
 // Qwen3.8-Flash-Next: residual streams, indexed attention and n-grams. All but the last case run on a real driver too.
 #include <doctest/doctest.h>
-
-#include <cmath>
+#include <fmt/core.h>
 
 #include "runtime/base/json.h"
 #include "runtime/model/tensors.h"
@@ -116,7 +115,8 @@ TEST_CASE("indexed attention matches the CPU past its budget, for each size of b
                {indexer(3, 16, 64, 64), {q4_0, f16}}};
   constexpr size_t prompt = 270, context = 320;
   for (const auto& [settings, types, sm] : cases) {
-    INFO(settings.dump());
+    const std::string described = settings.dump();
+    INFO(described);
     const FlashNext flash(float_weights, settings);
     const Model& model = flash.model;
     const size_t size = model.config.vocabulary;
@@ -176,7 +176,9 @@ TEST_CASE("Flash-Next's prompts go through tiles, streamed or not") {
          {std::pair(gpu::tile_kernels[0], true), {gpu::tile_kernels[3], false}, {gpu::tile_kernels[3], true}}) {
       const auto context = open_gpu(small_card);
       if (context->facts().sm < kernel.least_sm) continue;
-      INFO("packed ", model.packing.has_value(), ", library ", kernel.library, ", streams ", streams);
+      const std::string described =
+          fmt::format("packed {}, library {}, streams {}", model.packing.has_value(), kernel.library, streams);
+      INFO(described);
       gpu::PrefillPath path = path_through(*context, model, kernel, folder.path() / "cache", silent);
       if (streams) path.streams_from = 10;
       const Placement placement = streams ? random_placement(model, 64, ++seed) : place_share(model, 64, 1);
