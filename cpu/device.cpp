@@ -240,7 +240,7 @@ RowsView Device::inputs_of(const ProductSpec& product) const {
   if (product.from == Port::mixer) return attended_;
   const LayerSpec& spec = config_.specs[product.layer];
   if (spec.takes_embedding(product)) return residual_;
-  return spec.has_expert_norms && product.routed ? routed_ : normed_;
+  return (spec.has_expert_norms && product.routed) || spec.in_latent_space(product) ? routed_ : normed_;
 }
 
 RowsView Device::outputs_of(const ProductSpec& product) const {
@@ -263,17 +263,26 @@ float Device::weight_of(const ProductSpec& product, size_t use) const {
   return config_.specs[product.layer].ffn_of(product).has_output_gate ? shared_weights_[use] : 1;
 }
 
-// In a layer with expert norms. The shared expert's product then adds both to the residual.
+// Into routed_. With expert norms, the shared expert's product then adds both to the residual.
 void Device::sum_experts(const ProductSpec& down) {
   const Kernels& kernels = team_.kernels();
   const size_t per_token = down.uses_per_token;
   for_each_token(batch_.tokens.size(), [&](size_t token, size_t /*thread*/) {
-    std::fill_n(routed_[token], config_.width, 0.F);
+    std::fill_n(routed_[token], down.outputs, 0.F);
     for (size_t use = token * per_token; use < (token + 1) * per_token; ++use) {
-      kernels.add_scaled(routed_[token], branch_[use], choices_[use].weight, config_.width);
+      kernels.add_scaled(routed_[token], branch_[use], choices_[use].weight, down.outputs);
     }
+    if (!config_.specs[down.layer].has_expert_norms) return;
     kernels.normalize(routed_[token], norm_of(down.layer, Vector::experts_out_norm), routed_[token]);
   });
+}
+
+void Device::add_latent_experts(const ProductSpec& down) {
+  const size_t tokens = batch_.tokens.size();
+  sum_experts(down);
+  traffic_.other_bytes +=
+      stored_.multiply(model_.layers[down.layer].expert_latents.up, token_uses(routed_, branch_, tokens));
+  for_each_token(tokens, [&](size_t token, size_t /*thread*/) { add_to_residual(token, branch_[token], 1); });
 }
 
 void Device::add_to_residual(size_t token, const float* branch, float weight) const {
@@ -287,6 +296,7 @@ void Device::add_to_residual(size_t token, const float* branch, float weight) co
 void Device::add_branch(const ProductSpec& product) {
   const LayerSpec& spec = config_.specs[product.layer];
   if (spec.has_expert_norms && product.routed) return sum_experts(product);
+  if (spec.in_latent_space(product)) return add_latent_experts(product);
   const Kernels& kernels = team_.kernels();
   const auto& vectors = model_.layers[product.layer].vectors;
   const size_t per_token = product.uses_per_token;
@@ -352,6 +362,9 @@ void Device::route(size_t layer) {
   if (own_norms) normalize_with(Vector::router_norm);
   traffic_.other_bytes += stored_.multiply(weights.router, token_uses(own_norms ? routed_ : normed_, branch_, tokens));
   if (own_norms) normalize_with(Vector::experts_norm);
+  if (config_.specs[layer].expert_latent_size() > 0) {
+    traffic_.other_bytes += stored_.multiply(weights.expert_latents.down, token_uses(normed_, routed_, tokens));
+  }
   for_each_token(tokens, [&](size_t token, size_t /*thread*/) {
     float* logits = branch_[token];
     team_.kernels().add_scaled(logits, bias.data(), 1, bias.size());

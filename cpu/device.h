@@ -88,6 +88,7 @@ class Device final : public Backend, public LayerSteps {
   void add_to_residual(size_t token, const float* branch, float weight) const;
   void add_branch(const ProductSpec& product);
   void sum_experts(const ProductSpec& down);
+  void add_latent_experts(const ProductSpec& down);
   void keep_last_tokens(size_t count);
 
   Team& team_;
@@ -99,6 +100,7 @@ class Device final : public Backend, public LayerSteps {
   Rows residual_;  // [tokens, streams, width]
   Rows normed_;    // [tokens, width]
   // [tokens, width] in a layer with expert norms: the router's input, then the experts', then their sum.
+  // The last two also where the experts have a latent space.
   Rows routed_;
   Rows qkv_;       // [tokens, the mixer's inputs]
   Rows attended_;  // [tokens, the mixer's outputs]

@@ -27,7 +27,7 @@ struct BranchArgs {
   // Whether an element needs only its own sum added.
   HOTROW_SHARED bool is_plain() const {
     return inner_norm.weight == nullptr && branch_norm.weight == nullptr && residual_norm.weight == nullptr &&
-           output_scale == 1;
+           output_scale == 1 && replaces == 0;
   }
 };
 

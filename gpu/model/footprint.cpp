@@ -80,6 +80,9 @@ uint64_t layer(const Model& model, size_t index) {
              dense(layer.latent.value_up, spec.attention().heads);
   }
   bytes += streams(layer.mixer_streams) + streams(layer.ffn_streams);
+  if (model.config.specs[index].expert_latent_size() > 0) {
+    bytes += dense(layer.expert_latents.down) + dense(layer.expert_latents.up);
+  }
   if (!layer.neurons) return bytes;
   const NeuronFfn& ffn = *layer.neurons;
   if (const LayerSpec& spec = model.config.specs[index]; spec.has_router())

@@ -75,6 +75,18 @@ Input Launcher::residual_input(const Norm& norm, const float* energy) const {
           .energy = energy};
 }
 
+// With a row for each token.
+Input Launcher::normed_input_of(const ProductSpec& product) const {
+  const LayerSpec& layer = config_.specs[product.layer];
+  return residual_input(config_.norms_after || layer.takes_embedding(product) ? Norm() : norm_of(product),
+                        layer.sees_layer_input(product) ? work_.layer_energy : work_.ffn_energy);
+}
+
+// The experts' input, and later the sum of their outputs.
+Input Launcher::expert_latents_of(const LayerSpec& layer) const {
+  return plain_input(work_.expert_sums, output_stride(layer.down()), layer.expert_latent_size());
+}
+
 Input Launcher::input_of(const ProductSpec& product) const {
   const LayerSpec& layer = config_.specs[product.layer];
   const uint32_t width = narrow(product.inputs);
@@ -91,8 +103,7 @@ Input Launcher::input_of(const ProductSpec& product) const {
             .ups = takes_embedding ? work_.per_layer + product.layer * width : work_.neuron_sums[product.ffn] + width,
             .up_stride = takes_embedding ? narrow(config_.layers) * width : stride};
   }
-  Input input = residual_input(config_.norms_after || takes_embedding ? Norm() : norm_of(product),
-                               layer.sees_layer_input(product) ? work_.layer_energy : work_.ffn_energy);
+  Input input = layer.in_latent_space(product) ? expert_latents_of(layer) : normed_input_of(product);
   input.uses_per_row = narrow(product.uses_per_token);
   return input;
 }
@@ -148,8 +159,24 @@ BranchArgs Launcher::branch_of(const ProductSpec& product) const {
   } else if (layer.joins_experts(product)) {
     args.inner_norm = norm(Vector::shared_out_norm);
     args.addend = work_.expert_sums;
+  } else if (layer.in_latent_space(product)) {
+    args.residual = work_.expert_sums;
+    args.replaces = 1;
+    args.width = narrow(product.outputs);
   }
   return args;
+}
+
+void Launcher::add_latent_experts(const ProductSpec& down) {
+  const uint32_t stride = narrow(padded_length(config_.width));
+  multiply_joined(weights_.layer(down.layer).expert_up_view, {model_.layers[down.layer].expert_latents.up},
+                  expert_latents_of(config_.specs[down.layer]), work_.branch, stride);
+  add_branch({.values = work_.branch,
+              .per_token = 1,
+              .residual = work_.residual,
+              .width = narrow(config_.width),
+              .stride = stride,
+              .energy = energy_after(down)});
 }
 
 void Launcher::add_branch(const BranchArgs& args) {
@@ -195,8 +222,13 @@ void Launcher::sum_rows(const ProductSpec& product) {
 
 void Launcher::finish_product(const ProductSpec& product, bool with_host_sums) {
   if (finishes_by_token(product)) return finish_tiled(product, with_host_sums);
-  if (model_.packing) return finish_packed(product, with_host_sums);
-  finish_stored(product, with_host_sums);
+  if (model_.packing) {
+    finish_packed(product, with_host_sums);
+  } else {
+    finish_stored(product, with_host_sums);
+  }
+  if (product.to == Port::residual && config_.specs[product.layer].in_latent_space(product))
+    add_latent_experts(product);
 }
 
 void Launcher::embed_per_layer() {
@@ -224,7 +256,11 @@ void Launcher::mix(size_t layer) {
 void Launcher::route(size_t layer) {
   const LayerSpec& spec = config_.specs[layer];
   const Weights::LayerMemory& memory = weights_.layer(layer);
-  Input input = input_of(spec.gate_up());
+  Input input = normed_input_of(spec.gate_up());
+  if (spec.expert_latent_size() > 0) {
+    multiply_joined(memory.expert_down_view, {model_.layers[layer].expert_latents.down}, input, work_.expert_sums,
+                    expert_latents_of(spec).stride);
+  }
   if (spec.has_expert_norms) input.norm.weight = memory.vectors[Vector::router_norm];
   const RouterArgs args{.input = input,
                         .tokens = tokens_,

@@ -89,6 +89,9 @@ class Launcher {
   static Input plain_input(const float* values, size_t stride, size_t width);
   Input residual_input(const Norm& norm, const float* energy) const;
   Input input_of(const ProductSpec& product) const;
+  Input normed_input_of(const ProductSpec& product) const;
+  Input expert_latents_of(const LayerSpec& layer) const;
+  void add_latent_experts(const ProductSpec& down);
   Selection selection_of(const ProductSpec& product) const;
   float* values_of(const ProductSpec& product) const;
   const float* host_sums_of(const ProductSpec& product) const;

@@ -162,6 +162,10 @@ void Weights::lay_out_layer(Loader& loader, size_t index) {
   }
   if (config.specs[index].has_ngrams() && placed.attention_on_gpu)
     memory.ngram_view = lay_out_joined(loader, {layer.ngrams.key, layer.ngrams.value});
+  if (config.specs[index].expert_latent_size() > 0) {
+    memory.expert_down_view = lay_out_dense(loader, layer.expert_latents.down);
+    memory.expert_up_view = lay_out_dense(loader, layer.expert_latents.up);
+  }
   if (layer.neurons) {
     lay_out_predictor(loader, config.specs[index]);
     lay_out_neurons(loader, config.specs[index]);

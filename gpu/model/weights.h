@@ -30,6 +30,8 @@ class Weights {
     NeuronArgs neurons{};                         // with only the weights filled in
     size_t reduce_view = 0;                       // of their predictor
     std::array<size_t, max_ffns> expand_views{};  // the first of each FFN's: an expert has one
+    size_t expert_down_view = 0;                  // these two are for experts in a latent space
+    size_t expert_up_view = 0;
     size_t query_up_view = 0;  // these three are for latent attention. The last two have a view for each head
     size_t key_up_view = 0;
     size_t value_up_view = 0;

@@ -40,10 +40,15 @@ size_t side_input_groups(const ModelConfig& config) {
                     spec.cached.heads * divide_up(std::max(spec.key_size, spec.cached.latent_size), group_inputs));
   });
   const size_t features = config.max_over_layers([](const LayerSpec& layer) { return layer.ngrams.features(); });
+  const bool reads_width = config.per_layer.size > 0 || config.max_over_layers(&LayerSpec::expert_latent_size) > 0;
   const size_t inputs =
-      std::max({config.per_layer.size > 0 ? config.width : 0, config.streams.count > 1 ? config.residual_floats() : 0,
+      std::max({reads_width ? config.width : 0, config.streams.count > 1 ? config.residual_floats() : 0,
                 config.streams.rank, features});
   return std::max(of_latents, divide_up(inputs, group_inputs));
+}
+
+size_t expert_sum_floats(const LayerSpec& layer) {
+  return layer.has_expert_norms || layer.expert_latent_size() > 0 ? output_stride(layer.down()) : 0;
 }
 
 size_t gated_ffns(const LayerSpec& layer) { return std::ranges::count_if(layer.ffns, &FfnSpec::has_output_gate); }
@@ -166,7 +171,7 @@ Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
   arena.take(host_sums, std::max({tokens * largest_outputs(config), short_share + partials, scratch}));
   partial_sums = host_sums != nullptr ? host_sums + short_share : nullptr;
   mixer_scratch = host_sums;
-  arena.take(expert_sums, tokens * width * config.max_over_layers(&LayerSpec::has_expert_norms));
+  arena.take(expert_sums, tokens * config.max_over_layers(expert_sum_floats));
   arena.take(per_layer, tokens * config.layers * config.per_layer.size);
   if (model.packing) {
     arena.take(coefficients, tokens * largest_for_token(config, [](const ProductSpec& product) {

@@ -62,7 +62,7 @@ struct Workspace {
   float* host_sums = nullptr;                  // [uses] the CPU's share of any product
   float* partial_sums = nullptr;               // [parts, uses] of a packed product, in a short batch
   void* mixer_scratch = nullptr;               // a MixerScratch or a StreamScratch, in the same memory as those two
-  float* expert_sums = nullptr;                // [tokens] in a layer with expert norms
+  float* expert_sums = nullptr;                // [tokens] in a layer with expert norms, or experts in a latent space
   float* per_layer = nullptr;                  // [tokens, layers, size] embeddings
   CoefficientGroup* coefficients = nullptr;
   InputGroup* input_groups = nullptr;  // a PreparedInput's

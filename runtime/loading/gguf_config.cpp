@@ -26,6 +26,7 @@ constexpr std::pair<const char*, const char*> optional_keys[] = {
     {"expert_used_count", "num_experts_per_tok"},
     {"expert_shared_feed_forward_length", "shared_expert_intermediate_size"},
     {"expert_weights_scale", "routed_scaling_factor"},
+    {"moe_latent_size", "moe_latent_size"},
     {"expert_group_count", "n_group"},
     {"expert_group_used_count", "topk_group"},
     {"embedding_scale", "embedding_multiplier"},

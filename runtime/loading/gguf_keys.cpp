@@ -116,7 +116,6 @@ void amend_granite_hybrid(GgufKeys& keys) { keys.assume("rope.scaling.finetuned"
 void amend_nemotron_h(GgufKeys& keys) {
   keys.assume("expert_weights_norm", 0);
   keys.assume("attention.layer_norm_rms_epsilon", keys.number("attention.layer_norm_epsilon"));
-  keys.require("moe_latent_size", 0);
   // The converter writes one, which need not fit a head, although there is no RoPE.
   if (keys.number("attention.key_length") > 0)
     keys.replace("rope.dimension_count", keys.number("attention.key_length"));

@@ -134,7 +134,7 @@ size_t ModelConfig::parameters() const {
 // Predictors inside experts keep a model off the GPU, so they are fitted only where experts have a layer of their own.
 bool ModelConfig::can_predict_neurons(size_t layer) const {
   const LayerSpec& spec = specs[layer];
-  return neuron.is_rectified() &&
+  return neuron.is_rectified() && spec.expert_latent_size() == 0 &&
          (spec.has_router() ? !spec.has_mixer() && spec.ffns.size() == 2 : spec.ffns.size() == 1);
 }
 

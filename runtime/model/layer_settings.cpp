@@ -273,6 +273,14 @@ FfnSpec read_dense_ffn(const Settings& settings, const ModelConfig& config, size
           .gated = gated};
 }
 
+size_t read_expert_latent_size(const Settings& settings, const ModelConfig& config) {
+  if (!config.architecture->reads("moe_latent_size") || !settings.truthy("moe_latent_size")) return 0;
+  if (settings.truthy("mlp_bias")) {
+    settings.refuse("mlp_bias is not supported beside moe_latent_size", "use a model without one of those settings");
+  }
+  return settings.count("moe_latent_size", config.width);
+}
+
 std::vector<FfnSpec> read_ffns(const Settings& settings, const ModelConfig& config, size_t layer) {
   const Architecture& architecture = *config.architecture;
   if (architecture.single_blocks && !is_ffn_type(listed_type(settings, config, layer))) return {};
@@ -283,6 +291,7 @@ std::vector<FfnSpec> read_ffns(const Settings& settings, const ModelConfig& conf
   std::vector<FfnSpec> ffns = {{.neurons = neurons,
                                 .gated = gated,
                                 .router = read_router(settings, architecture),
+                                .latent_size = read_expert_latent_size(settings, config),
                                 .has_expert_scales = architecture.experts_beside_ffn}};
   if (architecture.experts_beside_ffn) ffns.push_back(read_dense_ffn(settings, config, layer));
   // Shared experts are stored as one.

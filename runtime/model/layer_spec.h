@@ -212,6 +212,10 @@ struct FfnSpec {
   size_t neurons = 0;  // in each expert, if there is a router
   bool gated = true;
   std::optional<RouterRule> router;
+  // If not 0, the experts' inputs and outputs have this size. The router reads x itself:
+  //
+  //   output = up * (the weighted sum of expert(down * x))
+  size_t latent_size = 0;
   bool has_output_gate = false;    // a shared expert's output is weighted by sigmoid(Vector::shared_gate . input)
   bool has_expert_scales = false;  // Vector::expert_scale multiplies the router's weights
   // It runs after the others, reads the residual without a norm, and multiplies its neurons by the token's per-layer
@@ -416,6 +420,8 @@ struct LayerSpec {
   bool has_router() const { return !ffns.empty() && ffns.front().router.has_value(); }
   // Without a router, that of one expert which every token uses.
   RouterRule router() const { return ffns.empty() ? RouterRule() : ffns.front().router.value_or(RouterRule()); }
+  size_t expert_latent_size() const { return ffns.empty() ? 0 : ffns.front().latent_size; }
+  bool in_latent_space(const ProductSpec& product) const { return ffn_of(product).latent_size > 0; }
   std::span<const ProductSpec> routed_products() const { return ffn_products().first(has_router() ? 2 : 0); }
 
   bool takes_embedding(const ProductSpec& product) const { return ffn_of(product).takes_embedding; }

@@ -84,9 +84,18 @@ struct NgramMatrices {
   uint64_t bytes() const { return bytes_in(key) + bytes_in(value); }
 };
 
+// Likewise those of an FfnSpec with a latent size.
+struct ExpertLatentMatrices {
+  DenseMatrix down;  // [latent_size, width]
+  DenseMatrix up;    // [width, latent_size]
+
+  uint64_t bytes() const { return bytes_in(down) + bytes_in(up); }
+};
+
 struct Layer {
   PerVector<std::vector<float>> vectors;
   LatentMatrices latent;
+  ExpertLatentMatrices expert_latents;
   StreamMatrices mixer_streams, ffn_streams;
   NgramMatrices ngrams;
   NgramTable ngram_table;

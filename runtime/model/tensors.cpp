@@ -338,6 +338,21 @@ std::vector<SideTensor> latent_tensors() {
            .by_head = true}};
 }
 
+std::vector<SideTensor> expert_latent_tensors() {
+  const auto down = [](const LayerSpec& layer) {
+    return std::array{layer.expert_latent_size(), layer.expert_latent_size() > 0 ? layer.width : 0};
+  };
+  const auto up = [](const LayerSpec& layer) { return std::array{layer.width, layer.expert_latent_size()}; };
+  return {{.name = "expert_latent_down",
+           .in = side_in<&Layer::expert_latents, &ExpertLatentMatrices::down>,
+           .shape = down,
+           .names = {.folder = {"mixer.fc1_latent_proj"}, .gguf = {"ffn_latent_down"}}},
+          {.name = "expert_latent_up",
+           .in = side_in<&Layer::expert_latents, &ExpertLatentMatrices::up>,
+           .shape = up,
+           .names = {.folder = {"mixer.fc2_latent_proj"}, .gguf = {"ffn_latent_up"}}}};
+}
+
 std::vector<SideTensor> side_tensors() {
   const auto down = [](const LayerSpec& layer) { return std::array{layer.streams.rank, mixed_stream_floats(layer)}; };
   const auto up = [](const LayerSpec& layer) { return std::array{layer.residual_floats(), layer.streams.rank}; };
@@ -384,6 +399,7 @@ std::vector<SideTensor> side_tensors() {
            },
        .names = {.folder = {"ple.value_proj"}, .gguf = {"ple_value"}}}};
   std::ranges::copy(latent_tensors(), std::back_inserter(tensors));
+  std::ranges::copy(expert_latent_tensors(), std::back_inserter(tensors));
   return tensors;
 }
 
@@ -409,7 +425,7 @@ MatrixTensor gate_up_tensor(std::string_view name, MatrixNamings namings) {
   return {.name = name,
           .from = Port::residual,
           .to = Port::neurons,
-          .inputs = Dim::width,
+          .inputs = Dim::ffn_width,
           .outputs = {Dim::gates, Dim::neurons},
           .bias = BiasGroup::ffn,
           .namings = std::move(namings)};
@@ -420,7 +436,7 @@ MatrixTensor down_tensor(std::string_view name, MatrixNamings namings) {
           .from = Port::neurons,
           .to = Port::residual,
           .inputs = Dim::neurons,
-          .outputs = {Dim::width},
+          .outputs = {Dim::ffn_width},
           .bias = BiasGroup::ffn,
           .namings = std::move(namings)};
 }
@@ -633,6 +649,8 @@ size_t size_of(Dim dim, const LayerSpec& layer, size_t ffn) {
       return 2 * layer.mamba().groups * layer.mamba().state_size;
     case Dim::mamba_heads:
       return layer.mamba().heads;
+    case Dim::ffn_width:
+      return layer.ffns[ffn].latent_size > 0 ? layer.ffns[ffn].latent_size : layer.width;
     case Dim::neurons:
       return layer.ffns[ffn].neurons;
     case Dim::gates:

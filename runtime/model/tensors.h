@@ -33,6 +33,7 @@ enum class Dim {
   mamba_values,    // x, and the gates
   mamba_states,    // B and C together
   mamba_heads,
+  ffn_width,  // that of the layer, or of its experts' latent space
   neurons,
   gates,  // as many as the neurons, or none
 };

@@ -265,11 +265,11 @@ Loads no_loads(const Model& model) {
   return loads;
 }
 
-// What the device that leads a layer reads by itself: the router, the predictor, what mixes streams, and what finishes
+// What the device that leads a layer reads by itself: the router, the predictor, the side matrices, and what finishes
 // a packed product.
 double leader_reads(const Layer& layer) {
-  auto bytes = static_cast<double>(bytes_in(layer.router) + layer.latent.bytes() + layer.mixer_streams.bytes() +
-                                   layer.ffn_streams.bytes());
+  auto bytes = static_cast<double>(bytes_in(layer.router) + layer.latent.bytes() + layer.expert_latents.bytes() +
+                                   layer.mixer_streams.bytes() + layer.ffn_streams.bytes());
   if (layer.neurons) bytes += layer.neurons->predictor_reads();
   for (const std::vector<Matrix>& matrices : layer.matrices) {
     for (const Matrix& matrix : matrices) {
@@ -283,8 +283,9 @@ double leader_reads(const Layer& layer) {
 // The GPU's steps in a layer that belong to no stage.
 double leader_steps(const LayerSpec& spec, const Layer& layer) {
   constexpr double predictor = 2, streams = 4, indexer = 2;  // two matrices for each branch; scoring and choosing
-  return (layer.neurons ? predictor : 0) + (spec.has_streams() ? streams : 0) +
-         (spec.attention().indexer.heads > 0 ? indexer : 0);
+  constexpr double latents = 2;                              // into the experts' space, and out of it
+  return (layer.neurons ? predictor : 0) + (spec.expert_latent_size() > 0 ? latents : 0) +
+         (spec.has_streams() ? streams : 0) + (spec.attention().indexer.heads > 0 ? indexer : 0);
 }
 
 Forecast price(const Model& model, size_t first_gpu_layer, const Loads& loads, const CostModel& costs) {
@@ -404,7 +405,7 @@ Plan Planner::fill(Plan plan, uint64_t budget, bool with_neurons, bool with_head
   }
   for (const Layer& layer : std::span(model_.layers).subspan(first_gpu_layer)) {
     plan.gpu_weight_bytes += layer.neurons ? layer.neurons->predictor_bytes() : 0;
-    plan.gpu_weight_bytes += layer.mixer_streams.bytes() + layer.ffn_streams.bytes();
+    plan.gpu_weight_bytes += layer.mixer_streams.bytes() + layer.ffn_streams.bytes() + layer.expert_latents.bytes();
   }
   static_cast<Forecast&>(plan) = price(model_, first_gpu_layer, loads, costs_);
   return plan;

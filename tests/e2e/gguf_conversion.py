@@ -62,6 +62,7 @@ OPTIONAL_KEYS = {
     "expert_feed_forward_length": ("moe_intermediate_size", int),
     "expert_shared_feed_forward_length": ("shared_expert_intermediate_size", int),
     "expert_shared_count": ("n_shared_experts", int),
+    "moe_latent_size": ("moe_latent_size", int),
     "expert_group_count": ("n_group", int),
     "expert_group_used_count": ("topk_group", int),
     "expert_weights_scale": ("routed_scaling_factor", float),

@@ -39,6 +39,11 @@ SHAPES = {
     | QWEN_EXPERTS
     | {"moe_intermediate_size": 1024, "shared_expert_intermediate_size": 1024, "linear_num_value_heads": 64},
     "qwen3-next-80b": {"model_type": "qwen3_next"},
+    "qwen3.8-flash-next": llama_sizes(48, 2560, 24, 2, 640)
+    | {"model_type": "qwen4_exp_text", "moe_intermediate_size": 640, "shared_expert_intermediate_size": 640}
+    | {"linear_num_value_heads": 48, "ple_layer_ids": [2], "ple_embed_dim": 2560, "eos_token_id": 248044}
+    | {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_compress_ratio": 4}
+    | {"indexer_budget": 2048, "output_gate_type": "sigmoid"},
     "gemma-4-e2b": llama_sizes(35, 1536, 8, 1, 6144)
     | {"model_type": "gemma4_text", "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
     | {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7},
@@ -59,6 +64,11 @@ SHAPES = {
     | {"hybrid_override_pattern": "MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME", "mamba_num_heads": 64}
     | {"n_routed_experts": 128, "num_experts_per_tok": 6, "routed_scaling_factor": 2.5}
     | {"moe_intermediate_size": 1856, "moe_shared_expert_intermediate_size": 3712},
+    "nemotron-3-super": llama_sizes(88, 4096, 32, 2, 2688)
+    | NEMOTRON
+    | {"hybrid_override_pattern": "MEMEMEM*E" * 3 + "MEMEMEMEM*E" * 4 + "MEMEMEM*EMEMEMEME", "mamba_num_heads": 128}
+    | {"n_routed_experts": 512, "num_experts_per_tok": 22, "routed_scaling_factor": 5.0, "moe_latent_size": 1024}
+    | {"moe_intermediate_size": 2688, "moe_shared_expert_intermediate_size": 5376},
     "glm-4.7-flash": {"model_type": "glm4_moe_lite"},
     "deepseek-v2-lite": llama_sizes(27, 2048, 16, 16, 10944)
     | {"model_type": "deepseek_v2", "vocab_size": 102400, "q_lora_rank": None, "first_k_dense_replace": 1}

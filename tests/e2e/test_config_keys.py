@@ -51,7 +51,7 @@ SHAPES = {
     *("n_inner", "n_positions", "ffn_dim", "word_embed_proj_dim", "_remove_final_layer_norm", "ffn_hidden_size"),
     *("num_kv_heads", "multi_query", "new_decoder_architecture", "num_ln_in_parallel_attn"),
     *("n_routed_experts", "n_shared_experts", "first_k_dense_replace", "use_qk_norm"),
-    *("num_mtp_layers", "num_nextn_predict_layers"),
+    *("num_mtp_layers", "num_nextn_predict_layers", "moe_latent_size"),
     *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
     *("linear_conv_kernel_dim", "full_attention_interval", "shared_expert_intermediate_size"),
     *("global_head_dim", "num_global_key_value_heads", "attention_k_eq_v", "num_kv_shared_layers", "enable_moe_block"),
@@ -73,7 +73,6 @@ REFUSED = {
     "use_bidirectional_attention": True,
     "add_cross_attention": True,
     "layer_norm_elementwise_affine": False,
-    "moe_latent_size": 8,
     "indexer_kv_heads": 2,
     "per_layer_config": {"1": {"rms_norm_eps": 0.1}},
 }

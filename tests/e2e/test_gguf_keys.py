@@ -14,7 +14,7 @@ SIZES = {
     *("block_count", "context_length", "embedding_length", "feed_forward_length", "expert_count"),
     *("expert_feed_forward_length", "attention.head_count", "attention.head_count_kv", "attention.key_length"),
     "rope.dimension_count",
-    *("expert_shared_count", "leading_dense_block_count", "nextn_predict_layers"),
+    *("expert_shared_count", "leading_dense_block_count", "nextn_predict_layers", "moe_latent_size"),
     *("ssm.conv_kernel", "ssm.state_size", "ssm.group_count", "ssm.time_step_rank", "ssm.inner_size"),
     *("full_attention_interval", "attention.recurrent_layers"),
 }
@@ -70,7 +70,6 @@ REFUSED = [
     ("granitemoe", "expert_shared_feed_forward_length", 8),
     ("llama", "attention.temperature_scale", 0.1),
     ("glm4moe", "expert_gating_func", 1),
-    ("nemotron_h_moe", "moe_latent_size", 8),
     ("deepseek2", "rope.scaling.attn_factor", 1.2),
     ("deepseek2", "expert_gating_func", 3),
 ]

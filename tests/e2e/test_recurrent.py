@@ -91,6 +91,11 @@ def test_nemotron_matches_with_its_published_keys_and_an_mtp_block(assert_matche
     assert_matches(content.save(tmp_path / "model.gguf"), model)
 
 
+def test_latent_experts_with_biases_are_refused_by_name(hotrow, tmp_path):
+    save(VARIANTS["nemotron_h, latent experts"].model(mlp_bias=True), tmp_path)
+    assert "mlp_bias is not supported beside moe_latent_size" in hotrow.error("run", "-m", tmp_path, "-p", "a")
+
+
 def test_lfm2_matches_inside_its_multimodal_model(assert_matches, tmp_path):
     text = VARIANTS["lfm2"].model()
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -70,7 +70,14 @@ def test_a_pack_splits(gpu, packed_variant, name):
     assert 0.1 < result["gpu_share_of_reads"] < 1
 
 
-@pytest.mark.parametrize("name, sizes", [("qwen3_5_text", {}), ("qwen3_next", {"moe_intermediate_size": 64})])
+@pytest.mark.parametrize(
+    "name, sizes",
+    [
+        ("qwen3_5_text", {}),
+        ("qwen3_next", {"moe_intermediate_size": 64}),
+        ("nemotron_h, latent experts", {"moe_intermediate_size": 160, "moe_latent_size": 96}),
+    ],
+)
 def test_a_recurrent_gguf_of_mixed_types_splits(assert_splits, tmp_path, name, sizes):
     kinds = cycle([Type.Q8_0, Type.F16, Type.Q5_0, Type.F32, Type.Q4_0])
     model = VARIANTS[name].model(**WIDE | {"num_attention_heads": 4} | sizes)
@@ -94,7 +101,16 @@ def test_a_delta_net_too_large_for_the_kernels_is_named(hotrow, gpu, tmp_path, c
 
 
 @pytest.mark.parametrize(
-    "name", ["gemma4_text", "glm4_moe_lite", "nemotron_h", "granitemoehybrid", "lfm2", "qwen4_exp_text"]
+    "name",
+    [
+        "gemma4_text",
+        "glm4_moe_lite",
+        "nemotron_h",
+        "nemotron_h, latent experts",
+        "granitemoehybrid",
+        "lfm2",
+        "qwen4_exp_text",
+    ],
 )
 def test_each_kind_of_layer_profiles_with_a_gpu(hotrow, packed_variant, texts, name):
     path = packed_variant(name)

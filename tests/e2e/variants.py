@@ -257,6 +257,11 @@ VARIANTS = {
     "nemotron_h": Variant(
         "nemotron_h", NEMOTRON_EXPERTS | {"hybrid_override_pattern": "MEM*E"}, [{"routed_scaling_factor": 1.0}]
     ),
+    "nemotron_h, latent experts": Variant(
+        "nemotron_h",
+        NEMOTRON_EXPERTS | {"hybrid_override_pattern": "ME*E", "moe_latent_size": 20},
+        [{"routed_scaling_factor": 1.0}],
+    ),
     "nemotron_h, dense": Variant(
         "nemotron_h", NEMOTRON | {"hybrid_override_pattern": "M--*M"}, [{"mlp_hidden_act": "relu"}]
     ),

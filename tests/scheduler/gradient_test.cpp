@@ -147,6 +147,8 @@ TEST_CASE("a gradient goes back through streams, Gemma 4, Mamba-2, short convolu
           "enable_moe_block": true, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 20})",
       R"({"model_type": "nemotron_h", "hybrid_override_pattern": "M-", "mamba_num_heads": 6, "mamba_head_dim": 50,
           "n_groups": 2, "ssm_state_size": 7, "time_step_limit": [0.2, 2.5]})",
+      R"({"model_type": "nemotron_h", "hybrid_override_pattern": "E", "moe_latent_size": 27,
+          "moe_intermediate_size": 20, "moe_shared_expert_intermediate_size": 30})",
       R"({"model_type": "lfm2", "layer_types": ["conv"], "conv_bias": true})",
       R"({"model_type": "deepseek_v3", "q_lora_rank": 19, "kv_lora_rank": 21, "qk_nope_head_dim": 7,
           "qk_rope_head_dim": 6, "v_head_dim": 11})",

@@ -33,7 +33,7 @@ LayerGradient::LayerGradient(cpu::Device& device, size_t layer, ProductObserver&
     // With room for a per-layer embedding.
     const size_t outputs = product.outputs * (product.to == Port::neurons && spec_.takes_embedding(product) ? 2 : 1);
     records_.push_back({.residual = {device.max_batch(), spec_.residual_floats()}, .outputs = {most_uses, outputs}});
-    at_inputs_.emplace_back(most_uses, product.inputs);
+    at_inputs_.emplace_back(most_uses, product.from == Port::residual ? spec_.width : product.inputs);
     most_outputs = std::max(most_outputs, product.outputs);
   }
   at_outputs_ = Rows(at_weights_.size(), most_outputs);
@@ -63,7 +63,14 @@ void LayerGradient::observe_outputs(const ProductSpec& product, const Handover& 
   if (product.from == Port::mixer) mixed_ = handover.inputs;
   if (!product.routed || product.from != Port::residual) return;
   choices_.assign(handover.choices.begin(), handover.choices.begin() + uses(product));
-  for (size_t t = 0; t < device_.batch_tokens(); ++t) std::copy_n(handover.inputs[t], spec_.width, router_inputs_[t]);
+  for (size_t t = 0; t < device_.batch_tokens(); ++t) {
+    if (spec_.in_latent_space(product)) {
+      device_.team().kernels().normalize(record.residual[t], device_.norm_of(spec_.index, Branch::ffn),
+                                         router_inputs_[t]);
+    } else {
+      std::copy_n(handover.inputs[t], spec_.width, router_inputs_[t]);
+    }
+  }
 }
 
 std::span<const ExpertChoice> LayerGradient::choices(const ProductSpec& product) const {
@@ -130,12 +137,40 @@ void LayerGradient::back_through_expert_norms(const ProductSpec& down, RowsView 
       return;
     }
     back_through_norm(norm(Vector::experts_out_norm), sum, at_sum);
-    for (size_t use = t * used; use < (t + 1) * used; ++use) {
-      at_weights_[use] = std::inner_product(at_sum, at_sum + width, experts[use], 0.F);
-      std::fill_n(at_outputs_[use], width, 0.F);
-      kernels.add_scaled(at_outputs_[use], at_sum, choices_[use].weight, width);
-    }
+    back_through_expert_sum(t, at_sum);
   });
+}
+
+// From the weighted sum of a token's experts to their outputs and their weights.
+void LayerGradient::back_through_expert_sum(size_t token, const float* at_sum) {
+  const ProductSpec& down = spec_.down();
+  for (size_t use = token * down.uses_per_token; use < (token + 1) * down.uses_per_token; ++use) {
+    at_weights_[use] = std::inner_product(at_sum, at_sum + down.outputs, records_[down].outputs[use], 0.F);
+    std::fill_n(at_outputs_[use], down.outputs, 0.F);
+    device_.team().kernels().add_scaled(at_outputs_[use], at_sum, choices_[use].weight, down.outputs);
+  }
+}
+
+// In place of back_through_sum(), for experts in a latent space.
+void LayerGradient::back_through_latent_up(RowsView gradient) {
+  const size_t tokens = device_.batch_tokens();
+  const Rows at_sums(tokens, spec_.expert_latent_size());
+  cpu::add_transposed_product(device_.team(), model_.layers[spec_.index].expert_latents.up, gradient, tokens, at_sums);
+  device_.team().run(tokens, [&](size_t t, size_t /*thread*/) { back_through_expert_sum(t, at_sums[t]); });
+}
+
+// Takes the gradients at the experts' inputs out of their latent space. A token's first use gets their sum.
+void LayerGradient::back_through_latent_down() {
+  const ProductSpec& gate_up = spec_.gate_up();
+  const size_t tokens = device_.batch_tokens(), used = gate_up.uses_per_token;
+  const RowsView at_inputs = at_inputs_[gate_up];
+  const Rows at_latents(tokens, gate_up.inputs);
+  for (size_t use = 0; use < uses(gate_up); ++use) {
+    device_.team().kernels().add_scaled(at_latents[use / used], at_inputs[use], 1, gate_up.inputs);
+  }
+  clear(at_inputs, uses(gate_up), spec_.width);
+  cpu::add_transposed_product(device_.team(), model_.layers[spec_.index].expert_latents.down, at_latents, tokens,
+                              {at_inputs[0], used * at_inputs.stride});
 }
 
 void LayerGradient::back_through_mixer(RowsView at_shared) {
@@ -278,12 +313,15 @@ void LayerGradient::take_back(const ProductSpec& product, RowsView at_output, Ro
   if (product.to == Port::neurons) back_through_activation(product);
   if (product.to == Port::residual && spec_.has_expert_norms && (product.routed || spec_.joins_experts(product))) {
     back_through_expert_norms(product, at_output);
+  } else if (product.to == Port::residual && spec_.in_latent_space(product)) {
+    back_through_latent_up(at_output);
   } else if (product.to == Port::residual) {
     back_through_sum(product, at_output);
   }
   back_through_product(product);
   visit(product, {.rows = at_outputs_, .uses = uses(product), .choices = choices(product), .sinks = sinks_});
   if (product.from != Port::residual) return;
+  if (spec_.in_latent_space(product)) back_through_latent_down();
   if (product.routed) back_through_router(product, at_input);
   back_through_branch_norm(product, at_input);
 }

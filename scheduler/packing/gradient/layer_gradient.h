@@ -35,6 +35,9 @@ class LayerGradient final : public ProductObserver {
   void take_back_branch(RowsView gradient, Visit visit, RowsView at_shared);
   void back_through_sum(const ProductSpec& product, RowsView gradient);
   void back_through_expert_norms(const ProductSpec& down, RowsView gradient);
+  void back_through_expert_sum(size_t token, const float* at_sum);
+  void back_through_latent_up(RowsView gradient);
+  void back_through_latent_down();
   void back_through_mixer(RowsView at_shared);
   void back_through_mixer(const AttentionSpec& attention, const MixerRecord& record);
   void back_through_mixer(const LatentAttentionSpec& latent, const MixerRecord& record);
