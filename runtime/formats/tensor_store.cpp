@@ -162,6 +162,12 @@ void TensorStore::discard_starting_with(const std::string& prefix) {
   while (tensor != tensors_.end() && tensor->first.starts_with(prefix)) tensor = tensors_.erase(tensor);
 }
 
+uint64_t TensorStore::bytes_left() const {
+  uint64_t bytes = 0;
+  for (const auto& entry : tensors_) bytes += entry.second.data.size();
+  return bytes;
+}
+
 void TensorStore::refuse(const std::string& problem) const {
   throw Error(fmt::format("{}: {}", origin_, problem), mismatch_fix_);
 }

@@ -40,6 +40,7 @@ class TensorStore {
   // For tensors that are explained, but not used.
   void discard_starting_with(const std::string& prefix);
 
+  uint64_t bytes_left() const;
   [[noreturn]] void refuse(const std::string& problem) const;
   void require_all_taken() const;
 

@@ -16,6 +16,7 @@ namespace {
 constexpr std::string_view document_prefix = "file/";
 constexpr std::string_view predictors_section = "predictors";
 constexpr std::string_view source_kl_section = "source_kl";
+constexpr std::string_view mtp_projection_section = "mtp/projection";
 // A pack without this section was made with its config.json read in KeyScope::all.
 constexpr std::string_view own_keys_section = "own_keys";
 
@@ -41,6 +42,8 @@ struct ModelHeader {
 };
 
 std::string layer_section(size_t layer, std::string_view part) { return fmt::format("{}/{}", layer, part); }
+
+std::string mtp_section(const MtpTensors::Norm& norm) { return fmt::format("mtp/{}", norm.name); }
 
 std::vector<float> read_floats(const Container& container, std::string_view name, size_t count) {
   if (count == 0) return {};
@@ -169,6 +172,37 @@ void list_layer_vectors(const Layer& layer, size_t index, SectionSink add) {
   if (layer.neurons) list_neurons(*layer.neurons, layer_section(index, "neurons"), add);
 }
 
+// The reverse of list_layer_vectors(), without the neurons.
+Layer open_layer_vectors(const Container& container, const LayerSpec& spec) {
+  const size_t index = spec.index;
+  const LayerHeader header = container.array<LayerHeader>(layer_section(index, "header"), 1)[0];
+  Layer layer{.sink_norm = header.sink_norm};
+  for (const VectorTensor& tensor : tensor_registry().vectors) {
+    layer.vectors[tensor.vector] = read_floats(container, layer_section(index, tensor.name), tensor.size(spec));
+  }
+  for (const SideTensor& tensor : tensor_registry().side) {
+    tensor.in(layer) = open_with_type(container, layer_section(index, tensor.name), tensor.shape(spec));
+  }
+  if (spec.has_ngrams()) layer.ngram_table = open_ngram_table(container, spec);
+  if (spec.has_router()) {
+    const std::string name = layer_section(index, "router");
+    layer.router = open_dense(container, name, header.router_type, spec.router().experts, spec.width);
+    container.require(is_float(layer.router.type), name);
+  }
+  return layer;
+}
+
+void list_mtp_description(const MtpBlock& block, SectionSink add) {
+  add_with_type(add, mtp_projection_section, block.projection);
+  for (const MtpTensors::Norm& norm : tensor_registry().mtp.norms)
+    add_floats(add, mtp_section(norm), block.*norm.values);
+}
+
+void list_mtp_matrix(const std::string& section, const SourceMatrix::Part& matrix, SectionSink add) {
+  add_with_type(add, section, matrix.weights);
+  add_floats(add, section + "_bias", matrix.bias);
+}
+
 void list_model_description(const Model& model, SectionSink add) {
   const Packing packing = model.packing.value_or(Packing());
   const ModelHeader header{packing.source_fingerprint, packing.lambda, packing.kl, packing.bits_read_per_weight,
@@ -220,21 +254,8 @@ NeuronFfn open_neurons(const Container& container, const ModelConfig& config, si
 }
 
 Layer open_packed_layer(const Container& container, const ModelConfig& config, size_t index) {
-  const LayerHeader header = container.array<LayerHeader>(layer_section(index, "header"), 1)[0];
   const LayerSpec& spec = config.specs[index];
-  Layer layer{.sink_norm = header.sink_norm};
-  for (const VectorTensor& tensor : tensor_registry().vectors) {
-    layer.vectors[tensor.vector] = read_floats(container, layer_section(index, tensor.name), tensor.size(spec));
-  }
-  for (const SideTensor& tensor : tensor_registry().side) {
-    tensor.in(layer) = open_with_type(container, layer_section(index, tensor.name), tensor.shape(spec));
-  }
-  if (spec.has_ngrams()) layer.ngram_table = open_ngram_table(container, spec);
-  if (spec.has_router()) {
-    const std::string name = layer_section(index, "router");
-    layer.router = open_dense(container, name, header.router_type, spec.router().experts, spec.width);
-    container.require(is_float(layer.router.type), name);
-  }
+  Layer layer = open_layer_vectors(container, spec);
   if (container.sections().contains(layer_section(index, "neurons")))
     layer.neurons = open_neurons(container, config, index);
   for (const ProductSpec& product : spec.products) {
@@ -270,6 +291,40 @@ Model open_packed_documents(const Container& container) {
 
 namespace {
 
+SourceMatrix open_mtp_matrix(const Container& container, const ProductSpec& product, size_t expert) {
+  const std::string name = matrix_section(product, expert), bias = name + "_bias";
+  return {.parts = {{name, open_with_type(container, name, {product.outputs, product.inputs}),
+                     read_floats(container, bias, container.sections().contains(bias) ? product.outputs : 0)}},
+          .use_frequency = static_cast<float>(product.uses_per_token) / static_cast<float>(product.matrices)};
+}
+
+void open_mtp_block(const Container& container, Model& model) {
+  const size_t width = model.config.width;
+  MtpBlock& block = model.mtp.emplace(MtpBlock{.specs = model.config.mtp_specs()});
+  container.require(!block.specs.empty(), mtp_projection_section);
+  const auto set_aside = [&](std::string_view /*name*/, Bytes content) {
+    model.mtp_bytes += ContainerWriter::stored_size(content.size());
+    model.surrender_pages(content);  // its checksum has read them
+  };
+  block.projection = open_with_type(container, mtp_projection_section, {width, 2 * width});
+  for (const MtpTensors::Norm& norm : tensor_registry().mtp.norms) {
+    block.*norm.values = read_floats(container, mtp_section(norm), width);
+  }
+  list_mtp_description(block, set_aside);
+  for (const LayerSpec& spec : block.specs) {
+    Layer& layer = block.layers.emplace_back(open_layer_vectors(container, spec));
+    list_layer_vectors(layer, spec.index, set_aside);
+    for (const ProductSpec& product : spec.products) {
+      std::vector<Matrix>& matrices = layer.matrices.emplace_back();
+      for (size_t expert = 0; expert < product.matrices; ++expert) {
+        const SourceMatrix matrix = open_mtp_matrix(container, product, expert);
+        list_mtp_matrix(matrix_section(product, expert), matrix.parts.front(), set_aside);
+        matrices.emplace_back(matrix);
+      }
+    }
+  }
+}
+
 Model open_packed_in_scope(const Container& container, KeyScope scope) {
   Model model = open_packed_documents(container);
   model.config = read_config(model, scope);
@@ -292,6 +347,7 @@ Model open_packed_in_scope(const Container& container, KeyScope scope) {
   for (size_t layer = 0; layer < model.config.layers; ++layer) {
     model.layers.push_back(open_packed_layer(container, model.config, layer));
   }
+  if (container.sections().contains(mtp_projection_section)) open_mtp_block(container, model);
   return model;
 }
 
@@ -327,6 +383,16 @@ void write_ngram_shard(ContainerWriter& writer, const NgramTable::Shard& shard, 
 void write_neurons(ContainerWriter& writer, const NeuronFfn& ffn, size_t layer) {
   list_neurons(ffn, layer_section(layer, "neurons"),
                [&](std::string_view name, Bytes content) { writer.add(name, content); });
+}
+
+void write_mtp_description(ContainerWriter& writer, const MtpBlock& block) {
+  list_mtp_description(block, [&](std::string_view name, Bytes content) { writer.add(name, content); });
+}
+
+void write_mtp_matrix(ContainerWriter& writer, const ProductSpec& product, size_t expert,
+                      const SourceMatrix::Part& matrix) {
+  list_mtp_matrix(matrix_section(product, expert), matrix,
+                  [&](std::string_view name, Bytes content) { writer.add(name, content); });
 }
 
 void write_model_description(ContainerWriter& writer, const Model& model) {

@@ -26,10 +26,14 @@ void write_layer_vectors(ContainerWriter& writer, const Layer& layer, size_t ind
 // For a table that is too large to be given to write_layer_vectors() whole.
 void write_ngram_shard(ContainerWriter& writer, const NgramTable::Shard& shard, size_t layer);
 void write_neurons(ContainerWriter& writer, const NeuronFfn& ffn, size_t layer);
+// Everything of an MtpBlock but its layers, and one of their matrices.
+void write_mtp_description(ContainerWriter& writer, const MtpBlock& block);
+void write_mtp_matrix(ContainerWriter& writer, const ProductSpec& product, size_t expert,
+                      const SourceMatrix::Part& matrix);
 // Everything outside the layers but the embedding and the head.
 void write_model_description(ContainerWriter& writer, const Model& model);
 
-// The size of the file that would hold `model`, a packed one.
+// The size of the file that would hold `model`, a packed one, without its MTP block.
 uint64_t packed_file_size(const Model& model);
 
 }  // namespace hotrow

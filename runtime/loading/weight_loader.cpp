@@ -117,7 +117,15 @@ class Loader {
     const std::string_view layers = *std::find_if(layer_names.begin(), layer_names.end() - 1, has_layer);
     const auto prefix_of = [&](size_t layer) { return fmt::format("{}{}.{}.", prefix_, layers, layer); };
     for (const LayerSpec& spec : config_.specs) model_.layers.push_back(take_layer(prefix_of(spec.index), spec));
-    for (size_t mtp = 0; mtp < config_.mtp_layers; ++mtp) store_.discard_starting_with(prefix_of(config_.layers + mtp));
+
+    const uint64_t bytes_before_mtp = store_.bytes_left();
+    if (config_.mtp_blocks > 0) model_.mtp = take_mtp_block(prefix_of(config_.layers), false);
+    // Qwen3-Next's config.json does not announce its block.
+    if (!model_.mtp) model_.mtp = take_mtp_block(std::string(registry_.mtp.apart), true);
+    // What is left: later blocks, copies of the embedding and the head, and blocks of other kinds.
+    for (size_t mtp = 0; mtp < config_.mtp_blocks; ++mtp) store_.discard_starting_with(prefix_of(config_.layers + mtp));
+    store_.discard_starting_with(std::string(registry_.mtp.apart));
+    model_.mtp_bytes = bytes_before_mtp - store_.bytes_left();
   }
 
  private:
@@ -233,17 +241,18 @@ class Loader {
   }
 
   // Where one tensor holds all the parts. Gate and up may stay together, since both halves have the same size.
-  std::vector<Part> separate(const Part& fused, const ProductSpec& product, MatrixNaming::Layout layout) {
+  std::vector<Part> separate(const Part& fused, const LayerSpec& layer, const ProductSpec& product,
+                             MatrixNaming::Layout layout) {
     if (product.to == Port::mixer) {
       const bool grouped = layout == MatrixNaming::by_kv_head;
-      return split_parts(fused, product.parts, grouped ? config_.specs[product.layer].attention().kv_heads : 1);
+      return split_parts(fused, product.parts, grouped ? layer.attention().kv_heads : 1);
     }
     if (product.to != Port::neurons || !architecture_.gate_and_up_alternate) return {fused};
     if (kind_ == SourceKind::folder) return {alternate(fused, 0), alternate(fused, 1)};
     return {with_adjacent_rows(alternate(fused, 0)), with_adjacent_rows(alternate(fused, 1))};
   }
 
-  std::vector<Matrix> take_matrices(const std::string& prefix, const ProductSpec& product) {
+  std::vector<Matrix> take_matrices(const std::string& prefix, const LayerSpec& layer, const ProductSpec& product) {
     const MatrixNaming& naming = choose_naming(prefix, product);
     const bool transposed = naming.layout == MatrixNaming::transposed ||
                             (product.routed && architecture_.experts_by_input && kind_ == SourceKind::folder);
@@ -260,9 +269,9 @@ class Loader {
       }
     }
     if (naming.parts.size() == 1) {
-      for (SourceMatrix& matrix : matrices) matrix.parts = separate(matrix.parts.front(), product, naming.layout);
+      for (SourceMatrix& matrix : matrices)
+        matrix.parts = separate(matrix.parts.front(), layer, product, naming.layout);
     }
-    const LayerSpec& layer = config_.specs[product.layer];
     std::vector<Part>& parts = matrices.front().parts;  // a mixer has no other matrix
     if (!naming.contents.empty()) parts = split_contents(parts, naming, product.parts, layer);
     if (naming.layout == MatrixNaming::gate_after_each_query) parts = with_gates_apart(parts, layer.attention());
@@ -405,7 +414,7 @@ class Loader {
     if (kind_ == SourceKind::powerinfer) layer.neurons = take_neurons(prefix, spec);
     for (const ProductSpec& product : spec.products) {
       layer.matrices.push_back(layer.uses_neurons_for(product) ? std::vector<Matrix>()
-                                                               : take_matrices(prefix, product));
+                                                               : take_matrices(prefix, spec, product));
     }
     if (spec.attention().cache_source) {
       for (const std::string_view name : in_source(registry_.unused_with_cache_source)) {
@@ -413,6 +422,26 @@ class Loader {
       }
     }
     return layer;
+  }
+
+  // Nothing if its projection is not there. Unless the block lies `apart`, its layers have its own prefix.
+  std::optional<MtpBlock> take_mtp_block(const std::string& prefix, bool apart) {
+    MtpBlock block{.specs = config_.mtp_specs()};
+    const std::string projection = choose(prefix, in_source(registry_.mtp.projection));
+    if (block.specs.empty() || !store_.has(projection)) return std::nullopt;
+    block.projection = take_dense(projection, {config_.width, 2 * config_.width});
+    block.projection.scale = take_scales(projection, 1).front();
+    for (const MtpTensors::Norm& norm : registry_.mtp.norms) {
+      const std::string name = choose(prefix, in_source(norm.names));
+      // As in llama.cpp, a GGUF file's block may share the model's final norm.
+      const bool shared = norm.values == &MtpBlock::final_norm && kind_ == SourceKind::gguf && !store_.has(name);
+      block.*norm.values = shared ? model_.final_norm : take_norm(name, config_.width);
+    }
+    for (const LayerSpec& spec : block.specs) {
+      block.layers.push_back(
+          take_layer(apart ? fmt::format("{}layers.{}.", prefix, block.layers.size()) : prefix, spec));
+    }
+    return block;
   }
 
   TensorStore& store_;

@@ -54,7 +54,7 @@ NeuronRule read_neuron(const Settings& settings, const Architecture& architectur
 
 void read_sizes(const Settings& settings, ModelConfig& config) {
   config.layers = settings.count("num_hidden_layers", 1024);
-  config.mtp_layers = config.architecture->reads("num_mtp_layers") ? settings.count_or_zero("num_mtp_layers", 1024) : 0;
+  config.mtp_blocks = config.architecture->reads("num_mtp_layers") ? settings.count_or_zero("num_mtp_layers", 1024) : 0;
   config.width = settings.count("hidden_size", max_width);
   config.vocabulary = settings.count("vocab_size", 1 << 21);
   config.vocabulary_width = settings.count("word_embed_proj_dim", config.width, config.width);
@@ -101,6 +101,30 @@ ModelConfig config_from(const ResolvedConfig& resolved, std::string_view origin)
 }
 
 }  // namespace
+
+// The block attends, and has experts if the model has any. Where each layer is one block, that takes two.
+std::vector<LayerSpec> ModelConfig::mtp_specs() const {
+  const auto attending = std::ranges::find_if(specs, &LayerSpec::attends);
+  const auto with_ffns = std::ranges::find_if(
+      specs, [&](const LayerSpec& spec) { return !spec.ffns.empty() && spec.has_router() == has_router(); });
+  if (!architecture->reads("num_mtp_layers") || streams.count > 1 || attending == specs.end() ||
+      with_ffns == specs.end()) {
+    return {};
+  }
+  std::vector<LayerSpec> block = {*attending};
+  if (architecture->single_blocks) block.push_back(*with_ffns);
+  block.back().ffns = with_ffns->ffns;
+  for (size_t i = 0; i < block.size(); ++i) {
+    block[i].index = layers + i;
+    block[i].complete();
+  }
+  return block;
+}
+
+size_t ModelConfig::mtp_weights() const {
+  const ModelConfig block{.specs = mtp_specs()};
+  return block.specs.empty() ? 0 : block.layer_weights() + block.side_weights() + 2 * width * width;
+}
 
 size_t ModelConfig::layer_weights() const {
   size_t weights = 0;

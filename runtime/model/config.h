@@ -34,8 +34,7 @@ struct PerLayerEmbedding {
 struct ModelConfig {
   const Architecture* architecture = nullptr;
   size_t layers = 0;
-  size_t mtp_layers =
-      0;  // blocks for multi-token prediction, which a source may have after the layers. They do not run
+  size_t mtp_blocks = 0;  // for multi-token prediction, as announced. A source need not have them
   size_t width = 0;
   size_t vocabulary = 0;
   size_t vocabulary_width = 0;  // less than the width if embeddings are projected
@@ -93,6 +92,10 @@ struct ModelConfig {
   bool shares_cache(size_t layer) const;
   // The layers from this one on keep nothing of a token, so only the tokens that are to give logits need them.
   size_t first_stateless_layer() const;
+
+  // The layers of an MtpBlock, numbered after the model's own. Empty if the architecture has none that hotrow keeps.
+  std::vector<LayerSpec> mtp_specs() const;
+  size_t mtp_weights() const;  // in its matrices. The counts below leave them out
 
   size_t layer_weights() const;         // in the matrices of all layers
   size_t active_layer_weights() const;  // those in the matrices that one token uses

@@ -108,6 +108,19 @@ struct Layer {
   bool uses_neurons_for(const ProductSpec& product) const { return neurons && product.branch() == Branch::ffn; }
 };
 
+// A block for multi-token prediction. From a token's hidden state and the next token's embedding, it gives the model's
+// head the input for the token after that:
+//
+//   final_norm(layers(projection * [embedding_norm(embedding), hidden_norm(hidden)]))
+//
+// Nothing runs it. Its matrices are SourceMatrix, in a pack too.
+struct MtpBlock {
+  std::vector<float> embedding_norm, hidden_norm, final_norm;  // [width]
+  DenseMatrix projection;                                      // [width, 2 * width]
+  std::vector<LayerSpec> specs;                                // ModelConfig::mtp_specs()
+  std::vector<Layer> layers;
+};
+
 // How the best predictor fitted to a layer did, on text that the fit did not see. Packed files hold it as it is.
 struct PredictorScore {
   uint32_t layer = 0;
@@ -152,6 +165,8 @@ struct Model {
   std::vector<float> final_norm_bias;              // [width], or empty
   std::vector<Layer> layers;
   std::optional<Packing> packing;
+  std::optional<MtpBlock> mtp;  // the first, if the files have several
+  uint64_t mtp_bytes = 0;       // of the files, in all such blocks
   // Source weights run as the reference, with everything in float. Without this, quantised ones meet int8 inputs,
   // and the KV cache has 16 bits.
   bool exact = false;
@@ -183,17 +198,20 @@ struct Model {
 
   uint64_t file_bytes() const;
   uint64_t ngram_table_bytes() const;
-  // What should fit in memory: the files, but for their n-gram tables.
-  uint64_t resident_bytes() const { return file_bytes() - std::min(file_bytes(), ngram_table_bytes()); }
+  // What should fit in memory: the files, but for their n-gram tables and MTP blocks.
+  uint64_t resident_bytes() const { return file_bytes() - std::min(file_bytes(), ngram_table_bytes() + mtp_bytes); }
   // Throws an Error if one of the files has been written to since it was opened.
   void require_unchanged() const;
   void release_pages() const;
   // For weights that now live on another device.
   void surrender_pages(Bytes weights) const;
-  double bits_stored_per_weight() const { return config.bits_per_parameter(file_bytes()); }
+  double bits_stored_per_weight() const {
+    return config.bits_per_parameter(file_bytes() - std::min(file_bytes(), mtp_bytes));
+  }
   size_t largest_rank() const;  // of the neuron predictors; 0 if there are none
 
-  // Every matrix that is not packed, but for n-gram tables. The weights are views, and the biases are left out.
+  // Every matrix that is not packed, but for n-gram tables and the MTP block. The weights are views, and the biases are
+  // left out.
   std::vector<SourceMatrix::Part> source_matrices() const;
   // For when logits are not finite: throws an Error that names the damaged tensor, if there is one.
   [[noreturn]] void refuse_damaged_weights() const;

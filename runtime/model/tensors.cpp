@@ -403,6 +403,22 @@ std::vector<SideTensor> side_tensors() {
   return tensors;
 }
 
+MtpTensors mtp_tensors() {
+  return {
+      .apart = "mtp.",
+      .projection = {.folder = {"fc", "layers.0.eh_proj", "eh_proj"}, .gguf = {"nextn.eh_proj"}},
+      .norms = {{.name = "embedding_norm",
+                 .values = &MtpBlock::embedding_norm,
+                 .names = {.folder = {"pre_fc_norm_embedding", "layers.0.enorm", "enorm"}, .gguf = {"nextn.enorm"}}},
+                {.name = "hidden_norm",
+                 .values = &MtpBlock::hidden_norm,
+                 .names = {.folder = {"pre_fc_norm_hidden", "layers.0.hnorm", "hnorm"}, .gguf = {"nextn.hnorm"}}},
+                {.name = "final_norm",
+                 .values = &MtpBlock::final_norm,
+                 .names = {.folder = {"norm", "layers.1.final_layernorm", "shared_head.norm"},
+                           .gguf = {"nextn.shared_head_norm"}}}}};
+}
+
 NgramTensors ngram_tensors() {
   const auto heads = [](const NgramSpec& spec) { return spec.heads(); };
   return {.in_folder = "ple.ple_embedding.ngram_embedding",
@@ -676,6 +692,7 @@ const TensorRegistry& tensor_registry() {
                  .gguf = {"ffn_gate_inp"}},
       .side = side_tensors(),
       .ngram_table = ngram_tensors(),
+      .mtp = mtp_tensors(),
       .latent_up = {.folder = {"self_attn.kv_b_proj"}, .gguf = {"attn_kv_b"}},
       .qkv = qkv_tensor(),
       .gated_qkv = gated_qkv_tensor(),

@@ -126,6 +126,18 @@ struct NgramTensors {
   std::vector<Integers> integers;
 };
 
+// An MtpBlock's own tensors. They lie in the layer after the model's last, or else under `apart`.
+struct MtpTensors {
+  struct Norm {
+    std::string_view name;
+    std::vector<float> MtpBlock::*values;
+    BySource<Names> names;
+  };
+  std::string_view apart;
+  BySource<Names> projection;
+  std::vector<Norm> norms;
+};
+
 struct TensorRegistry {
   // The embedding and the head are [vocabulary, vocabulary_width], and the final norm has the residual's size.
   BySource<Names> embedding, head, final_norm;
@@ -136,6 +148,7 @@ struct TensorRegistry {
   BySource<Names> router;  // [experts, width]
   std::vector<SideTensor> side;
   NgramTensors ngram_table;
+  MtpTensors mtp;
   BySource<Names> latent_up;  // for each head, the transpose of its key_up, then its value_up
   MatrixTensor qkv, gated_qkv, indexed_qkv, latent_in, attention_out, delta_in, delta_out, mamba_in, mamba_out,
       convolution_in, convolution_out;

@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "runtime/loading/packed_file.h"
-#include "runtime/model/tensors.h"
 #include "scheduler/packing/gradient/layer_gradient.h"
 #include "scheduler/packing/matrix_encoder.h"
 #include "scheduler/packing/side_matrices.h"
@@ -89,12 +88,8 @@ void write_ngram_table(cpu::Device& source, const std::vector<NgramTable::Shard>
 
 void write_all_but_products(cpu::Device& source, size_t index, ContainerWriter& writer) {
   Layer layer = source.model().layers[index];
-  std::vector<Buffer<std::byte>> copies;
-  for (const SideTensor& tensor : tensor_registry().side) {
-    tensor.in(layer) = round_side_matrix(source.team(), tensor.of(layer), copies.emplace_back());
-  }
   write_ngram_table(source, std::exchange(layer.ngram_table.shards, {}), index, writer);
-  write_layer_vectors(writer, layer, index);
+  write_with_side_matrices(source.team(), std::move(layer), index, writer);
 }
 
 }  // namespace

@@ -16,6 +16,7 @@
 #include "runtime/loading/packed_file.h"
 #include "runtime/model/documents.h"
 #include "scheduler/packing/matrix_encoder.h"
+#include "scheduler/packing/mtp_encoder.h"
 #include "scheduler/packing/neuron_encoder.h"
 #include "scheduler/packing/predictors.h"
 #include "scheduler/packing/rounding_cost.h"
@@ -120,7 +121,8 @@ double share_for_bits(Draft& draft, double bits) {
   return fits;
 }
 
-void write_packed_file(const Draft& draft, const Packing& packing, const ReadCounter& counter, const Path& target) {
+void write_packed_file(cpu::Team& team, const Draft& draft, const Packing& packing, const ReadCounter& counter,
+                       const Path& target) {
   Model model = draft.model();
   model.packing = packing;
   ContainerWriter writer(target);
@@ -139,6 +141,7 @@ void write_packed_file(const Draft& draft, const Packing& packing, const ReadCou
     }
   }
   for (const auto& [name, content] : draft.vocabulary().sections()) writer.add(name, content);
+  if (model.mtp) encode_mtp_block(team, *model.mtp, writer);
   model.require_unchanged();
   writer.finish();
 }
@@ -228,6 +231,10 @@ PackEstimate estimate_pack(cpu::Team& team, const ModelConfig& config, const Pac
     const double bytes = *options.bits * static_cast<double>(config.parameters()) / 8;
     estimate.least_bytes = estimate.most_bytes = std::min(estimate.most_bytes, static_cast<uint64_t>(bytes));
   }
+  if (config.mtp_blocks > 0) {  // --bits does not count it
+    estimate.least_bytes += config.mtp_weights();
+    estimate.most_bytes += config.mtp_weights() + config.mtp_weights() / 14;
+  }
   // In units of one float product: a trial runs two int8 planes and both heads, and encoding is mostly scalar work.
   const auto active = static_cast<double>(config.active_layer_weights());
   const auto head = static_cast<double>(config.vocabulary * config.width);
@@ -256,7 +263,9 @@ void pack_model(cpu::Team& team, const Model& source, uint64_t fingerprint, cons
   Passages calibration(calibration_passages(), tokenizer, source.config);
   Passages reference(scoring_passages(), tokenizer, source.config);
 
-  const PackEstimate estimate = estimate_pack(team, source.config, options);
+  ModelConfig as_found = source.config;
+  as_found.mtp_blocks = source.mtp ? 1 : 0;
+  const PackEstimate estimate = estimate_pack(team, as_found, options);
   reporter.note(fmt::format("{}: {}", source.name, describe(estimate)));
   if (estimate.most_bytes > options.memory_bytes) {
     reporter.note(fmt::format("this machine has {} for it; --bits sets the size", format_bytes(options.memory_bytes)));
@@ -307,7 +316,7 @@ void pack_model(cpu::Team& team, const Model& source, uint64_t fingerprint, cons
   const bool merge = scorer.prefill_kl() <= std::max(chosen.kl, aim_for(options));
   reporter.progress("measuring quality", all_trials, all_trials);
 
-  write_packed_file(draft,
+  write_packed_file(team, draft,
                     {fingerprint, static_cast<float>(chosen.lambda), chosen.kl, chosen.bits_read, merge, rounding_kl,
                      predictors.scores()},
                     counter, target);

@@ -1,6 +1,7 @@
 #include "scheduler/packing/side_matrices.h"
 
-#include "runtime/formats/container.h"
+#include "runtime/loading/packed_file.h"
+#include "runtime/model/tensors.h"
 #include "scheduler/packing/matrix_encoder.h"
 
 namespace hotrow {
@@ -41,6 +42,14 @@ DenseMatrix round_side_matrix(cpu::Team& team, const DenseMatrix& weights, const
   DenseMatrix rounded{nullptr, side_matrix_type(weights), weights.outputs, weights.inputs};
   rounded.data = model.own(Container(path)).array<std::byte>("weights", bytes_in(rounded)).data();
   return rounded;
+}
+
+void write_with_side_matrices(cpu::Team& team, Layer layer, size_t index, ContainerWriter& writer) {
+  std::vector<Buffer<std::byte>> copies;
+  for (const SideTensor& tensor : tensor_registry().side) {
+    tensor.in(layer) = round_side_matrix(team, tensor.of(layer), copies.emplace_back());
+  }
+  write_layer_vectors(writer, layer, index);
 }
 
 }  // namespace hotrow

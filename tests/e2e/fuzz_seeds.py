@@ -18,6 +18,7 @@ from cli import Hotrow
 from eight_bit_files import FP8, INT8, write_copies
 from gguf_conversion import convert
 from gguf_files import BLOCK_TYPES, FLOAT_TYPES, NEWER_TYPES, Type
+from mtp_files import MtpBlock
 from powerinfer_files import make_powerinfer
 from safetensors.torch import load_file, save, save_file
 from tiny_models import SHAPE, edit_json, make_model
@@ -92,6 +93,9 @@ def small_models(names) -> Iterator:
     return (make_model(VARIANTS[name].model_type, **(SMALL | small_settings(name))) for name in names)
 
 
+WITH_MTP = ["qwen3_5_text", "deepseek_v3", "nemotron_h, latent experts"]  # one for each layout in folders
+
+
 def block_model(model_type: str, **settings):
     """Its rows are whole blocks of 32."""
     return make_model(model_type, **(SMALL | {"hidden_size": 32, "num_attention_heads": 2} | settings))
@@ -134,6 +138,8 @@ def gguf_seeds(scratch: Path) -> Iterator[list[bytes]]:
             "tokenizer.chat_template": "a",
         }
         yield [gguf_header(model.with_types(Type.F16).save(path))]
+    for source in small_models(WITH_MTP):
+        yield [gguf_header(MtpBlock(source).add_to_gguf(convert(source, words)).with_types(Type.F16).save(path))]
 
 
 def safetensors_header(path: Path) -> bytes:
@@ -171,6 +177,10 @@ def folder_seeds(scratch: Path) -> Iterator[list[bytes]]:
         model.half().save_pretrained(scratch)
         has_hash = hasattr(model.config, "ple_layer_ids")  # filler would not pass for its integers
         yield [config(), weights.read_bytes() if has_hash else safetensors_header(weights)]
+    for model in small_models(WITH_MTP):
+        model.half().save_pretrained(scratch)
+        MtpBlock(model).add_to_folder(scratch)
+        yield [config(), safetensors_header(weights)]
 
 
 def packed_seeds(scratch: Path) -> Iterator[list[bytes]]:
@@ -201,6 +211,11 @@ def packed_seeds(scratch: Path) -> Iterator[list[bytes]]:
         tokenizer.save(str(scratch / model_type / "tokenizer.json"), pretty=False)
         yield pack(scratch / model_type)
     yield pack(convert(block_model("llama", **tiny), tokenizer).save(scratch / "m.gguf"))
+    sizes = {"moe_intermediate_size": 8, "moe_shared_expert_intermediate_size": 8, "n_routed_experts": 2, "head_dim": 4}
+    latent = block_model("nemotron_h", **tiny, **sizes, hybrid_override_pattern="*E", moe_latent_size=4)
+    latent.save_pretrained(scratch / "latent")
+    tokenizer.save(str(scratch / "latent" / "tokenizer.json"), pretty=False)
+    yield pack(MtpBlock(latent).add_to_folder(scratch / "latent"))
 
 
 TARGETS = {

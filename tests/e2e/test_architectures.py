@@ -185,7 +185,7 @@ def test_mistral_matches_inside_its_multimodal_model(assert_matches, tmp_path):
     assert_matches(save(model, tmp_path), model.eval())
 
 
-def test_a_block_for_multi_token_prediction_is_skipped(assert_matches, hotrow, llama_cpp, tmp_path, ids):
+def test_a_layer_after_the_last_must_be_announced_as_an_mtp_block(assert_matches, hotrow, llama_cpp, tmp_path, ids):
     model = VARIANTS["glm4_moe"].model()
     last, width = model.config.num_hidden_layers - 1, model.config.hidden_size
 

@@ -6,12 +6,11 @@ import subprocess
 
 import numpy as np
 import pytest
-import torch
 from cli import BINARY
 from gguf_conversion import convert
 from gguf_files import Gguf
 from logits import hotrow_logits, token_kl, transformers_logits
-from safetensors.torch import load_file, save_file
+from mtp_files import MtpBlock
 from serving import Server
 from tiny_models import byte_tokenizer, save
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -45,9 +44,7 @@ def test_the_text_part_of_a_multimodal_folder_matches(assert_matches, tmp_path, 
     model = AutoModelForImageTextToText.from_config(config)
     model.model.language_model.load_state_dict(text.model.state_dict())
     model.lm_head.load_state_dict(text.lm_head.state_dict())
-    weights = save(model, tmp_path) / "model.safetensors"
-    save_file(load_file(weights) | {"mtp.fc.weight": torch.ones(72, 144)}, weights, {"format": "pt"})
-    assert_matches(tmp_path, model.eval())
+    assert_matches(MtpBlock(text).add_to_folder(save(model, tmp_path)), model.eval())
 
 
 def test_a_gguf_matches_with_merged_tensors_listed_layers_and_an_mtp_block(assert_matches, tmp_path):

@@ -138,9 +138,7 @@ void use_matrix(const Model& model, const PackedMatrix& matrix, size_t inputs, s
   }
 }
 
-void use_layer(const Model& model, size_t index) {
-  const Layer& layer = model.layers.at(index);
-  const LayerSpec& spec = model.config.specs.at(index);
+void use_layer(const Model& model, const Layer& layer, const LayerSpec& spec) {
   for (const VectorTensor& tensor : tensor_registry().vectors) {
     require(layer.vectors[tensor.vector].size() == tensor.size(spec), "a vector has the wrong size");
   }
@@ -176,7 +174,12 @@ void use_layer(const Model& model, size_t index) {
 // Checks what the kernels take on trust from a model that has opened.
 void use_model(const Model& model) {
   const ModelConfig& config = model.config;
-  for (size_t layer = 0; layer < config.layers; ++layer) use_layer(model, layer);
+  for (size_t layer = 0; layer < config.layers; ++layer)
+    use_layer(model, model.layers.at(layer), config.specs.at(layer));
+  if (const std::optional<MtpBlock>& mtp = model.mtp) {
+    use_weights(model, mtp->projection);
+    for (size_t i = 0; i < mtp->specs.size(); ++i) use_layer(model, mtp->layers.at(i), mtp->specs[i]);
+  }
   for (const auto* vocabulary : {&model.embedding, &model.head}) {
     if (const auto* dense = std::get_if<DenseMatrix>(vocabulary)) use_weights(model, *dense);
     if (const auto* packed = std::get_if<PackedVocabulary>(vocabulary))

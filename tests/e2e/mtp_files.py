@@ -1,0 +1,71 @@
+"""Gives a small model a block for multi-token prediction, laid out as its publisher and llama.cpp's converter do."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from gguf_conversion import convert
+from gguf_files import Gguf
+from safetensors.torch import load_file, save_file
+from tiny_models import edit_json, save
+
+# The projection, then the norms of the embedding, the hidden state and the output.
+QWEN_NAMES = ("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
+NEMOTRON_NAMES = ("layers.0.eh_proj", "layers.0.enorm", "layers.0.hnorm", "layers.1.final_layernorm")
+DEEPSEEK_NAMES = ("eh_proj", "enorm", "hnorm", "shared_head.norm")
+GGUF_NAMES = ("eh_proj", "enorm", "hnorm", "shared_head_norm")
+
+
+@dataclass
+class MtpBlock:
+    """Its layers are the last of `donor`, a model of the same shape as the one that gets it."""
+
+    donor: torch.nn.Module
+
+    def __post_init__(self):
+        config, random = self.donor.config, torch.Generator().manual_seed(7)
+        self.is_qwen, self.is_nemotron = config.model_type.startswith("qwen"), config.model_type == "nemotron_h"
+        self.first = config.num_hidden_layers
+        self.donor_layers = range(self.first - (2 if self.is_nemotron else 1), self.first)
+        width = config.hidden_size
+        norms = 1 + 0.2 * torch.randn(3, width, generator=random)
+        self.own = [0.1 * torch.randn(width, 2 * width, generator=random), *norms]
+
+    def folder_tensors(self, scratch: Path) -> dict[str, torch.Tensor]:
+        apart = self.is_qwen or self.is_nemotron
+        prefix = "mtp." if apart else f"model.layers.{self.first}."
+        names = QWEN_NAMES if self.is_qwen else NEMOTRON_NAMES if self.is_nemotron else DEEPSEEK_NAMES
+        tensors = {
+            f"{prefix}{name}.weight": values - int(self.is_qwen and values.ndim == 1)
+            for name, values in zip(names, self.own, strict=True)
+        }
+        saved = load_file(save(self.donor, scratch) / "model.safetensors")
+        for number, layer in enumerate(self.donor_layers):
+            for name, values in saved.items():
+                if inside := name.partition(f".layers.{layer}.")[2]:
+                    tensors[prefix + (f"layers.{number}." if apart else "") + inside] = values.clone()
+        if not apart:
+            embedding = saved["model.embed_tokens.weight"]
+            tensors |= {f"{prefix}{copy}.weight": embedding.clone() for copy in ("embed_tokens", "shared_head.head")}
+        return tensors
+
+    def add_to_folder(self, folder: Path) -> Path:
+        weights = folder / "model.safetensors"
+        save_file(load_file(weights) | self.folder_tensors(folder / "donor"), weights, {"format": "pt"})
+        if not self.is_qwen:  # Qwen3-Next's config does not announce it
+            edit_json(folder / "config.json", num_nextn_predict_layers=1)
+        return folder
+
+    def add_to_gguf(self, content: Gguf) -> Gguf:
+        keys = {"block_count": self.first + 1, "nextn_predict_layers": 1}
+        for key in ("attention.head_count_kv", "feed_forward_length") if self.is_nemotron else ():
+            keys[key] = [*content.keys["{arch}." + key], max(content.keys["{arch}." + key])]
+        prefix = f"blk.{self.first}."
+        own = zip(GGUF_NAMES, self.own, strict=True)
+        tensors = {f"{prefix}nextn.{name}.weight": values.numpy() for name, values in own}
+        for layer in self.donor_layers:
+            for name, values in convert(self.donor).tensors.items():
+                if inside := name.partition(f"blk.{layer}.")[2]:
+                    is_second_norm = prefix + inside in tensors  # Nemotron's two layers become one
+                    tensors[prefix + ("post_attention_norm.weight" if is_second_norm else inside)] = values
+        return Gguf(content.architecture, content.with_keys(keys).keys, content.tensors | tensors)
