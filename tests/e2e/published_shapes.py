@@ -43,7 +43,7 @@ SHAPES = {
     | {"model_type": "qwen4_exp_text", "moe_intermediate_size": 640, "shared_expert_intermediate_size": 640}
     | {"linear_num_value_heads": 48, "ple_layer_ids": [2], "ple_embed_dim": 2560, "eos_token_id": 248044}
     | {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 128, "indexer_compress_ratio": 4}
-    | {"indexer_budget": 2048, "output_gate_type": "sigmoid"},
+    | {"indexer_budget": 2048, "output_gate_type": "sigmoid", "partial_rotary_factor": 0.25},
     "gemma-4-e2b": llama_sizes(35, 1536, 8, 1, 6144)
     | {"model_type": "gemma4_text", "num_kv_shared_layers": 20, "use_double_wide_mlp": True}
     | {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7},

@@ -3,6 +3,7 @@
 
 #include "runtime/decoder/decoder.h"
 #include "runtime/loading/model_folder.h"
+#include "scheduler/check/random_model.h"
 #include "scheduler/engine/devices.h"
 #include "scheduler/plan/prefill_planner.h"
 #include "tests/split/models.h"
@@ -14,6 +15,10 @@ namespace hotrow::test {
 namespace {
 
 using gpu::GemmRequest;
+
+constexpr auto latent_expert_settings = R"({"model_type": "nemotron_h", "hybrid_override_pattern": "*EE",
+  "hidden_size": 160, "vocab_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16,
+  "n_routed_experts": 3, "moe_latent_size": 32, "moe_intermediate_size": 64, "moe_shared_expert_intermediate_size": 96})";
 
 // A prompt, and one more token that reads what the prompt left in the KV cache.
 std::vector<float> prompt_logits(const Model& model, Backend& backend, size_t count) {
@@ -54,6 +59,8 @@ TEST_CASE(
   std::vector<const Model*> models = {&ragged_dense().model, &ragged_experts().model, &wide_dense().model};
   for (const Model& model : stored_models()) models.push_back(&model);
   models.push_back(&ragged_shared_experts().model);
+  const RandomModel latent_experts(latent_expert_settings, {.branch_rms = 0.3F, .stored_types = {WeightType::q8_0}});
+  models.push_back(&latent_experts.model());
   const TemporaryFolder folder;
   Reporter silent;
   unsigned seed = 0;
