@@ -251,11 +251,10 @@ void CachedAttention::attend_selected(const Tile& tile, size_t token, Scratch& s
   for (size_t first = pages * tile.split / tile.splits * page_tokens; first < end; first += span_tokens) {
     const size_t count = std::min(span_tokens, end - first);
     for (const CachePart part : {CachePart::keys, CachePart::values}) {
-      for (size_t done = 0; done < count; done += block) {
-        const size_t from = blocks[(first + done) / block] * block;
-        copy_positions(format_of(shape.head, part),
-                       pages_.at(tile.layer, part, tile.kv_head, table[from / page_tokens]), from,
-                       gathered(part, done / page_tokens), done, block);
+      for (size_t done = 0; done < count; done += page_tokens) {
+        const size_t in_page = divide_up(std::min<size_t>(page_tokens, count - done), block);
+        pages_.gather(tile.layer, part, tile.kv_head, table, {blocks + (first + done) / block, in_page},
+                      gathered(part, done / page_tokens));
       }
     }
     add_queries(tile, token, {.start = 0, .end = count}, scratch, task);

@@ -21,29 +21,20 @@ void scatter(const VectorFormat& format, const Element* vector, uint32_t positio
   for (size_t d = 0; d < format.size; ++d) first[d * page_tokens] = vector[d];
 }
 
-// `rows` runs of `bytes`, each `stride` after the one before. The usual sizes become single moves.
-void copy_runs(const uint8_t* from, uint8_t* to, size_t bytes, size_t rows, size_t stride) {
-  const auto copy = [&](auto size) {
-    for (size_t row = 0; row < rows; ++row) std::memcpy(to + row * stride, from + row * stride, size);
+// Fills `rows` rows of `to`, each with a run of `bytes` from every source in turn. The rows of both lie `stride` apart.
+// A row at a time, each line of `to` is written once; and the usual sizes become single moves.
+void gather_runs(std::span<const uint8_t* const> sources, size_t bytes, size_t rows, size_t stride, uint8_t* to) {
+  const auto gather = [&](auto size) {
+    for (size_t row = 0; row < rows * stride; row += stride) {
+      for (size_t i = 0; i < sources.size(); ++i) std::memcpy(to + row + i * size, sources[i] + row, size);
+    }
   };
-  if (bytes == 8) return copy(std::integral_constant<size_t, 8>());
-  if (bytes == 4) return copy(std::integral_constant<size_t, 4>());
-  copy(bytes);
+  if (bytes == 8) return gather(std::integral_constant<size_t, 8>());
+  if (bytes == 4) return gather(std::integral_constant<size_t, 4>());
+  gather(bytes);
 }
 
 }  // namespace
-
-void copy_positions(const VectorFormat& format, const uint8_t* from, size_t from_position, uint8_t* to,
-                    size_t to_position, size_t count) {
-  const auto source = static_cast<uint32_t>(from_position % page_tokens),
-             target = static_cast<uint32_t>(to_position % page_tokens);
-  const size_t unit = format.unit_bytes(), rows = format.transposed ? format.units() : 1;
-  copy_runs(from + format.code_at(source, 0), to + format.code_at(target, 0), count * unit * format.units() / rows,
-            rows, page_tokens * unit);
-  if (!format.quantized()) return;
-  copy_runs(from + format.scale_at(source, 0), to + format.scale_at(target, 0), count * sizeof(Half),
-            format.size / cache_group, page_tokens * sizeof(Half));
-}
 
 void store_vector(const Kernels& kernels, const VectorFormat& format, std::span<const float> given, size_t position,
                   uint8_t* start) {
@@ -83,6 +74,24 @@ uint8_t* CachePages::at(size_t layer, CachePart part, size_t kv_head, Page page)
   const size_t start = (page / slab_pages * shape.page_bytes() + skipped) * slab_pages;
   return layers_[layer].data() + start +
          (kv_head * slab_pages + page % slab_pages) * format_of(shape.head, part).bytes();
+}
+
+void CachePages::gather(size_t layer, CachePart part, size_t kv_head, std::span<const Page> table,
+                        std::span<const uint32_t> blocks, uint8_t* to) const {
+  const VectorFormat& format = format_of(layout_.layers[layer].head, part);
+  const size_t block = layout_.layers[layer].indexer.block, unit = format.unit_bytes();
+  std::array<const uint8_t*, page_tokens> codes, scales;
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    const size_t position = blocks[i] * block;
+    const uint8_t* start = at(layer, part, kv_head, table[position / page_tokens]);
+    codes[i] = start + format.code_at(position % page_tokens, 0);
+    scales[i] = start + format.scale_at(position % page_tokens, 0);
+  }
+  const size_t rows = format.transposed ? format.units() : 1;
+  gather_runs({codes.data(), blocks.size()}, block * unit * format.units() / rows, rows, page_tokens * unit, to);
+  if (!format.quantized()) return;
+  gather_runs({scales.data(), blocks.size()}, block * sizeof(Half), format.size / cache_group,
+              page_tokens * sizeof(Half), to + format.scale_at(0, 0));
 }
 
 void CachePages::copy(size_t layer, std::span<const PageCopy> copies) const {

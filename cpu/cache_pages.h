@@ -10,10 +10,6 @@ namespace hotrow::cpu {
 void store_vector(const Kernels& kernels, const VectorFormat& format, std::span<const float> given, size_t position,
                   uint8_t* start);
 
-// Copies `count` positions of a head's keys or values to another page. They must not cross a page's end.
-void copy_positions(const VectorFormat& format, const uint8_t* from, size_t from_position, uint8_t* to,
-                    size_t to_position, size_t count);
-
 enum class CachePart { keys, values };
 
 // The host's bytes of a KV cache. A page costs memory once it is written.
@@ -25,6 +21,9 @@ class CachePages {
   explicit CachePages(const CacheLayout& layout);
 
   uint8_t* at(size_t layer, CachePart part, size_t kv_head, Page page) const;
+  // Makes `to` a head's part of a page that holds these blocks of the layer's indexer, from the sequence with `table`.
+  void gather(size_t layer, CachePart part, size_t kv_head, std::span<const Page> table,
+              std::span<const uint32_t> blocks, uint8_t* to) const;
   void copy(size_t layer, std::span<const PageCopy> copies) const;
 
  private:
