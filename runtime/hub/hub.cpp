@@ -11,7 +11,7 @@
 #include "runtime/hub/cache.h"
 #include "runtime/hub/client.h"
 #include "runtime/hub/damage.h"
-#include "runtime/hub/gguf_choice.h"
+#include "runtime/hub/file_choice.h"
 #include "runtime/loading/model_folder.h"
 
 namespace hotrow {
@@ -30,12 +30,12 @@ using State = CachedModel::State;
 
 bool has_safetensors(const Listing& listing) { return listing.contains(weights_file) || listing.contains(index_file); }
 
-bool means_gguf(const ModelName& model, const Listing& listing) {
-  return !model.tag.empty() || (!has_safetensors(listing) && has_gguf_models(listing));
+bool means_files(const ModelName& model, const Listing& listing) {
+  return !model.tag.empty() || (!has_safetensors(listing) && has_file_models(listing));
 }
 
 // The first is the model's first part, which holds the tokenizer.
-std::vector<std::string> needed_gguf_files(GgufChoice choice, bool with_weights) {
+std::vector<std::string> needed_files(FileChoice choice, bool with_weights) {
   if (!with_weights) return {choice.parts.front()};
   choice.parts.insert(choice.parts.end(), choice.activation_counts.begin(), choice.activation_counts.end());
   return choice.parts;
@@ -53,17 +53,17 @@ std::optional<CachedModel> first_fault(const Snapshot& snapshot, const std::vect
   return std::nullopt;
 }
 
-// The GGUF model that `model` names. Nothing if that is not known to be one.
-std::optional<CachedModel> find_cached_gguf(const Snapshot& snapshot, const ModelName& model, bool with_weights,
-                                            Reporter& reporter) {
+// The GGUF model or pack that `model` names. Nothing if that is not known to be one.
+std::optional<CachedModel> find_cached_files(const Snapshot& snapshot, const ModelName& model, bool with_weights,
+                                             Reporter& reporter) {
   const std::optional<Listing> recorded = snapshot.recorded_listing();
   // One file in a snapshot does not show that it is the repository's only one.
   if (!recorded && model.tag.empty() && !is_offline()) return std::nullopt;
   const Listing listing = recorded ? *recorded : snapshot.present_files();
-  if (!means_gguf(model, listing)) return std::nullopt;
+  if (!means_files(model, listing)) return std::nullopt;
   std::vector<std::string> names;
   try {
-    names = needed_gguf_files(choose_gguf(listing, model), with_weights);
+    names = needed_files(choose_files(listing, model), with_weights);
   } catch (const Error&) {
     if (recorded && is_offline()) throw;
     return CachedModel{};  // the Hub may have more
@@ -151,7 +151,7 @@ class Download {
   void require_model_files(bool with_weights) const {
     const std::string fix =
         "choose a repository in the transformers layout, with config.json and safetensors weights, or one of GGUF "
-        "files";
+        "or .hotrow files";
     if (with_weights && !has_safetensors(listing_)) {
       throw Error(fmt::format("{} has neither {} nor {}", id_, weights_file, index_file), fix);
     }
@@ -183,17 +183,17 @@ class Download {
     return shards;
   }
 
-  void fetch_weights(const HubRequest& request) { fetch_with_progress(find_weight_files(), request, 0); }
+  void fetch_weights(const HubRequest& request) { fetch_with_progress(find_weight_files(), request, {}); }
 
   // Returns the first part.
-  Path fetch_gguf(const ModelName& model, const HubRequest& request) {
-    const GgufChoice choice = choose_gguf(listing_, model);
+  Path fetch_chosen_files(const ModelName& model, const HubRequest& request) {
+    const FileChoice choice = choose_files(listing_, model);
     std::vector<RemoteFile> files;
-    for (const std::string& name : needed_gguf_files(choice, request.weights)) {
+    for (const std::string& name : needed_files(choice, request.weights)) {
       files.push_back(listed(name, weight_file_limit));
     }
     snapshot_.record_listing(listing_);  // first, so that a partial download is known to be one
-    fetch_with_progress(files, request, choice.bits_per_weight);
+    fetch_with_progress(files, request, choice);
     return snapshot_.folder() / files.front().name;
   }
 
@@ -204,7 +204,7 @@ class Download {
     fetch(file);
   }
 
-  void fetch_with_progress(const std::vector<RemoteFile>& files, const HubRequest& request, double gguf_bits) {
+  void fetch_with_progress(const std::vector<RemoteFile>& files, const HubRequest& request, const FileChoice& choice) {
     uint64_t total = 0, remaining = 0;  // bytes
     for (const RemoteFile& file : files) {
       snapshot_.discard_if_damaged(file, reporter_);
@@ -216,8 +216,9 @@ class Download {
                                  .folder = snapshot_.folder(),
                                  .total_bytes = total,
                                  .remaining_bytes = remaining,
-                                 .gguf_bits_per_weight = gguf_bits,
-                                 .smaller_tag = smaller_gguf_tag(listing_, total)};
+                                 .gguf_bits_per_weight = choice.bits_per_weight,
+                                 .smaller_tag = smaller_gguf_tag(listing_, total),
+                                 .is_pack = choice.is_pack};
       if (!request.before_weights(download)) return;
       const std::string part = remaining < total ? fmt::format("the last {} of ", format_bytes(remaining)) : "";
       reporter_.note(
@@ -284,7 +285,7 @@ CachedModel find_cached_model(const HubRequest& request, Reporter& reporter) {
   const hub::ModelName model = hub::require_model_name(request.name);
   const auto snapshot = hub::Snapshot::find(hub::cache_root(), model);
   if (!snapshot) return {};
-  if (auto gguf = hub::find_cached_gguf(*snapshot, model, request.weights, reporter)) return std::move(*gguf);
+  if (auto gguf = hub::find_cached_files(*snapshot, model, request.weights, reporter)) return std::move(*gguf);
   return hub::find_cached_folder(*snapshot, request.weights, reporter);
 }
 
@@ -294,8 +295,8 @@ Path download_model(const HubRequest& request, Reporter& reporter) {
 
   hub::Download download(model, reporter);
   Path path = download.snapshot().folder();
-  if (hub::means_gguf(model, download.listing())) {
-    path = download.fetch_gguf(model, request);
+  if (hub::means_files(model, download.listing())) {
+    path = download.fetch_chosen_files(model, request);
   } else {
     download.require_model_files(request.weights);
     download.fetch_small_files();

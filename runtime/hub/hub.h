@@ -22,15 +22,17 @@ struct HubDownload {
   Path folder;                      // the snapshot; for safetensors, it already holds every other file
   uint64_t total_bytes = 0;         // cached or not
   uint64_t remaining_bytes = 0;     // what the cache lacks
-  double gguf_bits_per_weight = 0;  // as a GGUF model's tag suggests; 0 for safetensors
+  double gguf_bits_per_weight = 0;  // as a GGUF model's tag suggests; 0 for any other
   std::string smaller_tag;          // a smaller GGUF model in this repository; may be empty
+  bool is_pack = false;
 
   bool is_gguf() const { return gguf_bits_per_weight > 0; }
+  bool is_folder() const { return !is_gguf() && !is_pack; }
 };
 
 struct HubRequest {
   std::string name;
-  bool weights = true;   // false: only the config and tokenizer files, or the first part of a GGUF model
+  bool weights = true;   // false: only the config and tokenizer files, a GGUF model's first part, or a pack
   bool refresh = false;  // the user asked for a newer revision
   // Returns false if the weights are not needed after all. May throw, to refuse the download.
   std::function<bool(const HubDownload&)> before_weights;
@@ -38,8 +40,8 @@ struct HubRequest {
   std::function<void(double bytes_per_second)> on_rate;
 };
 
-// A model's path is its snapshot folder in the Hugging Face cache. A GGUF model's is the file in that folder, or its
-// first part. Do not resolve that link: the other files lie beside it.
+// A model's path is its snapshot folder in the Hugging Face cache. A GGUF model's or a pack's is the file in that
+// folder, or its first part. Do not resolve that link: the other files lie beside it.
 struct CachedModel {
   enum class State { incomplete, damaged, sound };
   State state = State::incomplete;

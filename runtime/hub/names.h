@@ -11,7 +11,7 @@ struct ModelName {
   std::string owner;
   std::string repository;
   std::string revision;  // a branch, tag or commit; may contain slashes
-  std::string tag;       // a GGUF's quantisation or file name; may be empty
+  std::string tag;       // a GGUF's quantisation, or a file's name; may be empty
 
   std::string id() const { return owner + "/" + repository; }
 };

@@ -58,7 +58,7 @@ void LongWork::announce_download(double bytes_per_second, std::string_view basis
   std::string work = fmt::format("{} to download ({} {})", format_bytes(download_.remaining_bytes),
                                  format_duration(download_seconds), basis);
   if (pack_seconds > 0) work += fmt::format(", then packing ({})", format_duration(pack_seconds));
-  const bool is_smallest = download_.is_gguf() && download_.smaller_tag.empty();
+  const bool is_smallest = !download_.is_folder() && download_.smaller_tag.empty();
   announce(download_seconds + pack_seconds, work,
            is_smallest ? "" : suggest_gguf(download_.smaller_tag, download_.repository));
 }

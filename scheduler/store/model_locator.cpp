@@ -16,8 +16,15 @@ Path source_path(const Path& given) {
 
 bool means_hub(const std::string& name) {
   const Path path = name;
-  return !exists(path) && is_hub_name(name) && path.extension() != ".hotrow" &&
-         (path.extension() != ".gguf" || name.find(':') != std::string::npos);
+  const bool names_file = path.extension() == ".hotrow" || path.extension() == ".gguf";
+  return !exists(path) && is_hub_name(name) && (!names_file || name.find(':') != std::string::npos);
+}
+
+void require_use_for_pack(const std::string& name, const ModelRequest& request) {
+  if (!request.exact && !request.pack.bits && request.pack_target.empty()) return;
+  throw Error(fmt::format("{} is already packed, and {} needs the source weights", name,
+                          request.exact ? "an exact run" : "packing"),
+              "give the source model's folder or Hub name instead");
 }
 
 bool has_source(const ModelRequest& request, Reporter& reporter) {
@@ -77,8 +84,9 @@ Locator::Found Locator::locate_on_hub(bool takes_pack) {
   if (pack) return without_source(std::move(*pack));
   if (trusts_snapshot && examine_) mention_similar_packs(request_.model, reporter_);
   hub.before_weights = [&](const HubDownload& download) {
-    if (trusts_snapshot && !download.is_gguf()) pack = pack_of_snapshot(download.folder);
+    if (trusts_snapshot && download.is_folder()) pack = pack_of_snapshot(download.folder);
     if (pack) return false;
+    if (download.is_pack) require_use_for_pack(request_.model, request_);
     work_.before_download(download, estimate_pack_after(download));
     return true;
   };
@@ -88,8 +96,8 @@ Locator::Found Locator::locate_on_hub(bool takes_pack) {
 }
 
 std::optional<PackEstimate> Locator::estimate_pack_after(const HubDownload& download) const {
-  if (!examine_) return std::nullopt;
-  if (!download.is_gguf()) return examine_(download.folder);
+  if (!examine_ || download.is_pack) return std::nullopt;
+  if (download.is_folder()) return examine_(download.folder);
   if (!request_.will_pack(true)) return std::nullopt;
   return estimate_gguf_pack(download, request_.pack);
 }

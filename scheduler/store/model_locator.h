@@ -8,6 +8,9 @@ namespace hotrow {
 // A path that exists wins over a Hub name. So does one that looks like a mistyped path.
 bool means_hub(const std::string& name);
 
+// Throws an Error if the request needs the source weights, which the pack called `name` lacks.
+void require_use_for_pack(const std::string& name, const ModelRequest& request);
+
 // Whether the source weights are on this machine.
 bool has_source(const ModelRequest& request, Reporter& reporter);
 

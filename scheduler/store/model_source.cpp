@@ -20,11 +20,7 @@ bool is_gguf_file(const Path& path) { return !is_directory(path) && is_gguf(Mapp
 
 Model open_packed_file(const Path& path, const ModelRequest& request, size_t threads) {
   const Container container(path);
-  if (request.exact || request.pack.bits || !request.pack_target.empty()) {
-    throw Error(fmt::format("{} is already packed, and {} needs the source weights", path.string(),
-                            request.exact ? "an exact run" : "packing"),
-                "give the model's folder or Hub name instead");
-  }
+  require_use_for_pack(path, request);
   container.verify(threads, request.keep_pages);
   Model model = open_packed_model(container);
   if (request.pack.max_kl && model.packing->kl > *request.pack.max_kl) {

@@ -3,7 +3,7 @@
 #include <doctest/doctest.h>
 
 #include "runtime/hub/checksum.h"
-#include "runtime/hub/gguf_choice.h"
+#include "runtime/hub/file_choice.h"
 #include "tests/support/helpers.h"
 
 namespace hotrow::test {
@@ -11,10 +11,10 @@ namespace {
 
 using Names = std::vector<std::string>;
 
-hub::GgufChoice choose(const Names& files, const std::string& tag) {
+hub::FileChoice choose(const Names& files, const std::string& tag) {
   hub::Listing listing;
   for (const std::string& name : files) listing[name] = {name};
-  return hub::choose_gguf(listing, {"a", "b", "main", tag});
+  return hub::choose_files(listing, {"a", "b", "main", tag});
 }
 
 const Names quantisations = {"README.md",
