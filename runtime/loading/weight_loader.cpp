@@ -395,12 +395,21 @@ class Loader {
     }
     const std::string name =
         kind_ == SourceKind::folder ? prefix + std::string(tensors.in_folder) : std::string(tensors.in_gguf);
-    if (!store_.has(name + ".shard_0")) table.append(take_dense(name, {spec.rows, spec.row_size}));
+    // An FP8 checkpoint has one scale for all the shards.
+    const std::string scale_name = name + ".weight_scale";
+    const std::optional<float> scale =
+        store_.has(scale_name) ? std::optional(take_squeezed(scale_name, {1}).front()) : std::nullopt;
+    const auto append = [&](const std::string& tensor, size_t rows) {
+      DenseMatrix shard =
+          scale ? store_.take(tensor, {rows, spec.row_size}) : take_dense(tensor, {rows, spec.row_size});
+      shard.scale = scale.value_or(1);
+      table.append(shard);
+    };
+    if (!store_.has(name + ".shard_0")) append(name, spec.rows);
     while (table.size() < spec.rows) {
       const std::string shard = fmt::format("{}.shard_{}", name, table.shards.size());
       const TensorStore::Shape& shape = store_.shape_of(shard);
-      const size_t rows = std::clamp<size_t>(shape.empty() ? 0 : shape.front(), 1, spec.rows - table.size());
-      table.append(take_dense(shard, {rows, spec.row_size}));
+      append(shard, std::clamp<size_t>(shape.empty() ? 0 : shape.front(), 1, spec.rows - table.size()));
     }
     if (!table.suits(spec)) store_.refuse(fmt::format("the heads of {} do not lie among its {} rows", name, spec.rows));
     return table;

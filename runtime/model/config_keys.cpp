@@ -76,7 +76,7 @@ void refuse_unsupported(const Json& document, const Architecture& architecture, 
 
 bool has_layer_type(const Architecture& architecture, const Json& type) {
   if (type == "full_attention" || type == "attention") return true;
-  if (type == "indexed_attention") return architecture.reads("indexer_budget");
+  if (type == "indexed_attention" || type == "qwen_sparse_attention") return architecture.reads("indexer_budget");
   if (architecture.single_blocks && (type == "mlp" || type == "moe")) return true;
   if (architecture.recurrence == Recurrence::none) return type == "sliding_attention";
   if (architecture.recurrence == Recurrence::short_convolution) return type == "conv";

@@ -189,7 +189,7 @@ bool attends(const Settings& settings, const ModelConfig& config, size_t layer) 
   if (architecture.recurrence == Recurrence::none) return true;
   if (settings.has("layer_types")) {
     const std::string type = listed_type(settings, config, layer);
-    return type == "full_attention" || type == "attention" || type == "indexed_attention";
+    return type.ends_with("attention") && type != "linear_attention";
   }
   if (architecture.recurrence == Recurrence::short_convolution) {
     return !settings.has("full_attn_idxs") || lists_layer(settings, "full_attn_idxs", layer);

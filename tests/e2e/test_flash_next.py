@@ -47,6 +47,23 @@ def test_a_table_matches_as_one_tensor(assert_matches, tmp_path):
     assert_matches(tmp_path, model)
 
 
+def test_a_table_in_fp8_matches_and_packs_beside_an_older_name_for_its_attention(
+    assert_matches, hotrow, tmp_path, texts, ids
+):
+    model, scale = FLASH_NEXT.model(), torch.tensor([2**-7], dtype=torch.bfloat16)
+    table = model.get_submodule(TABLE + "ngram_embedding").weight
+    table.data = (table.data / scale).to(torch.float8_e4m3fn).float() * scale
+    weights = save(model, tmp_path) / "model.safetensors"
+    tensors = load_file(weights)
+    tensors |= {name: (rows / scale).to(torch.float8_e4m3fn) for name, rows in tensors.items() if "shard_" in name}
+    save_file(tensors | {TABLE + "ngram_embedding.weight_scale": scale}, weights)
+    edit_json(tmp_path / "config.json", layer_types=["linear_attention", "qwen_sparse_attention"])
+    assert_matches(tmp_path, model)
+    hotrow("pack", "-m", tmp_path, "--bits", 16, "-o", tmp_path / "model.hotrow")
+    actual, _ = hotrow_logits(hotrow, tmp_path / "model.hotrow", texts["prose"], CONTEXT, "--prefill")
+    assert token_kl(transformers_logits(model, ids), actual).median() < 0.03
+
+
 def test_a_pack_of_a_gguf_keeps_its_table_and_hash(hotrow, tmp_path, texts):
     content = convert(FLASH_NEXT.model()).with_types(lambda name: Type.IQ4_NL if "per_layer" in name else Type.F32)
     source, path = content.save(tmp_path / "model.gguf"), tmp_path / "model.hotrow"
