@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/machine/limits.h"
 #include "runtime/base/overloaded.h"
 #include "runtime/base/units.h"
 #include "runtime/decoder/decoder.h"
@@ -87,6 +88,7 @@ Device::Device(Team& team, const Model& model, const Capacity& capacity, size_t 
       shared_weights_(max_batch),
       token_uses_(max_batch),
       list_(limits_),
+      pager_(team, model),
       gathered_(team, limits_),
       batched_(team, limits_),
       stored_(team, limits_, model.exact),
@@ -114,6 +116,12 @@ uint64_t Device::activation_bytes(const ModelConfig& config, size_t tokens) {
   const ProductLimits limits = product_limits(config, 0, 0, tokens);
   const size_t for_each_use = config.width * sizeof(float) + 2 * limits.inputs;  // inputs in int8, with their scales
   return tokens * (floats * sizeof(float) + limits.uses_per_token * for_each_use);
+}
+
+Traffic Device::traffic() const {
+  Traffic traffic = traffic_;
+  if (model_.pages_experts) traffic.disk_bytes = bytes_read_from_disk();
+  return traffic;
 }
 
 void Device::run(const Batch& batch) {
@@ -226,7 +234,9 @@ void Device::multiply_share(const ProductSpec& product, const Handover& handover
   if (observer_ != nullptr) {
     for (const Product& group : groups) observer_->observe(product, group.matrix - matrices.data(), group.uses);
   }
-  if (!groups.empty()) traffic_.layer_bytes += compute(groups);
+  const auto compute_part = [&](std::span<const Product> part) { return compute(part); };
+  if (!groups.empty())
+    traffic_.layer_bytes += product.routed ? pager_.multiply(product, groups, compute_part) : compute(groups);
   if (observer_ != nullptr) observer_->observe_outputs(product, handover);
 }
 

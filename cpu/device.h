@@ -2,6 +2,7 @@
 
 #include "cpu/attention.h"
 #include "cpu/delta_net.h"
+#include "cpu/expert_pager.h"
 #include "cpu/latent_attention.h"
 #include "cpu/mamba.h"
 #include "cpu/ngram_features.h"
@@ -31,7 +32,7 @@ class Device final : public Backend, public LayerSteps {
 
   KvCache& cache() const override { return cache_; }
   size_t max_batch() const override { return limits_.tokens; }
-  Traffic traffic() const override { return traffic_; }
+  Traffic traffic() const override;
 
   void run(const Batch& batch) override;
 
@@ -115,6 +116,7 @@ class Device final : public Backend, public LayerSteps {
   std::vector<MatrixUse> token_uses_;  // [tokens]
 
   ProductList list_;
+  ExpertPager pager_;
   GatheredProducts gathered_;
   BatchedProducts batched_;
   StoredProducts stored_;

@@ -39,6 +39,7 @@ void bench_command(Flags& flags, Arguments arguments, TerminalReporter& reporter
   const BenchmarkResult result = run_benchmark(engine, text, options, reporter);
   const uint64_t peak_rss = cpu::peak_resident_bytes();
   const double decode_gb = result.decode.mean * result.decode_bytes_per_token / 1e9;
+  const double disk_gb = result.decode.mean * result.disk_bytes_per_token / 1e9;
   const double stream_gb = stream_bandwidth(engine.team(), engine.model().files.back()->bytes()) / 1e9;
   SplitBackend* split = engine.devices().split();
   const double gpu_decode_gb = result.decode.mean * result.gpu_bytes_per_token / 1e9;
@@ -51,6 +52,7 @@ void bench_command(Flags& flags, Arguments arguments, TerminalReporter& reporter
                        {"decode_tok_s_deviation", result.decode.deviation},
                        {"decode_gb_s", decode_gb},
                        {"stream_gb_s", stream_gb},
+                       {"disk_gb_s", disk_gb},
                        {"gpu", split != nullptr ? Json(engine.devices().gpu_facts().name) : Json()},
                        {"gpu_decode_gb_s", gpu_decode_gb},
                        {"gpu_stream_gb_s", gpu_stream_gb},
@@ -69,6 +71,7 @@ void bench_command(Flags& flags, Arguments arguments, TerminalReporter& reporter
                     result.bits_read_per_weight));
   print(fmt::format("a plain read of host memory gives {:.1f} GB/s; peak memory was {}\n", stream_gb,
                     format_bytes(peak_rss)));
+  if (model.pages_experts) print(fmt::format("the disk gave {:.1f} GB/s of that decode\n", disk_gb));
   if (split == nullptr) return;
   print(fmt::format("the GPU read {:.1f} GB/s of that decode; a plain read of its memory gives {:.1f} GB/s\n",
                     gpu_decode_gb, gpu_stream_gb));

@@ -30,6 +30,7 @@ ReportLine speed_line(const Turn& turn, const Speeds& speeds, uint64_t seed) {
   std::string bandwidth;
   if (speeds.gb_per_second) bandwidth = fmt::format(", {:.1f} GB/s", *speeds.gb_per_second);
   if (traffic.gpu_bytes > 0) bandwidth += fmt::format(" ({}% on the gpu)", 100 * traffic.gpu_bytes / traffic.bytes());
+  if (traffic.disk_bytes > 0) bandwidth += fmt::format(" ({}% from disk)", 100 * traffic.disk_bytes / traffic.bytes());
   return {"speed", fmt::format("prompt {} tokens at {:.1f} tok/s; answer {} tokens at {:.1f} tok/s{}{}; seed {}",
                                turn.prompt_tokens, speeds.prefill, turn.tokens.size(), speeds.decode, bandwidth,
                                describe_drafts(turn.ending), seed)};

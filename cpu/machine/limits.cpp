@@ -1,5 +1,7 @@
 #include "cpu/machine/limits.h"
 
+#include <sys/resource.h>
+
 #include <fstream>
 #include <sstream>
 
@@ -52,5 +54,12 @@ Limits read_limits(const Path& root) {
 }
 
 uint64_t peak_resident_bytes() { return bytes_named("/proc/self/status", "VmHWM:"); }
+
+uint64_t bytes_read_from_disk() {
+  constexpr uint64_t sector_bytes = 512;
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return static_cast<uint64_t>(usage.ru_inblock) * sector_bytes;
+}
 
 }  // namespace hotrow::cpu

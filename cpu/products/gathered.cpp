@@ -46,6 +46,8 @@ float silence_unread(const uint8_t* replay, codes::Plane plane, std::span<float>
   return std::numeric_limits<float>::min();
 }
 
+size_t all_products(std::span<const Product> products) { return std::max(products.size(), products.front().together); }
+
 size_t most_uses(const ProductLimits& limits) { return std::min(limits.tokens, max_shared_uses); }
 
 // Experts differ in their number of uses, so each thread should get more than one task.
@@ -155,10 +157,10 @@ void GatheredProducts::add_parts(RowsView parts, size_t count, size_t length) co
 RowsView GatheredProducts::sums_from(size_t row) const { return {sums_[row], RowsView(sums_).stride}; }
 
 uint64_t GatheredProducts::multiply(std::span<const Product> products, float lambda) {
-  const size_t tasks = team_.threads() / std::gcd(team_.threads(), products.size());
+  const size_t tasks = team_.threads() / std::gcd(team_.threads(), all_products(products));
   const Division division = divide(tasks, products.front().packed());
   // The offsets and exact rows need no sums, so they make one more task, for the thread that would otherwise wait.
-  const bool early = products.size() == 1 && tasks > 1 && !products.front().gpu_finishes;
+  const bool early = all_products(products) == 1 && tasks > 1 && !products.front().gpu_finishes;
   const size_t all_tasks = early ? tasks + 1 : tasks;
   for (size_t p = 0; p < products.size(); ++p) unfinished_[p].store(all_tasks, std::memory_order_relaxed);
 
@@ -182,7 +184,7 @@ uint64_t GatheredProducts::multiply(std::span<const Product> products, float lam
 }
 
 uint64_t GatheredProducts::multiply_shared(std::span<const Product> products, float lambda) {
-  const size_t tasks = shared_tasks(team_.threads(), products.size());
+  const size_t tasks = shared_tasks(team_.threads(), all_products(products));
   const Division division = divide(tasks, products.front().packed());
   first_uses_.assign(1, 0);
   for (const Product& product : products) first_uses_.push_back(first_uses_.back() + product.uses.size());

@@ -14,6 +14,8 @@ struct Product {
   std::span<const MatrixUse> uses;
   RowSplit on_gpu;
   bool gpu_finishes = false;  // then the output is only the sum of the CPU's rows, rotated back
+  // Where a multiplication is done in several calls: the products in all. Their number sets how sums round.
+  size_t together = 0;
 
   const PackedMatrix& packed() const { return std::get<PackedMatrix>(*matrix); }
 };

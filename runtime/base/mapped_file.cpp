@@ -6,6 +6,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <csignal>
 #include <mutex>
@@ -21,8 +22,17 @@ namespace {
 constexpr size_t sample_count = 32;
 constexpr size_t sample_bytes = 512;
 
+size_t page_bytes() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
+
+Bytes from_page_start(Bytes mapped) {
+  const size_t lead = reinterpret_cast<uintptr_t>(mapped.data()) % page_bytes();
+  return {mapped.data() - lead, lead + mapped.size()};
+}
+
+void advise(Bytes pages, int advice) { madvise(const_cast<std::byte*>(pages.data()), pages.size(), advice); }
+
 void advise_whole_pages(Bytes mapped, int advice) {
-  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const size_t page = page_bytes();
   const auto start = reinterpret_cast<uintptr_t>(mapped.data());
   const uintptr_t first = round_up(start, page), last = (start + mapped.size()) / page * page;
   if (first < last) madvise(reinterpret_cast<void*>(first), last - first, advice);
@@ -169,6 +179,8 @@ void MappedFile::surrender(Bytes part) const {
   release_pages(part);
 }
 
+void MappedFile::avoid_huge_pages() const { advise(bytes_, MADV_NOHUGEPAGE); }
+
 void release_pages(Bytes mapped) { advise_whole_pages(mapped, MADV_DONTNEED); }
 
 void expect_scattered_reads(Bytes mapped) {
@@ -176,9 +188,19 @@ void expect_scattered_reads(Bytes mapped) {
   advise_whole_pages(mapped, MADV_RANDOM);
 }
 
-void request_pages(Bytes mapped) {
-  const size_t lead = reinterpret_cast<uintptr_t>(mapped.data()) % static_cast<size_t>(sysconf(_SC_PAGESIZE));
-  madvise(const_cast<std::byte*>(mapped.data() - lead), lead + mapped.size(), MADV_WILLNEED);
+void request_pages(Bytes mapped) { advise(from_page_start(mapped), MADV_WILLNEED); }
+void map_pages(Bytes mapped) { advise(from_page_start(mapped), MADV_POPULATE_READ); }
+
+bool are_pages_cached(Bytes mapped) {
+  std::array<unsigned char, 1024> flags;
+  for (Bytes left = from_page_start(mapped); !left.empty();) {
+    const size_t size = std::min(left.size(), flags.size() * page_bytes());
+    if (mincore(const_cast<std::byte*>(left.data()), size, flags.data()) != 0) return false;
+    const auto is_cached = [](unsigned char flag) { return (flag & 1) != 0; };
+    if (!std::ranges::all_of(std::span(flags).first(divide_up(size, page_bytes())), is_cached)) return false;
+    left = left.subspan(size);
+  }
+  return true;
 }
 
 }  // namespace hotrow

@@ -21,6 +21,9 @@ class MappedFile {
   // Releases the pages of `part`, if it is of this file, and makes them the first that the page cache gives up.
   void surrender(Bytes part) const;
 
+  // For a file that will not fit in memory: a fault would read a whole huge page, for bytes that may need far less.
+  void avoid_huge_pages() const;
+
   // Throws an Error if the file has been written to, or could not be read. It costs one system call.
   void require_unchanged() const;
 
@@ -56,5 +59,9 @@ void release_pages(Bytes mapped);
 void expect_scattered_reads(Bytes mapped);
 // Starts to read the pages that hold `mapped` from disk, and does not wait for them.
 void request_pages(Bytes mapped);
+// Waits for those pages and maps them all at once, which saves a fault for every few.
+void map_pages(Bytes mapped);
+// Whether they can be read without the disk.
+bool are_pages_cached(Bytes mapped);
 
 }  // namespace hotrow

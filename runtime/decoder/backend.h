@@ -10,6 +10,7 @@ struct Traffic {
   uint64_t layer_bytes = 0;  // the layers' matrices: rows, scales and offsets
   uint64_t other_bytes = 0;  // the head, routers and the KV cache
   uint64_t gpu_bytes = 0;    // those of both that the GPU read
+  uint64_t disk_bytes = 0;   // that came from disk first, where experts are paged; each counts once for a batch
 
   uint64_t bytes() const { return layer_bytes + other_bytes; }
   double bits_per_weight(size_t active_weights) const {
@@ -17,7 +18,7 @@ struct Traffic {
   }
   Traffic operator-(const Traffic& earlier) const {
     return {tokens - earlier.tokens, layer_bytes - earlier.layer_bytes, other_bytes - earlier.other_bytes,
-            gpu_bytes - earlier.gpu_bytes};
+            gpu_bytes - earlier.gpu_bytes, disk_bytes - earlier.disk_bytes};
   }
 };
 

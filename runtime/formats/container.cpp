@@ -65,6 +65,7 @@ Container::Container(const Path& path) : file_(std::make_shared<MappedFile>(path
   const Bytes index = bytes.last(preamble.sections * sizeof(SectionEntry));
   require(hash_bytes(index) == preamble.index_checksum, "the index");
   index_ = {reinterpret_cast<const SectionEntry*>(index.data()), preamble.sections};
+  known_ = std::make_shared<Known>(index_.size());
   uint64_t end = 0;
   for (const SectionEntry& entry : index_) {
     require(entry.offset % section_alignment == 0 && entry.offset >= end && entry.offset <= bytes.size() &&
@@ -75,13 +76,32 @@ Container::Container(const Path& path) : file_(std::make_shared<MappedFile>(path
   }
 }
 
+size_t Container::section_holding(Bytes part) const {
+  const auto offset = static_cast<uint64_t>(part.data() - file_->bytes().data());
+  return std::ranges::upper_bound(index_, offset, {}, &SectionEntry::offset) - index_.begin() - 1;
+}
+
+bool Container::is_sound(size_t section) const {
+  if (known_->sound[section]) return true;
+  const SectionEntry& entry = index_[section];
+  if (hash_bytes(file_->bytes().subspan(entry.offset, entry.size)) != entry.checksum) return false;
+  if (!known_->sound[section].exchange(true)) --known_->unchecked;
+  return true;
+}
+
+void Container::require_sound(Bytes part) const { require(is_sound(part), name_in(index_[section_holding(part)])); }
+
 void Container::verify(size_t threads, bool keep_pages) const {
+  verify_except([](std::string_view /*name*/) { return false; }, threads, keep_pages);
+}
+
+void Container::verify_except(FunctionRef<bool(std::string_view name)> is_left, size_t threads, bool keep_pages) const {
   size_t first_damaged = index_.size();
 #pragma omp parallel for schedule(dynamic) num_threads(threads) reduction(min : first_damaged)
   for (size_t i = 0; i < index_.size(); ++i) {
-    const Bytes content = file_->bytes().subspan(index_[i].offset, index_[i].size);
-    if (hash_bytes(content) != index_[i].checksum) first_damaged = std::min(first_damaged, i);
-    if (!keep_pages) release_pages(content);
+    if (is_left(name_in(index_[i]))) continue;
+    if (!is_sound(i)) first_damaged = std::min(first_damaged, i);
+    if (!keep_pages) release_pages(file_->bytes().subspan(index_[i].offset, index_[i].size));
   }
   if (!keep_pages) release_pages(file_->bytes());
   if (first_damaged < index_.size()) require(false, name_in(index_[first_damaged]));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <memory>
@@ -8,6 +9,7 @@
 
 #include "runtime/base/buffer.h"
 #include "runtime/base/file.h"
+#include "runtime/base/function_ref.h"
 #include "runtime/base/mapped_file.h"
 
 // The envelope of a .hotrow file: named, checksummed sections of bytes (docs/format.md).
@@ -27,9 +29,14 @@ class Container {
   // Checks the version, the size and the index, but not the sections' checksums.
   explicit Container(const Path& path);
 
-  // Reads every section, on `threads` threads, and throws if one is damaged. With `keep_pages` off, what was read is
-  // released again.
+  // Reads every section that is not yet known to be sound, on `threads` threads, and throws if one is damaged. With
+  // `keep_pages` off, what was read is released again. Copies share what is known.
   void verify(size_t threads, bool keep_pages) const;
+  void verify_except(FunctionRef<bool(std::string_view name)> is_left, size_t threads, bool keep_pages) const;
+  bool is_verified() const { return known_->unchecked == 0; }
+  // Of the section that holds `part`, which is read the first time only. Threads may call them at once.
+  bool is_sound(Bytes part) const { return is_sound(section_holding(part)); }
+  void require_sound(Bytes part) const;
 
   const std::shared_ptr<const MappedFile>& file() const { return file_; }
   const std::map<std::string, Bytes, std::less<>>& sections() const { return sections_; }
@@ -47,7 +54,17 @@ class Container {
   void require(bool sound, std::string_view part) const;
 
  private:
+  struct Known {
+    explicit Known(size_t sections) : sound(sections), unchecked(sections) {}
+    std::vector<std::atomic<bool>> sound;  // as the index lists them
+    std::atomic<size_t> unchecked;
+  };
+
+  size_t section_holding(Bytes part) const;
+  bool is_sound(size_t section) const;
+
   std::shared_ptr<const MappedFile> file_;
+  std::shared_ptr<Known> known_;
   std::span<const SectionEntry> index_;
   std::map<std::string, Bytes, std::less<>> sections_;
 };

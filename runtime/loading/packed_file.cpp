@@ -328,6 +328,7 @@ void open_mtp_block(const Container& container, Model& model) {
 Model open_packed_in_scope(const Container& container, KeyScope scope) {
   Model model = open_packed_documents(container);
   model.config = read_config(model, scope);
+  if (!container.is_verified()) model.container = std::make_shared<Container>(container);
   const ModelHeader header = container.array<ModelHeader>("header", 1)[0];
   container.require(header.threshold >= 0 && header.threshold < 1e6, "header");
   model.packing = {header.source_fingerprint, static_cast<float>(header.threshold), header.kl,

@@ -72,6 +72,19 @@ uint64_t Model::ngram_table_bytes() const {
   return bytes;
 }
 
+uint64_t Model::expert_bytes() const {
+  uint64_t bytes = 0;
+  for (const LayerSpec& layer : config.specs) {
+    for (const ProductSpec& product : layer.routed_products()) {
+      for (const Matrix& matrix : matrices(product)) {
+        const auto* packed = std::get_if<PackedMatrix>(&matrix);
+        bytes += packed != nullptr ? section_size(packed->header) : std::get<SourceMatrix>(matrix).bytes();
+      }
+    }
+  }
+  return bytes;
+}
+
 void Model::require_unchanged() const {
   for (const auto& file : files) file->require_unchanged();
 }

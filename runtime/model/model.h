@@ -11,6 +11,8 @@
 
 namespace hotrow {
 
+class Container;
+
 // A product's weights as the source stores them. The outputs of the parts follow one another.
 struct SourceMatrix {
   struct Part {
@@ -170,6 +172,8 @@ struct Model {
   // Source weights run as the reference, with everything in float. Without this, quantised ones meet int8 inputs,
   // and the KV cache has 16 bits.
   bool exact = false;
+  bool pages_experts = false;                  // they do not all fit in memory
+  std::shared_ptr<const Container> container;  // of a pack whose experts have yet to be checked; else null
   std::vector<std::shared_ptr<const MappedFile>> files;
   std::vector<std::shared_ptr<const void>> owned;  // what views point to that is in no file
 
@@ -198,6 +202,7 @@ struct Model {
 
   uint64_t file_bytes() const;
   uint64_t ngram_table_bytes() const;
+  uint64_t expert_bytes() const;  // of the routed products
   // What should fit in memory: the files, but for their n-gram tables and MTP blocks.
   uint64_t resident_bytes() const { return file_bytes() - std::min(file_bytes(), ngram_table_bytes() + mtp_bytes); }
   // Throws an Error if one of the files has been written to since it was opened.

@@ -48,6 +48,8 @@ struct PackedMatrix {
   float coefficient(size_t row, const float* x) const {
     return (x[row_input[row]] - to_float(row_mean[row])) * to_float(row_scale[row]);
   }
+  // The part of its section that products read.
+  Bytes arrays() const { return {std::as_bytes(row_input).data(), std::as_bytes(codes).data() + codes.size()}; }
   // What every use reads whichever rows it selects: scales, offsets and exact rows.
   size_t fixed_bytes() const;
 };

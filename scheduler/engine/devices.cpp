@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "runtime/formats/container.h"
 #include "scheduler/plan/host_memory.h"
 #include "scheduler/plan/prefill_planner.h"
 
@@ -101,6 +102,7 @@ void Devices::load_split(const Model& model, const CapacityRequest& request, con
         fmt::format("with {} of VRAM, handing over would cost more than it saves", format_bytes(budget_)),
         "--device cuda uses it all the same");
   }
+  if (model.container) model.container->verify(team.threads(), false);  // any expert may go to the card
   try {
     guarded_ = std::make_unique<GuardedBackend>(
         std::move(context_), team, model, plan_->placement, std::move(prefill_),
@@ -127,6 +129,11 @@ Backend& Devices::load(const Model& model, const CapacityRequest& request, const
   return guarded_ ? static_cast<Backend&>(*guarded_) : *cpu_;
 }
 
+uint64_t Devices::host_bytes(const Model& model) const {
+  const Plan* plan = split() != nullptr ? &*plan_ : nullptr;
+  return host_weight_bytes(model, plan) + host_memory(model, capacity_.capacity, backend().max_batch(), plan).total();
+}
+
 std::vector<ReportLine> Devices::report(const Model& model, const Machine& machine) const {
   std::vector<ReportLine> lines = describe_model(model);
   lines.push_back(describe_cpu(machine));
@@ -140,7 +147,7 @@ std::vector<ReportLine> Devices::report(const Model& model, const Machine& machi
   }
   lines.push_back(describe_context(backend().cache().layout(), capacity_.reason));
   for (const auto& part : {describe_operations(model, backend(), plan, split()),
-                           describe_memory(model, backend(), plan, machine.limits.memory())}) {
+                           describe_memory(model, backend(), plan, machine.limits)}) {
     lines.insert(lines.end(), part.begin(), part.end());
   }
   return lines;

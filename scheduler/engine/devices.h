@@ -42,6 +42,8 @@ class Devices {
   Backend& load(const Model& model, const CapacityRequest& request, const Machine& machine, cpu::Team& team,
                 Reporter& reporter);
 
+  // After load(): the weights that stay on the host, the KV cache and the activations.
+  uint64_t host_bytes(const Model& model) const;
   std::vector<ReportLine> report(const Model& model, const Machine& machine) const;
   // Null unless the GPU is in use.
   SplitBackend* split() const { return guarded_ ? guarded_->split() : nullptr; }

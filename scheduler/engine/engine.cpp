@@ -24,6 +24,7 @@ Model prepare_model(const EngineRequest& request, const Machine& machine, const 
   ModelRequest model = request.model;
   model.pack.memory_bytes = machine.limits.memory() + devices.vram_budget();
   model.pack.vram_bytes = devices.vram_budget();
+  model.available_memory = machine.limits.memory_left() + devices.vram_budget();
   model.keep_pages = devices.vram_budget() == 0;
   const auto check = [&](const ModelConfig& config) { context_for(request, config); };
   return open_model(team, model, check, reporter);
@@ -43,6 +44,10 @@ Engine::Engine(const EngineRequest& request, Reporter& reporter)
   const CapacityRequest capacity{
       .context = context_for(request, model_.config), .sequences = request.sequences, .types = request.cache_types};
   backend_ = &devices_.load(model_, capacity, machine_, team_, reporter);
+  if (model_.config.has_router() && devices_.host_bytes(model_) > machine_.limits.memory_left()) {
+    model_.pages_experts = true;
+    for (const auto& file : model_.files) file->avoid_huge_pages();
+  }
   if (request.trace != nullptr) trace_into(*request.trace);
   decoder_.emplace(model_.config, *backend_);
   if (request.speculate) {

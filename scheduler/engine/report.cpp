@@ -197,14 +197,25 @@ std::vector<ReportLine> describe_operations(const Model& model, const Backend& b
                    : kernels("cpu", "int8", cpu_layers, !placement.head_on_gpu)};
 }
 
-std::vector<ReportLine> describe_memory(const Model& model, const Backend& backend, const Plan* plan, uint64_t limit) {
+std::vector<ReportLine> describe_memory(const Model& model, const Backend& backend, const Plan* plan,
+                                        const cpu::Limits& limits) {
   const HostMemory memory = host_memory(model, backend.cache().layout().capacity, backend.max_batch(), plan);
-  const uint64_t weights =
-      model.file_bytes() - std::min(model.file_bytes(), plan != nullptr ? plan->gpu_weight_bytes : 0);
+  const uint64_t weights = host_weight_bytes(model, plan), limit = limits.memory();
   std::vector<ReportLine> lines = {
       {"memory", fmt::format("host: {} of mapped weights, up to {} of KV cache, {} of activations",
                              format_bytes(weights), format_bytes(memory.cache), format_bytes(memory.activations))}};
-  if (weights + memory.total() > limit) {
+  if (const uint64_t table = model.ngram_table_bytes(); table > 0) {
+    lines.push_back({"memory", fmt::format("disk: an n-gram table of {}, read by row", format_bytes(table))});
+  }
+  const uint64_t paged = model.pages_experts ? std::min(weights, model.expert_bytes()) : 0;
+  const uint64_t unpaged = weights - paged + memory.total(), left = limits.memory_left();
+  if (paged > 0) {
+    const uint64_t held = std::min(paged, left - std::min(left, unpaged));
+    lines.push_back({"memory", fmt::format("disk: about {} of the host's {} of experts, since {} is available; they "
+                                           "are read as routers choose them",
+                                           format_bytes(paged - held), format_bytes(paged), format_bytes(left))});
+  }
+  if (unpaged > limit) {
     lines.push_back(
         {"notice", fmt::format("that is over the {} that this process may use, so weights will be read from disk "
                                "again and again; a lower --bits or -c would help",

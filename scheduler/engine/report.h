@@ -23,6 +23,7 @@ ReportLine describe_prefill(const Model& model, const gpu::Device& device, const
 ReportLine describe_context(const CacheLayout& layout, const std::string& reason);
 std::vector<ReportLine> describe_operations(const Model& model, const Backend& backend, const Plan* plan,
                                             const SplitBackend* split);
-std::vector<ReportLine> describe_memory(const Model& model, const Backend& backend, const Plan* plan, uint64_t limit);
+std::vector<ReportLine> describe_memory(const Model& model, const Backend& backend, const Plan* plan,
+                                        const cpu::Limits& limits);
 
 }  // namespace hotrow

@@ -70,6 +70,7 @@ BenchmarkResult run_benchmark(Engine& engine, std::string_view text, const Bench
   if (traffic.tokens > 0) {
     result.decode_bytes_per_token = static_cast<double>(traffic.bytes()) / static_cast<double>(traffic.tokens);
     result.gpu_bytes_per_token = static_cast<double>(traffic.gpu_bytes) / static_cast<double>(traffic.tokens);
+    result.disk_bytes_per_token = static_cast<double>(traffic.disk_bytes) / static_cast<double>(traffic.tokens);
     result.bits_read_per_weight = traffic.bits_per_weight(engine.model().config.active_layer_weights());
   }
   return result;

@@ -23,6 +23,7 @@ struct BenchmarkResult {
   Spread decode;   // tokens a second
   double decode_bytes_per_token = 0;
   double gpu_bytes_per_token = 0;  // of those
+  double disk_bytes_per_token = 0;
   double bits_read_per_weight = 0;
 };
 

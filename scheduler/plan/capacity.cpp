@@ -35,7 +35,7 @@ CapacityCost cost_of(const Model& model, const Capacity& capacity, uint64_t memo
     plan = plan_split(model, request);
   }
   const uint64_t cache = host_memory(model, capacity, 1, plan ? &*plan : nullptr).cache;
-  const uint64_t weights = model.resident_bytes() - std::min(model.resident_bytes(), plan ? plan->gpu_weight_bytes : 0);
+  const uint64_t weights = host_weight_bytes(model, plan ? &*plan : nullptr);
   const auto left = static_cast<double>(memory - std::min(memory, weights));
   const Workload workload{.position = std::min(capacity.context, least_default_context) / 2};
   return {.fits_host = static_cast<double>(cache) <= cache_share_of_memory * left,

@@ -18,4 +18,8 @@ HostMemory host_memory(const Model& model, Capacity capacity, size_t batch, cons
   return {cache, cpu::Device::activation_bytes(model.config, batch) + pinned};
 }
 
+uint64_t host_weight_bytes(const Model& model, const Plan* plan) {
+  return model.resident_bytes() - std::min(model.resident_bytes(), plan != nullptr ? plan->gpu_weight_bytes : 0);
+}
+
 }  // namespace hotrow

@@ -13,5 +13,6 @@ struct HostMemory {
 };
 // A null plan means that the CPU runs everything.
 HostMemory host_memory(const Model& model, Capacity capacity, size_t batch, const Plan* plan = nullptr);
+uint64_t host_weight_bytes(const Model& model, const Plan* plan);
 
 }  // namespace hotrow

@@ -8,12 +8,13 @@
 namespace hotrow {
 
 struct ModelRequest {
-  std::string model;       // a folder, a GGUF or .hotrow file, or a Hub name
-  bool exact = false;      // the source's weights, not a pack
-  bool refresh = false;    // ask the Hub for a newer revision
-  bool keep_pages = true;  // leave a pack mapped in after checking it; not if much of it goes to a GPU
-  std::string activation;  // for a GGUF file, in place of its architecture's
-  bool must_pack = false;  // a GGUF file too, which otherwise runs as it is unless `pack` has a target
+  std::string model;                       // a folder, a GGUF or .hotrow file, or a Hub name
+  bool exact = false;                      // the source's weights, not a pack
+  bool refresh = false;                    // ask the Hub for a newer revision
+  bool keep_pages = true;                  // leave a pack mapped in after checking it; not if much of it goes to a GPU
+  uint64_t available_memory = UINT64_MAX;  // for weights
+  std::string activation;                  // for a GGUF file, in place of its architecture's
+  bool must_pack = false;                  // a GGUF file too, which otherwise runs as it is unless `pack` has a target
   PackOptions pack;
   Path pack_target;               // where to pack; empty for the cache
   std::function<bool()> confirm;  // asks whether to start the long work just announced; if empty, it starts

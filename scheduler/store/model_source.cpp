@@ -12,6 +12,7 @@
 #include "runtime/model/documents.h"
 #include "scheduler/store/model_locator.h"
 #include "scheduler/store/pack_by_name.h"
+#include "scheduler/store/pack_check.h"
 
 namespace hotrow {
 namespace {
@@ -21,7 +22,7 @@ bool is_gguf_file(const Path& path) { return !is_directory(path) && is_gguf(Mapp
 Model open_packed_file(const Path& path, const ModelRequest& request, size_t threads) {
   const Container container(path);
   require_use_for_pack(path, request);
-  container.verify(threads, request.keep_pages);
+  check_pack(container, request, threads);
   Model model = open_packed_model(container);
   if (request.pack.max_kl && model.packing->kl > *request.pack.max_kl) {
     throw Error(fmt::format("{} was packed to KL {:.4f}, which is over --max-kl {}", path.string(), model.packing->kl,

@@ -7,6 +7,7 @@
 #include "runtime/base/memo.h"
 #include "runtime/base/units.h"
 #include "runtime/loading/packed_file.h"
+#include "scheduler/store/pack_check.h"
 
 namespace hotrow {
 namespace {
@@ -62,9 +63,9 @@ std::optional<Stamp> read_stamp(const Path& source) {
   return stamp;
 }
 
-Container verified(const Path& path, size_t threads, bool keep_pages) {
+Container verified(const Path& path, const ModelRequest& request, size_t threads) {
   Container container(path);
-  container.verify(threads, keep_pages);
+  check_pack(container, request, threads);
   return container;
 }
 
@@ -132,7 +133,7 @@ std::optional<Container> open_ready_pack(const Path& path, const Model* source, 
                                          size_t threads, Reporter& reporter) {
   if (!exists(path)) return std::nullopt;
   try {
-    Container pack = verified(path, threads, request.keep_pages);
+    Container pack = verified(path, request, threads);
     require_packed_for(pack, source != nullptr ? *source : open_packed_documents(pack));
     return pack;
   } catch (const Error& error) {
@@ -154,7 +155,7 @@ Container make_pack(cpu::Team& team, const Model& source, uint64_t fingerprint, 
   }
   pack_model(team, source, fingerprint, request.pack, target, reporter);
   restrict_like_source(target, source);
-  return verified(target, team.threads(), request.keep_pages);
+  return verified(target, request, team.threads());
 }
 
 }  // namespace hotrow

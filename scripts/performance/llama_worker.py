@@ -25,11 +25,20 @@ def token_array(tokens: list[int]) -> Any:
     return (llama_cpp.llama_token * len(tokens))(*tokens)
 
 
+def leave_weights_in_file() -> None:
+    """llama.cpp's --no-repack, for which the Llama class has no argument."""
+    defaults = llama_cpp.llama_model_default_params()
+    defaults.use_extra_bufts = False
+    llama_cpp.llama_cpp.llama_model_default_params = lambda: defaults
+
+
 class Worker:
-    def __init__(self, gguf: str, threads: int, context: int, cache: str = "f16") -> None:
+    def __init__(self, gguf: str, threads: int, context: int, cache: str = "f16", mapped: bool = False) -> None:
         self.python_bytes = peak_bytes()  # not counted against llama.cpp
         cache_type = getattr(llama_cpp, f"GGML_TYPE_{cache.upper()}")
-        # A mapped file would count twice, beside its repacked copy.
+        # A mapped file would count twice, beside its repacked copy. One that does not fit can have no such copy.
+        if mapped:
+            leave_weights_in_file()
         self.model = llama_cpp.Llama(
             gguf,
             n_ctx=context,
@@ -39,7 +48,7 @@ class Worker:
             flash_attn=True,
             type_k=cache_type,
             type_v=cache_type,
-            use_mmap=False,
+            use_mmap=mapped,
             verbose=False,
         )
 
@@ -71,6 +80,10 @@ class Worker:
             "decode": self._rate(tokens[:DECODE_TOKENS], 1),
             "peak_bytes": peak_bytes() - self.python_bytes,
         }
+
+    def time_decode(self, tokens: list[int]) -> float:
+        self._rate(tokens[:4], 1)
+        return self._rate(tokens, 1)
 
     def save_context(self, tokens: list[int], path: str) -> None:
         self._rate(tokens[:DEPTH], CHUNK)

@@ -94,8 +94,8 @@ class LlamaCpp:
     file: Path
     tokens: list[int]  # what it is timed on
 
-    def _job(self, name: str, context: int, **arguments: object) -> Any:
-        load = {"gguf": str(self.file), "threads": self.threads, "context": context}
+    def _job(self, name: str, context: int, mapped: bool = False, **arguments: object) -> Any:
+        load = {"gguf": str(self.file), "threads": self.threads, "context": context, "mapped": mapped}
         job = json.dumps({"name": name, "load": load, "arguments": arguments})
         environment = PEER_ENVIRONMENT | {"PYTHONPATH": str(Path(__file__).parents[1])}
         worker = f"{__package__}.llama_worker"
@@ -113,6 +113,9 @@ class LlamaCpp:
 
     def time_round(self) -> Sample:
         return Sample(**self._job("time_round", CHUNK, tokens=self.tokens))
+
+    def time_paged_decode(self) -> float:
+        return float(self._job("time_decode", len(self.tokens), mapped=True, tokens=self.tokens))
 
     def saved_context(self) -> Path:
         """The KV cache after DEPTH tokens, which takes far longer to compute than the decode that is timed."""

@@ -22,8 +22,7 @@ std::unique_ptr<gpu::Context> open_card() {
 }
 
 size_t layers_that_fit(TinyShape shape, const cpu::Limits& limits) {
-  const double memory =
-      usable_share_of_memory * static_cast<double>(std::min(limits.available_memory, limits.memory()));
+  const double memory = usable_share_of_memory * static_cast<double>(limits.memory_left());
   const auto bytes = [&] {
     return most_bytes_for_a_parameter * static_cast<double>(parse_config(tiny_config(shape), "the shape").parameters());
   };
