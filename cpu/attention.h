@@ -4,15 +4,11 @@
 
 #include "cpu/cache_pages.h"
 #include "cpu/indexer.h"
+#include "cpu/rope.h"
 #include "cpu/team.h"
 #include "runtime/model/model.h"
 
 namespace hotrow::cpu {
-
-// Rotates the start of a head by a token's ModelConfig::rope_angles(). It leaves the pairs as halves, even if the model
-// has them adjacent: queries and keys are reordered alike, which leaves their products as they were.
-void apply_rope(const Kernels& kernels, const ModelConfig& config, const AttentionSpec& spec, const float* angles,
-                float* head);
 
 // QK norms, RoPE and causal attention over the KV cache.
 class CachedAttention {

@@ -4,7 +4,7 @@
 #include <array>
 #include <bit>
 
-#include "cpu/attention.h"
+#include "cpu/rope.h"
 
 namespace hotrow::cpu {
 namespace {

@@ -115,7 +115,7 @@ def store(values: np.ndarray, kind: Type, random: np.random.Generator) -> Stored
 
 @dataclass
 class Gguf:
-    """A file's content. In `keys`, an int is a u32, a float an f32, an array a list of u64, and "{arch}" the architecture."""
+    """A file's content. In `keys`, an int is a u32, a float an f32, an array u64s, and "{arch}" the architecture."""
 
     architecture: str
     keys: dict

@@ -76,7 +76,9 @@ def test_a_pack_of_a_gguf_keeps_its_table_and_hash(hotrow, tmp_path, texts):
 def test_a_table_larger_than_memory_stays_on_disk(hotrow, tmp_path):
     """Its rows are a hole in the file."""
     prime, row_size = 1_000_000_007, 16
-    folder = save(FLASH_NEXT.model(ngram_size=2, heads_per_ngram=1, ple_embed_dim=row_size, max_position_embeddings=512), tmp_path)
+    folder = save(
+        FLASH_NEXT.model(ngram_size=2, heads_per_ngram=1, ple_embed_dim=row_size, max_position_embeddings=512), tmp_path
+    )
     edit_json(folder / "config.json", ngram_vocab_size_base=prime, make_ngram_vocab_size_divisible_by=1)
     tensors = {name: tensor for name, tensor in load_file(folder / "model.safetensors").items() if "shard_" not in name}
     save_file(tensors | {TABLE + "ngram_heads_vocab_sizes": torch.tensor([prime])}, folder / "layers.safetensors")
