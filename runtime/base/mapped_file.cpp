@@ -188,7 +188,14 @@ void expect_scattered_reads(Bytes mapped) {
   advise_whole_pages(mapped, MADV_RANDOM);
 }
 
-void request_pages(Bytes mapped) { advise(from_page_start(mapped), MADV_WILLNEED); }
+void request_pages(Bytes mapped) {
+  constexpr size_t most_bytes = 128 * KiB;  // Linux cuts a longer request to the disk's read-ahead, by default this
+  const Bytes pages = from_page_start(mapped);
+  for (size_t first = 0; first < pages.size(); first += most_bytes) {
+    advise(pages.subspan(first, std::min(most_bytes, pages.size() - first)), MADV_WILLNEED);
+  }
+}
+
 void map_pages(Bytes mapped) { advise(from_page_start(mapped), MADV_POPULATE_READ); }
 
 bool are_pages_cached(Bytes mapped) {
