@@ -155,7 +155,7 @@ size_t ModelConfig::parameters() const {
   return layer_weights() + (tied_head ? 1 : 2) * vocabulary * vocabulary_width + side_weights();
 }
 
-// Predictors inside experts keep a model off the GPU, so they are fitted only where experts have a layer of their own.
+// Experts get a predictor only where they have a layer of their own, as in Nemotron.
 bool ModelConfig::can_predict_neurons(size_t layer) const {
   const LayerSpec& spec = specs[layer];
   return neuron.is_rectified() && spec.expert_latent_size() == 0 &&
