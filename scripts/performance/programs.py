@@ -23,6 +23,7 @@ class Sample:
     prefill: float  # tokens a second
     decode: float
     peak_bytes: int
+    read_share: float = 0  # hotrow's decode, of a plain read in the same process
 
 
 class Program(Protocol):
@@ -81,7 +82,8 @@ class Hotrow:
 
     def time_round(self) -> Sample:
         report = self.bench(PREFILL_TOKENS, DECODE_TOKENS, 1)
-        return Sample(report["prefill_tok_s"], report["decode_tok_s"], report["peak_rss_bytes"])
+        read_share = report["decode_gb_s"] / report["stream_gb_s"]
+        return Sample(report["prefill_tok_s"], report["decode_tok_s"], report["peak_rss_bytes"], read_share)
 
     def time_deep(self, rounds: int) -> Speed:
         report = self.bench(0, DEEP_TOKENS, rounds, "-d", DEPTH)

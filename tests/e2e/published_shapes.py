@@ -1,6 +1,7 @@
 """The sizes of published models, and GGUF files of those shapes with random weights, for timing.
 
-`python published_shapes.py NAME LAYERS FILE` writes one, with its first LAYERS layers. Its types follow Q4_K_M's.
+`python published_shapes.py NAME LAYERS FILE [KEY=NUMBER...]` writes one, with its first LAYERS layers and those changes
+to its config. Its types follow Q4_K_M's.
 """
 
 import re
@@ -87,8 +88,8 @@ SHAPES = {
 }
 
 
-def config_of(name: str, layers: int | None = None):
-    settings = dict(SHAPES[name])
+def config_of(name: str, layers: int | None = None, **changes):
+    settings = SHAPES[name] | changes
     if layers:
         settings |= {
             key: settings[key][:layers] for key in settings.keys() & {"layer_types", "hybrid_override_pattern"}
@@ -107,6 +108,10 @@ def hollow_model(config):
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         setattr(model.get_submodule(module), attribute, torch.nn.Parameter(view) if is_parameter else view)
     model.tie_weights()
+    for table in (module for module in model.modules() if hasattr(module, "layer_multipliers")):
+        table.layer_multipliers = 3 ** torch.arange(25, 25 + table.ngram_size)
+        table.ngram_heads_offsets = torch.tensor(table.head_offsets)
+        table.ngram_heads_vocab_sizes = torch.tensor(table.head_vocab_sizes)
     if getattr(model.model, "rotary_emb", None) is not None:
         model.model.rotary_emb = type(model.model.rotary_emb)(config)
     return model
@@ -133,8 +138,8 @@ def random_tensor(name: str, shape: tuple[int, ...], tied: bool, random: np.rand
     return Stored(kind, blocks[picks].reshape(*shape[:-1], shape[-1] // weights * size))
 
 
-def generate(name: str, layers: int) -> Gguf:
-    content, random = convert(hollow_model(config_of(name, layers))), np.random.default_rng(0)
+def generate(name: str, layers: int, **changes) -> Gguf:
+    content, random = convert(hollow_model(config_of(name, layers, **changes))), np.random.default_rng(0)
     tied = "output.weight" not in content.tensors
     for tensor_name, tensor in content.tensors.items():
         if not isinstance(tensor, Stored) and tensor.ndim > 1:
@@ -143,4 +148,5 @@ def generate(name: str, layers: int) -> Gguf:
 
 
 if __name__ == "__main__":
-    generate(sys.argv[1], int(sys.argv[2])).save(Path(sys.argv[3]))
+    changes = {key: int(value) for key, value in (change.split("=") for change in sys.argv[4:])}
+    generate(sys.argv[1], int(sys.argv[2]), **changes).save(Path(sys.argv[3]))

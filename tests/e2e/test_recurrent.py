@@ -122,7 +122,7 @@ def test_a_second_turn_of_chat_starts_from_the_last_message(hotrow, thinker):
 def test_a_served_turn_starts_from_the_last_message_and_answers_as_a_fresh_run(hotrow, thinker):
     def answer(server, contents, **fields):
         messages = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(contents)]
-        fields |= {"messages": messages, "max_tokens": 30, "temperature": 0}
+        fields |= {"messages": messages, "max_tokens": 30, "temperature": 0, "logprobs": True, "top_logprobs": 20}
         return server("/v1/chat/completions", fields).json
 
     with Server(hotrow, "-m", thinker, "--exact") as server:
