@@ -24,7 +24,6 @@ Model prepare_model(const EngineRequest& request, const Machine& machine, const 
   ModelRequest model = request.model;
   model.pack.memory_bytes = machine.limits.memory() + devices.vram_budget();
   model.pack.vram_bytes = devices.vram_budget();
-  model.available_memory = machine.limits.memory_left() + devices.vram_budget();
   model.keep_pages = devices.vram_budget() == 0;
   const auto check = [&](const ModelConfig& config) { context_for(request, config); };
   return open_model(team, model, check, reporter);
@@ -34,7 +33,9 @@ Engine::Engine(const EngineRequest& request, Reporter& reporter)
     : machine_(inspect_machine(request.machine)),
       team_(*machine_.kernels, machine_.threads),
       devices_(request.devices, request.model.exact) {
-  model_ = prepare_model(request, machine_, devices_, team_, reporter);
+  EngineRequest within_memory = request;
+  within_memory.model.available_memory = machine_.limits.memory_left() + devices_.vram_budget();
+  model_ = prepare_model(within_memory, machine_, devices_, team_, reporter);
   tokenizer_ = read_tokenizer(model_, reporter);
   if (!request.profile.empty())
     profile_ = apply_profile_file(request.profile, model_, identify(team_, model_, reporter));

@@ -12,7 +12,7 @@ struct ModelRequest {
   bool exact = false;                      // the source's weights, not a pack
   bool refresh = false;                    // ask the Hub for a newer revision
   bool keep_pages = true;                  // leave a pack mapped in after checking it; not if much of it goes to a GPU
-  uint64_t available_memory = UINT64_MAX;  // for weights
+  uint64_t available_memory = UINT64_MAX;  // a larger pack is not read whole to check it
   std::string activation;                  // for a GGUF file, in place of its architecture's
   bool must_pack = false;                  // a GGUF file too, which otherwise runs as it is unless `pack` has a target
   PackOptions pack;

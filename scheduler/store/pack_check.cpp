@@ -27,7 +27,7 @@ void check_pack(const Container& pack, const ModelRequest& request, size_t threa
   const auto is_expert = [&](std::string_view name) { return is_expert_section(pack, name); };
   const bool has_experts =
       std::ranges::any_of(pack.sections(), [&](const auto& entry) { return is_expert(entry.first); });
-  if (!has_experts || request.must_pack || pack.file()->bytes().size() <= request.available_memory) {
+  if (!has_experts || pack.file()->bytes().size() <= request.available_memory) {
     return pack.verify(threads, request.keep_pages);
   }
   pack.file()->avoid_huge_pages();

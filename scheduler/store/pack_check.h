@@ -6,7 +6,7 @@
 namespace hotrow {
 
 // Throws an Error if the pack is damaged. One that fits in memory is read whole, which also brings it in. A larger
-// one's experts are left to be checked as they are first used, unless the request is to pack.
+// one's experts are left to be checked as they are first used.
 void check_pack(const Container& pack, const ModelRequest& request, size_t threads);
 
 }  // namespace hotrow

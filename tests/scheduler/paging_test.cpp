@@ -74,13 +74,11 @@ TEST_CASE("a damaged expert of a large pack stops the first token that chooses i
   }
 }
 
-TEST_CASE("all else is checked as a pack opens, and so are its experts if it fits or is to be packed") {
+TEST_CASE("all else is checked as a pack opens, and so are its experts if it fits") {
   for (const char* section : {"0/qkv/0", "0/router", "embedding"}) {
     CHECK(contains(error_of([&] { PagedPack(section).open(without_room); }), section));
   }
-  for (const ModelRequest& request : {ModelRequest(), ModelRequest{.available_memory = 0, .must_pack = true}}) {
-    CHECK(contains(error_of([&] { PagedPack("0/down/5").open(request); }), "0/down/5"));
-  }
+  CHECK(contains(error_of([&] { PagedPack("0/down/5").open({}); }), "0/down/5"));
 }
 
 TEST_CASE("experts in memory are computed before those that are not") {
