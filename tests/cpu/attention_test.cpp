@@ -190,7 +190,8 @@ TEST_CASE("an indexer's blocks are gathered from every cache type") {
   using enum CacheType;
   // The keys' type sets that of the indexer's own, whose rounding can tip a choice for a few tokens.
   for (const auto& [type, bound] : {std::pair(f16, 1e-3), {q8_0, 0.015}, {q4_0, 0.2}}) {
-    INFO(std::string(name_of(type)));
+    const std::string label(name_of(type));
+    INFO(label);
     AttentionRig rig(
         {.scale = 0.125F, .types = {type, type}, .indexer = {.heads = 4, .size = 16, .block = 4, .budget = 72}});
     const Floats actual = rig.attend(best_kernels()), expected = rig.by_definition();
