@@ -27,7 +27,7 @@ std::array<size_t, 2> read_quantization(const Json& quantization, const Settings
     if (is_set(quantization, "transform_config")) refuse(method + " and transforms");
     for (const Json& group : quantization.value("config_groups", Json::object())) {
       const Json& weights = group.at("weights");
-      if (weights.value("num_bits", 8) != 8 || weights.value("actorder", Json()) == "group")
+      if (weights.value("num_bits", 8.0) != 8 || weights.value("actorder", Json()) == "group")
         refuse(method + " in fewer bits or another order");
       if (is_set(weights, "block_structure")) block = weights.at("block_structure");
       if (weights.value("strategy", Json()) == "group") block = {1, weights.at("group_size")};

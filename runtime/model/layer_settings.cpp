@@ -28,11 +28,11 @@ bool has_rope(const Settings& settings, const ModelConfig& config, size_t layer)
   if (config.ropes.empty()) return false;
   if (!config.architecture->reads("no_rope_layers")) return true;
   if (!settings.has("no_rope_layers")) return (layer + 1) % settings.count("no_rope_layer_interval", 1024) != 0;
-  const auto flags = settings.value<std::vector<int>>("no_rope_layers", {});  // despite its name, 1 means RoPE
+  const auto flags = settings.value<std::vector<Json>>("no_rope_layers", {});  // despite its name, 1 means RoPE
   if (flags.size() < config.layers || flags.size() > 1024) {
     settings.refuse(fmt::format("no_rope_layers has {} values for {} layers", flags.size(), config.layers));
   }
-  return flags[layer] != 0;
+  return flags[layer].is_boolean() ? flags[layer].get<bool>() : flags[layer].get<double>() != 0;
 }
 
 std::string listed_type(const Settings& settings, const ModelConfig& config, size_t layer,
