@@ -160,7 +160,7 @@ void Flags::add_packing(EngineRequest& request) {
   PackOptions& pack = request.model.pack;
   add(
       "max-kl", "X", [&pack](const std::string& text) { pack.max_kl = parse_number("max-kl", text, 1e-6, 10, false); },
-      fmt::format("the quality budget to pack to (default {})", default_max_kl));
+      "the quality budget to pack to (default: what Q4_K_M would cost)");
   add(
       "bits", "X", [&pack](const std::string& text) { pack.bits = parse_number("bits", text, 1, 32, false); },
       "pack to a file of this many bits for each weight");

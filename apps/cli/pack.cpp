@@ -64,6 +64,7 @@ void pack_command(Flags& flags, Arguments arguments, TerminalReporter& reporter)
   print_json({{"path", model.path.string()},
               {"bytes", model.file_bytes()},
               {"kl", model.packing->kl},
+              {"q4_k_m_kl", model.packing->baseline_kl > 0 ? Json(model.packing->baseline_kl) : Json()},
               {"estimated_source_kl", model.packing->source_rounding_kl},
               {"bits_read_per_weight", model.packing->bits_read_per_weight},
               {"bits_stored_per_weight", model.bits_stored_per_weight()},

@@ -114,21 +114,21 @@ void add_matrix(Tally& tally, const Matrix& matrix, const MatrixReads* reads) {
     tally.read += use * bytes;
     return;
   }
-  const auto row_bytes = static_cast<double>(packed->row_bytes());
-  const double plane_bytes = row_bytes * static_cast<double>(packed->rows());
+  const auto plane_bytes = static_cast<double>(packed->plane_rows(codes::coarse, 0, packed->rows()).size());
   const bool counted = reads != nullptr && reads->uses > 0;
-  const auto add_plane = [&](std::span<const uint8_t> rounded, const std::vector<uint32_t>* counts) {
-    double rows = 0;
+  const auto add_plane = [&](codes::Plane plane, const std::vector<uint32_t>* counts) {
+    const std::span<const uint8_t> rounded = packed->frequency(plane);
+    double bytes = 0;
     for (size_t row = 0; row < rounded.size(); ++row) {
       const double frequency = use * (counted ? 1.0 * (*counts)[row] / reads->uses : rounded[row] / 255.0);
+      const auto row_bytes = static_cast<double>(packed->rows_from(plane, row).row_bytes);
       tally.heat.add(row_bytes, frequency);
-      rows += frequency;
+      bytes += frequency * row_bytes;
     }
-    return rows * row_bytes;
+    return bytes;
   };
-  const double coarse = add_plane(packed->coarse_frequency, counted ? &reads->coarse : nullptr);
-  const double fine =
-      add_plane(packed->fine_frequency.first(packed->header.fine_rows), counted ? &reads->fine : nullptr);
+  const double coarse = add_plane(codes::coarse, counted ? &reads->coarse : nullptr);
+  const double fine = add_plane(codes::fine, counted ? &reads->fine : nullptr);
   tally.heat.add(static_cast<double>(packed->fixed_bytes()), use);
   tally.read += coarse + fine + use * static_cast<double>(packed->fixed_bytes());
   tally.dense += plane_bytes;

@@ -107,6 +107,16 @@ struct Avx2 {
   static I broadcast_byte(int8_t value) { return _mm256_set1_epi8(value); }
   // Packed rows are whole vectors of this size, so the count is always `lanes`.
   static I load_ints(const void* from, size_t /*count*/) { return _mm256_loadu_si256(static_cast<const I*>(from)); }
+  // Consecutive rings of `Bits` words, each at the start of its own 16 bytes: one for every 4 of `count`.
+  template <uint32_t Bits>
+  static I load_rings(const uint8_t* from, size_t /*count*/) {
+    if (Bits == 4) return load_ints(from, lanes);
+    if (Bits == 2) return _mm256_blend_epi32(_mm256_castsi128_si256(load_128(from)), broadcast_pair(from + 8), 0xF0);
+    const I overlapping = _mm256_inserti128_si256(_mm256_castsi128_si256(load_128(from)), load_128(from + 8), 1);
+    return _mm256_castps_si256(
+        _mm256_permutevar_ps(_mm256_castsi256_ps(overlapping), _mm256_setr_epi32(0, 1, 2, 3, 1, 2, 3, 0)));
+  }
+  static I broadcast_pair(const void* words) { return _mm256_broadcastq_epi64(_mm_loadu_si64(words)); }
   static void store_ints(void* to, I values, size_t /*count*/) { _mm256_storeu_si256(static_cast<I*>(to), values); }
   static void store_as_bytes(int8_t* to, I values) {
     const __m128i words = _mm_packs_epi32(_mm256_castsi256_si128(values), _mm256_extracti128_si256(values, 1));
@@ -211,6 +221,11 @@ struct Avx2 {
   static I shift_words_right(I words, int bits) { return _mm256_srli_epi16(words, bits); }
   static I multiply_words(I a, I b) { return _mm256_mullo_epi16(a, b); }
   static I multiply_words_high(I a, I b) { return _mm256_mulhi_epu16(a, b); }
+  // These have signs, and the first two saturate.
+  static I add_words(I a, I b) { return _mm256_adds_epi16(a, b); }
+  static I subtract_words(I a, I b) { return _mm256_subs_epi16(a, b); }
+  static I min_words(I a, I b) { return _mm256_min_epi16(a, b); }
+  static I multiply_signed_words_high(I a, I b) { return _mm256_mulhi_epi16(a, b); }
   static void store_high_bytes(void* to, I words) {
     const I low = shift_words_right(words, 8);
     _mm_storeu_si128(static_cast<__m128i*>(to),

@@ -79,6 +79,16 @@ struct Avx512 {
   static I load_ints(const void* from, size_t count) {
     return count == lanes ? _mm512_loadu_si512(from) : _mm512_maskz_loadu_epi32(first(count), from);
   }
+  template <uint32_t Bits>
+  static I load_rings(const uint8_t* from, size_t count) {
+    if (Bits == 4) return load_ints(from, count);
+    constexpr int n = Bits;
+    const I words =
+        Bits == 2 && count == lanes ? _mm512_castsi256_si512(load_256(from)) : load_ints(from, count * Bits / 4);
+    return _mm512_permutexvar_epi32(_mm512_setr_epi32(0, 1, 2, 0, n, n + 1, n + 2, 0, 2 * n, 2 * n + 1, 2 * n + 2, 0,
+                                                      3 * n, 3 * n + 1, 3 * n + 2, 0),
+                                    words);
+  }
   static void store_ints(void* to, I values, size_t count) {
     count == lanes ? _mm512_storeu_si512(to, values) : _mm512_mask_storeu_epi32(to, first(count), values);
   }
@@ -163,6 +173,10 @@ struct Avx512 {
   static I shift_words_right(I words, int bits) { return _mm512_srli_epi16(words, bits); }
   static I multiply_words(I a, I b) { return _mm512_mullo_epi16(a, b); }
   static I multiply_words_high(I a, I b) { return _mm512_mulhi_epu16(a, b); }
+  static I add_words(I a, I b) { return _mm512_adds_epi16(a, b); }
+  static I subtract_words(I a, I b) { return _mm512_subs_epi16(a, b); }
+  static I min_words(I a, I b) { return _mm512_min_epi16(a, b); }
+  static I multiply_signed_words_high(I a, I b) { return _mm512_mulhi_epi16(a, b); }
   static void store_high_bytes(void* to, I words) {
     _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtepi16_epi8(shift_words_right(words, 8)));
   }

@@ -15,9 +15,17 @@ namespace hotrow::cpu {
 // How far a kernel may run past the last element of a list that it writes or pads.
 constexpr size_t list_slack = 16;
 
-// Rows that share one int8 scale: few when decoding, where it is free, and more in a batch, where it is not.
+// The most rows that share one int8 scale: when decoding one token or a few, and in a batch.
+constexpr size_t max_group = 64, max_shared_group = 32, block_rows = 128;
+// The first rows of a run have the largest coefficients by far, and must not set the scale of many others.
 constexpr size_t group_rows = 16;
-constexpr size_t block_rows = 128;
+static constexpr size_t group_after(size_t earlier, size_t left, size_t most) {
+  const size_t size = earlier < group_rows ? group_rows : earlier < most ? earlier : most;
+  return size < left ? size : left;
+}
+// Rows that are summed together. Those whose length is a power of two fall in the same sets of the L1 cache, which has
+// as few as eight ways.
+constexpr size_t pass_rows = 8;
 
 // A run of a packed matrix's rows.
 struct RowInputs {
@@ -34,10 +42,14 @@ struct RowFilter {
 };
 
 struct RowList {
-  uint32_t* rows;       // [count + list_slack]
+  uint32_t* rows;       // [count + list_slack] each counted from the start of its code's run
   float* coefficients;  // [count + list_slack]
   size_t count;
-  size_t coarse_count;  // the rows after these are fine ones
+  size_t ends[codes::count];  // of the entries of each code, which are multiples of pass_rows
+};
+// A matrix's run of each code.
+struct CodeRuns {
+  CodeRows of[codes::count];
 };
 
 // The rows that any of a few uses selects. A use's coefficient is zero for each row that it skips.
@@ -47,21 +59,6 @@ struct SharedRowList {
   size_t stride;
 };
 constexpr size_t max_shared_uses = 16;
-
-// Such a list's rows share int8 scales in larger groups, since each group costs a pass over the sums of every use. The
-// first rows of a plane have the largest coefficients by far, so their groups stay small.
-constexpr size_t max_shared_group = 32;
-static constexpr size_t shared_group_at(size_t first, size_t coarse_count, size_t count) {
-  const size_t earlier = first < coarse_count ? first : first - coarse_count;
-  const size_t left = (first < coarse_count ? coarse_count : count) - first;
-  const size_t size = earlier < group_rows ? group_rows : earlier < max_shared_group ? earlier : max_shared_group;
-  return size < left ? size : left;
-}
-
-struct CodeRows {
-  const uint8_t* codes;
-  size_t row_bytes;
-};
 
 // One token's coefficients for one block of rows.
 struct CoefficientBlock {
@@ -80,8 +77,18 @@ struct alignas(64) WeightTile {
 struct TileShape {
   size_t rows;
   size_t outputs;  // a tile or half of one
-  codes::Plane plane;
 };
+
+// The rings that one Viterbi search takes. Its targets are in these fractions of a level.
+constexpr size_t rings_at_once = 32;
+constexpr int steps_per_level = 512;
+struct alignas(64) Rings {
+  int16_t at[codes::ring][rings_at_once];  // by place, or by step
+};
+// A ring has no start. So a first search, this many steps either side of the seam, fixes the last nibble, and a second
+// goes round from there. 4 steps leave 3% more error than trying every nibble, and 12 under 1%. A fine plane's error
+// hardly counts.
+static constexpr uint32_t seam_reach(codes::Code code) { return codes::plane_of(code) == codes::coarse ? 12 : 4; }
 
 // out = rotated * scale + offset + the sum of exact rows times their inputs.
 struct Finish {
@@ -217,20 +224,21 @@ struct Kernels {
   void (*coefficients)(const float* x, RowInputs rows, float* out);
   // Appends the rows that pass, numbered from `first_row`.
   void (*select_rows)(const float* coefficients, size_t count, RowFilter filter, uint32_t first_row, RowList& list);
-  // sums[outputs] = the listed rows' levels times their coefficients. Both of the list's counts are multiples of
-  // group_rows, and `outputs` is one of codes::unit.
-  void (*sum_rows)(CodeRows plane, RowList list, size_t outputs, float* sums);
+  // sums[outputs] = the listed rows' levels times their coefficients. `outputs` is a multiple of codes::unit, and
+  // `scratch` has as many.
+  void (*sum_rows)(const CodeRuns& runs, const RowList& list, size_t outputs, float* sums, int32_t* scratch);
 
   // The same two for a few uses, from coefficients[uses, stride] and filters[uses], into sums[uses, sum_stride].
   // Selecting returns how many rows passed, counted for each use.
   size_t (*select_shared_rows)(const float* coefficients, size_t count, const RowFilter* filters, uint32_t first_row,
                                SharedRowList& shared);
-  void (*sum_shared_rows)(CodeRows plane, const SharedRowList& shared, size_t outputs, float* sums, size_t sum_stride);
+  void (*sum_shared_rows)(const CodeRuns& runs, const SharedRowList& shared, size_t outputs, float* sums,
+                          size_t sum_stride);
 
   // Quantises count <= block_rows coefficients, zeroing those that fail the filter. Returns how many passed.
   size_t (*quantize_block)(const float* coefficients, size_t count, RowFilter filter, CoefficientBlock& block);
-  // Merges in `fine`, laid out like the plane, unless it is null.
-  void (*unpack_tile)(CodeRows plane, const uint8_t* fine, TileShape shape, WeightTile& tile);
+  // Merges in `fine`, unless it is null.
+  void (*unpack_tile)(CodeRows plane, const CodeRows* fine, TileShape shape, WeightTile& tile);
   // sums[token, codes::tile] += blocks[token] * tile, for token_step tokens.
   void (*multiply_tile)(const WeightTile& tile, TileShape shape, const CoefficientBlock* blocks, float* sums);
 
@@ -238,9 +246,10 @@ struct Kernels {
   void (*rotate)(const Rotation& rotation, float* values, float* out);
   void (*finish)(const Finish& finish, const float* x, float* out);
 
-  // dots[i] = the dot product of x with level + level_offset of row rows[i], laid out in halves.
-  void (*dot_rows)(CodeRows plane, codes::Plane which, const uint32_t* rows, size_t count, const int8_t* x,
-                   int32_t* dots);
+  // dots[i] = the dot product of x with level + level_offset of row rows[i], laid out in halves, with 4 or 2 bits.
+  void (*dot_rows)(CodeRows plane, const uint32_t* rows, size_t count, const int8_t* x, int32_t* dots);
+  // Finds the nibbles whose levels are nearest to the targets, or nearly so, and takes those levels off the targets.
+  void (*search_rings)(codes::Code code, Rings& targets, Rings& nibbles);
   // uses[u].output[first_output + n] = row n of `weights` . uses[u].input
   void (*multiply_dense)(const DenseMatrix& weights, const MatrixUse* uses, size_t count, size_t first_output);
   void (*add_product)(const FloatProduct& product);

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "cpu/kernels/kernels.h"
+#include "cpu/kernels/trellis.h"
 #include "runtime/weights/row_codec.h"
 
 namespace hotrow::cpu {
@@ -33,26 +34,33 @@ void select_rows(const float* coefficients, size_t count, RowFilter filter, uint
   }
 }
 
-void add_group(CodeRows plane, codes::Plane which, std::span<const uint32_t> rows, const float* coefficients,
-               std::span<float> sums) {
-  int8_t quantized[max_shared_group];
+void add_group(CodeRows plane, std::span<const uint32_t> rows, const float* coefficients, std::span<float> sums) {
+  int8_t quantized[max_group];
   const float scale = quantize(coefficients, rows.size(), quantized);
   for (size_t n = 0; n < sums.size(); ++n) {
-    const size_t nibble = nibble_of(RowLayout::tiled, sums.size(), n);
+    const size_t place = place_of(RowLayout::tiled, sums.size(), n);
     int total = 0;
     for (size_t r = 0; r < rows.size(); ++r) {
-      total += quantized[r] * level_at(which, plane.codes + rows[r] * plane.row_bytes, nibble);
+      total += quantized[r] * level_at(plane.code, plane.codes + rows[r] * plane.row_bytes, place);
     }
     sums[n] += static_cast<float>(total) * scale;
   }
 }
 
-void sum_rows(CodeRows plane, RowList list, size_t outputs, float* sums) {
-  std::fill_n(sums, outputs, 0.F);
-  for (size_t first = 0; first < list.count; first += group_rows) {
-    add_group(plane, first < list.coarse_count ? codes::coarse : codes::fine, {list.rows + first, group_rows},
-              list.coefficients + first, {sums, outputs});
+void sum_groups(const CodeRuns& runs, const RowList& list, const float* coefficients, size_t most,
+                std::span<float> sums) {
+  std::ranges::fill(sums, 0.F);
+  size_t first = 0;
+  for (const codes::Code code : codes::all) {
+    for (size_t start = first, size = 0; first < list.ends[code]; first += size) {
+      size = group_after(first - start, list.ends[code] - first, most);
+      add_group(runs.of[code], {list.rows + first, size}, coefficients + first, sums);
+    }
   }
+}
+
+void sum_rows(const CodeRuns& runs, const RowList& list, size_t outputs, float* sums, int32_t* /*scratch*/) {
+  sum_groups(runs, list, list.coefficients, max_group, {sums, outputs});
 }
 
 size_t select_shared_rows(const float* coefficients, size_t count, const RowFilter* filters, uint32_t first_row,
@@ -72,15 +80,11 @@ size_t select_shared_rows(const float* coefficients, size_t count, const RowFilt
   return passed;
 }
 
-void sum_shared_rows(CodeRows plane, const SharedRowList& shared, size_t outputs, float* sums, size_t sum_stride) {
-  const RowList& list = shared.list;
+void sum_shared_rows(const CodeRuns& runs, const SharedRowList& shared, size_t outputs, float* sums,
+                     size_t sum_stride) {
   for (size_t use = 0; use < shared.uses; ++use) {
-    std::fill_n(sums + use * sum_stride, outputs, 0.F);
-    for (size_t first = 0, size = 0; first < list.count; first += size) {
-      size = shared_group_at(first, list.coarse_count, list.count);
-      add_group(plane, first < list.coarse_count ? codes::coarse : codes::fine, {list.rows + first, size},
-                list.coefficients + use * shared.stride + first, {sums + use * sum_stride, outputs});
-    }
+    sum_groups(runs, shared.list, shared.list.coefficients + use * shared.stride, max_shared_group,
+               {sums + use * sum_stride, outputs});
   }
 }
 
@@ -97,14 +101,14 @@ size_t quantize_block(const float* coefficients, size_t count, RowFilter filter,
   return passed;
 }
 
-void unpack_tile(CodeRows plane, const uint8_t* fine, TileShape shape, WeightTile& tile) {
+void unpack_tile(CodeRows plane, const CodeRows* fine, TileShape shape, WeightTile& tile) {
   for (size_t n = 0; n < shape.outputs; ++n) {
-    const size_t nibble = nibble_of(RowLayout::tiled, shape.outputs, n);
+    const size_t place = place_of(RowLayout::tiled, shape.outputs, n);
     for (size_t r = 0; r < shape.rows; ++r) {
-      const int level = level_at(shape.plane, plane.codes + r * plane.row_bytes, nibble);
+      const int level = level_at(plane.code, plane.codes + r * plane.row_bytes, place);
       // Two fine levels make half a level. Ties go by the coarse level: a bias would all land on one output.
       const int rest =
-          fine != nullptr ? (level_at(codes::fine, fine + r * plane.row_bytes, nibble) + (level & 1)) >> 1 : 0;
+          fine != nullptr ? (level_at(fine->code, fine->codes + r * fine->row_bytes, place) + (level & 1)) >> 1 : 0;
       tile.values[r / 4][n][r % 4] = static_cast<uint8_t>(std::clamp(2 * (level + codes::level_offset) + rest, 1, 127));
     }
   }
@@ -148,16 +152,34 @@ void finish(const Finish& task, const float* x, float* out) {
   }
 }
 
-void dot_rows(CodeRows plane, codes::Plane which, const uint32_t* rows, size_t count, const int8_t* x, int32_t* dots) {
-  const size_t length = 2 * plane.row_bytes;
+void dot_rows(CodeRows plane, const uint32_t* rows, size_t count, const int8_t* x, int32_t* dots) {
+  const size_t length = 8 * plane.row_bytes / codes::bits_of(plane.code);
   for (size_t i = 0; i < count; ++i) {
     dots[i] = 0;
     for (size_t k = 0; k < length; ++k) {
-      const size_t nibble = nibble_of(RowLayout::halves, length, k);
-      dots[i] += x[k] * (level_at(which, plane.codes + rows[i] * plane.row_bytes, nibble) + codes::level_offset);
+      const size_t place = place_of(RowLayout::halves, length, k);
+      dots[i] += x[k] * (level_at(plane.code, plane.codes + rows[i] * plane.row_bytes, place) + codes::level_offset);
     }
   }
 }
+
+// What trellis.h needs, for one ring at a time.
+struct OneWord {
+  using I = int16_t;
+  static constexpr size_t lanes = 1;
+
+  static I saturated(int value) { return static_cast<I>(std::clamp(value, INT16_MIN, INT16_MAX)); }
+  static I broadcast_word(uint32_t value) { return static_cast<I>(value); }
+  static I load_ints(const I* from, size_t /*count*/) { return *from; }
+  static void store_ints(I* to, I value, size_t /*count*/) { *to = value; }
+  static const int8_t* byte_table(const int8_t* entries) { return entries; }
+  static I look_up(const int8_t* table, I index) { return static_cast<uint8_t>(table[index]); }
+  static I add_words(I a, I b) { return saturated(a + b); }
+  static I subtract_words(I a, I b) { return saturated(a - b); }
+  static I min_words(I a, I b) { return std::min(a, b); }
+  static I multiply_words(I a, I b) { return static_cast<I>(a * b); }
+  static I multiply_signed_words_high(I a, I b) { return static_cast<I>(a * b >> 16); }
+};
 
 void multiply_dense(const DenseMatrix& weights, const MatrixUse* uses, size_t count, size_t first_output) {
   constexpr size_t chunk = 256;
@@ -346,6 +368,7 @@ const Kernels scalar_kernels = {
     rotate,
     finish,
     dot_rows,
+    search_rings<OneWord>,
     multiply_dense,
     add_product,
     add_sparse_tile,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cpu/kernels/trellis.h"
 #include "cpu/kernels/vector_attention.h"
 #include "cpu/kernels/vector_delta.h"
 #include "cpu/kernels/vector_float.h"
@@ -26,6 +27,7 @@ constexpr Kernels vector_kernels(const char* name, const char* description, cons
           rotate<V>,
           finish<V>,
           dot_rows<V>,
+          search_rings<V>,
           multiply_dense<V>,
           add_product<V>,
           add_sparse_tile<V>,

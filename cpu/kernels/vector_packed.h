@@ -1,55 +1,10 @@
 #pragma once
 
-#include "cpu/kernels/vector_common.h"
+#include "cpu/kernels/vector_levels.h"
 
 // Selection and the int8 products over packed rows.
 namespace hotrow::cpu {
 namespace {
-
-template <class V>
-HOTROW_INLINE typename V::I offset_levels(codes::Plane plane) {
-  return V::add_bytes(V::byte_table(codes::bases[plane]), V::broadcast_byte(codes::level_offset));
-}
-
-// Each 32-bit lane of a quad holds one byte of codes from each of the four rows.
-template <class V>
-HOTROW_INLINE void interleave(const typename V::I (&rows)[4], typename V::I (&quads)[4]) {
-  const auto low01 = V::zip_low_bytes(rows[0], rows[1]), low23 = V::zip_low_bytes(rows[2], rows[3]);
-  const auto high01 = V::zip_high_bytes(rows[0], rows[1]), high23 = V::zip_high_bytes(rows[2], rows[3]);
-  quads[0] = V::zip_low_pairs(low01, low23);
-  quads[1] = V::zip_high_pairs(low01, low23);
-  quads[2] = V::zip_low_pairs(high01, high23);
-  quads[3] = V::zip_high_pairs(high01, high23);
-}
-
-// The codes before a quad's low nibbles: the high ones of the quad before, or for the first, of the last in the ring.
-template <class V>
-HOTROW_INLINE typename V::I codes_before(const typename V::I (&quads)[4], size_t q) {
-  return q > 0 ? V::high_nibbles(quads[q - 1]) : V::turn_words(V::high_nibbles(quads[3]));
-}
-
-// Vector i of the eight that four rows' codes become. Each 32-bit lane has the rows' levels for one output.
-template <class V>
-HOTROW_INLINE typename V::I levels_of(const typename V::I (&quads)[4], typename V::I table, size_t i) {
-  const auto low = V::low_nibbles(quads[i / 2]);
-  return i % 2 == 0 ? V::add_bytes(V::look_up(table, low), codes_before<V>(quads, i / 2))
-                    : V::add_bytes(V::look_up(table, V::high_nibbles(quads[i / 2])), low);
-}
-
-// The i-th of `count`, taken from the two ends in turn.
-HOTROW_INLINE size_t from_the_ends(size_t i, size_t count) { return i % 2 == 0 ? i / 2 : count - 1 - i / 2; }
-
-// Calls step(byte, output, run) for each vector's worth of a row's codes, starting at that byte. The eight vectors
-// that it yields belong at outputs `output + i * run`, and hold the smaller of `run` and V::lanes outputs each.
-template <class V, class Step>
-HOTROW_INLINE void for_each_code_vector(size_t outputs, Step step, bool inwards = false) {
-  const size_t tiles = outputs / codes::tile, end = tiles * codes::tile;
-  for (size_t i = 0; i < tiles; ++i) {
-    const size_t first = (inwards ? from_the_ends(i, tiles) : i) * codes::tile;
-    for (size_t lane = 0; lane < 16; lane += V::lanes) step(first / 2 + 4 * lane, first + lane, 16);
-  }
-  if (end < outputs) step(end / 2, end, 8);
-}
 
 template <class V>
 HOTROW_INLINE typename V::I broadcast_quad(const int8_t* values) {
@@ -80,6 +35,16 @@ HOTROW_INLINE Quantized quantize(const typename V::F (&values)[Vectors], int8_t*
   return {size / 127, static_cast<int32_t>(static_cast<uint32_t>(V::sum_ints(total)) * -codes::level_offset)};
 }
 
+// Of `count` values, a multiple of 8 up to `Most`. `out` has room for the latter.
+template <class V, size_t Most>
+HOTROW_INLINE Quantized quantize_first(const float* values, size_t count, int8_t* out) {
+  typename V::F loaded[Most / V::lanes];
+  HOTROW_UNROLL
+  for (size_t i = 0; i < Most; i += V::lanes)
+    loaded[i / V::lanes] = i < count ? V::load(values + i, smaller(count - i, V::lanes)) : V::zero();
+  return quantize<V>(loaded, out);
+}
+
 template <class V>
 void coefficients(const float* x, RowInputs rows, float* out) {
   for_each_vector<V>(rows.count, [&](size_t first, size_t count) {
@@ -104,72 +69,87 @@ void select_rows(const float* coefficients, size_t size, RowFilter filter, uint3
   list.count = end;
 }
 
-// Rows whose length is a power of two fall in the same sets of the L1 cache, which has as few as eight ways.
-constexpr size_t pass_rows = 8;
-
-// Adds pass_rows rows to the sums, and meanwhile prefetches as many later ones, which the hardware cannot guess. It
+// Adds pass_rows rows to the totals, and meanwhile prefetches as many later ones, which the hardware cannot guess. It
 // does so four rows at a time, since memory serves a few fast streams better than many slow ones.
-template <class V>
-HOTROW_INLINE void add_rows(CodeRows plane, typename V::I table, const uint32_t* numbers, const uint32_t* later_numbers,
-                            const int8_t* coefficients, Quantized scaling, size_t outputs, float* sums) {
-  const uint8_t* rows[pass_rows];
-  const uint8_t* later_rows[pass_rows];
-  HOTROW_UNROLL
-  for (size_t r = 0; r < pass_rows; ++r) {
-    rows[r] = plane.codes + numbers[r] * plane.row_bytes;
-    later_rows[r] = plane.codes + later_numbers[r] * plane.row_bytes;
-  }
-  const uint8_t* const* later = later_rows;
-  const size_t lines = (outputs + codes::tile - 1) / codes::tile;
+template <class V, uint32_t Bits>
+HOTROW_INLINE void add_rows(const LevelTables<V, Bits>& tables, const uint8_t* const* rows,
+                            const uint8_t* const* later_rows, const int8_t* coefficients, size_t outputs,
+                            int32_t* totals) {
+  const size_t lines = (outputs * Bits / 8 + 63) / 64;
   // The hardware's own prefetching would run past the end of a short row, into one that may be skipped.
   const bool inwards = lines <= 16;
-  size_t line = 0;
-  const auto prefetch = [&]() __attribute__((always_inline)) {
+  size_t line = 0, later = 0, bytes_ahead = 0;
+  const auto prefetch = [&]() __attribute__((always_inline)) {  // four lines for every four that are loaded
+    bytes_ahead += V::lanes * Bits;
+    if (bytes_ahead < 64) return;
+    bytes_ahead -= 64;
     const size_t byte = 64 * (inwards ? from_the_ends(line, lines) : line);
     HOTROW_UNROLL
-    for (size_t i = 0; i < 4; ++i) __builtin_prefetch(later[i] + byte);
-    if (++line == lines) line = 0, later += 4;
+    for (size_t i = 0; i < 4; ++i) __builtin_prefetch(later_rows[later + i] + byte);
+    if (++line < lines) return;
+    line = 0;
+    later = 4;
   };
   const typename V::I weights[] = {broadcast_quad<V>(coefficients), broadcast_quad<V>(coefficients + 4)};
 
-  for_each_code_vector<V>(
+  for_each_ring_vector<V>(
       outputs,
-      [&](size_t byte, size_t output, size_t run) __attribute__((always_inline)) {
+      [&](size_t ring, size_t output, size_t run) __attribute__((always_inline)) {
         const size_t count = smaller(run, V::lanes);
-        typename V::I quads[2][4];
+        Quads<V> quads[2];
         HOTROW_UNROLL
         for (size_t half = 0; half < 2; ++half) {
-          typename V::I loaded[4];
-          HOTROW_UNROLL
-          for (size_t i = 0; i < 4; ++i) loaded[i] = V::load_ints(rows[4 * half + i] + byte, count);
-          interleave<V>(loaded, quads[half]);
-          if (half * sizeof loaded % 256 == 0) prefetch();  // four lines for every four that are loaded
+          quads[half] = load_quads<V, Bits>([&](size_t i) { return rows[4 * half + i]; }, ring, count);
+          prefetch();
         }
         HOTROW_UNROLL
-        for (size_t i = 0; i < 8; ++i) {
-          const auto total = V::dot_pair(V::broadcast_int(scaling.offset),
-                                         {levels_of<V>(quads[0], table, i), levels_of<V>(quads[1], table, i)}, weights);
-          float* sum = sums + output + i * run;
-          V::store(sum, V::fma(V::to_floats(total), V::broadcast(scaling.scale), V::load(sum, count)), count);
+        for (uint32_t i = 0; i < 8; ++i) {
+          int32_t* total = totals + output + i * run;
+          V::store_ints(total,
+                        V::dot_pair(V::load_ints(total, count),
+                                    {tables.levels(quads[0], i), tables.levels(quads[1], i)}, weights),
+                        count);
         }
       },
       inwards);
 }
 
-template <class V>
-void sum_rows(CodeRows plane, RowList list, size_t outputs, float* sums) {
-  __builtin_memset(sums, 0, outputs * sizeof(float));
-  for (size_t first = 0; first < list.count; first += group_rows) {
-    const auto table = offset_levels<V>(first < list.coarse_count ? codes::coarse : codes::fine);
-    typename V::F values[group_rows / V::lanes];
-    HOTROW_UNROLL
-    for (size_t i = 0; i < group_rows / V::lanes; ++i) values[i] = V::load(list.coefficients + first + i * V::lanes);
-    alignas(16) int8_t quantized[group_rows];
-    Quantized scaling = quantize<V>(values, quantized);
-    const size_t next = smaller(first + group_rows, list.count - group_rows);
-    for (size_t r = 0; r < group_rows; r += pass_rows, scaling.offset = 0) {
-      add_rows<V>(plane, table, list.rows + first + r, list.rows + next + r, quantized + r, scaling, outputs, sums);
+// The list's entries of one code, from `start` on. `totals` are zero before and after.
+template <class V, uint32_t Bits>
+void add_run(const CodeRuns& runs, const RowList& list, codes::Code code, size_t start, size_t outputs, float* sums,
+             int32_t* totals) {
+  constexpr size_t rows_ahead = 2 * pass_rows;
+  const LevelTables<V, Bits> tables(code);
+  const CodeRows run = runs.of[code];
+  for (size_t first = start, size = 0; first < list.ends[code]; first += size) {
+    size = group_after(first - start, list.ends[code] - first, max_group);
+    alignas(16) int8_t quantized[max_group];
+    const Quantized scaling = quantize_first<V, max_group>(list.coefficients + first, size, quantized);
+    for (size_t pass = 0; pass < size; pass += pass_rows) {
+      const uint8_t *rows[pass_rows], *later_rows[pass_rows];
+      for (size_t r = 0; r < pass_rows; ++r) {
+        rows[r] = run.codes + list.rows[first + pass + r] * run.row_bytes;
+        later_rows[r] = listed_row(runs, list, first + pass + r + rows_ahead);
+      }
+      add_rows<V>(tables, rows, later_rows, quantized + pass, outputs, totals);
     }
+    for (size_t i = 0; i < outputs; i += V::lanes) {
+      const auto total = V::add_ints(V::load_ints(totals + i, V::lanes), V::broadcast_int(scaling.offset));
+      V::store(sums + i, V::fma(V::to_floats(total), V::broadcast(scaling.scale), V::load(sums + i)));
+      V::store_ints(totals + i, V::broadcast_int(0), V::lanes);
+    }
+  }
+}
+
+template <class V>
+void sum_rows(const CodeRuns& runs, const RowList& list, size_t outputs, float* sums, int32_t* scratch) {
+  __builtin_memset(sums, 0, outputs * sizeof(float));
+  __builtin_memset(scratch, 0, outputs * sizeof(int32_t));
+  size_t first = 0;
+  for (const codes::Code code : codes::all) {
+    if (first == list.ends[code]) continue;
+    with_bits_of(code, [&]<uint32_t Bits>() { add_run<V, Bits>(runs, list, code, first, outputs, sums, scratch); });
+    first = list.ends[code];
   }
 }
 
@@ -200,35 +180,40 @@ HOTROW_INLINE typename V::I merge_levels(typename V::I coarse, typename V::I fin
       V::broadcast_byte(-excess));
 }
 
-template <class V>
-void unpack_tile(CodeRows plane, const uint8_t* fine, TileShape shape, WeightTile& tile) {
-  const auto table = offset_levels<V>(shape.plane), fine_table = offset_levels<V>(codes::fine);
+// Stores combine(levels, the place in the tile).
+template <class V, uint32_t Bits, class Combine>
+HOTROW_INLINE void unpack_plane(CodeRows plane, TileShape shape, WeightTile& tile, Combine combine) {
+  const LevelTables<V, Bits> tables(plane.code);
   for (size_t r = 0; r < shape.rows; r += 4) {
-    for_each_code_vector<V>(
-        shape.outputs, [&](size_t byte, size_t output, size_t run) __attribute__((always_inline)) {
+    // Rows past the end repeat the last; their coefficients are zero.
+    const auto row_at = [&](size_t i) { return plane.codes + smaller(r + i, shape.rows - 1) * plane.row_bytes; };
+    for_each_ring_vector<V>(
+        shape.outputs, [&](size_t ring, size_t output, size_t run) __attribute__((always_inline)) {
           const size_t count = smaller(run, V::lanes);
-          typename V::I quads[4], merged[8];
-          const auto load_quads = [&](const uint8_t* first_row) __attribute__((always_inline)) {
-            typename V::I loaded[4];
-            HOTROW_UNROLL
-            for (size_t i = 0; i < 4; ++i) {  // rows past the end repeat the last; their coefficients are zero
-              loaded[i] = V::load_ints(first_row + smaller(r + i, shape.rows - 1) * plane.row_bytes + byte, count);
-            }
-            interleave<V>(loaded, quads);
-          };
-          load_quads(plane.codes);
+          const Quads<V> quads = load_quads<V, Bits>(row_at, ring, count);
           HOTROW_UNROLL
-          for (size_t i = 0; i < 8; ++i) merged[i] = levels_of<V>(quads, table, i);
-          if (fine != nullptr) load_quads(fine);
-          HOTROW_UNROLL
-          for (size_t i = 0; i < 8; ++i) {
-            merged[i] = fine != nullptr ? merge_levels<V>(merged[i], levels_of<V>(quads, fine_table, i))
-                                        : V::add_bytes(merged[i], merged[i]);
+          for (uint32_t i = 0; i < 8; ++i) {
+            uint8_t* place = tile.values[r / 4][output + i * run];
+            V::store_ints(place, combine(tables.levels(quads, i), place, count), count);
           }
-          HOTROW_UNROLL
-          for (size_t i = 0; i < 8; ++i) V::store_ints(tile.values[r / 4][output + i * run], merged[i], count);
         });
   }
+}
+
+template <class V>
+void unpack_tile(CodeRows plane, const CodeRows* fine, TileShape shape, WeightTile& tile) {
+  using I = typename V::I;
+  if (fine == nullptr) {
+    return with_bits_of(plane.code, [&]<uint32_t Bits>() {
+      unpack_plane<V, Bits>(plane, shape, tile, [](I levels, auto...) { return V::add_bytes(levels, levels); });
+    });
+  }
+  unpack_plane<V, 4>(plane, shape, tile, [](I levels, auto...) { return levels; });
+  with_bits_of(fine->code, [&]<uint32_t Bits>() {
+    unpack_plane<V, Bits>(*fine, shape, tile, [](I levels, const uint8_t* coarse, size_t count) {
+      return merge_levels<V>(V::load_ints(coarse, count), levels);
+    });
+  });
 }
 
 // One register block: V::tile_tokens tokens by V::tile_vectors vectors of outputs.
@@ -274,27 +259,38 @@ void multiply_tile(const WeightTile& tile, TileShape shape, const CoefficientBlo
   }
 }
 
-template <class V>
-void dot_rows(CodeRows plane, codes::Plane which, const uint32_t* rows, size_t size, const int8_t* x, int32_t* dots) {
-  const auto table = offset_levels<V>(which);
-  static constexpr int8_t byte_before[codes::piece] = {15, 12, 13, 14, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11};
+// Byte 4q + e of a ring's vector is for weights 2q and 2q + 1 of chain e, which lie in the two halves of the row.
+template <class V, uint32_t Bits>
+void dot_rows_of(CodeRows plane, const uint32_t* rows, size_t size, const int8_t* x, int32_t* dots) {
+  const LevelTables<V, Bits> tables(plane.code);
+  static constexpr int8_t byte_before[16] = {15, 12, 13, 14, 0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11};
+  static constexpr int8_t words_twice[16] = {0, 1, 2, 3, 0, 1, 2, 3, 4, 5, 6, 7, 4, 5, 6, 7};
+  static constexpr int8_t even_word_shifts[16] = {4, 0, 0, 0, 0, 0, 0, 0, 4};
   const auto earlier_bytes = V::byte_table(byte_before);
-  const size_t rows_ahead = 1 + 4096 / plane.row_bytes;
+  const size_t rows_ahead = 1 + 4096 / plane.row_bytes, half = 4 * plane.row_bytes / Bits;
   for (size_t i = 0; i < size; ++i) {
     const uint8_t* row = plane.codes + rows[i] * plane.row_bytes;
     const uint8_t* later_row = plane.codes + rows[smaller(i + rows_ahead, size - 1)] * plane.row_bytes;
-    auto low = V::broadcast_int(0), high = low;
-    for_each_vector<V>(plane.row_bytes / 4, [&](size_t word, size_t count) {
-      __builtin_prefetch(later_row + 4 * word);
-      const auto bytes = V::load_ints(row + 4 * word, count), lows = V::low_nibbles(bytes),
-                 highs = V::high_nibbles(bytes);
-      low = V::dot(low, V::add_bytes(V::look_up(table, lows), V::look_up(highs, earlier_bytes)),
-                   V::load_ints(x + 4 * word, count));
-      high = V::dot(high, V::add_bytes(V::look_up(table, highs), lows),
-                    V::load_ints(x + plane.row_bytes + 4 * word, count));
+    auto first = V::broadcast_int(0), second = first;
+    for_each_vector<V>(half / 4, [&](size_t word, size_t count) {
+      __builtin_prefetch(later_row + Bits * word);
+      auto bytes = V::template load_rings<Bits>(row + Bits * word, count);
+      if constexpr (Bits == 2)  // both weights have step q, which becomes the high nibble
+        bytes = V::shift_ints_left(V::look_up(bytes, V::byte_table(words_twice)), V::byte_table(even_word_shifts));
+      const auto highs = V::high_nibbles(bytes), lows = Bits == 2 ? highs : V::low_nibbles(bytes);
+      const auto before = V::look_up(highs, earlier_bytes);
+      first = V::dot(first, tables.levels(0, lows, before), V::load_ints(x + 4 * word, count));
+      second =
+          V::dot(second, tables.levels(1, highs, Bits == 2 ? before : lows), V::load_ints(x + half + 4 * word, count));
     });
-    dots[i] = V::sum_ints(V::add_ints(low, high));
+    dots[i] = V::sum_ints(V::add_ints(first, second));
   }
+}
+
+template <class V>
+void dot_rows(CodeRows plane, const uint32_t* rows, size_t size, const int8_t* x, int32_t* dots) {
+  if (codes::bits_of(plane.code) == 4) return dot_rows_of<V, 4>(plane, rows, size, x, dots);
+  dot_rows_of<V, 2>(plane, rows, size, x, dots);
 }
 
 template <class V>

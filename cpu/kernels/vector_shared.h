@@ -35,33 +35,33 @@ struct SharedGroup {
   const uint8_t* rows[max_shared_group];
   const uint8_t* later_rows[2 * max_shared_group];  // a half tile's steps run ahead, by up to as much again
   size_t size;
-  codes::Plane plane;
+  codes::Code code;
   size_t outputs;
   size_t sum_stride;
 };
 
-// A vector of codes from each of four rows interleaves into four quads, and a quad holds two vectors of outputs. There
-// are too few registers for the totals of all of them, so each pass down the rows takes only some quads. The first
-// pass interleaves, and leaves the other quads on the stack.
-template <class V, size_t Uses>
+// A vector of rings from each of four rows yields four pairs of vectors of outputs. There are too few registers for the
+// totals of all of them, so each pass down the rows takes only some pairs. The first pass interleaves the rows, and
+// leaves their quads on the stack.
+template <class V, uint32_t Bits, size_t Uses>
 void add_shared_group(const SharedGroup& group, const CoefficientBlock* blocks, float* sums) {
   using I = typename V::I;
-  constexpr size_t spare = V::registers - 8, quads = 8 * Uses < spare ? 4 : 4 * Uses <= spare ? 2 : 1;
-  const I table = offset_levels<V>(group.plane);
+  constexpr size_t spare = V::registers - 8, pairs = 8 * Uses < spare ? 4 : 4 * Uses <= spare ? 2 : 1;
+  const LevelTables<V, Bits> tables(group.code);
   const size_t size = group.size, sum_stride = group.sum_stride;
-  I waiting[max_shared_group / 4][4];
+  Quads<V> waiting[max_shared_group / 4];
   // The next group is prefetched at the same pace, but row after row, which memory serves far faster than columns.
-  constexpr size_t step_bytes = quads * sizeof(I);
-  const size_t row_bytes = group.outputs / 2;
+  constexpr size_t step_bytes = pairs * sizeof(I) * Bits / 4;
+  const size_t row_bytes = group.outputs * Bits / 8;
   const uint8_t* const* later_row = group.later_rows;
   size_t later_byte = 0;
 
-  for_each_code_vector<V>(
-      group.outputs, [&](size_t byte, size_t output, size_t run) __attribute__((always_inline)) {
+  for_each_ring_vector<V>(
+      group.outputs, [&](size_t ring, size_t output, size_t run) __attribute__((always_inline)) {
         const size_t count = smaller(run, V::lanes);
         HOTROW_UNROLL
-        for (size_t first = 0; first < 4; first += quads) {
-          I totals[Uses][2 * quads];
+        for (uint32_t first = 0; first < 4; first += pairs) {
+          I totals[Uses][2 * pairs];
           HOTROW_UNROLL
           for (size_t use = 0; use < Uses; ++use) {
             HOTROW_UNROLL
@@ -75,25 +75,22 @@ void add_shared_group(const SharedGroup& group, const CoefficientBlock* blocks, 
               later_byte -= row_bytes;
               ++later_row;
             }
-            I zipped[4];
+            Quads<V> loaded;
             if (first == 0) {
-              I rows[4];
+              loaded = load_quads<V, Bits>([&](size_t i) { return group.rows[r + i]; }, ring, count);
               HOTROW_UNROLL
-              for (size_t i = 0; i < 4; ++i) rows[i] = V::load_ints(group.rows[r + i] + byte, count);
-              interleave<V>(rows, zipped);
-              HOTROW_UNROLL
-              for (size_t q = quads - 1; quads < 4 && q < 4; ++q) waiting[r / 4][q] = zipped[q];
+              for (size_t q = 0; pairs < 4 && q < Bits; ++q) waiting[r / 4].of[q] = loaded.of[q];
             }
+            const Quads<V>& quads = first == 0 ? loaded : waiting[r / 4];
             HOTROW_UNROLL
-            for (size_t q = 0; q < quads; ++q) {
-              const I(&from)[4] = first == 0 ? zipped : waiting[r / 4];
-              const I low = levels_of<V>(from, table, 2 * (first + q)),
-                      high = levels_of<V>(from, table, 2 * (first + q) + 1);
+            for (uint32_t pair = 0; pair < pairs; ++pair) {
+              const I even = tables.levels(quads, 2 * (first + pair)),
+                      odd = tables.levels(quads, 2 * (first + pair) + 1);
               HOTROW_UNROLL
               for (size_t use = 0; use < Uses; ++use) {
                 const I weights = broadcast_quad<V>(blocks[use].values + r);
-                totals[use][2 * q] = V::dot(totals[use][2 * q], low, weights);
-                totals[use][2 * q + 1] = V::dot(totals[use][2 * q + 1], high, weights);
+                totals[use][2 * pair] = V::dot(totals[use][2 * pair], even, weights);
+                totals[use][2 * pair + 1] = V::dot(totals[use][2 * pair + 1], odd, weights);
               }
             }
           } while ((r += 4) < size);
@@ -101,7 +98,7 @@ void add_shared_group(const SharedGroup& group, const CoefficientBlock* blocks, 
           for (size_t use = 0; use < Uses; ++use) {
             const auto scale = V::broadcast(blocks[use].scale);
             HOTROW_UNROLL
-            for (size_t i = 0; i < 2 * quads; ++i) {
+            for (size_t i = 0; i < 2 * pairs; ++i) {
               float* sum = sums + use * sum_stride + output + (2 * first + i) * run;
               V::store(sum, V::fma(V::to_floats(totals[use][i]), scale, V::load(sum, count)), count);
             }
@@ -116,11 +113,12 @@ HOTROW_INLINE void add_shared_group_for(size_t uses, const SharedGroup& group, c
   if constexpr (Most > 1) {
     if (uses < Most) return add_shared_group_for<V, Most - 1>(uses, group, blocks, sums);
   }
-  add_shared_group<V, Most>(group, blocks, sums);
+  with_bits_of(group.code, [&]<uint32_t Bits>() { add_shared_group<V, Bits, Most>(group, blocks, sums); });
 }
 
 template <class V>
-void sum_shared_rows(CodeRows plane, const SharedRowList& shared, size_t outputs, float* sums, size_t sum_stride) {
+void sum_shared_rows(const CodeRuns& runs, const SharedRowList& shared, size_t outputs, float* sums,
+                     size_t sum_stride) {
   constexpr size_t most_uses = V::registers / 4;
   const RowList& list = shared.list;
   for (size_t use = 0; use < shared.uses; ++use) __builtin_memset(sums + use * sum_stride, 0, outputs * sizeof(float));
@@ -128,27 +126,24 @@ void sum_shared_rows(CodeRows plane, const SharedRowList& shared, size_t outputs
   group.outputs = outputs;
   group.sum_stride = sum_stride;
   CoefficientBlock blocks[max_shared_uses];
-  for (size_t first = 0; first < list.count; first += group.size) {
-    group.size = shared_group_at(first, list.coarse_count, list.count);
-    group.plane = first < list.coarse_count ? codes::coarse : codes::fine;
-    for (size_t r = 0; r < group.size; ++r) {
-      group.rows[r] = plane.codes + list.rows[first + r] * plane.row_bytes;
-      group.later_rows[r] = group.later_rows[group.size + r] =
-          plane.codes + list.rows[smaller(first + group.size + r, list.count - 1)] * plane.row_bytes;
-    }
-    for (size_t use = 0; use < shared.uses; ++use) {
-      typename V::F values[max_shared_group / V::lanes];
-      const float* coefficients = list.coefficients + use * shared.stride + first;
-      HOTROW_UNROLL
-      for (size_t i = 0; i < max_shared_group; i += V::lanes) {
-        values[i / V::lanes] = i < group.size ? V::load(coefficients + i) : V::zero();
+  size_t first = 0;
+  for (const codes::Code code : codes::all) {
+    group.code = code;
+    for (const size_t start = first; first < list.ends[code]; first += group.size) {
+      group.size = group_after(first - start, list.ends[code] - first, max_shared_group);
+      for (size_t r = 0; r < group.size; ++r) {
+        group.rows[r] = listed_row(runs, list, first + r);
+        group.later_rows[r] = group.later_rows[group.size + r] = listed_row(runs, list, first + group.size + r);
       }
-      const Quantized scaling = quantize<V>(values, blocks[use].values);
-      blocks[use].scale = scaling.scale;
-      blocks[use].offset = scaling.offset;
-    }
-    for (size_t use = 0; use < shared.uses; use += most_uses) {
-      add_shared_group_for<V, most_uses>(shared.uses - use, group, blocks + use, sums + use * sum_stride);
+      for (size_t use = 0; use < shared.uses; ++use) {
+        const Quantized scaling = quantize_first<V, max_shared_group>(list.coefficients + use * shared.stride + first,
+                                                                      group.size, blocks[use].values);
+        blocks[use].scale = scaling.scale;
+        blocks[use].offset = scaling.offset;
+      }
+      for (size_t use = 0; use < shared.uses; use += most_uses) {
+        add_shared_group_for<V, most_uses>(shared.uses - use, group, blocks + use, sums + use * sum_stride);
+      }
     }
   }
 }

@@ -9,7 +9,14 @@ namespace {
 
 constexpr size_t run_uses = 8;
 
-size_t most_blocks(const ProductLimits& limits) { return 2 * divide_up(limits.inputs, block_rows) + 12; }
+size_t most_blocks(const ProductLimits& limits) { return 2 * divide_up(limits.inputs, block_rows) + 20; }
+
+// A tile takes a cache line from each row, which no hardware prefetcher follows. With 3 bits it may straddle two.
+void prefetch_tile(CodeRows tiles, size_t row) {
+  const uint8_t* start = tiles.codes + row * tiles.row_bytes;
+  __builtin_prefetch(start, 0, 2);
+  if (tiles.code == codes::coarse3) __builtin_prefetch(start + codes::tile * 3 / 8 - 1, 0, 2);
+}
 
 }  // namespace
 
@@ -26,11 +33,12 @@ BatchedProducts::BatchedProducts(Team& team, const ProductLimits& limits)
   runs_.reserve(limits.tokens * limits.uses_per_token / run_uses + limits.products);
 }
 
-void BatchedProducts::add_blocks(size_t first_row, size_t end_row, Block::Planes planes) {
-  // The first rows have the largest coefficients by far, and must not set the int8 scale of many others.
+void BatchedProducts::add_blocks(const codes::Runs& runs, size_t first_row, size_t end_row, Block::Planes planes) {
+  const codes::Plane plane = planes == Block::coarse ? codes::coarse : codes::fine;
   for (size_t row = first_row; row < end_row; row += blocks_.back().rows) {
-    const size_t rows = std::min(std::clamp(row, group_rows, block_rows), end_row - row);
-    blocks_.push_back({static_cast<uint32_t>(row), static_cast<uint32_t>(rows), planes});
+    const codes::Code code = runs.code_at(plane, row);
+    const size_t rows = group_after(row, std::min<size_t>(end_row, runs.ends[code]) - row, block_rows);
+    blocks_.push_back({static_cast<uint32_t>(row), static_cast<uint32_t>(rows), planes, code});
   }
 }
 
@@ -40,14 +48,15 @@ void BatchedProducts::plan(std::span<const Product> products, bool merge) {
   runs_.clear();
   CoefficientBlock* coefficients = coefficients_.data();
   for (uint32_t p = 0; p < products.size(); ++p) {
-    const size_t rows = products[p].packed().rows(), fine_rows = products[p].packed().header.fine_rows;
+    const codes::Runs runs = products[p].packed().runs();
+    const size_t rows = runs.rows(codes::coarse), fine_rows = runs.rows(codes::fine);
     const size_t first_block = blocks_.size(), uses = products[p].uses.size();
     const RowSplit first = products[p].on_gpu;
     const size_t first_merged = merge ? std::min<size_t>(std::max(first.coarse, first.fine), fine_rows) : fine_rows;
-    add_blocks(first.fine, first_merged, Block::fine);
-    add_blocks(first.coarse, merge ? first_merged : rows, Block::coarse);
-    add_blocks(first_merged, fine_rows, Block::merged);
-    if (merge) add_blocks(std::max<size_t>(first.coarse, fine_rows), rows, Block::coarse);
+    add_blocks(runs, first.fine, first_merged, Block::fine);
+    add_blocks(runs, first.coarse, merge ? first_merged : rows, Block::coarse);
+    add_blocks(runs, first_merged, fine_rows, Block::merged);
+    if (merge) add_blocks(runs, std::max<size_t>(first.coarse, fine_rows), rows, Block::coarse);
     plans_.push_back({std::span(blocks_).subspan(first_block), coefficients, round_up(uses, token_step)});
     coefficients += plans_.back().blocks.size() * plans_.back().padded_uses;
     for (uint32_t use = 0; use < uses; use += run_uses) runs_.push_back({p, use});
@@ -67,26 +76,27 @@ uint64_t BatchedProducts::quantize(const Product& product, const Plan& plan, siz
                                    Scratch& scratch) const {
   const PackedMatrix& matrix = product.packed();
   team_.kernels().coefficients(product.uses[use].input, row_inputs(matrix, 0, matrix.rows()), scratch.row.data());
-  size_t rows_read = 0;
+  size_t bits_read = 0;
   CoefficientBlock* out = plan.coefficients + use;
   for (const Block& block : plan.blocks) {
-    const RowFilter filter =
-        block.planes == Block::fine ? RowFilter{thresholds.fine, codes::fine_scale} : RowFilter{thresholds.coarse, 1};
+    const bool merged = block.planes == Block::merged;
+    const codes::Code code = merged ? codes::coarse4 : block.code;
+    const RowFilter filter{thresholds.of[code], codes::gain_of(code)};
     const size_t passed = team_.kernels().quantize_block(&scratch.row[block.first_row], block.rows, filter, *out);
-    rows_read += block.planes == Block::merged ? 2 * passed : passed;
+    bits_read += passed * (codes::bits_of(code) + (merged ? codes::bits_of(block.code) : 0));
     out += plan.padded_uses;
   }
-  return rows_read * matrix.row_bytes();
+  return bits_read * matrix.length() / 8;
 }
 
 void BatchedProducts::multiply_strip(const Product& product, const Plan& plan, size_t first_output,
                                      Scratch& scratch) const {
   const PackedMatrix& matrix = product.packed();
   const size_t outputs = std::min(codes::tile, matrix.length() - first_output);
-  const size_t row_bytes = matrix.row_bytes(), plane_bytes = matrix.rows() * row_bytes;
-  const auto codes_of = [&](const Block& block) {
-    return matrix.codes.data() + (block.planes == Block::fine ? plane_bytes : 0) + block.first_row * row_bytes +
-           first_output / 2;
+  const auto planes_of = [&](const Block& block) {
+    const auto of = [&](codes::Plane plane) { return matrix.rows_from(plane, block.first_row, first_output); };
+    return std::pair(of(block.planes == Block::fine ? codes::fine : codes::coarse),
+                     block.planes == Block::merged ? of(codes::fine) : CodeRows{});
   };
   float* sums = scratch.sums.data();
   std::fill_n(sums, plan.padded_uses * codes::tile, 0.F);
@@ -95,15 +105,14 @@ void BatchedProducts::multiply_strip(const Product& product, const Plan& plan, s
   for (size_t b = 0; b < plan.blocks.size(); ++b) {
     const Block& block = plan.blocks[b];
     const Block& next = plan.blocks[std::min(b + 1, plan.blocks.size() - 1)];
-    const TileShape shape{block.rows, outputs, block.planes == Block::fine ? codes::fine : codes::coarse};
-    const uint8_t* fine = block.planes == Block::merged ? codes_of(block) + plane_bytes : nullptr;
-    team_.kernels().unpack_tile({codes_of(block), row_bytes}, fine, shape, scratch.tile[0]);
-    // A tile takes one cache line from each row, which no hardware prefetcher follows.
-    const uint8_t* next_codes = codes_of(next);
+    const TileShape shape{block.rows, outputs};
+    const auto [plane, fine] = planes_of(block);
+    team_.kernels().unpack_tile(plane, block.planes == Block::merged ? &fine : nullptr, shape, scratch.tile[0]);
+    const auto [next_plane, next_fine] = planes_of(next);
     for (size_t use = 0, row = 0; use < plan.padded_uses; use += token_step) {
       for (const size_t end = std::min<size_t>(row + prefetches_per_step, next.rows); row < end; ++row) {
-        __builtin_prefetch(next_codes + row * row_bytes, 0, 2);
-        if (next.planes == Block::merged) __builtin_prefetch(next_codes + plane_bytes + row * row_bytes, 0, 2);
+        prefetch_tile(next_plane, row);
+        if (next.planes == Block::merged) prefetch_tile(next_fine, row);
       }
       team_.kernels().multiply_tile(scratch.tile[0], shape, plan.coefficients + b * plan.padded_uses + use,
                                     sums + use * codes::tile);

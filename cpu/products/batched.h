@@ -25,6 +25,7 @@ class BatchedProducts {
     uint32_t first_row;
     uint32_t rows;
     Planes planes;
+    codes::Code code;  // if merged, the fine plane's
   };
   struct Plan {
     std::span<const Block> blocks;
@@ -43,7 +44,7 @@ class BatchedProducts {
   };
 
   void plan(std::span<const Product> products, bool merge);
-  void add_blocks(size_t first_row, size_t end_row, Block::Planes planes);
+  void add_blocks(const codes::Runs& runs, size_t first_row, size_t end_row, Block::Planes planes);
   void for_each_use(std::span<const Product> products, FunctionRef<void(size_t product, size_t use, Scratch&)> action);
   uint64_t quantize(const Product& product, const Plan& plan, size_t use, Thresholds thresholds,
                     Scratch& scratch) const;

@@ -10,7 +10,7 @@ namespace {
 
 // Rows are sorted from hot to cold, so parts take turns at this many to get even shares.
 size_t turn_rows(size_t parts) { return parts <= 2 ? 128 : 64; }
-constexpr size_t min_strip_bytes = 2 * KiB;
+constexpr size_t min_strip_outputs = 4096;
 
 // Gathering would wait for each of these lines in turn.
 void prefetch(const RowInputs& rows) {
@@ -22,17 +22,30 @@ void prefetch(const RowInputs& rows) {
 }
 
 // A part's first rows are nearly always read, and no earlier pass prefetches them. They can arrive while it selects.
-void prefetch_first_rows(CodeRows strip, size_t first_row, size_t rows, size_t bytes) {
+void prefetch_first_rows(const PackedMatrix& matrix, size_t first_row, size_t first_output, size_t outputs) {
   constexpr size_t most_bytes = 6 * KiB;
-  const size_t count = std::min(group_rows, most_bytes / std::max<size_t>(bytes, 1));
-  for (size_t row = first_row; row < std::min(rows, first_row + count); ++row) {
+  if (first_row >= matrix.rows()) return;
+  const CodeRows strip = matrix.rows_from(codes::coarse, first_row, first_output);
+  const size_t bytes = outputs * codes::bits_of(strip.code) / 8;
+  const size_t count = std::min({group_rows, most_bytes / std::max<size_t>(bytes, 1), matrix.rows() - first_row});
+  for (size_t row = 0; row < count; ++row) {
     for (size_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(strip.codes + row * strip.row_bytes + byte);
   }
 }
 
-// Fills the last group with rows that add nothing and cost no new read.
-void pad_to_group(SharedRowList& shared) {
-  for (RowList& list = shared.list; list.count % group_rows != 0; ++list.count) {
+CodeRuns runs_of(const PackedMatrix& matrix, size_t first_output) {
+  const codes::Runs runs = matrix.runs();
+  CodeRuns strips{};
+  for (const codes::Code code : codes::all) {
+    if (runs.first(code) < runs.ends[code])
+      strips.of[code] = matrix.rows_from(codes::plane_of(code), runs.first(code), first_output);
+  }
+  return strips;
+}
+
+// Fills the last pass with rows that add nothing and cost no new read.
+void pad_to_pass(SharedRowList& shared) {
+  for (RowList& list = shared.list; list.count % pass_rows != 0; ++list.count) {
     list.rows[list.count] = list.rows[list.count - 1];
     for (size_t use = 0; use < shared.uses; ++use) list.coefficients[use * shared.stride + list.count] = 0;
   }
@@ -63,19 +76,20 @@ size_t most_sums(size_t threads, const ProductLimits& limits) {
 
 GatheredProducts::GatheredProducts(Team& team, const ProductLimits& limits)
     : team_(team),
-      list_size_(2 * (limits.inputs + group_rows) + list_slack),
+      list_size_(2 * limits.inputs + codes::count * pass_rows + list_slack),
       sums_(most_sums(team.threads(), limits), limits.length),
       zeros_(limits.length),
       unfinished_(limits.uses_per_token) {
   first_uses_.reserve(limits.products + 1);
   for (size_t thread = 0; thread < team.threads(); ++thread) {
     scratch_.push_back({Rows(most_uses(limits), list_size_), Buffer<uint32_t>(list_size_),
-                        Rows(most_uses(limits), list_size_), Buffer<float>(limits.length)});
+                        Rows(most_uses(limits), list_size_), Buffer<float>(limits.length),
+                        Buffer<int32_t>(limits.length)});
   }
 }
 
 GatheredProducts::Division GatheredProducts::divide(size_t tasks, const PackedMatrix& matrix) {
-  size_t strips = std::clamp<size_t>(matrix.row_bytes() / min_strip_bytes, 1, divide_up(tasks, 2));
+  size_t strips = std::clamp<size_t>(matrix.length() / min_strip_outputs, 1, divide_up(tasks, 2));
   while (tasks % strips != 0) --strips;
   return {strips, tasks / strips};
 }
@@ -100,34 +114,37 @@ GatheredProducts::Selection GatheredProducts::select(const Product& product, flo
       kernels.coefficients(product.uses[u].input, inputs, scratch.coefficients[u] + first);
   }
   Selection selection{
-      {{scratch.selected_rows.data(), scratch.selected_coefficients[0], 0, 0}, uses, Rows::stride_for(list_size_)}, 0};
+      {{scratch.selected_rows.data(), scratch.selected_coefficients[0]}, uses, Rows::stride_for(list_size_)}, 0};
   RowList& list = selection.shared.list;
-  const auto select_plane = [&](codes::Plane plane, size_t first_row, size_t end_row) {
+  Thresholds thresholds[max_shared_uses];
+  for (size_t u = 0; u < uses; ++u) thresholds[u] = thresholds_for(matrix.header, lambda, product.uses[u]);
+  const codes::Runs runs = matrix.runs();
+  for (const codes::Code code : codes::all) {
+    const codes::Plane plane = codes::plane_of(code);
+    const size_t first_row = std::max(runs.first(code), product.on_gpu.of(plane)), end_row = runs.ends[code];
     RowFilter filters[max_shared_uses];
     for (size_t u = 0; u < uses; ++u) {
-      const MatrixUse& use = product.uses[u];
-      const Thresholds limits = thresholds_for(matrix.header, lambda, use);
-      filters[u] = plane == codes::coarse ? RowFilter{limits.coarse, 1} : RowFilter{limits.fine, codes::fine_scale};
-      if (use.replay != nullptr)
-        filters[u].threshold = silence_unread(use.replay, plane, {scratch.coefficients[u], rows});
+      filters[u] = {thresholds[u].of[code], codes::gain_of(code)};
+      if (const uint8_t* replay = product.uses[u].replay)
+        filters[u].threshold = silence_unread(replay, plane, {scratch.coefficients[u], rows});
     }
+    size_t passed = 0;
     for (size_t start = part * turn; start < end_row; start += parts * turn) {
       const size_t first = std::max(start, first_row), end = std::min(start + turn, end_row), before = list.count;
       if (first >= end) continue;
       const float* coefficients = scratch.coefficients[0] + first;
       if (uses == 1) {
-        kernels.select_rows(coefficients, end - first, filters[0], plane * rows + first, list);
-        selection.rows_read += list.count - before;
+        kernels.select_rows(coefficients, end - first, filters[0], first - runs.first(code), list);
+        passed += list.count - before;
       } else {
-        selection.rows_read +=
-            kernels.select_shared_rows(coefficients, end - first, filters, plane * rows + first, selection.shared);
+        passed +=
+            kernels.select_shared_rows(coefficients, end - first, filters, first - runs.first(code), selection.shared);
       }
     }
-    pad_to_group(selection.shared);
-  };
-  select_plane(codes::coarse, product.on_gpu.coarse, rows);
-  list.coarse_count = list.count;
-  select_plane(codes::fine, product.on_gpu.fine, matrix.header.fine_rows);
+    selection.bits_read += passed * codes::bits_of(code);
+    pad_to_pass(selection.shared);
+    list.ends[code] = list.count;
+  }
   return selection;
 }
 
@@ -136,17 +153,16 @@ uint64_t GatheredProducts::sum_part(const Product& product, float lambda, Divisi
   const PackedMatrix& matrix = product.packed();
   const size_t part = task % division.row_parts;
   const auto [first, outputs] = division.strip_of(task, matrix.length());
-  const CodeRows strip{matrix.codes.data() + first / 2, matrix.row_bytes()};
-  if (product.on_gpu.coarse == 0)
-    prefetch_first_rows(strip, part * turn_rows(division.row_parts), matrix.rows(), outputs / 2);
+  if (product.on_gpu.coarse == 0) prefetch_first_rows(matrix, part * turn_rows(division.row_parts), first, outputs);
+  const CodeRuns strip = runs_of(matrix, first);
   const Selection selection = select(product, lambda, part, division.row_parts, scratch);
   if (product.uses.size() == 1) {
-    team_.kernels().sum_rows(strip, selection.shared.list, outputs, sums[part] + first);
+    team_.kernels().sum_rows(strip, selection.shared.list, outputs, sums[part] + first, scratch.totals.data());
   } else {
     team_.kernels().sum_shared_rows(strip, selection.shared, outputs, sums[part] + first,
                                     division.row_parts * sums.stride);
   }
-  return selection.rows_read * outputs / 2;
+  return selection.bits_read * outputs / 8;
 }
 
 // In a fixed order, so that runs repeat exactly.

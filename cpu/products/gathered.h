@@ -30,13 +30,14 @@ class GatheredProducts {
   };
   struct Selection {
     SharedRowList shared;
-    size_t rows_read;  // counted for each use
+    size_t bits_read;  // for one output, counted for each use
   };
   struct Scratch {
     Rows coefficients;  // [uses, rows], at the stride of the selected ones
     Buffer<uint32_t> selected_rows;
     Rows selected_coefficients;  // [uses, selected rows]
     Buffer<float> rotated;
+    Buffer<int32_t> totals;  // [length]
   };
 
   static Division divide(size_t tasks, const PackedMatrix& matrix);

@@ -30,15 +30,17 @@ void VocabularyProducts::embed(Token token, float* out, size_t thread) {
     read_weights(*dense, row, 0, width, out);
   } else {
     const auto& table = std::get<PackedVocabulary>(model_.embedding);
-    const size_t half = table.row_bytes();
-    const uint8_t* coarse = table.codes.data() + row * half;
-    const uint8_t* fine = coarse + table.header.tokens * half;
     float* levels = scratch_[2 * thread];
-    for (size_t i = 0; i < table.length(); ++i) {
-      const size_t nibble = nibble_of(RowLayout::halves, table.length(), i);
-      levels[i] = static_cast<float>(level_at(codes::coarse, coarse, nibble)) +
-                  codes::fine_scale * static_cast<float>(level_at(codes::fine, fine, nibble));
-    }
+    std::fill_n(levels, table.length(), 0.F);
+    const auto add = [&](CodeRows plane) {
+      for (size_t i = 0; i < table.length(); ++i) {
+        const size_t place = place_of(RowLayout::halves, table.length(), i);
+        levels[i] += codes::gain_of(plane.code) *
+                     static_cast<float>(level_at(plane.code, plane.codes + row * plane.row_bytes, place));
+      }
+    };
+    add(table.plane(codes::coarse));
+    if (table.has_fine_plane()) add(table.plane(codes::fine));
     team_.kernels().rotate(table.rotation, levels, out);
     const float scale = to_float(table.row_scale[row]);
     for (size_t i = 0; i < width; ++i) out[i] = table.mean_row[i] + out[i] * scale / table.column_scale[i];
@@ -75,8 +77,7 @@ float VocabularyProducts::coarse_pass(const PackedVocabulary& head, const Query&
   std::array<int32_t, chunk> dots;
   std::array<float, chunk> scales;
   std::iota(rows.begin(), rows.end(), first);
-  team_.kernels().dot_rows({head.codes.data(), head.row_bytes()}, codes::coarse, rows.data(), count, query.values,
-                           dots.data());
+  team_.kernels().dot_rows(head.plane(codes::coarse), rows.data(), count, query.values, dots.data());
   to_floats(WeightType::bf16, std::as_bytes(head.row_scale.subspan(first)).data(), count, scales.data());
   const float* offsets = head.row_offset.data() + first;
   const float logit_scale = model_.config.logit_scale;
@@ -100,8 +101,7 @@ size_t VocabularyProducts::refine(const PackedVocabulary& head, const Query& que
     rows[count] = static_cast<uint32_t>(token);
     count += static_cast<size_t>(logits[token] >= floor);
   }
-  const CodeRows fine{head.codes.data() + head.header.tokens * head.row_bytes(), head.row_bytes()};
-  team_.kernels().dot_rows(fine, codes::fine, rows.data(), count, query.values, dots.data());
+  team_.kernels().dot_rows(head.plane(codes::fine), rows.data(), count, query.values, dots.data());
   const float scale = query.scale * codes::fine_scale * model_.config.logit_scale;
   for (size_t i = 0; i < count; ++i) {
     logits[rows[i]] += static_cast<float>(dots[i] + query.offset) * scale * to_float(head.row_scale[rows[i]]);
@@ -118,6 +118,8 @@ uint64_t VocabularyProducts::predict_packed(const PackedVocabulary& head, std::s
       peaks_[u * chunks + c] = coarse_pass(head, queries[u], c * chunk, uses[u].output);
     }
   });
+  const uint64_t coarse_bytes = uses.size() * head.coarse_pass_bytes();
+  if (!head.has_fine_plane()) return coarse_bytes;
   std::array<float, group> floors;
   for (size_t u = 0; u < uses.size(); ++u) {
     const float* peaks = &peaks_[u * chunks];
@@ -130,8 +132,7 @@ uint64_t VocabularyProducts::predict_packed(const PackedVocabulary& head, std::s
         fine_rows += refine(head, queries[u], c * chunk, floors[u], uses[u].output);
     }
   });
-  const size_t coarse_bytes = head.codes.size() / 2 + head.row_scale.size_bytes() + head.row_offset.size_bytes();
-  return uses.size() * coarse_bytes + fine_rows * head.row_bytes();
+  return coarse_bytes + fine_rows * head.fine_row_bytes();
 }
 
 uint64_t VocabularyProducts::predict(std::span<const MatrixUse> uses) {

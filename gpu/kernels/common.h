@@ -183,31 +183,6 @@ constexpr ByteTable byte_table(const int8_t (&levels)[16], int offset) {
     table.words[code / 4] |= static_cast<uint32_t>((levels[code] + offset) & 255) << (code % 4 * 8);
   return table;
 }
-constexpr ByteTable coarse_table = byte_table(codes::bases[codes::coarse], codes::level_offset);
-constexpr ByteTable fine_table = byte_table(codes::bases[codes::fine], codes::level_offset);
-
-// Gives a code's base + codes::level_offset.
-__device__ __forceinline__ ByteTable table_of(uint32_t plane) {
-  constexpr ByteTable coarse = coarse_table, fine = fine_table;
-  return plane == codes::coarse ? coarse : fine;
-}
-
-// A word of a row's codes, and the word whose high nibbles come before its low ones in their ring.
-struct CodeWord {
-  uint32_t codes;
-  uint32_t before;
-};
-
-// Word q of a piece of 16 bytes. `earlier` is word q - 1, or for the first word the last.
-__device__ __forceinline__ CodeWord code_word(uint32_t q, uint32_t codes, uint32_t earlier) {
-  return {codes, q == 0 ? prmt(earlier, 0, 0x2103) : earlier};
-}
-
-__device__ __forceinline__ CodeWord load_code_word(const uint8_t* tile, uint32_t word) {
-  const auto* words = reinterpret_cast<const uint32_t*>(tile);
-  return code_word(word % 4, __ldg(words + word), __ldg(words + word / 4 * 4 + (word + 3) % 4));
-}
-
 // Word e of the result has byte e of each argument.
 __device__ __forceinline__ void transpose_bytes(uint32_t a, uint32_t b, uint32_t c, uint32_t d, uint32_t (&out)[4]) {
   const uint32_t ab[2] = {prmt(a, b, 0x5140), prmt(a, b, 0x7362)}, cd[2] = {prmt(c, d, 0x5140), prmt(c, d, 0x7362)};
@@ -215,46 +190,9 @@ __device__ __forceinline__ void transpose_bytes(uint32_t a, uint32_t b, uint32_t
   for (int e = 0; e < 4; ++e) out[e] = prmt(ab[e / 2], cd[e / 2], e % 2 == 0 ? 0x5410 : 0x7632);
 }
 
-// One word from each of four rows becomes eight words, each with the four rows' levels for one output.
-// Word 4h + e is for nibble h of byte e.
-__device__ __forceinline__ void interleave_levels(const CodeWord (&rows)[4], const ByteTable& table,
-                                                  uint32_t (&levels)[8]) {
-  constexpr uint32_t low = 0x0F0F0F0F;
-  const uint32_t a = rows[0].codes, b = rows[1].codes, c = rows[2].codes, d = rows[3].codes;
-  const uint32_t ab[2] = {(a & low) | (b << 4 & ~low), (a >> 4 & low) | (b & ~low)};
-  const uint32_t cd[2] = {(c & low) | (d << 4 & ~low), (c >> 4 & low) | (d & ~low)};
-  uint32_t bytes[4], bytes_before[4];
-  transpose_bytes(a, b, c, d, bytes);
-  transpose_bytes(rows[0].before, rows[1].before, rows[2].before, rows[3].before, bytes_before);
-#pragma unroll
-  for (int h = 0; h < 2; ++h) {
-    const uint2 first = table.look_up(prmt(ab[h], cd[h], 0x5140)), second = table.look_up(prmt(ab[h], cd[h], 0x7362));
-    const uint32_t bases[4] = {first.x, first.y, second.x, second.y};
-#pragma unroll
-    for (int e = 0; e < 4; ++e) levels[4 * h + e] = bases[e] + ((h == 0 ? bytes_before[e] >> 4 : bytes[e]) & low);
-  }
-}
-
-// The same for word q of the pieces of eight rows.
-__device__ __forceinline__ void interleave_word(const uint4 (&pieces)[8], int q, const ByteTable& table,
-                                                uint32_t (&first)[8], uint32_t (&second)[8]) {
-  const auto word = [&](int r) {
-    const uint32_t words[4] = {pieces[r].x, pieces[r].y, pieces[r].z, pieces[r].w};
-    return code_word(q, words[q], words[(q + 3) % 4]);
-  };
-  interleave_levels({word(0), word(1), word(2), word(3)}, table, first);
-  interleave_levels({word(4), word(5), word(6), word(7)}, table, second);
-}
-
 // Takes `offset` off each byte, without borrowing from its neighbour. The bytes are below 128 + offset.
 __device__ __forceinline__ uint32_t signed_levels(uint32_t levels, uint32_t offset = codes::level_offset) {
   return (levels + (128 - offset) * 0x01010101) ^ 0x80808080;
-}
-
-// The first of the four outputs that nibble `h` of a row's `word` holds: RowLayout::tiled, from the other side.
-__device__ __forceinline__ uint32_t outputs_of_word(uint32_t word, uint32_t h, uint32_t length) {
-  const uint32_t tile = word / 16 * codes::tile, run = tile + codes::tile <= length ? 16 : 8;
-  return tile + run * (word % 4 * 2 + h) + word % 16 / 4 * 4;
 }
 
 // A dp4a sum that starts from this is, read as a float, 1.5 * 2^23 plus the sum: no slow conversion is needed.

@@ -1,14 +1,14 @@
 // One use's product: select this block's rows, then sum them with dp4a.
-#include "gpu/kernels/common.h"
+#include "gpu/kernels/levels.h"
 #include "gpu/kernels/products.h"
 #include "gpu/kernels/selection.h"
 
 namespace hotrow::gpu {
 namespace gather {
 
-constexpr uint32_t group_rows = 8;                      // share an int8 scale, and are loaded together
-constexpr uint32_t row_lanes = gather_strip / 2 / 16;   // threads along a row, 16 bytes each
-constexpr uint32_t teams = gather_threads / row_lanes;  // groups in flight
+constexpr uint32_t group_rows = 8;                          // share an int8 scale, and are loaded together
+constexpr uint32_t row_lanes = gather_strip / codes::ring;  // threads along a row
+constexpr uint32_t teams = gather_threads / row_lanes;      // groups in flight
 constexpr uint32_t rounds = gather_rows / gather_threads;
 constexpr uint32_t warps = gather_threads / warp_lanes;
 constexpr uint32_t list_size = 2 * gather_rows;
@@ -20,12 +20,19 @@ struct __align__(16) Scaling {
   int start;  // of each sum: cancels the levels' offset
 };
 
-// The selected coarse rows, padded to whole groups, then the fine ones.
+// A number under 4,096 for each code.
+using PerCode = unsigned long long;
+__device__ __forceinline__ PerCode for_code(uint32_t code, uint32_t number) { return PerCode{number} << 12 * code; }
+__device__ __forceinline__ uint32_t of_code(PerCode numbers, uint32_t code) { return numbers >> 12 * code & 4095; }
+static_assert(gather_rows < 4096 && codes::run_step % warp_lanes == 0);
+
+// The selected rows of each code in turn, padded to whole groups.
 struct Lists {
   __align__(16) uint16_t rows[list_size];
   __align__(16) float coefficients[list_size];  // free again once the scalings are made
   Scaling scalings[list_size / group_rows];
-  uint32_t counts[warps];  // coarse rows in the low half, fine rows in the high
+  PerCode counts[warps];
+  RunTable runs;  // whose steps are groups
 };
 static_assert(list_size >= warps / 2 * gather_strip);
 
@@ -65,51 +72,57 @@ __device__ __forceinline__ Candidates select_rows(const GatherArgs& args, const 
   return candidates;
 }
 
-struct Groups {
-  uint32_t coarse;
-  uint32_t all;
-  uint32_t rows;
-};
-
-// Lists the rows in a fixed order, so that runs repeat exactly.
-__device__ __forceinline__ Groups list_rows(const Candidates& candidates, Lists& lists) {
+// Lists the rows in a fixed order, so that runs repeat exactly. A warp's rows of one round have one code in each plane.
+// Returns the bits that one output has in them.
+__device__ __forceinline__ uint32_t list_rows(const MatrixView& matrix, uint32_t length, const Candidates& candidates,
+                                              Lists& lists) {
   const uint32_t lane = threadIdx.x % warp_lanes, warp = threadIdx.x / warp_lanes, below = (1U << lane) - 1;
-  uint32_t earlier_in_warp[rounds], count = 0;
+  const auto code_in = [&](uint32_t round, uint32_t plane) {
+    return matrix.runs.code_at(static_cast<codes::Plane>(plane), first_row_of(round));
+  };
+  uint32_t earlier_in_warp[rounds][2];
+  PerCode count = 0;
 #pragma unroll
-  for (uint32_t round = 0; round < rounds; ++round) {
-    const uint32_t coarse = __ballot_sync(all_lanes, candidates.planes[round] & 1);
-    const uint32_t fine = __ballot_sync(all_lanes, candidates.planes[round] & 2);
-    earlier_in_warp[round] = count + (__popc(coarse & below) | __popc(fine & below) << 16);
-    count += __popc(coarse) | __popc(fine) << 16;
+  for (uint32_t i = 0; i < 2 * rounds; ++i) {
+    const uint32_t round = i / 2, plane = i % 2,
+                   votes = __ballot_sync(all_lanes, candidates.planes[round] >> plane & 1);
+    earlier_in_warp[round][plane] = of_code(count, code_in(round, plane)) + __popc(votes & below);
+    count += for_code(code_in(round, plane), __popc(votes));
   }
   if (lane == 0) lists.counts[warp] = count;
   __syncthreads();
-  uint32_t totals = 0, earlier = 0;
+  PerCode totals = 0, earlier = 0;
 #pragma unroll
   for (uint32_t other = 0; other < warps; ++other) {
     earlier = other == warp ? totals : earlier;
     totals += lists.counts[other];
   }
-  const uint32_t coarse_rows = totals & 0xFFFF, fine_rows = totals >> 16;
-  const uint32_t coarse_groups = (coarse_rows + group_rows - 1) / group_rows, fine_start = coarse_groups * group_rows;
+  PerCode starts = 0;
+  uint32_t groups = 0, bits = 0;
+  uint32_t end = 0;  // of the rows of the code that this thread's group has
+  for_each_code([&](auto tag) {
+    using Tag = decltype(tag);
+    const uint32_t rows = of_code(totals, Tag::code);
+    end = threadIdx.x >= groups ? groups * group_rows + rows : end;
+    starts += for_code(Tag::code, groups);
+    groups += (rows + group_rows - 1) / group_rows;
+    bits += rows * Tag::bits;
+    if (threadIdx.x != 0) return;
+    lists.runs.origins[Tag::code] = origin_of(matrix, Tag::code, length);
+    lists.runs.ends[Tag::code] = groups;
+  });
 #pragma unroll
-  for (uint32_t round = 0; round < rounds; ++round) {
-    const uint32_t at = earlier + earlier_in_warp[round];
-    if ((candidates.planes[round] & 1) != 0) {
-      lists.rows[at & 0xFFFF] = row_at(round);
-      lists.coefficients[at & 0xFFFF] = candidates.coefficients[round];
-    }
-    if ((candidates.planes[round] & 2) != 0) {
-      lists.rows[fine_start + (at >> 16)] = row_at(round);
-      lists.coefficients[fine_start + (at >> 16)] = candidates.coefficients[round] * codes::fine_scale;
-    }
+  for (uint32_t i = 0; i < 2 * rounds; ++i) {
+    const uint32_t round = i / 2, plane = i % 2;
+    if ((candidates.planes[round] >> plane & 1) == 0) continue;
+    const codes::Code code = code_in(round, plane);
+    const uint32_t at = of_code(starts, code) * group_rows + of_code(earlier, code) + earlier_in_warp[round][plane];
+    lists.rows[at] = row_at(round);
+    lists.coefficients[at] = candidates.coefficients[round] * (plane == codes::fine ? codes::fine_scale : 1);
   }
   __syncthreads();
 
-  const Groups groups{coarse_groups, coarse_groups + (fine_rows + group_rows - 1) / group_rows,
-                      coarse_rows + fine_rows};
-  if (const uint32_t first = threadIdx.x * group_rows; threadIdx.x < groups.all) {
-    const uint32_t end = threadIdx.x < coarse_groups ? coarse_rows : fine_start + fine_rows;
+  if (const uint32_t first = threadIdx.x * group_rows; threadIdx.x < groups) {
     float values[group_rows];
 #pragma unroll
     for (uint32_t i = 0; i < group_rows; ++i) values[i] = first + i < end ? lists.coefficients[first + i] : 0;
@@ -121,25 +134,24 @@ __device__ __forceinline__ Groups list_rows(const Candidates& candidates, Lists&
     lists.scalings[threadIdx.x] = scaling;
   }
   __syncthreads();
-  return groups;
+  return bits;
 }
 
-// sums[8q + 4h + e] is for nibble h of byte e of the thread's word q.
-__device__ __forceinline__ void add_group(const uint8_t* column, uint32_t row_bytes, const ByteTable& table,
-                                          const Lists& lists, uint32_t group, float (&sums)[32]) {
+// sums[4i + e] is for weight i of chain e of the thread's ring.
+template <codes::Code Code>
+__device__ __forceinline__ void add_group(const RingColumn<Code>& column, const Lists& lists, uint32_t group,
+                                          float (&sums)[32]) {
   const uint4 packed_rows = reinterpret_cast<const uint4*>(lists.rows)[group];
   const uint32_t pairs[4] = {packed_rows.x, packed_rows.y, packed_rows.z, packed_rows.w};
-  uint4 pieces[group_rows];
+  Ring rings[group_rows];
 #pragma unroll
-  for (uint32_t r = 0; r < group_rows; ++r) {
-    const uint32_t row = pairs[r / 2] >> (r % 2 * 16) & 0xFFFF;
-    pieces[r] = __ldcs(reinterpret_cast<const uint4*>(column + row * row_bytes));
-  }
+  for (uint32_t r = 0; r < group_rows; ++r) rings[r] = column.load(pairs[r / 2] >> (r % 2 * 16) & 0xFFFF);
   const Scaling scaling = lists.scalings[group];
 #pragma unroll
   for (int q = 0; q < 4; ++q) {
     uint32_t first[8], second[8];
-    interleave_word(pieces, q, table, first, second);
+    interleave_levels<Code>(rings, q, first);
+    interleave_levels<Code>(rings + 4, q, second);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const int sum = __dp4a(static_cast<int>(second[i]), scaling.words[1],
@@ -165,9 +177,9 @@ __device__ __forceinline__ float total_over_teams(const float (&sums)[32], uint3
     if (lane * 32 < outputs && warp / (warps / 2) != turn) {
 #pragma unroll
       for (uint32_t i = 0; i < 4; ++i) {
-        const uint32_t word = 4 * lane + (second_team ? 2 : 0) + i / 2;
-        add_four(exchange + warp % (warps / 2) * gather_strip + outputs_of_word(word, i % 2, outputs), turn > 0,
-                 make_float4(kept[4 * i], kept[4 * i + 1], kept[4 * i + 2], kept[4 * i + 3]));
+        add_four(
+            exchange + warp % (warps / 2) * gather_strip + outputs_of_ring(lane, (second_team ? 4 : 0) + i, outputs),
+            turn > 0, make_float4(kept[4 * i], kept[4 * i + 1], kept[4 * i + 2], kept[4 * i + 3]));
       }
     }
     __syncthreads();
@@ -192,7 +204,7 @@ __device__ __forceinline__ float hadamard(float value, uint32_t chunk, float* ex
 extern "C" __global__ void __launch_bounds__(gather_threads + 128, 1) gather_rows_int8(GatherArgs args) {
   using namespace gather;
   __shared__ Lists lists;
-  const uint32_t use = blockIdx.z, row_bytes = args.uses.length / 2, first_output = blockIdx.x * gather_strip;
+  const uint32_t use = blockIdx.z, first_output = blockIdx.x * gather_strip;
   const uint32_t outputs = min(gather_strip, args.uses.length - first_output);
 
   // Where the matrix is known already, its rows' constants load while the input is still being made.
@@ -205,22 +217,22 @@ extern "C" __global__ void __launch_bounds__(gather_threads + 128, 1) gather_row
 #pragma unroll
   for (uint32_t round = 0; round < rounds; ++round) {
     if (row_at(round) >= min(args.prefetch_rows, matrix.rows[0])) break;
-    prefetch_to_l2(matrix.planes[0] + row_at(round) * row_bytes + first_output / 2, outputs / 2);
+    prefetch_coarse_row(matrix, args.uses.length, row_at(round), first_output, outputs);
   }
   wait_then_launch_dependents();
 
-  const Groups groups = list_rows(select_rows(args, matrix, constants), lists);
+  const unsigned long long bits = list_rows(matrix, args.uses.length, select_rows(args, matrix, constants), lists);
+  if (threadIdx.x == 0) atomicAdd(args.selection.bytes_read, bits * outputs / 8);
   const uint32_t lane = threadIdx.x % row_lanes;
   float sums[32] = {};
-  for (uint32_t group = threadIdx.x / row_lanes; lane * 32 < outputs && group < groups.all; group += teams) {
-    const bool fine = group >= groups.coarse;
-    add_group((fine ? matrix.planes[1] : matrix.planes[0]) + first_output / 2 + lane * 16, row_bytes, table_of(fine),
-              lists, group, sums);
-  }
+  uint32_t group = lane * codes::ring < outputs ? threadIdx.x / row_lanes : list_size;
+  for_each_code([&](auto tag) {
+    constexpr codes::Code code = decltype(tag)::code;
+    const RingColumn<code> column(lists.runs.origins[code], args.uses.length, first_output / codes::ring + lane);
+    for (; group < lists.runs.ends[code]; group += teams) add_group(column, lists, group, sums);
+  });
   const float total = hadamard(total_over_teams(sums, outputs, lists.coefficients), args.chunk, lists.coefficients);
   if (threadIdx.x < outputs) args.sums.at(blockIdx.y, use, args.uses.length)[first_output + threadIdx.x] = total;
-  if (threadIdx.x == 0)
-    atomicAdd(args.selection.bytes_read, static_cast<unsigned long long>(groups.rows) * outputs / 2);
 }
 
 }  // namespace hotrow::gpu

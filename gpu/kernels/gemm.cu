@@ -1,5 +1,5 @@
 // A batch's product: each tile of weights is unpacked once into shared memory, for dp4a over many tokens.
-#include "gpu/kernels/common.h"
+#include "gpu/kernels/levels.h"
 #include "gpu/kernels/products.h"
 #include "gpu/kernels/selection.h"
 
@@ -22,41 +22,48 @@ __device__ __forceinline__ uint32_t merged_rows(const MatrixView& matrix, const 
   return coefficients.merge != 0 ? min(matrix.rows[0], matrix.rows[1]) : 0;
 }
 
-// Rows past `rows` read as code 0. In the coarse pass their coefficients are zero.
-__device__ __forceinline__ void load_levels(const uint8_t* tile, uint32_t word, uint32_t row_bytes, uint32_t first,
-                                            uint32_t rows, uint32_t plane, uint32_t (&levels)[8]) {
-  CodeWord words[4];
+// Of four rows from `first`. Those from `rows` on are zero.
+__device__ __forceinline__ void load_levels(const MatrixView& matrix, codes::Plane plane, uint32_t first, uint32_t rows,
+                                            uint32_t length, uint32_t ring, uint32_t (&levels)[4][8]) {
+  const codes::Code code = matrix.runs.code_at(plane, first);
+  const uint32_t bits = codes::bits_of(code), before = matrix.runs.bits_before(plane, first);
+  const uint8_t* column = (plane == codes::coarse ? matrix.planes[0] : matrix.planes[1]) + ring * 4 * bits;
+  RingPlace places[4];
 #pragma unroll
   for (uint32_t i = 0; i < 4; ++i)
-    words[i] = first + i < rows ? load_code_word(tile + (first + i) * row_bytes, word) : CodeWord{};
-  interleave_levels(words, table_of(plane), levels);
+    places[i] = {first + i < rows ? column + (before + i * bits) * (length / 8) : nullptr, code};
+  interleave_rings(places, levels);
 }
 
-__device__ __forceinline__ void unpack_step(const MatrixView& matrix, uint32_t plane, uint32_t merged,
+// A thread takes a ring of four rows.
+__device__ __forceinline__ void unpack_step(const MatrixView& matrix, codes::Plane plane, uint32_t merged,
                                             uint32_t first_row, uint32_t length, Shared& shared) {
-  const uint32_t word = threadIdx.x % 16, quad = threadIdx.x / 16, row = first_row + 4 * quad;
+  const uint32_t ring = threadIdx.x % 4, quad = threadIdx.x / 4, row = first_row + 4 * quad;
   const uint32_t outputs = min(uint32_t{codes::tile}, length - blockIdx.x * uint32_t{codes::tile});
-  if (word * 8 >= outputs) return;
-  const uint32_t column = blockIdx.x * codes::tile / 2;
-  uint32_t levels[8], fine[8] = {}, mask = 0;
-  load_levels((plane == 0 ? matrix.planes[0] : matrix.planes[1]) + column, word, length / 2, row,
-              plane == 0 ? matrix.rows[0] : matrix.rows[1], plane, levels);
-  if (plane == codes::coarse && row < merged) {
-    mask = row + 4 <= merged ? ~0U : (1U << 8 * (merged - row)) - 1;
-    load_levels(matrix.planes[1] + column, word, length / 2, row, merged, codes::fine, fine);
+  if (quad >= step_quads || ring * codes::ring >= outputs) return;
+  const auto weights_at = [&](uint32_t i) { return &shared.weights[quad][outputs_of_ring(ring, i, outputs)]; };
+  uint32_t levels[4][8];
+  load_levels(matrix, plane, row, plane == codes::coarse ? matrix.rows[0] : matrix.rows[1], length,
+              4 * blockIdx.x + ring, levels);
+#pragma unroll
+  for (uint32_t i = 0; i < codes::chain; ++i) {
+    const auto level = [&](uint32_t e) { return static_cast<int>(levels[i / 2][i % 2 * 4 + e]); };
+    *reinterpret_cast<int4*>(weights_at(i)) = make_int4(level(0), level(1), level(2), level(3));
   }
+  load_levels(matrix, codes::fine, row, plane == codes::coarse ? merged : 0, length, 4 * blockIdx.x + ring, levels);
   // Two fine levels make half a level. Ties go by the coarse level: a bias would all land on one output.
   static_assert(codes::fine_scale == 0.25F);
   constexpr uint32_t ones = 0x01010101;
 #pragma unroll
-  for (uint32_t h = 0; h < 2; ++h) {
-    const auto level = [&](int e) {
-      const uint32_t coarse = levels[4 * h + e], rest = (fine[4 * h + e] & mask) | (codes::level_offset * ones & ~mask);
+  for (uint32_t i = 0; i < codes::chain; ++i) {
+    int first[4];
+    load_four<int, int4>(weights_at(i), first);
+    const auto level = [&](uint32_t e) {
+      const uint32_t coarse = first[e], rest = levels[i / 2][i % 2 * 4 + e];
       return static_cast<int>(
           signed_levels(2 * coarse + ((rest + (coarse & ones)) >> 1 & 127 * ones), 5 * codes::level_offset / 2));
     };
-    *reinterpret_cast<int4*>(&shared.weights[quad][outputs_of_word(word, h, outputs)]) =
-        make_int4(level(0), level(1), level(2), level(3));
+    *reinterpret_cast<int4*>(weights_at(i)) = make_int4(level(0), level(1), level(2), level(3));
   }
 }
 
@@ -127,8 +134,12 @@ extern "C" __global__ void __launch_bounds__(block_threads) quantize_coefficient
     out.scale = largest / 127 * (plane == codes::fine ? codes::fine_scale : 1);
     out.total = total;
   }
-  const unsigned long long rows_read = __syncthreads_count(planes & 1) + __syncthreads_count(planes & 2);
-  if (threadIdx.x == 0) atomicAdd(args.selection.bytes_read, rows_read * args.uses.length / 2);
+  const auto bits_in = [&](codes::Plane plane) {
+    return (planes >> plane & 1) * codes::bits_of(matrix.runs.code_at(plane, row));
+  };
+  const auto bits =
+      static_cast<unsigned long long>(block_sum(static_cast<float>(bits_in(codes::coarse) + bits_in(codes::fine))));
+  if (threadIdx.x == 0) atomicAdd(args.selection.bytes_read, bits * args.uses.length / 8);
 }
 
 // Each warp takes a run of the uses. It counts its expert's, and then lists them after those of the warps before.
@@ -174,7 +185,7 @@ extern "C" __global__ void __launch_bounds__(block_threads, 2) gemm_int8(GemmArg
     const uint32_t rows = plane == codes::coarse ? matrix.rows[0] : matrix.rows[1] > merged ? matrix.rows[1] : 0;
     for (uint32_t row = plane == codes::coarse ? 0 : merged / step_rows * step_rows; row < rows; row += step_rows) {
       __syncthreads();
-      unpack_step(matrix, plane, merged, row, length, shared);
+      unpack_step(matrix, static_cast<codes::Plane>(plane), merged, row, length, shared);
       load_coefficients(args.coefficients, plane, row, shared);
       __syncthreads();
       if (first_use + my_uses < count) multiply_step(shared, sums);

@@ -1,6 +1,6 @@
 // The output head: a coarse pass over every token, then the fine rows of the likely ones.
-#include "gpu/kernels/common.h"
 #include "gpu/kernels/head.h"
+#include "gpu/kernels/levels.h"
 
 namespace hotrow::gpu {
 namespace head {
@@ -8,23 +8,39 @@ namespace head {
 // Maps a float's bits to an int of the same order, and back.
 __device__ __forceinline__ int ordered(int bits) { return bits < 0 ? bits ^ 0x7FFFFFFF : bits; }
 
-// A word's eight levels, in the order of its nibbles.
-__device__ __forceinline__ uint2 levels_of(CodeWord word, const ByteTable& table) {
-  const uint2 bases = table.look_up(word.codes);
-  const uint32_t before_low = word.before >> 4 & 0x0F0F0F0F, before_high = word.codes & 0x0F0F0F0F;
-  return make_uint2(bases.x + prmt(before_low, before_high, 0x5140), bases.y + prmt(before_low, before_high, 0x7362));
+// levels[q] has weights 2q and 2q + 1 of each of the ring's chains in turn.
+template <codes::Code Code>
+__device__ __forceinline__ void levels_of(const Ring& ring, uint2 (&levels)[4]) {
+  constexpr uint32_t bits = codes::bits_of(Code), low = 0x0F0F0F0F;
+#pragma unroll
+  for (uint32_t q = 0; q < bits; ++q) {
+    const uint32_t word = ring.words[q], before_low = ring.word_before(bits, q) >> 4 & low, before_high = word & low;
+    const auto narrow = [&](uint32_t i) {
+      const uint2 own = tables_for<Code>(i).own.look_up(word);
+      const uint2 before = tables_for<Code>(i).before.look_up(before_low | before_high << 4);
+      return make_uint2(own.x + before.x, own.y + before.y);
+    };
+    if constexpr (bits == 4) {
+      const uint2 own = tables_for<Code>(0).own.look_up(word);
+      levels[q] =
+          make_uint2(own.x + prmt(before_low, before_high, 0x5140), own.y + prmt(before_low, before_high, 0x7362));
+    } else {
+      const uint2 even = narrow(0), odd = narrow(1);
+      levels[2 * q] = make_uint2(prmt(even.x, odd.x, 0x6240), prmt(even.y, odd.y, 0x6240));
+      levels[2 * q + 1] = make_uint2(prmt(even.x, odd.x, 0x7351), prmt(even.y, odd.y, 0x7351));
+    }
+  }
 }
 
 // The warp's dot products of one row with each query.
-template <uint32_t Queries>
-__device__ __forceinline__ void dot_row(const uint4* row, uint32_t vectors, const ByteTable& table, const int4* queries,
+template <codes::Code Code, uint32_t Queries>
+__device__ __forceinline__ void dot_row(const uint8_t* row, uint32_t vectors, const int4* queries,
                                         int (&sums)[Queries]) {
+  constexpr uint32_t bits = codes::bits_of(Code);
 #pragma unroll 4
   for (uint32_t v = threadIdx.x % warp_lanes; v < vectors; v += warp_lanes) {
-    const uint4 codes = __ldcs(row + v);
-    const uint2 levels[4] = {
-        levels_of(code_word(0, codes.x, codes.w), table), levels_of(code_word(1, codes.y, codes.x), table),
-        levels_of(code_word(2, codes.z, codes.y), table), levels_of(code_word(3, codes.w, codes.z), table)};
+    uint2 levels[4];
+    levels_of<Code>(load_ring<bits>(row + v * 4 * bits), levels);
 #pragma unroll
     for (uint32_t i = 0; i < 2 * Queries; ++i) {
       const int4 query = queries[i * vectors + v];
@@ -44,7 +60,7 @@ __device__ __forceinline__ void pass(const HeadArgs& args) {
   int4* values = dynamic_shared<int4>();  // [Queries, 2, vectors]: a vector's halves lie apart, in different banks
   const uint32_t vectors = args.length / 32, token = blockIdx.x * block_threads + threadIdx.x,
                  lane = threadIdx.x % warp_lanes;
-  const bool fine = args.plane == codes::fine, exists = token < args.tokens;
+  const bool fine = codes::plane_of(args.code) == codes::fine, exists = token < args.tokens;
   const auto query_at = [&](uint32_t i) -> size_t { return min(blockIdx.y * Queries + i, args.query_count - 1); };
   float coarse_logits[Queries];
   uint32_t wanted = 0;  // a bit for each query
@@ -61,18 +77,21 @@ __device__ __forceinline__ void pass(const HeadArgs& args) {
   }
   __syncthreads();
 
-  const auto* rows =
-      reinterpret_cast<const uint4*>(args.codes) + (size_t{args.plane} * args.tokens + token - lane) * vectors;
+  const uint32_t row_bytes = args.length / 8 * codes::bits_of(args.code);
+  const uint8_t* rows = args.codes + size_t{token - lane} * row_bytes;
   int dots[Queries] = {};
   for (uint32_t left = __ballot_sync(all_lanes, wanted != 0); left != 0; left &= left - 1) {
     const uint32_t owner = __ffs(left) - 1;
     int sums[Queries] = {};
-    dot_row(rows + owner * vectors, vectors, table_of(args.plane), values, sums);
+    const uint8_t* row = rows + owner * row_bytes;
+    if (args.code == codes::coarse4) dot_row<codes::coarse4>(row, vectors, values, sums);
+    if (args.code == codes::fine4) dot_row<codes::fine4>(row, vectors, values, sums);
+    if (args.code == codes::fine2) dot_row<codes::fine2>(row, vectors, values, sums);
 #pragma unroll
     for (uint32_t q = 0; q < Queries; ++q) dots[q] = lane == owner ? sums[q] : dots[q];
   }
   const unsigned long long rows_read = warp_sum(__popc(wanted));
-  if (lane == 0 && rows_read > 0) atomicAdd(args.bytes_read, rows_read * vectors * 16);
+  if (lane == 0 && rows_read > 0) atomicAdd(args.bytes_read, rows_read * row_bytes);
 
 #pragma unroll
   for (uint32_t q = 0; q < Queries; ++q) {

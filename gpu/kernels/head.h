@@ -22,7 +22,7 @@ struct HeadArgs {
   const float* column_scale;
   const uint16_t* row_scale;  // bfloat
   const float* row_offset;
-  const uint8_t* codes;
+  const uint8_t* codes;  // of the plane
   uint32_t tokens;
   uint32_t length;
   const float* mixer;
@@ -32,8 +32,8 @@ struct HeadArgs {
   uint32_t query_count;
   uint32_t block_queries;  // 1 or head_block_queries
   float* query_floats;     // [queries, length] while they are rotated
-  int8_t* query_values;    // [queries, length] in the order of a row's nibbles
-  uint32_t plane;
+  int8_t* query_values;    // [queries, length] in the order of the nibbles of a row of 4 bits
+  hotrow::codes::Code code;
   float* coarse_logits;  // [queries, tokens]
   float* logits;         // [queries, tokens]
   unsigned long long* bytes_read;

@@ -5,6 +5,7 @@
 #include "predictor/selection/router.h"
 #include "runtime/base/token.h"
 #include "runtime/model/activation.h"
+#include "runtime/weights/codes.h"
 
 // What the model's kernels share. All pointers are device addresses.
 namespace hotrow::gpu {
@@ -35,10 +36,11 @@ struct MatrixView {
   const uint16_t* output_scale;  // bfloat
   const float* output_offset;
   const uint16_t* exact_input;
-  const uint16_t* exact;     // bfloat
-  const uint8_t* planes[2];  // coarse, fine
-  uint32_t rows[2];          // of each plane on the card
-  float thresholds[2];       // at a router weight of 1
+  const uint16_t* exact;           // bfloat
+  const uint8_t* planes[2];        // coarse, fine
+  uint32_t rows[2];                // of each plane on the card
+  codes::Runs runs;                // of the whole matrix
+  float thresholds[codes::count];  // at a router weight of 1
   uint32_t exact_rows;
   uint32_t fixed_bytes;
   uint32_t host_has_rows;

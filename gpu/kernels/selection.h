@@ -67,7 +67,13 @@ __device__ __forceinline__ uint32_t planes_to_read(const Selection& selection, c
   const uint32_t on_card = (row < matrix.rows[0] ? 1 : 0) | (row < matrix.rows[1] ? 2 : 0);
   if (selection.replay != nullptr && on_card != 0) return selection.replay[first_choice + row] & on_card;
   const float size = fabsf(coefficient);
-  return ((size < matrix.thresholds[0] * factor ? 0 : 1) | (size < matrix.thresholds[1] * factor ? 0 : 2)) & on_card;
+  const float(&of)[codes::count] = matrix.thresholds;  // with constant indices, it stays in registers
+  const codes::Code code = matrix.runs.code_at(codes::coarse, row);
+  const float coarse = code == codes::coarse4   ? of[codes::coarse4]
+                       : code == codes::coarse3 ? of[codes::coarse3]
+                                                : of[codes::coarse2];
+  const float fine = matrix.runs.code_at(codes::fine, row) == codes::fine4 ? of[codes::fine4] : of[codes::fine2];
+  return ((size < coarse * factor ? 0 : 1) | (size < fine * factor ? 0 : 2)) & on_card;
 }
 
 }  // namespace hotrow::gpu

@@ -1,6 +1,6 @@
 // The product of several uses of one matrix, on tensor cores. A row that any of them selects is read once, and decoded
 // in registers straight into the left operand: a warp's step is 32 rows by a strip of outputs.
-#include "gpu/kernels/common.h"
+#include "gpu/kernels/levels.h"
 #include "gpu/kernels/mma.h"
 #include "gpu/kernels/products.h"
 
@@ -8,7 +8,7 @@ namespace hotrow::gpu {
 namespace shared_sum {
 
 constexpr uint32_t lane_rows = coefficient_rows / quad_lanes, warps = shared_threads / warp_lanes;
-static_assert(shared_strip == warp_quads * 32);
+static_assert(shared_strip == warp_quads * codes::ring && codes::run_step % coefficient_rows == 0);
 
 // One step's coefficients. Quad g has those of use g in each tile.
 template <uint32_t Tiles>
@@ -20,6 +20,15 @@ struct Step {
 
 // The steps go through the coarse plane, and then the fine one.
 __device__ __forceinline__ uint32_t steps_in(uint32_t rows) { return (rows + coefficient_rows - 1) / coefficient_rows; }
+
+__device__ __forceinline__ void list_runs(const MatrixView& matrix, uint32_t length, RunTable& runs) {
+  for_each_code([&](auto tag) {
+    using Tag = decltype(tag);
+    runs.origins[Tag::code] = origin_of(matrix, Tag::code, length);
+    runs.ends[Tag::code] = (Tag::plane == codes::fine ? steps_in(matrix.rows[codes::coarse]) : 0) +
+                           steps_in(min(matrix.rows[Tag::plane], matrix.runs.ends[Tag::code]));
+  });
+}
 
 template <uint32_t Tiles>
 __device__ __forceinline__ Step<Tiles> load_step(const Coefficients& all, const int (&uses)[Tiles], uint32_t step,
@@ -50,10 +59,10 @@ __device__ __forceinline__ uint2 wanted_rows(const Step<Tiles>& step) {
   return wanted;
 }
 
-// sums[tile][c][8q + 4h + e] is for the tile's use 2 * quad_lane() + c, and nibble h of byte e of the quad's word q.
-template <uint32_t Tiles>
-__device__ __forceinline__ void add_step(const uint4 (&pieces)[lane_rows], const ByteTable& table,
-                                         const Step<Tiles>& step, float (&sums)[Tiles][2][32]) {
+// sums[tile][c][4i + e] is for the tile's use 2 * quad_lane() + c, and weight i of chain e of the quad's ring.
+template <codes::Code Code, uint32_t Tiles>
+__device__ __forceinline__ void add_step(const Ring (&rings)[lane_rows], const Step<Tiles>& step,
+                                         float (&sums)[Tiles][2][32]) {
   float scales[Tiles][2];
   int starts[Tiles][2];
 #pragma unroll
@@ -65,7 +74,8 @@ __device__ __forceinline__ void add_step(const uint4 (&pieces)[lane_rows], const
 #pragma unroll
   for (int q = 0; q < 4; ++q) {
     uint32_t first[8], second[8];
-    interleave_word(pieces, q, table, first, second);
+    interleave_levels<Code>(rings, q, first);
+    interleave_levels<Code>(rings + 4, q, second);
 #pragma unroll
     for (uint32_t tile = 0; tile < Tiles; ++tile) {
 #pragma unroll
@@ -95,7 +105,7 @@ __device__ __forceinline__ void add_warps(const float (&sums)[Tiles][2][32], uin
       const float* mine = sums[i / 2][i % 2];
 #pragma unroll
       for (uint32_t j = 0; j < 8; ++j) {
-        add_four(totals + use * shared_strip + outputs_of_word(4 * quad_index() + j / 2, j % 2, outputs), turn > 0,
+        add_four(totals + use * shared_strip + outputs_of_ring(quad_index(), j, outputs), turn > 0,
                  make_float4(mine[4 * j], mine[4 * j + 1], mine[4 * j + 2], mine[4 * j + 3]));
       }
     }
@@ -130,18 +140,21 @@ template <uint32_t Tiles>
 __device__ __forceinline__ void multiply(const GemmArgs& args) {
   __shared__ __align__(16) float totals[Tiles * warp_quads * shared_strip];
   const uint32_t expert = blockIdx.z, length = args.uses.length, first_output = blockIdx.x * shared_strip;
-  const uint32_t outputs = min(shared_strip, length - first_output), row_bytes = length / 2;
+  const uint32_t outputs = min(shared_strip, length - first_output);
   const uint32_t parts = args.sums.parts, part = blockIdx.y % parts, warp = threadIdx.x / warp_lanes;
   const uint32_t first_step = warp * parts + part, stride = warps * parts;
   const MatrixView matrix = args.uses.matrices[expert];
   for (uint32_t row = first_step * coefficient_rows + threadIdx.x % warp_lanes;
        row < min(args.prefetch_rows, matrix.rows[0]); row += stride * coefficient_rows) {
-    prefetch_to_l2(matrix.planes[0] + row * row_bytes + first_output / 2, outputs / 2);
+    prefetch_coarse_row(matrix, length, row, first_output, outputs);
   }
+  const uint32_t coarse_steps = steps_in(matrix.rows[0]), steps = coarse_steps + steps_in(matrix.rows[1]);
+  __shared__ RunTable runs;
+  if (threadIdx.x == 0) list_runs(matrix, length, runs);
+  __syncthreads();
   wait_then_launch_dependents();
 
   const UseList list(args.counts, args.lists, args.tokens, expert);
-  const uint32_t coarse_steps = steps_in(matrix.rows[0]), steps = coarse_steps + steps_in(matrix.rows[1]);
   constexpr uint32_t block_uses = Tiles * warp_quads;
   for (uint32_t first = blockIdx.y / parts * block_uses; first < list.size; first += gridDim.y / parts * block_uses) {
     int uses[Tiles];
@@ -152,21 +165,25 @@ __device__ __forceinline__ void multiply(const GemmArgs& args) {
     }
     float sums[Tiles][2][32] = {};
     Step<Tiles> next = load_step(args.coefficients, uses, first_step, coarse_steps, steps);
-    for (uint32_t index = first_step; index < steps; index += stride) {
-      const Step<Tiles> step = next;
-      const bool fine = index >= coarse_steps;
-      const uint32_t first_row = (fine ? index - coarse_steps : index) * coefficient_rows + quad_lane() * lane_rows;
-      const uint8_t* codes = (fine ? matrix.planes[1] : matrix.planes[0]) + first_output / 2 + quad_index() * 16;
-      const uint2 wanted = wanted_rows(step);
-      uint4 pieces[lane_rows] = {};
+    uint32_t index = first_step;
+    for_each_code([&](auto tag) {
+      using Tag = decltype(tag);
+      const RingColumn<Tag::code> column(runs.origins[Tag::code], length, first_output / codes::ring + quad_index());
+      const uint32_t start = Tag::plane == codes::fine ? coarse_steps : 0;
+      for (; index < runs.ends[Tag::code]; index += stride) {
+        const Step<Tiles> step = next;
+        const uint32_t first_row = (index - start) * coefficient_rows + quad_lane() * lane_rows;
+        const uint2 wanted = wanted_rows(step);
+        Ring rings[lane_rows] = {};
 #pragma unroll
-      for (uint32_t r = 0; r < lane_rows; ++r) {
-        if (((r < 4 ? wanted.x : wanted.y) >> r % 4 * 8 & 255) == 0 || quad_index() * 32 >= outputs) continue;
-        pieces[r] = __ldcs(reinterpret_cast<const uint4*>(codes + (first_row + r) * row_bytes));
+        for (uint32_t r = 0; r < lane_rows; ++r) {
+          if (((r < 4 ? wanted.x : wanted.y) >> r % 4 * 8 & 255) == 0 || quad_index() * 32 >= outputs) continue;
+          rings[r] = column.load(first_row + r);
+        }
+        next = load_step(args.coefficients, uses, index + stride, coarse_steps, steps);
+        add_step<Tag::code>(rings, step, sums);
       }
-      next = load_step(args.coefficients, uses, index + stride, coarse_steps, steps);
-      add_step(pieces, table_of(fine), step, sums);
-    }
+    });
     const uint32_t count = min(block_uses, list.size - first);
     add_warps(sums, outputs, count, totals);
     for (uint32_t entry = warp; entry < count; entry += warps) {

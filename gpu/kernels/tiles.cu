@@ -1,5 +1,6 @@
 // Makes a GEMM's operands, and multiplies them where there is no cuBLASLt.
 #include "gpu/kernels/blocks.h"
+#include "gpu/kernels/levels.h"
 #include "gpu/kernels/runs.h"
 
 namespace hotrow::gpu {
@@ -9,32 +10,33 @@ constexpr uint32_t block_runs = tile_inputs / run_inputs, run_quads = run_inputs
 // Four rows' signed levels in each word, by quad of a run and then by run. The padding spreads the runs over the banks.
 using Levels = int[run_quads * block_runs][codes::tile + 8];
 
-__device__ __forceinline__ void load_plane(const UnpackPackedArgs& args, const PlaneTile& plane, const ByteTable& table,
-                                           Levels& levels) {
-  const uint32_t word = threadIdx.x % 16,
-                 outputs = min(uint32_t{codes::tile}, args.outputs - blockIdx.x * uint32_t{codes::tile});
-  if (word * 8 >= outputs) return;
+// By half of the block. A thread takes a ring of four rows.
+__device__ __forceinline__ void load_plane(const UnpackPackedArgs& args, codes::Plane plane, Levels& levels) {
+  const PlaneTile tile = plane == codes::coarse ? args.planes[codes::coarse] : args.planes[codes::fine];
+  const uint32_t ring = threadIdx.x % 4, entry = threadIdx.x % (block_threads / 2) / 4;
+  const uint32_t outputs = min(uint32_t{codes::tile}, args.outputs - blockIdx.x * uint32_t{codes::tile});
+  if (ring * codes::ring >= outputs) return;
+  const uint32_t run = blockIdx.y * block_runs + entry % block_runs, column = (4 * blockIdx.x + ring) * 4;
+  const uint32_t resident_bits = args.runs.bits_before(plane, tile.resident_rows);
+  RingPlace places[4] = {};
 #pragma unroll
-  for (uint32_t round = 0; round < 2; ++round) {
-    const uint32_t entry = round * 16 + threadIdx.x / 16, run = blockIdx.y * block_runs + entry % block_runs;
-    CodeWord words[4];
-    uint32_t present = 0, quads[8];
+  for (uint32_t i = 0; i < 4; ++i) {
+    const uint32_t row = (entry / block_runs * 4 + i) * (args.out.k / run_inputs) + run;
+    if (row >= tile.rows) continue;
+    const codes::Code code = args.runs.code_at(plane, row);
+    const uint32_t bits = codes::bits_of(code), before = args.runs.bits_before(plane, row);
+    const uint8_t* start = row < tile.resident_rows
+                               ? tile.resident + (before * (args.length / 8) + args.first_output / 8 * bits)
+                               : tile.streamed + (before - resident_bits) * (args.outputs / 8);
+    places[i] = {start + column * bits, code};
+  }
+  uint32_t quads[4][8];
+  interleave_rings(places, quads);
 #pragma unroll
-    for (uint32_t i = 0; i < 4; ++i) {
-      const uint32_t row = (entry / block_runs * 4 + i) * (args.out.k / run_inputs) + run;
-      const uint8_t* codes = row < plane.resident_rows
-                                 ? plane.resident + size_t{row} * args.row_bytes
-                                 : plane.streamed + size_t{row - plane.resident_rows} * (args.outputs / 2);
-      words[i] = row < plane.rows ? load_code_word(codes + blockIdx.x * codes::tile / 2, word) : CodeWord{};
-      present |= row < plane.rows ? 255U << 8 * i : 0;
-    }
-    interleave_levels(words, table, quads);
-#pragma unroll
-    for (uint32_t h = 0; h < 2; ++h) {
-      const auto level = [&](int e) { return static_cast<int>(signed_levels(quads[4 * h + e]) & present); };
-      *reinterpret_cast<int4*>(&levels[entry][outputs_of_word(word, h, outputs)]) =
-          make_int4(level(0), level(1), level(2), level(3));
-    }
+  for (uint32_t i = 0; i < codes::chain; ++i) {
+    const auto level = [&](uint32_t e) { return static_cast<int>(signed_levels(quads[i / 2][i % 2 * 4 + e])); };
+    *reinterpret_cast<int4*>(&levels[entry][outputs_of_ring(ring, i, outputs)]) =
+        make_int4(level(0), level(1), level(2), level(3));
   }
 }
 
@@ -73,12 +75,12 @@ extern "C" __global__ void __launch_bounds__(token_threads) quantize_tokens(Toke
 }
 
 // A weight is first 16 * coarse + 4 * fine: exact, since a fine level counts 1/4.
-extern "C" __global__ void __launch_bounds__(block_threads, 4) unpack_packed(UnpackPackedArgs args) {
+extern "C" __global__ void __launch_bounds__(block_threads, 2) unpack_packed(UnpackPackedArgs args) {
   using namespace tiles;
   static_assert(codes::fine_scale == 0.25F);
   __shared__ __align__(16) Levels coarse, fine;
-  load_plane(args, args.planes[codes::coarse], table_of(codes::coarse), coarse);
-  load_plane(args, args.planes[codes::fine], table_of(codes::fine), fine);
+  const codes::Plane plane = threadIdx.x < block_threads / 2 ? codes::coarse : codes::fine;
+  load_plane(args, plane, plane == codes::coarse ? coarse : fine);
   __syncthreads();
   const uint32_t run = blockIdx.y * block_runs + threadIdx.x % block_runs;
   for (uint32_t n = threadIdx.x / block_runs; n < codes::tile; n += block_threads / block_runs) {

@@ -36,7 +36,7 @@ struct TokenArgs {
   Operand out;
 };
 
-// Some outputs of one plane. Its first rows are on the card for good, and the next may have been streamed there.
+// One plane. Its first rows are on the card for good, and some outputs of the next may have been streamed there.
 struct PlaneTile {
   const uint8_t* resident;
   const uint8_t* streamed;
@@ -47,7 +47,9 @@ struct PlaneTile {
 // The grid is [outputs / codes::tile, k / tile_inputs].
 struct UnpackPackedArgs {
   PlaneTile planes[2];
-  uint32_t row_bytes;  // of a resident row
+  codes::Runs runs;
+  uint32_t length;  // of a resident row
+  uint32_t first_output;
   uint32_t outputs;
   Operand out;
 };

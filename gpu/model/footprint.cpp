@@ -52,7 +52,7 @@ size_t frame_pieces(const Matrix& matrix) {
 
 Bytes frame_piece(const Matrix& matrix, size_t piece) {
   if (const auto* packed = std::get_if<PackedMatrix>(&matrix))
-    return std::as_bytes(packed->codes.first(packed->rows() * packed->row_bytes()));
+    return std::as_bytes(packed->plane_rows(codes::coarse, 0, packed->rows()));
   const DenseMatrix& weights = std::get<SourceMatrix>(matrix).parts[piece].weights;
   return {weights.data, bytes_in(weights)};
 }

@@ -158,6 +158,7 @@ void Launcher::finish_packed(const ProductSpec& product, bool with_host_sums) {
 }
 
 void Launcher::predict_packed(const Input& input, size_t count) {
+  const auto& head = std::get<PackedVocabulary>(model_.head);
   HeadArgs args = weights_.packed_head();
   args.input = input;
   args.queries = work_.queries;
@@ -165,17 +166,21 @@ void Launcher::predict_packed(const Input& input, size_t count) {
   args.query_count = narrow(count);
   args.block_queries = count > 1 && head_block_queries * args.length <= max_dynamic_shared ? head_block_queries : 1;
   args.query_values = work_.query_values;
-  args.coarse_logits = work_.coarse_logits;
+  args.coarse_logits = head.has_fine_plane() ? work_.coarse_logits : mailbox_.logits;
   args.logits = mailbox_.logits;
   args.bytes_read = &work_.counters->others;
   const size_t threads = std::min<size_t>(args.length, widest_block);
   stream_.launch(kernels_.prepare_head, {count, threads, 0, true}, args);
-  for (const codes::Plane plane : {codes::coarse, codes::fine}) {
-    args.plane = plane;
+  const uint8_t* coarse = args.codes;
+  const auto pass = [&](CodeRows plane) {
+    args.codes = coarse + (plane.codes - head.codes.data());
+    args.code = plane.code;
     const Extent grid(divide_up(args.tokens, block_threads), divide_up(count, args.block_queries));
     stream_.launch(kernels_.head_pass_int8, {grid, block_threads, size_t{args.block_queries} * args.length, true},
                    args);
-  }
+  };
+  pass(head.plane(codes::coarse));
+  if (head.has_fine_plane()) pass(head.plane(codes::fine));
 }
 
 }  // namespace hotrow::gpu

@@ -18,10 +18,6 @@ const To* within(const uint8_t* copy, Bytes whole, std::span<const From> array) 
   return reinterpret_cast<const To*>(reinterpret_cast<uintptr_t>(copy) + (std::as_bytes(array).data() - whole.data()));
 }
 
-Bytes plane_rows(const PackedMatrix& matrix, codes::Plane plane, size_t rows) {
-  return std::as_bytes(matrix.codes.subspan(plane * matrix.rows() * matrix.row_bytes(), rows * matrix.row_bytes()));
-}
-
 }  // namespace
 
 // Lays the weights out twice: first only to measure them, then to copy them. Nothing gives a null pointer.
@@ -176,9 +172,9 @@ void Weights::lay_out_layer(Loader& loader, size_t index) {
 void Weights::lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSplit split, bool in_frame) {
   const Bytes constants = footprint::constants_of(matrix);
   const uint8_t* copy = loader.copy(constants);
-  const uint8_t* coarse = in_frame ? nullptr : loader.move(plane_rows(matrix, codes::coarse, split.coarse));
-  const uint8_t* fine = loader.move(plane_rows(matrix, codes::fine, split.fine));
-  const Thresholds thresholds = thresholds_for(matrix.header, model_.packing->lambda);
+  const uint8_t* coarse =
+      in_frame ? nullptr : loader.move(std::as_bytes(matrix.plane_rows(codes::coarse, 0, split.coarse)));
+  const uint8_t* fine = loader.move(std::as_bytes(matrix.plane_rows(codes::fine, 0, split.fine)));
   packed_views_.push_back({.row_input = within<uint16_t>(copy, constants, matrix.row_input),
                            .row_mean = within<uint16_t>(copy, constants, matrix.row_mean),
                            .row_scale = within<uint16_t>(copy, constants, matrix.row_scale),
@@ -187,9 +183,10 @@ void Weights::lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSpli
                            .exact_input = within<uint16_t>(copy, constants, matrix.exact_input),
                            .exact = within<uint16_t>(copy, constants, matrix.exact),
                            .planes = {coarse, fine},
-                           .thresholds = {thresholds.coarse, thresholds.fine},
+                           .runs = matrix.runs(),
                            .exact_rows = matrix.header.exact_rows,
                            .fixed_bytes = static_cast<uint32_t>(matrix.fixed_bytes())});
+  std::ranges::copy(thresholds_for(matrix.header, model_.packing->lambda).of, packed_views_.back().thresholds);
 }
 
 void Weights::lay_out_matrix(Loader& loader, const SourceMatrix& matrix, RowSplit split, bool in_frame) {

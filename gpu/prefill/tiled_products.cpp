@@ -216,29 +216,32 @@ void TiledProducts::multiply_tile(const TiledProduct& product, Gemm gemm, uint32
 void TiledProducts::unpack_packed(const TiledProduct& product, uint32_t first, uint32_t count) {
   const auto& matrix = std::get<PackedMatrix>(*product.matrix);
   const MatrixView& view = *product.packed;
-  UnpackPackedArgs args{.row_bytes = narrow(matrix.row_bytes()),
+  UnpackPackedArgs args{.runs = view.runs,
+                        .length = narrow(matrix.length()),
+                        .first_output = first,
                         .outputs = count,
                         .out = {memory_.weights, nullptr, padded_inputs(inputs_of(product)), path_.kernel->number}};
-  std::array<Streamer::Piece, 2> pieces{};
-  size_t bytes = 0;
+  pieces_.clear();
+  size_t bytes = 0, starts[2];
   for (const codes::Plane plane : {codes::coarse, codes::fine}) {
-    const uint32_t resident = view.rows[plane],
-                   all = plane == codes::coarse ? narrow(matrix.rows()) : matrix.header.fine_rows;
-    args.planes[plane] = {resident > 0 ? view.planes[plane] + first / 2 : nullptr, nullptr, resident,
-                          product.streams ? all : resident};
-    const size_t rows = args.planes[plane].rows - resident,
-                 start = (plane * matrix.rows() + resident) * matrix.row_bytes() + first / 2;
-    pieces[plane] = {rows > 0 ? std::as_bytes(matrix.codes).data() + start : nullptr, rows, count / 2,
-                     matrix.row_bytes(), bytes};
-    bytes += rows * count / 2;
+    const uint32_t resident = view.rows[plane], end = product.streams ? view.runs.rows(plane) : resident;
+    args.planes[plane] = {view.planes[plane], nullptr, resident, end};
+    bytes = round_up(bytes, Arena::alignment);
+    starts[plane] = bytes;
+    for (uint32_t row = resident; row < end; row += pieces_.back().rows) {
+      const CodeRows run = matrix.rows_from(plane, row, first);
+      pieces_.push_back({reinterpret_cast<const std::byte*>(run.codes), view.runs.ends[run.code] - row,
+                         count / 8 * codes::bits_of(run.code), run.row_bytes, bytes});
+      bytes += pieces_.back().rows * pieces_.back().bytes;
+    }
   }
   const auto launch = [&](const uint8_t* tile) {
-    for (size_t plane = 0; plane < 2 && tile != nullptr; ++plane)
-      args.planes[plane].streamed = tile + pieces[plane].offset;
+    for (size_t plane = 0; plane < 2 && tile != nullptr; ++plane) args.planes[plane].streamed = tile + starts[plane];
     stream_.launch(context_.kernels().unpack_packed,
                    {{divide_up(count, codes::tile), args.out.k / tile_inputs}, block_threads}, args);
   };
-  bytes > 0 ? streamer_->send(pieces, stream_, launch) : launch(nullptr);
+  if (pieces_.empty()) return launch(nullptr);
+  streamer_->send(pieces_, stream_, launch);
 }
 
 void TiledProducts::for_each_tile(const TiledProduct& product,
@@ -294,8 +297,9 @@ FinishTokensArgs TiledProducts::multiply(const TiledProduct& product) {
     args.blocks = narrow(matrix.rotation.blocks);
     args.matrix = *product.packed;
     args.input = product.input;
-    args.bytes = narrow(matrix.row_bytes() * (product.streams ? matrix.rows() + matrix.header.fine_rows
-                                                              : args.matrix.rows[0] + args.matrix.rows[1]));
+    args.bytes = narrow(product.streams ? matrix.codes.size()
+                                        : matrix.plane_rows(codes::coarse, 0, args.matrix.rows[0]).size() +
+                                              matrix.plane_rows(codes::fine, 0, args.matrix.rows[1]).size());
     return args;
   }
   bool has_bias = false;

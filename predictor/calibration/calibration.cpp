@@ -6,9 +6,6 @@
 namespace hotrow {
 namespace {
 
-// The layer's statistics count as this many uses of each expert.
-constexpr double prior_uses = 16;
-
 struct WeightedSums {
   std::vector<double> values;  // [width]
   double weight = 0;
@@ -96,6 +93,17 @@ void append_use_energies(const PackedMatrix& matrix, const InputSamples& samples
     }
     energies.push_back(energy * samples.weights[use] * samples.weights[use] / static_cast<float>(matrix.rows()));
   }
+}
+
+std::vector<float> mean_squares(const InputSamples& samples, size_t width) {
+  std::vector<float> squares(width, samples.uses() > 0 ? 0 : 1);
+  const float share = 1 / static_cast<float>(std::max<size_t>(samples.uses(), 1));
+  for (size_t use = 0; use < samples.uses(); ++use) {
+    const float* x = &samples.inputs[use * width];
+#pragma omp simd
+    for (size_t i = 0; i < width; ++i) squares[i] += share * x[i] * x[i];
+  }
+  return squares;
 }
 
 float median(std::vector<float> values) {

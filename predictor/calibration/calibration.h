@@ -29,6 +29,9 @@ class InputRecorder final : public ProductObserver {
   PerProduct<std::vector<InputSamples>> samples_;
 };
 
+// The layer's statistics count as this many uses of each expert.
+constexpr double prior_uses = 16;
+
 struct InputStatistics {
   std::vector<float> mean;    // [width] exactly representable as BFloat
   std::vector<float> energy;  // [width] cost * (input - mean)^2, summed over the uses
@@ -40,6 +43,10 @@ std::vector<InputStatistics> input_statistics(std::span<const InputSamples> expe
 
 // For each use, the mean of (router weight * coefficient)^2 over the matrix's rows.
 void append_use_energies(const PackedMatrix& matrix, const InputSamples& samples, std::vector<float>& energies);
+
+// [width] The mean square of each input, by which llama.cpp's importance matrix weights a rounding error. All ones
+// without samples.
+std::vector<float> mean_squares(const InputSamples& samples, size_t width);
 
 float median(std::vector<float> values);
 

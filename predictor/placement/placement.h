@@ -18,6 +18,7 @@ struct RowSplit {
   uint32_t coarse = 0;
   uint32_t fine = 0;
 
+  uint32_t of(codes::Plane plane) const { return plane == codes::coarse ? coarse : fine; }
   static RowSplit all_of(const Matrix& matrix) {
     const auto* packed = std::get_if<PackedMatrix>(&matrix);
     if (packed == nullptr) return {static_cast<uint32_t>(std::get<SourceMatrix>(matrix).outputs())};

@@ -12,7 +12,7 @@ struct MatrixReads {
   uint32_t uses = 0;
   double energy_read = 0;        // the share of the squared coefficients that was in rows read, summed over uses
   std::vector<uint32_t> coarse;  // [rows]
-  std::vector<uint32_t> fine;    // [rows] also for those whose fine plane is not stored
+  std::vector<uint32_t> fine;    // [rows]
 
   // Writes the frequencies of a packed matrix, whose arrays are writable.
   void record_rows(const PackedMatrix& matrix) const;

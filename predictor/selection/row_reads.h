@@ -8,7 +8,7 @@
 
 namespace hotrow {
 
-// What one use does with one row. `fine` holds whether or not the pack stores the row's fine plane.
+// What one use does with one row.
 struct RowRead {
   size_t row;
   float coefficient;
@@ -20,6 +20,7 @@ struct RowRead {
 template <class Visit>
 void for_each_row_read(const PackedMatrix& matrix, float lambda, const MatrixUse& use, Visit visit) {
   const Thresholds thresholds = thresholds_for(matrix.header, lambda, use);
+  const codes::Runs runs = matrix.runs();
   std::array<float, 256> means, scales;
   for (size_t first = 0; first < matrix.rows(); first += means.size()) {
     const size_t count = std::min(means.size(), matrix.rows() - first);
@@ -27,8 +28,11 @@ void for_each_row_read(const PackedMatrix& matrix, float lambda, const MatrixUse
     to_floats(WeightType::bf16, std::as_bytes(matrix.row_scale.subspan(first)).data(), count, scales.data());
     for (size_t i = 0; i < count; ++i) {
       const float coefficient = (use.input[matrix.row_input[first + i]] - means[i]) * scales[i];
-      const float size = std::fabs(coefficient);
-      visit(RowRead{first + i, coefficient, size >= thresholds.coarse, size >= thresholds.fine});
+      const auto row = static_cast<uint32_t>(first + i);
+      const auto reads = [&](codes::Plane plane) {
+        return row < runs.rows(plane) && std::fabs(coefficient) >= thresholds.of[runs.code_at(plane, row)];
+      };
+      visit(RowRead{row, coefficient, reads(codes::coarse), reads(codes::fine)});
     }
   }
 }

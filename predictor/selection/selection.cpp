@@ -3,23 +3,19 @@
 #include <cmath>
 
 namespace hotrow {
-namespace {
-
-// A plane costs 4 bits a weight. The coarse one removes 99% of a row's energy from the error, the fine one 0.65%.
-constexpr float coarse_price = 4;
-constexpr float fine_price = 620;
-
-}  // namespace
 
 Thresholds thresholds_for(const PackedMatrix::Header& matrix, float lambda) {
   const float unit = lambda * matrix.energy_unit;
-  return {std::sqrt(coarse_price * unit), std::sqrt(fine_price * unit)};
+  Thresholds thresholds;
+  for (const codes::Code code : codes::all) thresholds.of[code] = std::sqrt(code_prices[code] * unit);
+  return thresholds;
 }
 
 Thresholds thresholds_for(const PackedMatrix::Header& matrix, float lambda, const MatrixUse& use) {
   const float factor = threshold_factor(use.sink, use.weight);
-  const Thresholds unweighted = thresholds_for(matrix, lambda);
-  return {unweighted.coarse * factor, unweighted.fine * factor};
+  Thresholds thresholds = thresholds_for(matrix, lambda);
+  for (float& threshold : thresholds.of) threshold *= factor;
+  return thresholds;
 }
 
 }  // namespace hotrow

@@ -19,10 +19,13 @@ struct MatrixUse {
   const uint8_t* replay = nullptr;  // [rows] a bit for each plane, in place of the thresholds (TokenChoices)
 };
 
-// A plane's row is read if |coefficient| reaches its threshold.
+// A plane's row is read if its squared coefficient reaches this many λ: the code's bits, over the error that they
+// remove.
+constexpr float code_prices[codes::count] = {4, 3.25F, 2.6F, 620, 345};
+
+// The same as the least |coefficient|.
 struct Thresholds {
-  float coarse = 0;
-  float fine = 0;
+  float of[codes::count] = {};
 };
 
 // For a token that is no sink, at a router weight of 1.

@@ -41,9 +41,9 @@ Preamble read_preamble(const MappedFile& file) {
   }
   Preamble preamble{.version = container_version, .file_size = sizeof(Preamble)};
   if (bytes.size() >= sizeof preamble) std::memcpy(&preamble, bytes.data(), sizeof preamble);
-  if (preamble.version != container_version) {
-    throw Error(fmt::format("{} has format version {}, and this hotrow reads version {}", name, preamble.version,
-                            container_version),
+  if (preamble.version < oldest_container_version || preamble.version > container_version) {
+    throw Error(fmt::format("{} has format version {}, and this hotrow reads versions {} to {}", name, preamble.version,
+                            oldest_container_version, container_version),
                 "upgrade hotrow, or pack the model again with this one");
   }
   if (bytes.size() != preamble.file_size) {
@@ -59,6 +59,7 @@ Preamble read_preamble(const MappedFile& file) {
 
 Container::Container(const Path& path) : file_(std::make_shared<MappedFile>(path)) {
   const Preamble preamble = read_preamble(*file_);
+  version_ = preamble.version;
   const Bytes bytes = file_->bytes();
   require(bytes.size() % section_alignment == 0 && preamble.sections < bytes.size() / sizeof(SectionEntry),
           "the index");

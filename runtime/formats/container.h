@@ -15,7 +15,7 @@
 // The envelope of a .hotrow file: named, checksummed sections of bytes (docs/format.md).
 namespace hotrow {
 
-constexpr uint32_t container_version = 2;
+constexpr uint32_t container_version = 3, oldest_container_version = 2;
 
 struct SectionEntry {
   char name[40] = {};  // padded with NULs
@@ -38,6 +38,7 @@ class Container {
   bool is_sound(Bytes part) const { return is_sound(section_holding(part)); }
   void require_sound(Bytes part) const;
 
+  uint64_t version() const { return version_; }
   const std::shared_ptr<const MappedFile>& file() const { return file_; }
   const std::map<std::string, Bytes, std::less<>>& sections() const { return sections_; }
   Bytes section(std::string_view name) const;
@@ -64,6 +65,7 @@ class Container {
   bool is_sound(size_t section) const;
 
   std::shared_ptr<const MappedFile> file_;
+  uint64_t version_ = 0;
   std::shared_ptr<Known> known_;
   std::span<const SectionEntry> index_;
   std::map<std::string, Bytes, std::less<>> sections_;

@@ -15,7 +15,7 @@ namespace {
 
 constexpr std::string_view document_prefix = "file/";
 constexpr std::string_view predictors_section = "predictors";
-constexpr std::string_view source_kl_section = "source_kl";
+constexpr std::string_view source_kl_section = "source_kl", baseline_kl_section = "baseline_kl";
 constexpr std::string_view mtp_projection_section = "mtp/projection";
 // A pack without this section was made with its config.json read in KeyScope::all.
 constexpr std::string_view own_keys_section = "own_keys";
@@ -108,8 +108,8 @@ auto open_packed(const Container& container, std::string_view name, FunctionRef<
 PackedMatrix open_matrix(const Container& container, const std::string& name, size_t inputs, size_t outputs) {
   const PackedMatrix matrix = open_packed<PackedMatrix::Header>(container, name, [&](const auto& header) {
     return header.inputs == inputs && header.outputs == outputs && header.exact_rows < inputs &&
-           header.exact_rows <= PackedMatrix::max_exact_rows && header.fine_rows <= inputs - header.exact_rows &&
-           header.energy_unit >= 0 && header.use_frequency >= 0;
+           header.exact_rows <= PackedMatrix::max_exact_rows && header.has_sound_runs() && header.energy_unit >= 0 &&
+           header.use_frequency >= 0;
   });
   for (const std::span<const uint16_t> indices : {matrix.row_input, matrix.exact_input}) {
     container.require(std::all_of(indices.begin(), indices.end(), [&](size_t input) { return input < inputs; }), name);
@@ -172,26 +172,6 @@ void list_layer_vectors(const Layer& layer, size_t index, SectionSink add) {
   if (layer.neurons) list_neurons(*layer.neurons, layer_section(index, "neurons"), add);
 }
 
-// The reverse of list_layer_vectors(), without the neurons.
-Layer open_layer_vectors(const Container& container, const LayerSpec& spec) {
-  const size_t index = spec.index;
-  const LayerHeader header = container.array<LayerHeader>(layer_section(index, "header"), 1)[0];
-  Layer layer{.sink_norm = header.sink_norm};
-  for (const VectorTensor& tensor : tensor_registry().vectors) {
-    layer.vectors[tensor.vector] = read_floats(container, layer_section(index, tensor.name), tensor.size(spec));
-  }
-  for (const SideTensor& tensor : tensor_registry().side) {
-    tensor.in(layer) = open_with_type(container, layer_section(index, tensor.name), tensor.shape(spec));
-  }
-  if (spec.has_ngrams()) layer.ngram_table = open_ngram_table(container, spec);
-  if (spec.has_router()) {
-    const std::string name = layer_section(index, "router");
-    layer.router = open_dense(container, name, header.router_type, spec.router().experts, spec.width);
-    container.require(is_float(layer.router.type), name);
-  }
-  return layer;
-}
-
 void list_mtp_description(const MtpBlock& block, SectionSink add) {
   add_with_type(add, mtp_projection_section, block.projection);
   for (const MtpTensors::Norm& norm : tensor_registry().mtp.norms)
@@ -209,6 +189,7 @@ void list_model_description(const Model& model, SectionSink add) {
                            static_cast<uint64_t>(packing.prefill_merges_planes)};
   add("header", std::as_bytes(std::span(&header, 1)));
   if (packing.source_rounding_kl > 0) add(source_kl_section, std::as_bytes(std::span(&packing.source_rounding_kl, 1)));
+  if (packing.baseline_kl > 0) add(baseline_kl_section, std::as_bytes(std::span(&packing.baseline_kl, 1)));
   if (!packing.predictors.empty()) add(predictors_section, std::as_bytes(std::span(packing.predictors)));
   add(own_keys_section, bytes_of("1"));
   add("name", bytes_of(model.name));
@@ -253,6 +234,27 @@ NeuronFfn open_neurons(const Container& container, const ModelConfig& config, si
   return ffn;
 }
 
+Layer open_layer_vectors(const Container& container, const LayerSpec& spec) {
+  const size_t index = spec.index;
+  const LayerHeader header = container.array<LayerHeader>(layer_section(index, "header"), 1)[0];
+  Layer layer{.sink_norm = header.sink_norm};
+  for (const VectorTensor& tensor : tensor_registry().vectors) {
+    layer.vectors[tensor.vector] = read_floats(container, layer_section(index, tensor.name), tensor.size(spec));
+  }
+  for (const SideTensor& tensor : tensor_registry().side) {
+    tensor.in(layer) = open_with_type(container, layer_section(index, tensor.name), tensor.shape(spec));
+  }
+  if (spec.has_ngrams()) layer.ngram_table = open_ngram_table(container, spec);
+  if (spec.has_router()) {
+    const std::string name = layer_section(index, "router");
+    layer.router = open_dense(container, name, header.router_type, spec.router().experts, spec.width);
+    container.require(is_float(layer.router.type), name);
+  }
+  return layer;
+}
+
+namespace {
+
 Layer open_packed_layer(const Container& container, const ModelConfig& config, size_t index) {
   const LayerSpec& spec = config.specs[index];
   Layer layer = open_layer_vectors(container, spec);
@@ -269,15 +271,18 @@ Layer open_packed_layer(const Container& container, const ModelConfig& config, s
 }
 
 void open_packed_vocabulary(const Container& container, Model& model) {
-  const auto open = [&](std::string_view name) {
+  const auto open = [&](std::string_view name, Precision lowest) {
     return open_packed<PackedVocabulary::Header>(container, name, [&](const auto& header) {
-      return header.tokens == model.config.vocabulary && header.width == model.config.vocabulary_width;
+      return header.tokens == model.config.vocabulary && header.width == model.config.vocabulary_width &&
+             header.precision <= lowest;
     });
   };
   model.config.tied_head = !container.sections().contains(head_section);
-  model.embedding = open(embedding_section);
-  model.head = model.config.tied_head ? model.embedding : open(head_section);
+  model.embedding = open(embedding_section, Precision::two);
+  model.head = open(model.config.tied_head ? embedding_section : head_section, PackedVocabulary::lowest_for_head);
 }
+
+}  // namespace
 
 Model open_packed_documents(const Container& container) {
   Model model{.name = std::string(text_of(container.section("name"))),
@@ -334,9 +339,11 @@ Model open_packed_in_scope(const Container& container, KeyScope scope) {
   model.packing = {header.source_fingerprint, static_cast<float>(header.threshold), header.kl,
                    header.bits_read_per_weight, header.prefill_merges_planes != 0};
   const ModelConfig& config = model.config;
-  if (container.sections().contains(source_kl_section)) {
-    model.packing->source_rounding_kl = container.array<double>(source_kl_section, 1)[0];
-  }
+  const auto kl_in = [&](std::string_view name) {
+    return container.sections().contains(name) ? container.array<double>(name, 1)[0] : 0;
+  };
+  model.packing->source_rounding_kl = kl_in(source_kl_section);
+  model.packing->baseline_kl = kl_in(baseline_kl_section);
   model.packing->predictors = read_predictor_scores(container, config);
   model.final_norm = read_floats(container, "final_norm", config.has_final_norm ? config.residual_floats() : 0);
   model.final_norm_bias =
@@ -400,18 +407,21 @@ void write_model_description(ContainerWriter& writer, const Model& model) {
   list_model_description(model, [&](std::string_view name, Bytes content) { writer.add(name, content); });
 }
 
-uint64_t packed_file_size(const Model& model) {
+uint64_t packed_description_size(const Model& model) {
   uint64_t size = ContainerWriter::stored_size(0);  // the preamble
   const auto count = [&](std::string_view, Bytes content) { size += ContainerWriter::stored_size(content.size()); };
   list_model_description(model, count);
-  size += (model.config.tied_head ? 1 : 2) *
-          ContainerWriter::stored_size(section_size(std::get<PackedVocabulary>(model.embedding).header));
-  for (size_t index = 0; index < model.layers.size(); ++index) {
-    list_layer_vectors(model.layers[index], index, count);
-    for (const std::vector<Matrix>& matrices : model.layers[index].matrices) {
-      for (const Matrix& matrix : matrices) {
-        size += ContainerWriter::stored_size(section_size(std::get<PackedMatrix>(matrix).header));
-      }
+  for (size_t index = 0; index < model.layers.size(); ++index) list_layer_vectors(model.layers[index], index, count);
+  return size;
+}
+
+uint64_t packed_file_size(const Model& model) {
+  const auto size_of = [](const auto& view) { return ContainerWriter::stored_size(section_size(view.header)); };
+  uint64_t size = packed_description_size(model) + size_of(std::get<PackedVocabulary>(model.embedding));
+  if (!model.config.tied_head) size += size_of(std::get<PackedVocabulary>(model.head));
+  for (const Layer& layer : model.layers) {
+    for (const std::vector<Matrix>& matrices : layer.matrices) {
+      for (const Matrix& matrix : matrices) size += size_of(std::get<PackedMatrix>(matrix));
     }
   }
   return size;

@@ -13,9 +13,8 @@ Model open_packed_model(const Container& container);
 void require_packed_for(const Container& container, const Model& source);
 
 // The parts, for a model whose sections are still spread over several containers.
-Layer open_packed_layer(const Container& container, const ModelConfig& config, size_t layer);
+Layer open_layer_vectors(const Container& container, const LayerSpec& spec);  // without its matrices or neurons
 NeuronFfn open_neurons(const Container& container, const ModelConfig& config, size_t layer);
-void open_packed_vocabulary(const Container& container, Model& model);
 
 std::string matrix_section(const ProductSpec& product, size_t expert);
 constexpr std::string_view embedding_section = "embedding";
@@ -35,5 +34,7 @@ void write_model_description(ContainerWriter& writer, const Model& model);
 
 // The size of the file that would hold `model`, a packed one, without its MTP block.
 uint64_t packed_file_size(const Model& model);
+// The same without its packed matrices and vocabularies.
+uint64_t packed_description_size(const Model& model);
 
 }  // namespace hotrow

@@ -144,6 +144,7 @@ struct Packing {
   double bits_read_per_weight = 0;
   bool prefill_merges_planes = true;       // unless that would break the budget
   double source_rounding_kl = 0;           // an estimate of what a quantised source had lost already; `kl` comes on top
+  double baseline_kl = 0;                  // what Q4_K_M would cost, if that was the budget
   std::vector<PredictorScore> predictors;  // kept or not
 };
 

@@ -1,5 +1,8 @@
 #include "runtime/weights/packed.h"
 
+#include <algorithm>
+#include <numeric>
+
 #include "runtime/base/units.h"
 #include "runtime/weights/row_codec.h"
 
@@ -36,7 +39,9 @@ size_t place_arrays(PackedMatrix& matrix, const std::byte* section) {
   layout.place(matrix.output_offset, length);
   layout.place(matrix.exact_input, matrix.header.exact_rows);
   layout.place(matrix.exact, matrix.header.exact_rows * length);
-  layout.place(matrix.codes, (rows + matrix.header.fine_rows) * (length / 2));
+  const codes::Runs runs = matrix.runs();
+  const size_t bits = runs.bits_before(codes::coarse, rows) + runs.bits_before(codes::fine, matrix.header.fine_rows);
+  layout.place(matrix.codes, bits * length / 8);
   return layout.size();
 }
 
@@ -48,11 +53,82 @@ size_t place_arrays(PackedVocabulary& vocabulary, const std::byte* section) {
   layout.place(vocabulary.column_scale, length);
   layout.place(vocabulary.row_scale, tokens);
   layout.place(vocabulary.row_offset, tokens);
-  layout.place(vocabulary.codes, tokens * length);
+  layout.place(vocabulary.codes, tokens * length * bits_of(vocabulary.header.precision) / 8);
   return layout.size();
 }
 
 }  // namespace
+
+codes::Code coarse_code(Precision precision) {
+  return precision == Precision::two ? codes::coarse2 : precision == Precision::three ? codes::coarse3 : codes::coarse4;
+}
+
+std::optional<codes::Code> fine_code(Precision precision) {
+  if (precision >= Precision::four) return std::nullopt;
+  return precision == Precision::four_and_four ? codes::fine4 : codes::fine2;
+}
+
+uint32_t bits_of(Precision precision) {
+  const std::optional<codes::Code> fine = fine_code(precision);
+  return codes::bits_of(coarse_code(precision)) + (fine ? codes::bits_of(*fine) : 0);
+}
+
+Precision PackedMatrix::Header::precision_at(uint32_t row) const {
+  const codes::Runs all = runs();
+  const uint32_t ends[] = {all.ends[codes::fine4], fine_rows, all.ends[codes::coarse4], all.ends[codes::coarse3]};
+  return precisions[std::ranges::upper_bound(ends, row) - std::begin(ends)];
+}
+
+void PackedMatrix::Header::set_rows(std::span<const uint32_t, std::size(precisions)> rows) {
+  const auto rows_at = [&](Precision precision) { return rows[static_cast<size_t>(precision)]; };
+  two_bit_fine_rows = rows_at(Precision::four_and_two);
+  fine_rows = rows_at(Precision::four_and_four) + two_bit_fine_rows;
+  three_bit_rows = rows_at(Precision::three);
+  two_bit_rows = rows_at(Precision::two);
+}
+
+bool PackedMatrix::Header::has_sound_runs() const {
+  if (uint64_t{exact_rows} + two_bit_rows + three_bit_rows + fine_rows > inputs || two_bit_fine_rows > fine_rows)
+    return false;
+  const codes::Runs all = runs();
+  return std::ranges::all_of(codes::all, [&](codes::Code code) {
+    return all.ends[code] % codes::run_step == 0 || all.ends[code] == all.rows(codes::plane_of(code));
+  });
+}
+
+std::span<const uint8_t> PackedMatrix::plane_rows(codes::Plane plane, size_t first, size_t end) const {
+  const codes::Runs all = runs();
+  const size_t start = plane == codes::fine ? all.bits_before(codes::coarse, rows()) : 0;
+  const size_t before = all.bits_before(plane, first), bit_bytes = length() / 8;
+  return codes.subspan((start + before) * bit_bytes, (all.bits_before(plane, end) - before) * bit_bytes);
+}
+
+CodeRows PackedMatrix::rows_from(codes::Plane plane, size_t row, size_t first_output) const {
+  const codes::Code code = runs().code_at(plane, row);
+  const size_t bits = codes::bits_of(code);
+  return {plane_rows(plane, row, row).data() + first_output * bits / 8, length() * bits / 8, code};
+}
+
+double PackedMatrix::reads(codes::Plane plane, size_t first, size_t end) const {
+  const codes::Runs all = runs();
+  const uint8_t* in_255ths = frequency(plane).data();
+  uint64_t bits = 0;
+  while (first < end) {
+    const codes::Code code = all.code_at(plane, first);
+    const size_t stop = std::min<size_t>(end, all.ends[code]);
+    bits += codes::bits_of(code) * std::accumulate(in_255ths + first, in_255ths + stop, uint64_t{0});
+    first = stop;
+  }
+  return static_cast<double>(bits * length()) / 8 / 255;
+}
+
+CodeRows PackedVocabulary::plane(codes::Plane which) const {
+  const codes::Code coarse = coarse_code(header.precision);
+  const size_t coarse_bytes = length() * codes::bits_of(coarse) / 8;
+  if (which == codes::coarse) return {codes.data(), coarse_bytes, coarse};
+  const codes::Code fine = fine_code(header.precision).value_or(codes::fine4);
+  return {codes.data() + header.tokens * coarse_bytes, length() * codes::bits_of(fine) / 8, fine};
+}
 
 size_t PackedMatrix::fixed_bytes() const {
   return row_input.size_bytes() + row_mean.size_bytes() + row_scale.size_bytes() + output_scale.size_bytes() +
@@ -67,6 +143,15 @@ size_t section_size(const PackedMatrix::Header& header) {
 size_t section_size(const PackedVocabulary::Header& header) {
   PackedVocabulary vocabulary{header};
   return place_arrays(vocabulary, nullptr);
+}
+
+size_t constants_size(const PackedMatrix::Header& header) {
+  const PackedMatrix::Header plain{header.inputs, header.outputs, header.exact_rows};
+  return section_size(plain) - (plain.inputs - plain.exact_rows) * padded_length(plain.outputs) / 2;
+}
+
+size_t constants_size(const PackedVocabulary::Header& header) {
+  return section_size(header) - header.tokens * padded_length(header.width) * bits_of(header.precision) / 8;
 }
 
 PackedMatrix lay_out(const PackedMatrix::Header& header, const std::byte* section) {

@@ -1,22 +1,40 @@
 #pragma once
 
+#include <cstring>
+#include <optional>
 #include <span>
 #include <string_view>
 
 #include "runtime/base/file.h"
+#include "runtime/weights/codes.h"
 #include "runtime/weights/dense.h"
 #include "runtime/weights/rotation.h"
 
 // Views of packed weights, and their layout in a file section (docs/format.md).
 namespace hotrow {
 
+// The planes of one row, from the most bits to the fewest.
+enum class Precision : uint32_t { four_and_four, four_and_two, four, three, two };
+constexpr Precision precisions[] = {Precision::four_and_four, Precision::four_and_two, Precision::four,
+                                    Precision::three, Precision::two};
+codes::Code coarse_code(Precision precision);
+std::optional<codes::Code> fine_code(Precision precision);
+uint32_t bits_of(Precision precision);
+
+// Consecutive rows with one code.
+struct CodeRows {
+  const uint8_t* codes;
+  size_t row_bytes;
+  codes::Code code;
+};
+
 // For y = W x, row r holds the weights that input row_input[r] feeds:
 //
 //   coefficient[r] = (x[row_input[r]] - row_mean[r]) * row_scale[r]
 //   y = rotate(sum of coefficient[r] * levels of row r) * output_scale + output_offset + sum of x * exact rows
 //
-// Rows are sorted by what their errors cost in calibration, highest first. So the rows that have a fine plane are a
-// prefix, and so are the rows that a faster device should hold.
+// Rows are sorted by what their errors cost in calibration, highest first. So each Precision has one run of them,
+// and the rows that a faster device should hold are a prefix.
 struct PackedMatrix {
   static constexpr size_t max_exact_rows = 512;
 
@@ -27,6 +45,20 @@ struct PackedMatrix {
     uint32_t fine_rows = 0;
     float energy_unit = 0;    // of the thresholds: an error of this squared coefficient costs the same in every matrix
     float use_frequency = 0;  // the share of tokens that use this matrix: below 1 for an expert
+    // The last rows of each plane. Version 2 has padding here, which is zero.
+    uint32_t three_bit_rows = 0;
+    uint32_t two_bit_rows = 0;
+    uint32_t two_bit_fine_rows = 0;
+
+    bool operator==(const Header&) const = default;
+    codes::Runs runs() const {
+      const uint32_t rows = inputs - exact_rows, wide = rows - two_bit_rows;
+      return {{wide - three_bit_rows, wide, rows, fine_rows - two_bit_fine_rows, fine_rows}};
+    }
+    Precision precision_at(uint32_t row) const;
+    // From the number of rows at each Precision.
+    void set_rows(std::span<const uint32_t, std::size(precisions)> rows);
+    bool has_sound_runs() const;
   };
 
   Header header;
@@ -40,11 +72,20 @@ struct PackedMatrix {
   std::span<const float> output_offset;       // [length] the bias, plus W times the means
   std::span<const uint16_t> exact_input;      // [exact_rows]
   std::span<const BFloat> exact;              // [exact_rows, length] source weights, not rotated
-  std::span<const uint8_t> codes;             // [rows + fine_rows, row_bytes] the coarse plane, then the fine one
+  std::span<const uint8_t> codes;             // the coarse plane, then the fine one
 
   size_t rows() const { return header.inputs - header.exact_rows; }
   size_t length() const { return rotation.length; }  // outputs, padded
-  size_t row_bytes() const { return length() / 2; }
+  codes::Runs runs() const { return header.runs(); }
+  std::span<const uint8_t> frequency(codes::Plane plane) const {
+    return plane == codes::coarse ? coarse_frequency : fine_frequency.first(header.fine_rows);
+  }
+  // The codes of a plane's rows from `first` up to `end`.
+  std::span<const uint8_t> plane_rows(codes::Plane plane, size_t first, size_t end) const;
+  // A plane from `row` to the end of its run, without the outputs before `first_output`, which starts a tile.
+  CodeRows rows_from(codes::Plane plane, size_t row, size_t first_output = 0) const;
+  // The mean bytes that a use reads of those rows, by their frequencies.
+  double reads(codes::Plane plane, size_t first, size_t end) const;
   float coefficient(size_t row, const float* x) const {
     return (x[row_input[row]] - to_float(row_mean[row])) * to_float(row_scale[row]);
   }
@@ -59,9 +100,12 @@ struct PackedMatrix {
 //   weights[t] = mean_row + rotate(row_scale[t] * levels of row t) / column_scale
 //   logit[t] = (weights[t] - mean_row) . (x - input_mean) + mean_row . (x - input_mean) + row_offset[t]
 struct PackedVocabulary {
+  static constexpr Precision lowest_for_head = Precision::four;
+
   struct Header {
     uint32_t tokens = 0;
     uint32_t width = 0;
+    Precision precision = Precision::four_and_four;  // likewise zero in version 2
   };
 
   Header header;
@@ -71,19 +115,36 @@ struct PackedVocabulary {
   std::span<const float> column_scale;  // [length] balances the sizes of weights and inputs
   std::span<const BFloat> row_scale;    // [tokens]
   std::span<const float> row_offset;    // [tokens] the source weights times input_mean
-  std::span<const uint8_t> codes;       // [2 * tokens, row_bytes] the coarse plane, then the fine one
+  std::span<const uint8_t> codes;       // the coarse plane, then any fine one
 
   size_t length() const { return rotation.length; }  // width, padded
-  size_t row_bytes() const { return length() / 2; }
+  bool has_fine_plane() const { return fine_code(header.precision).has_value(); }
+  CodeRows plane(codes::Plane which) const;
+  size_t fine_row_bytes() const { return has_fine_plane() ? plane(codes::fine).row_bytes : 0; }
+  // What a head reads before it refines the likely tokens.
+  size_t coarse_pass_bytes() const {
+    return header.tokens * plane(codes::coarse).row_bytes + row_scale.size_bytes() + row_offset.size_bytes();
+  }
 };
 
-// The size of a section with this header. A matrix's fine plane comes last, so dropping fine rows only shortens it.
+// The size of a section with this header. The codes come last, and only they depend on the rows' precision.
 size_t section_size(const PackedMatrix::Header& header);
 size_t section_size(const PackedVocabulary::Header& header);
+// The size of all that comes before the codes.
+size_t constants_size(const PackedMatrix::Header& header);
+size_t constants_size(const PackedVocabulary::Header& header);
 
 // Points a view at a section of section_size(header) bytes, aligned to 64, without looking at its content.
 PackedMatrix lay_out(const PackedMatrix::Header& header, const std::byte* section);
 PackedVocabulary lay_out(const PackedVocabulary::Header& header, const std::byte* section);
+
+// The same, with the header that the section starts with.
+template <class View>
+View packed_view(Bytes section) {
+  typename View::Header header;
+  std::memcpy(&header, section.data(), sizeof header);
+  return lay_out(header, section.data());
+}
 
 // For the code that fills a section which it owns.
 template <class T>

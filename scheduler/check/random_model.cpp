@@ -40,12 +40,12 @@ PackedMatrix generate_matrix(const ProductSpec& product, const RandomWeights& we
   const float energy =
       std::inner_product(scales.begin(), scales.end(), scales.begin(), 0.F) * input_rms(product) * input_rms(product);
   const float router_weight = 1.F / product.uses_per_token;
-  const PackedMatrix::Header header{.inputs = inputs,
-                                    .outputs = static_cast<uint32_t>(product.outputs),
-                                    .exact_rows = exact_rows,
-                                    .fine_rows = static_cast<uint32_t>(weights.fine_share * rows),
-                                    .energy_unit = energy / rows * router_weight * router_weight,
-                                    .use_frequency = static_cast<float>(product.uses_per_token) / product.matrices};
+  PackedMatrix::Header header{.inputs = inputs,
+                              .outputs = static_cast<uint32_t>(product.outputs),
+                              .exact_rows = exact_rows,
+                              .energy_unit = energy / rows * router_weight * router_weight,
+                              .use_frequency = static_cast<float>(product.uses_per_token) / product.matrices};
+  weights.mix.apply(header);
   section = Buffer<std::byte>(section_size(header));
   std::memcpy(section.data(), &header, sizeof header);
   const PackedMatrix matrix = lay_out(header, section.data());
@@ -57,13 +57,14 @@ PackedMatrix generate_matrix(const ProductSpec& product, const RandomWeights& we
   std::copy_n(order.begin() + rows, exact_rows, writable(matrix.exact_input).begin());
   const Thresholds thresholds = thresholds_for(header, weights.lambda);
   for (size_t row = 0; row < rows; ++row) {
-    const auto frequency = [&](float threshold) {  // of a Gaussian input's coefficient reaching it
+    const auto frequency = [&](codes::Plane plane) {  // of a Gaussian input's coefficient reaching its threshold
+      const float threshold = thresholds.of[header.runs().code_at(plane, row)];
       return static_cast<uint8_t>(std::lround(
           255 * std::erfc(threshold / router_weight / (scales[row] * input_rms(product) * std::numbers::sqrt2))));
     };
     writable(matrix.row_scale)[row] = to_bfloat(scales[row]);
-    writable(matrix.coarse_frequency)[row] = frequency(thresholds.coarse);
-    writable(matrix.fine_frequency)[row] = frequency(thresholds.fine);
+    writable(matrix.coarse_frequency)[row] = frequency(codes::coarse);
+    writable(matrix.fine_frequency)[row] = frequency(codes::fine);
   }
   std::fill_n(writable(matrix.output_scale).begin(), header.outputs,
               to_bfloat(output_rms(product, weights) / (level_rms * std::sqrt(energy))));
@@ -88,15 +89,14 @@ std::vector<float> generate_vector(const VectorTensor& tensor, size_t size, unsi
 }
 
 double bits_read(const PackedMatrix& matrix) {
-  const double rows =
-      std::accumulate(matrix.coarse_frequency.begin(), matrix.coarse_frequency.end(), 0.0) +
-      std::accumulate(matrix.fine_frequency.begin(), matrix.fine_frequency.begin() + matrix.header.fine_rows, 0.0);
-  return 8 * (rows / 255 * matrix.row_bytes() + matrix.fixed_bytes());
+  return 8 * (matrix.reads(codes::coarse, 0, matrix.rows()) + matrix.reads(codes::fine, 0, matrix.header.fine_rows) +
+              static_cast<double>(matrix.fixed_bytes()));
 }
 
-PackedVocabulary generate_vocabulary(const ModelConfig& config, bool with_codes, Buffer<std::byte>& section,
-                                     std::mt19937_64& random) {
-  const PackedVocabulary::Header header{static_cast<uint32_t>(config.vocabulary), static_cast<uint32_t>(config.width)};
+PackedVocabulary generate_vocabulary(const ModelConfig& config, Precision precision, bool with_codes,
+                                     Buffer<std::byte>& section, std::mt19937_64& random) {
+  const PackedVocabulary::Header header{static_cast<uint32_t>(config.vocabulary), static_cast<uint32_t>(config.width),
+                                        precision};
   section = Buffer<std::byte>(section_size(header));
   std::memcpy(section.data(), &header, sizeof header);
   const PackedVocabulary table = lay_out(header, section.data());
@@ -213,8 +213,10 @@ void RandomModel::pack() {
     }
   }
   std::mt19937_64 random(weights_.seed + config.layers);
-  model_.embedding = generate_vocabulary(config, weights_.with_codes, embedding_, random);
-  model_.head = config.tied_head ? model_.embedding : generate_vocabulary(config, weights_.with_codes, head_, random);
+  model_.embedding = generate_vocabulary(config, config.tied_head ? weights_.mix.head : weights_.mix.embedding,
+                                         weights_.with_codes, embedding_, random);
+  model_.head = config.tied_head ? model_.embedding
+                                 : generate_vocabulary(config, weights_.mix.head, weights_.with_codes, head_, random);
   double bits = 0;
   for (const LayerSpec& layer : config.specs) {
     for (const ProductSpec& product : layer.products)

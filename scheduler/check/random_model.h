@@ -2,11 +2,12 @@
 
 #include "runtime/base/buffer.h"
 #include "runtime/model/model.h"
+#include "runtime/weights/precision_mix.h"
 
 namespace hotrow {
 
 struct RandomWeights {
-  double fine_share = 1;
+  PrecisionMix mix = every_precision;
   float lambda = 0.004F;
   bool with_codes = true;  // without them a pack is good for planning only, and takes almost no memory
   // Of what each branch adds. Weak ones let the residual keep its statistics through many layers.

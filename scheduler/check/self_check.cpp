@@ -128,8 +128,7 @@ std::optional<std::string> run_trial(const Trial& trial, const std::vector<Weigh
   settings.update(Json::parse(trial.settings));
   const size_t layers = is_first ? std::max<size_t>(1, divide_up(types.size(), 4)) : 1;
   settings["num_hidden_layers"] = layers;
-  const RandomModel random(settings.dump(), {.fine_share = 0.5,
-                                             .lambda = 0.002F,
+  const RandomModel random(settings.dump(), {.lambda = 0.002F,
                                              .branch_rms = 0.6F / std::sqrt(static_cast<float>(layers)),
                                              .stored_types = types,
                                              .predictor_rank = trial.predictor_rank});

@@ -74,6 +74,7 @@ std::string describe_types(const Model& model) {
 std::string describe_packing(const Model& model) {
   const Packing& packing = *model.packing;
   std::string text = fmt::format("KL {:.4f} from the source, measured when packed", packing.kl);
+  if (packing.baseline_kl > 0) text += fmt::format(" (Q4_K_M: {:.4f})", packing.baseline_kl);
   if (packing.source_rounding_kl > 0) {
     text += fmt::format(", on top of an estimated {:.2g} from the source's own rounding", packing.source_rounding_kl);
   }

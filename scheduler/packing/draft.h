@@ -1,43 +1,45 @@
 #pragma once
 
-#include "cpu/team.h"
-#include "runtime/formats/container.h"
-#include "scheduler/observe/passages.h"
+#include "scheduler/packing/allocation.h"
 
 namespace hotrow {
 
-// A packed model with every fine row, spread over a work folder: one file for each layer. How many of those rows the
-// finished file keeps, and λ, can be changed freely.
+// A packed model whose prices can be changed. It is spread over a work folder, with a file of codes for each layer.
 class Draft {
  public:
-  // Encodes what the folder does not hold yet. Afterwards `reference` has been through all of the source's layers.
-  Draft(cpu::Team& team, const Model& source, Passages& calibration, Passages& reference, const Path& folder,
-        Reporter& reporter);
+  // `packing` is what is known already, which takes room in the file.
+  Draft(cpu::Team& team, const Model& source, const Survey& survey, const Packing& packing, Path folder);
 
+  // It runs only after choose().
   const Model& model() const { return model_; }
 
-  // Keeps the fine rows that gain the most, up to this share of the weights.
-  void choose(double fine_share, float lambda);
+  // The bytes are those of the whole file.
+  Forecast forecast(const Prices& prices) const;
+
+  // Encodes the rows whose precision these prices change, unless the folder has them. `progress` gets the layers done.
+  void choose(const Prices& prices, FunctionRef<void(size_t layers)> progress);
 
   // Puts `ffn` in place of the layer's packed FFN, or brings that back.
   void set_neurons(size_t layer, std::optional<NeuronFfn> ffn);
 
-  // The matrix's section with all its fine rows.
   Bytes section(const ProductSpec& product, size_t expert) const;
-  const Container& vocabulary() const { return parts_.back(); }
+  Bytes embedding() const;
+  Bytes head() const;
 
  private:
-  struct RankedMatrix {
-    PackedMatrix* matrix;
-    std::span<const float> gains;  // [rows] descending
-    float stake;                   // over the median
-  };
+  std::vector<Matrix>& matrices(const ProductSpec& product);
+  void encode_layer(const LayerSpec& spec, const Prices& prices);
+  void encode_table(size_t index, const Vocabulary& source, Bytes constants, Precision precision);
 
-  std::vector<Container> parts_;  // the layers, then the vocabulary
+  cpu::Team& team_;
+  const Model& source_;
+  const Survey& survey_;
+  Path folder_;
+  Allocator allocator_;
   Model model_;
-  std::vector<RankedMatrix> ranked_;
-  // [layers] What a NeuronFfn has displaced. It stays ranked, so a share means the same rows in the other matrices.
-  std::vector<PerProduct<std::vector<Matrix>>> displaced_;
+  std::vector<std::optional<Container>> codes_;             // the layers, then the embedding and an untied head
+  std::vector<PerProduct<std::vector<Matrix>>> displaced_;  // [layers] by a NeuronFfn
+  uint64_t other_bytes_ = 0;                                // of the file, than the allocator's
 };
 
 }  // namespace hotrow

@@ -191,9 +191,10 @@ std::vector<NeuronPredictor> fit(cpu::Team& team, const NeuronTask& task, std::s
   std::vector<float> worth;
   for (const SourceExpert& expert : experts) {
     first_parts.push_back(expert.gate_up.front());
-    std::vector<float> norms = output_norms(view_of(by_input(team, expert.down.weights), spec.width), expert.down.name);
+    std::vector<float> norms =
+        output_norms(team, view_of(by_input(team, expert.down.weights), spec.width), expert.down.name);
     if (expert.gate_up.size() > 1) {
-      const std::vector<float> up = output_norms(expert.gate_up.back().weights, expert.gate_up.back().name);
+      const std::vector<float> up = output_norms(team, expert.gate_up.back().weights, expert.gate_up.back().name);
       std::transform(norms.begin(), norms.end(), up.begin(), norms.begin(), std::multiplies<>());
     }
     worth.insert(worth.end(), norms.begin(), norms.end());

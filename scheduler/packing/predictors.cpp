@@ -15,16 +15,15 @@ constexpr int attempts = 3;
 // What a layer's fit was measured against. A pack may resume with other options.
 struct Conditions {
   double lambda = 0;
-  uint64_t packed_bytes = 0;  // of the whole draft, which tells its share of fine rows
+  uint64_t packed_bytes = 0;  // of the whole draft, which tells the precision of its rows
   uint64_t most_bytes = 0;
 
   bool operator==(const Conditions&) const = default;
 };
 
-// Under --bits an FFN may take its share of the file, or what its packed form takes.
-uint64_t room_for_ffn(const Model& packed, size_t layer, std::optional<double> bits) {
-  if (!bits) return UINT64_MAX;
-
+// Where the file has a limit, an FFN may take its share of that, or what its packed form takes.
+uint64_t room_for_ffn(const Model& packed, size_t layer, uint64_t most_bytes) {
+  const double bits = std::min(packed.config.bits_per_parameter(most_bytes), 32.0);
   size_t weights = 0, bytes = 0;
   for (const ProductSpec& product : packed.config.specs[layer].products) {
     for (size_t expert = 0; product.branch() == Branch::ffn && expert < product.matrices; ++expert) {
@@ -32,7 +31,7 @@ uint64_t room_for_ffn(const Model& packed, size_t layer, std::optional<double> b
       bytes += section_size(packed.packed(product, expert).header);
     }
   }
-  return std::max(bytes, static_cast<size_t>(std::min(*bits, 32.0) * static_cast<double>(weights) / 8));
+  return std::max(bytes, static_cast<size_t>(bits * static_cast<double>(weights) / 8));
 }
 
 InputSamples run_for_ffn_inputs(Passages& text, cpu::Device& device, size_t layer) {
@@ -47,7 +46,7 @@ InputSamples run_for_ffn_inputs(Passages& text, cpu::Device& device, size_t laye
 }  // namespace
 
 Predictors::Predictors(cpu::Team& team, const Model& source, Draft& draft, Passages calibration, Passages held_out,
-                       std::optional<double> bits, const Path& folder, Reporter& reporter)
+                       uint64_t most_bytes, const Path& folder, Reporter& reporter)
     : draft_(draft) {
   const Model& packed = draft.model();
   const ModelConfig& config = packed.config;
@@ -70,7 +69,7 @@ Predictors::Predictors(cpu::Team& team, const Model& source, Draft& draft, Passa
     const InputSamples seen = run_for_ffn_inputs(calibration, device, layer),
                        unseen = run_for_ffn_inputs(held_out, device, layer);
     if (!can_predict_neurons(config, layer)) continue;
-    const Conditions conditions{packed.packing->lambda, packed_bytes, room_for_ffn(packed, layer, bits)};
+    const Conditions conditions{packed.packing->lambda, packed_bytes, room_for_ffn(packed, layer, most_bytes)};
     const Path path = folder / fmt::format("neurons-{}", layer);
     if (!exists(path) || Container(path).array<Conditions>("conditions", 1)[0] != conditions) {
       ContainerWriter writer(path);

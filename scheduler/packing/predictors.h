@@ -8,9 +8,9 @@ namespace hotrow {
 // Neuron predictors for a draft's ReLU layers, and the choice of which ones it keeps.
 class Predictors {
  public:
-  // Fits each layer against the draft's present settings, unless `folder` has that work. `bits` is --bits.
+  // Fits each layer against the draft's present settings, unless `folder` has that work. `most_bytes` limits the file.
   Predictors(cpu::Team& team, const Model& source, Draft& draft, Passages calibration, Passages held_out,
-             std::optional<double> bits, const Path& folder, Reporter& reporter);
+             uint64_t most_bytes, const Path& folder, Reporter& reporter);
 
   // Leaves in the draft those that let the whole model read less than `plain` does, within `kl`, and returns the
   // settings. `search` finds those for the draft as it stands, or nothing if it is too large.

@@ -6,7 +6,7 @@
 #include <random>
 
 #include "runtime/base/units.h"
-#include "scheduler/packing/scorer.h"
+#include "scheduler/packing/altered_source.h"
 
 namespace hotrow {
 namespace {
@@ -39,10 +39,11 @@ void add_noise(std::span<float> weights, float share, uint64_t signs) {
   for (size_t i = 0; i < weights.size(); ++i) weights[i] += (signs >> i & 1) != 0 ? size : -size;
 }
 
-// Points matrices at copies with that error added, which it owns.
+// Points matrices at copies with that error added, which it adds to `copies`.
 class Shaker {
  public:
-  Shaker(cpu::Team& team, size_t seed) : team_(team), seed_(seed) {}
+  Shaker(cpu::Team& team, size_t seed, std::vector<Buffer<std::byte>>& copies)
+      : team_(team), seed_(seed), copies_(copies) {}
 
   void shake(DenseMatrix& matrix) {
     if (!rounds(matrix.type)) return;
@@ -95,7 +96,7 @@ class Shaker {
 
   cpu::Team& team_;
   uint64_t seed_;
-  std::vector<Buffer<std::byte>> copies_;
+  std::vector<Buffer<std::byte>>& copies_;
 };
 
 }  // namespace
@@ -106,32 +107,20 @@ bool is_rounded(const Model& source) {
 }
 
 double estimate_rounding_kl(cpu::Team& team, const Model& source, Passages& reference, Reporter& reporter) {
-  constexpr auto task = "estimating what rounding has cost";
-  const size_t layers = source.config.layers;
   Model shaken = source;
-  Shaker vocabulary(team, layers);
+  std::vector<Buffer<std::byte>> tables;
+  Shaker vocabulary(team, source.config.layers, tables);
   vocabulary.shake(std::get<DenseMatrix>(shaken.embedding));
   if (source.config.tied_head) {
     shaken.head = shaken.embedding;
   } else {
     vocabulary.shake(std::get<DenseMatrix>(shaken.head));
   }
-
-  cpu::Device exact(team, source, Passages::max_tokens, Passages::max_tokens);
-  cpu::Device device(team, shaken, Passages::max_tokens, Passages::max_tokens);
-  Passages text = reference;
-  text.embed(device);
-  for (size_t layer = 0; layer < layers; ++layer) {
-    reporter.progress(task, layer, layers);
-    Shaker shaker(team, layer);
-    shaker.shake(shaken.layers[layer]);
-    text.run_layer(device, layer);
-    shaken.layers[layer] = source.layers[layer];
-    source.release_pages();
-  }
-  const double kl = mean_divergence(reference, exact, text, device);
-  reporter.progress(task, layers, layers);
-  return kl;
+  const auto shake = [&](size_t index, Layer& layer, std::vector<Buffer<std::byte>>& copies) {
+    Shaker(team, index, copies).shake(layer);
+  };
+  return kl_of_altered(team, source, std::move(shaken), shake, reference, "estimating what rounding has cost",
+                       reporter);
 }
 
 }  // namespace hotrow

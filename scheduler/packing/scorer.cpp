@@ -1,6 +1,7 @@
 #include "scheduler/packing/scorer.h"
 
 #include "runtime/base/hash.h"
+#include "runtime/loading/packed_file.h"
 #include "scheduler/observe/comparison.h"
 
 namespace hotrow {
@@ -32,7 +33,8 @@ double mean_divergence(Passages& expected, cpu::Device& exact, Passages& actual,
   return total.mean_kl();
 }
 
-DraftScorer::DraftScorer(cpu::Team& team, const Model& source, Draft& draft, Passages& reference, const Path& folder)
+DraftScorer::DraftScorer(cpu::Team& team, const Model& source, const Draft& draft, Passages& reference,
+                         const Path& folder)
     : draft_(draft),
       reference_(reference),
       scored_(reference),
@@ -51,19 +53,23 @@ void DraftScorer::run_layers(Reading reading) {
   for (size_t layer = 0; layer < draft_.model().config.layers; ++layer) scored_.run_layer(packed_, layer, reading);
 }
 
-Trial DraftScorer::measure(double fine_share, double lambda) {
-  draft_.choose(fine_share, static_cast<float>(lambda));
+std::optional<Trial> DraftScorer::recall(const Prices& prices) const {
   const uint64_t predictors = hash_of_predictors(draft_.model());
   for (const auto& [known, trial] : trials_) {
-    if (known == predictors && trial.fine_share == fine_share && trial.lambda == lambda) return trial;
+    if (known == predictors && trial.prices == prices) return trial;
   }
+  return std::nullopt;
+}
 
+Trial DraftScorer::measure(const Prices& prices) {
   const ModelConfig& config = draft_.model().config;
   const Traffic before = packed_.traffic();
   run_layers(Reading::selected);
   const Traffic traffic{.tokens = scored_.tokens(), .layer_bytes = (packed_.traffic() - before).layer_bytes};
   const double kl = mean_divergence(reference_, exact_, scored_, packed_);
-  trials_.push_back({predictors, {fine_share, lambda, kl, traffic.bits_per_weight(config.active_layer_weights())}});
+  trials_.push_back(
+      {hash_of_predictors(draft_.model()),
+       {{kl, traffic.bits_per_weight(config.active_layer_weights()), packed_file_size(draft_.model())}, prices}});
 
   ContainerWriter writer(trials_file_);
   writer.add("trials", std::as_bytes(std::span(trials_)));

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "scheduler/packing/draft.h"
-#include "scheduler/packing/search.h"
 
 namespace hotrow {
 
@@ -12,12 +11,13 @@ double mean_divergence(Passages& expected, cpu::Device& exact, Passages& actual,
 class DraftScorer {
  public:
   // `reference` has been through the source's layers. Trials are remembered in `folder`, for a resumed search.
-  DraftScorer(cpu::Team& team, const Model& source, Draft& draft, Passages& reference, const Path& folder);
+  DraftScorer(cpu::Team& team, const Model& source, const Draft& draft, Passages& reference, const Path& folder);
 
-  // Leaves the draft at these settings.
-  Trial measure(double fine_share, double lambda);
+  // What an earlier measure() gave at these prices, with the draft's present predictors.
+  std::optional<Trial> recall(const Prices& prices) const;
 
-  // Both go by the draft's present settings.
+  // These go by the draft as it is, which is at `prices`.
+  Trial measure(const Prices& prices);
   double prefill_kl();
   void observe(ProductObserver& observer);
 
@@ -29,7 +29,7 @@ class DraftScorer {
 
   void run_layers(Reading reading);
 
-  Draft& draft_;
+  const Draft& draft_;
   Passages& reference_;
   Passages scored_;
   cpu::Device exact_;

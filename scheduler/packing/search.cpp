@@ -2,87 +2,119 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
 namespace hotrow {
 namespace {
 
-constexpr double usual_lambda = 0.008, usual_kl = 0.046;  // for a first guess
-constexpr double least_lambda = 1e-6, greatest_lambda = 0.3;
-constexpr double close_enough = 0.95;     // of the KL
-constexpr double near_best_speed = 1.02;  // in bits read
-// A smaller file may not cost reads beyond this, where decoding would lose its lead over a Q4_K_M file.
-constexpr double competitive_bits = 4.15;
-// Typical slopes against ln(λ), for a first step: of ln(KL), and of the bits read.
-constexpr double kl_slope = 0.75, bits_slope = -0.85;
-constexpr double least_slope = 0.15;
+constexpr double least_lambda = 1e-7, greatest_lambda = 0.3;
+constexpr double least_price = 1e-12, greatest_price = 1e24;
+// A stored bit's price over a read one's: where size hardly counts, where reads do not, and where reading every row
+// would lower KL by only a few percent more.
+constexpr double least_ratio = 1e-4, greatest_ratio = 1e4, compact_ratio = 5;
+constexpr double usual_shortfall = 1.25;  // measured KL over the forecast, for a first guess
+constexpr double close_enough = 0.94;     // of the KL
+constexpr int enough_trials = 4, most_trials = 8;
 
-// KL is noisy, so a flat stretch does not prove that the budget is out of reach: reading every row does.
-// Returns `missed` if it is, and otherwise the best that bisection finds below it.
-Trial search_below(Measure measure, const Trial& missed, double kl) {
-  Trial best = measure(missed.fine_share, least_lambda);
-  if (best.kl > kl) return missed;
-  double too_high = missed.lambda;
-  for (int step = 0; step < 4; ++step) {
-    const Trial trial = measure(missed.fine_share, std::sqrt(best.lambda * too_high));
-    if (trial.kl <= kl) {
-      best = trial;
-    } else {
-      too_high = trial.lambda;
-    }
+// Bisects between a value that holds and one that need not, on a logarithmic scale, to within half a percent.
+double last_that_holds(double holding, double other, FunctionRef<bool(double)> holds) {
+  if (holds(other)) return other;
+  while (std::fabs(std::log(other / holding)) > 0.005) {
+    const double middle = std::sqrt(holding * other);
+    (holds(middle) ? holding : other) = middle;
   }
-  return best;
+  return holding;
 }
+
+// Finds prices by the forecast alone. A vocabulary changes precision all at once, which can leave much of the size
+// unused. So each answer is found a second time, with the vocabularies as they were in the first.
+class PriceFinder {
+ public:
+  PriceFinder(Forecaster forecast, const Goal& goal) : forecast_(forecast), goal_(goal) {}
+
+  // The most exact that fit the size, at this ratio.
+  Prices filling(double ratio) {
+    return twice([&] { return filling_once(ratio); });
+  }
+
+  // Those that read least at this forecast KL, within the size.
+  Prices fastest(double kl) {
+    return twice([&] {
+      const auto at = [&](double ratio) { return forecast_(meeting(kl, ratio)); };
+      const double most_reads = (1 + goal_.extra_reads) * at(least_ratio).bits_read;
+      double ratio =
+          last_that_holds(least_ratio, compact_ratio, [&](double tried) { return at(tried).bits_read <= most_reads; });
+      ratio = last_that_holds(greatest_ratio, ratio, [&](double tried) { return at(tried).bytes <= goal_.bytes; });
+      return at(ratio).bytes <= goal_.bytes ? meeting(kl, ratio) : filling_once(ratio);
+    });
+  }
+
+ private:
+  Prices prices_at(double stored, double ratio) const {
+    return {std::clamp(stored / ratio, least_lambda, greatest_lambda), stored, vocabulary_.value_or(stored)};
+  }
+
+  Prices meeting(double kl, double ratio) const {
+    const auto meets = [&](double stored) { return forecast_(prices_at(stored, ratio)).kl <= kl; };
+    return prices_at(last_that_holds(least_price, greatest_lambda * ratio, meets), ratio);
+  }
+
+  Prices filling_once(double ratio) const {
+    const auto fits = [&](double stored) { return forecast_(prices_at(stored, ratio)).bytes <= goal_.bytes; };
+    return prices_at(last_that_holds(greatest_price, least_price, fits), ratio);
+  }
+
+  Prices twice(FunctionRef<Prices()> find) {
+    vocabulary_.reset();
+    vocabulary_ = find().vocabulary;
+    return find();
+  }
+
+  Forecaster forecast_;
+  Goal goal_;
+  std::optional<double> vocabulary_;
+};
 
 }  // namespace
 
-Trial search_threshold(Measure measure, double fine_share, double kl) {
-  std::optional<Trial> best;
-  const double guess = usual_lambda * std::pow(kl / usual_kl, 1 / kl_slope);
-  Trial trial =
-      measure(fine_share, std::clamp(guess * std::sqrt(std::max(fine_share, 0.1)), least_lambda, greatest_lambda));
-  Trial anchor = trial;  // what the slope is measured from
-  double slope = kl_slope;
-  for (int step = 0;; ++step) {
-    if (trial.kl <= kl && (!best || trial.lambda > best->lambda)) best = trial;
-    if (best && (best->kl >= close_enough * kl || best->lambda >= greatest_lambda || step >= 4)) return *best;
-    if (!best && (trial.lambda <= least_lambda || step >= 8)) return search_below(measure, trial, kl);
+uint64_t least_bytes(Forecaster forecast) { return forecast({greatest_lambda, greatest_price, greatest_price}).bytes; }
 
-    const double change =
-        std::log((1 + close_enough) / 2 * kl / std::max(trial.kl, 1e-12)) / std::max(slope, least_slope);
-    const double lambda =
-        std::clamp(trial.lambda * std::exp(std::clamp(change, -1.2, 2.5)), least_lambda, greatest_lambda);
-    trial = measure(fine_share, lambda);
-    // Over a short distance, noise would swamp the slope.
-    const double distance = std::log(trial.lambda / anchor.lambda);
-    if (std::fabs(distance) < 0.5 || trial.kl <= 0 || anchor.kl <= 0) continue;
-    slope = std::log(trial.kl / anchor.kl) / distance;
-    // Once KL has stopped falling, what is left is the error of the stored rows, and the reads since were waste.
-    if (!best && trial.kl > kl && slope < least_slope) return search_below(measure, anchor, kl);
-    anchor = trial;
-  }
+Prices compact_prices(Forecaster forecast, uint64_t bytes) {
+  return PriceFinder(forecast, {.bytes = bytes}).filling(compact_ratio);
 }
 
-Trial search_both(Measure measure, double kl) {
-  Trial best = search_threshold(measure, 1, kl);
-  if (best.kl > kl) return best;
-  const double allowed_bits = std::clamp(competitive_bits, best.bits_read, best.bits_read * near_best_speed);
-  double too_small = 0;
-  for (int round = 0; round < 3; ++round) {
-    const double share = (too_small + best.fine_share) / 2;
-    Trial trial = measure(share, best.lambda);
-    // Fewer fine rows save reads too. Spend them, and the allowance, on a lower λ.
-    if (trial.kl > kl && trial.bits_read < allowed_bits) {
-      const double change = 0.9 * (allowed_bits - trial.bits_read) / bits_slope;
-      const bool promising = trial.kl * std::exp(kl_slope * change) <= kl;
-      if (promising) trial = measure(share, trial.lambda * std::exp(change));
+Trial search_prices(Forecaster forecast, Measure measure, const Goal& goal) {
+  PriceFinder finder(forecast, goal);
+  const Prices most_exact = finder.filling(greatest_ratio), compact = compact_prices(forecast, goal.bytes);
+  const double least_kl = forecast(most_exact).kl;
+  std::optional<Trial> best, last;
+  double wanted = goal.kl / usual_shortfall, last_expected = 0;
+  double slope = 1;  // of ln(measured KL) against ln(forecast KL)
+  for (int trials = 1; trials <= most_trials; ++trials) {
+    const bool in_reach = wanted >= least_kl;
+    const Prices prices = in_reach ? finder.fastest(wanted) : compact;
+    const double expected = std::max(forecast(prices).kl, 1e-30);
+    const bool repeats = last && prices == last->prices;
+    const Trial trial = repeats ? *last : measure(prices);
+    if (trial.kl <= goal.kl && (!best || trial.bits_read < best->bits_read)) best = trial;
+    if (best && (best->kl >= close_enough * goal.kl || repeats || trials >= enough_trials)) return *best;
+
+    // Over a short distance, noise would swamp the slope.
+    if (const double distance = std::log(expected / last_expected); last && std::fabs(distance) > 0.3)
+      slope = std::clamp(std::log(std::max(trial.kl, 1e-12) / std::max(last->kl, 1e-12)) / distance, 0.3, 1.5);
+    const double aim = goal.kl * std::pow((1 + close_enough) / 2, best ? 1 : trials);  // lower after each miss
+    wanted = std::min(expected, repeats ? wanted : expected) * std::pow(aim / std::max(trial.kl, 1e-12), 1 / slope);
+    if (!best && !in_reach && wanted < least_kl) {
+      if (!goal.must_meet_kl && wanted < close_enough * least_kl) return trial;
+      break;
     }
-    if (trial.kl <= kl && trial.bits_read <= allowed_bits) {
-      best = trial;
-    } else {
-      too_small = share;
-    }
+    last = trial;
+    last_expected = expected;
   }
-  return best;
+  if (best) return *best;
+  // KL is noisy, so only reading every row proves that the goal is out of reach.
+  const Trial exact = measure(most_exact);
+  return exact.kl <= goal.kl || goal.must_meet_kl ? exact : measure(compact);
 }
 
 }  // namespace hotrow

@@ -6,8 +6,12 @@
 
 namespace hotrow {
 
-// The section of a PackedVocabulary. `inputs` describes what a head is multiplied by; an embedding has none.
-Buffer<std::byte> encode_vocabulary(cpu::Team& team, const DenseMatrix& weights, std::string_view name,
+// The start of a PackedVocabulary's section, up to its codes. The rows' scales are those for 4 bits. `inputs` describes
+// what a head is multiplied by; an embedding has none.
+Buffer<std::byte> survey_vocabulary(cpu::Team& team, const DenseMatrix& weights, std::string_view name,
                                     const InputStatistics* inputs);
+
+// The whole section.
+Buffer<std::byte> encode_vocabulary(cpu::Team& team, const DenseMatrix& weights, Bytes constants, Precision precision);
 
 }  // namespace hotrow

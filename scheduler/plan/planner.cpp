@@ -56,12 +56,10 @@ namespace {
 
 using Items = Planner::Items;
 
-size_t rows_in(const Matrix& matrix, codes::Plane plane) {
-  return plane == codes::coarse ? RowSplit::all_of(matrix).coarse : RowSplit::all_of(matrix).fine;
-}
+size_t rows_in(const Matrix& matrix, codes::Plane plane) { return RowSplit::all_of(matrix).of(plane); }
 
-uint64_t bytes_of_rows(const Matrix& matrix, size_t first, size_t end) {
-  if (const auto* packed = std::get_if<PackedMatrix>(&matrix)) return (end - first) * packed->row_bytes();
+uint64_t bytes_of_rows(const Matrix& matrix, codes::Plane plane, size_t first, size_t end) {
+  if (const auto* packed = std::get_if<PackedMatrix>(&matrix)) return packed->plane_rows(plane, first, end).size();
   uint64_t bytes = 0;
   size_t start = 0;
   for (const SourceMatrix::Part& part : std::get<SourceMatrix>(matrix).parts) {
@@ -74,10 +72,8 @@ uint64_t bytes_of_rows(const Matrix& matrix, size_t first, size_t end) {
 
 double reads_of(const Matrix& matrix, codes::Plane plane, size_t first, size_t end) {
   const auto* packed = std::get_if<PackedMatrix>(&matrix);
-  if (packed == nullptr) return use_frequency(matrix) * static_cast<double>(bytes_of_rows(matrix, first, end));
-  const std::span<const uint8_t> frequency = plane == codes::coarse ? packed->coarse_frequency : packed->fine_frequency;
-  const uint64_t total = std::accumulate(frequency.begin() + first, frequency.begin() + end, uint64_t{0});
-  return use_frequency(matrix) * static_cast<double>(total * packed->row_bytes()) / 255;
+  return use_frequency(matrix) * (packed != nullptr ? packed->reads(plane, first, end)
+                                                    : static_cast<double>(bytes_of_rows(matrix, plane, first, end)));
 }
 
 // Cuts `rows` into runs, for which `measure` sets the bytes and the reads. A run is never worth more than the one
@@ -97,7 +93,7 @@ void add_runs(std::vector<Item>& items, Item item, size_t rows, size_t runs, Mea
 
 void add_rows(std::vector<Item>& items, const Item& like, const Matrix& matrix, size_t runs) {
   add_runs(items, like, rows_in(matrix, like.plane), runs, [&](Item& item) {
-    item.bytes = bytes_of_rows(matrix, item.first_row, item.end_row);
+    item.bytes = bytes_of_rows(matrix, item.plane, item.first_row, item.end_row);
     item.reads = reads_of(matrix, item.plane, item.first_row, item.end_row);
   });
 }
@@ -333,7 +329,7 @@ void load_layer(const Model& model, size_t index, const LayerPlacement& placed, 
       const Matrix& matrix = layer.matrices[product][expert];
       const RowSplit split = placed.rows[product][expert];
       for (const codes::Plane plane : {codes::coarse, codes::fine}) {
-        const size_t on_gpu = plane == codes::coarse ? split.coarse : split.fine;
+        const size_t on_gpu = split.of(plane);
         load.gpu_reads += reads_of(matrix, plane, 0, on_gpu);
         load.cpu_reads += reads_of(matrix, plane, on_gpu, rows_in(matrix, plane));
       }
@@ -463,8 +459,8 @@ double head_reads(const Model& model, double refined_share) {
   const auto projection = static_cast<double>(bytes_in(model.project_out) + model.head_streams().bytes());
   const auto* packed = std::get_if<PackedVocabulary>(&model.head);
   if (packed == nullptr) return projection + static_cast<double>(bytes_in(std::get<DenseMatrix>(model.head)));
-  return projection + static_cast<double>(packed->row_scale.size_bytes() + packed->row_offset.size_bytes()) +
-         static_cast<double>(packed->codes.size()) * (1 + refined_share) / 2;
+  return projection + static_cast<double>(packed->coarse_pass_bytes()) +
+         refined_share * static_cast<double>(packed->header.tokens * packed->fine_row_bytes());
 }
 
 double layer_reads(const Model& model, const Workload& workload) {

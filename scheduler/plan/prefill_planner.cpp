@@ -46,8 +46,10 @@ size_t streaming_break_even(const Model& model, const Placement& placement, cons
         const size_t coarse = all.coarse - placed.coarse, fine = all.fine - placed.fine;
         const double share = static_cast<double>(std::max(coarse, fine)) / all.coarse;
         const auto* packed = std::get_if<PackedMatrix>(&matrix);
-        bytes += packed != nullptr ? static_cast<double>((coarse + fine) * packed->row_bytes())
-                                   : share * static_cast<double>(std::get<SourceMatrix>(matrix).bytes());
+        bytes += packed != nullptr
+                     ? static_cast<double>(packed->plane_rows(codes::coarse, placed.coarse, all.coarse).size() +
+                                           packed->plane_rows(codes::fine, placed.fine, all.fine).size())
+                     : share * static_cast<double>(std::get<SourceMatrix>(matrix).bytes());
         products += share * static_cast<double>(product.weights() * product.uses_per_token) /
                     static_cast<double>(product.matrices);
       }

@@ -17,22 +17,40 @@
 #include "runtime/loading/weight_loader.h"
 #include "runtime/model/documents.h"
 #include "runtime/model/tensors.h"
+#include "runtime/weights/precision_mix.h"
 #include "scheduler/packing/side_matrices.h"
+#include "scheduler/packing/size_limit.h"
 #include "scheduler/profile/measure.h"
 
 namespace hotrow {
 namespace {
 
-// How often each eighth of a plane's rows is read, averaged over packs of SmolLM2-135M, SmolLM2-1.7B and Granite 1B.
+// What packs of SmolLM2-1.7B and Granite 1B are like, by the bits in their layers' rows.
 struct UsualPack {
-  double fine_share;
-  std::array<std::array<double, 8>, 2> frequencies;  // [planes, eighths]
+  PrecisionMix mix;
+  std::array<double, 2> frequencies;  // with which a row of each plane is read
 };
-constexpr UsualPack default_pack{
-    0.5, {{{0.83, 0.80, 0.78, 0.77, 0.77, 0.75, 0.75, 0.72}, {0.23, 0.13, 0.11, 0.10, 0.09, 0.08, 0.07, 0.06}}}};
-// SmolLM2-1.7B with --bits 4.9. It has fewer fine rows, and makes up for that with a lower λ.
-constexpr UsualPack small_pack{
-    0.16, {{{0.86, 0.83, 0.82, 0.81, 0.81, 0.8, 0.8, 0.78}, {0.3, 0.19, 0.16, 0.14, 0.13, 0.12, 0.11, 0.11}}}};
+constexpr UsualPack usual_packs[] = {
+    {{{0, 0, 0, 0, 1}, Precision::two, Precision::four}, {0.8, 0}},
+    {{{0, 0.01, 0.15, 0.5, 0.34}, Precision::three, Precision::four}, {0.8, 0.4}},
+    {{{0.01, 0.35, 0.55, 0.09, 0}, Precision::four, Precision::four_and_two}, {0.8, 0.2}},
+    {{{1, 0, 0, 0, 0}, Precision::four_and_four, Precision::four_and_four}, {0.77, 0.08}}};
+
+// `size` runs from 0 to 1 through those.
+UsualPack usual_pack(double size) {
+  constexpr size_t steps = std::size(usual_packs) - 1;
+  const size_t step = std::min(static_cast<size_t>(size * steps), steps - 1);
+  const double part = size * steps - static_cast<double>(step);
+  const UsualPack &low = usual_packs[step], &high = usual_packs[step + 1];
+  UsualPack pack = part < 0.5 ? low : high;
+  const auto between = [&](double from, double to) { return std::lerp(from, to, part); };
+  std::ranges::transform(low.mix.shares, high.mix.shares, pack.mix.shares.begin(), between);
+  std::ranges::transform(low.frequencies, high.frequencies, pack.frequencies.begin(), between);
+  return pack;
+}
+
+// The first rows of a plane are read this much more often than its mean, and the last as much less.
+constexpr double frequency_slopes[2] = {0.07, 0.5};
 constexpr size_t inputs_per_exact_row = 450;
 constexpr size_t tokens_per_refined_token = 32;
 
@@ -63,12 +81,13 @@ float blank_weight(const RouterRule& router) {
 // Builds packed models with blank codes. Every activation in them is zero, so a row's scale alone decides its reads.
 class BlankPack {
  public:
-  BlankPack(const Model& described, double fine_share, bool runnable)
-      : model_(described), config_(model_.config), fine_share_(fine_share), runnable_(runnable) {}
+  BlankPack(const Model& described, double size, bool runnable)
+      : model_(described), config_(model_.config), usual_(usual_pack(size)), runnable_(runnable) {}
 
   Model build() && {
     model_.packing = Packing{.lambda = 1};
-    model_.embedding = model_.head = vocabulary();
+    model_.head = vocabulary(usual_.mix.head);
+    model_.embedding = config_.tied_head || runnable_ ? model_.head : vocabulary(usual_.mix.embedding);
     if (config_.has_final_norm) model_.final_norm.resize(config_.residual_floats());
     for (const OuterTensor& tensor : tensor_registry().outer) {
       const auto [outputs, inputs] = tensor.shape(config_);
@@ -96,9 +115,9 @@ class BlankPack {
     return lay_out(header, bytes.data());
   }
 
-  PackedVocabulary vocabulary() {
-    const PackedVocabulary table = section(PackedVocabulary::Header{static_cast<uint32_t>(config_.vocabulary),
-                                                                    static_cast<uint32_t>(config_.vocabulary_width)});
+  PackedVocabulary vocabulary(Precision precision) {
+    const PackedVocabulary table = section(PackedVocabulary::Header{
+        static_cast<uint32_t>(config_.vocabulary), static_cast<uint32_t>(config_.vocabulary_width), precision});
     std::fill_n(writable(table.column_scale).begin(), table.length(), 1.F);
     for (size_t token = 0; token < config_.vocabulary; ++token) {
       writable(table.row_offset)[token] = token % tokens_per_refined_token == 0 ? 0 : -1e4F;
@@ -106,11 +125,10 @@ class BlankPack {
     return table;
   }
 
-  double frequency(size_t plane, size_t row, size_t rows) const {
-    const double size = (fine_share_ - small_pack.fine_share) / (default_pack.fine_share - small_pack.fine_share);
-    const size_t eighth = 8 * row / rows;
-    return std::lerp(small_pack.frequencies[plane][eighth], default_pack.frequencies[plane][eighth],
-                     std::clamp(size, 0.0, 1.0));
+  double frequency(codes::Plane plane, size_t row, const codes::Runs& runs) const {
+    if (row >= runs.rows(plane)) return 0;
+    const double place = (static_cast<double>(row) + 0.5) / runs.rows(plane);
+    return usual_.frequencies[plane] * (1 + frequency_slopes[plane] * (1 - 2 * place));
   }
 
   PackedMatrix matrix(const ProductSpec& product, const RouterRule& router) {
@@ -119,18 +137,24 @@ class BlankPack {
     const auto uses = static_cast<float>(product.uses_per_token);
     // A blank router gives each expert this weight, which the unit of the thresholds undoes.
     const float weight = blank_weight(router);
-    const PackedMatrix packed = section(PackedMatrix::Header{inputs, static_cast<uint32_t>(product.outputs), exact_rows,
-                                                             static_cast<uint32_t>(fine_share_ * rows), weight * weight,
-                                                             uses / static_cast<float>(product.matrices)});
+    PackedMatrix::Header header{.inputs = inputs,
+                                .outputs = static_cast<uint32_t>(product.outputs),
+                                .exact_rows = exact_rows,
+                                .energy_unit = weight * weight,
+                                .use_frequency = uses / static_cast<float>(product.matrices)};
+    usual_.mix.apply(header);
+    const PackedMatrix packed = section(header);
+    const codes::Runs runs = header.runs();
     const Thresholds thresholds = thresholds_for(packed.header, 1);
     for (size_t row = 0; row < rows; ++row) {
-      const double coarse = frequency(0, row, rows), fine = frequency(1, row, rows);
+      const double coarse = frequency(codes::coarse, row, runs), fine = frequency(codes::fine, row, runs);
       const double draw = std::uniform_real_distribution<>()(random_);
       writable(packed.coarse_frequency)[row] = static_cast<uint8_t>(std::lround(255 * coarse));
       writable(packed.fine_frequency)[row] = static_cast<uint8_t>(std::lround(255 * fine));
       writable(packed.row_input)[row] = static_cast<uint16_t>(row);
       writable(packed.row_mean)[row] = to_bfloat(-1);
-      const float passed = draw < fine ? thresholds.fine : draw < coarse ? thresholds.coarse : 0;
+      const float passed =
+          draw < coarse ? thresholds.of[runs.code_at(draw < fine ? codes::fine : codes::coarse, row)] : 0;
       writable(packed.row_scale)[row] = to_bfloat(2 / weight * passed);
     }
     return packed;
@@ -165,7 +189,7 @@ class BlankPack {
 
   Model model_;
   const ModelConfig& config_;
-  double fine_share_;
+  UsualPack usual_;
   bool runnable_;  // if not, matrices of one shape share their arrays
   std::map<std::array<size_t, 3>, PackedMatrix> shared_;
   std::mt19937 random_{1};
@@ -195,14 +219,16 @@ Model cut_down(Model described) {
   return described;
 }
 
-double fine_share_for(const Model& described, double bits) {
-  const auto bits_at = [&](double share) {
-    return described.config.bits_per_parameter(packed_file_size(BlankPack(described, share, false).build()));
-  };
-  const double least = bits_at(0), most = bits_at(1);
-  if (bits >= least) return std::min(1.0, (bits - least) / (most - least));
-  throw Error(fmt::format("--bits {} is too small: this model needs about {:.2f} bits for each weight", bits, least),
-              fmt::format("use --bits {:.2f} or more", std::ceil(least * 100) / 100));
+// The largest for usual_pack() that is within the options' limit.
+double size_for(const Model& described, const PackOptions& options) {
+  const auto bytes_at = [&](double size) { return packed_file_size(BlankPack(described, size, false).build()); };
+  const uint64_t limit = size_limit(described.config, options).bytes;
+  if (options.bits && bytes_at(0) > limit) refuse_bits(*options.bits, described.config.bits_per_parameter(bytes_at(0)));
+  double fits = 0;
+  for (int halvings = 1; halvings <= 9; ++halvings) {
+    if (const double size = fits + std::ldexp(1, -halvings); bytes_at(size) <= limit) fits = size;
+  }
+  return fits;
 }
 
 Sketch sketch_pack(const Model& described, const PackOptions& options) {
@@ -210,14 +236,14 @@ Sketch sketch_pack(const Model& described, const PackOptions& options) {
     throw UsageError("--plan-only cannot tell what --max-kl would cost: only packing finds that",
                      "give the size with --bits instead");
   }
-  const double share = options.bits ? fine_share_for(described, *options.bits) : default_pack.fine_share;
-  Sketch sketch{BlankPack(described, share, false).build()};
+  const double size = size_for(described, {.bits = options.bits});
+  Sketch sketch{BlankPack(described, size, false).build()};
   sketch.assumptions = {
       fmt::format("The model packs to {:.1f} bits for each weight{}, in rows throughout. Its quality is unknown.",
                   described.config.bits_per_parameter(packed_file_size(sketch.model)),
-                  options.bits ? "" : ", as is usual at the default budget"),
+                  options.bits ? "" : ", the size of Q4_K_M"),
       "Its rows are read as often as those of SmolLM2 and Granite are, alike in every layer."};
-  sketch.to_time = [=] { return BlankPack(cut_down(described), share, true).build(); };
+  sketch.to_time = [=] { return BlankPack(cut_down(described), size, true).build(); };
   return sketch;
 }
 

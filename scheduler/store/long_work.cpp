@@ -75,9 +75,10 @@ void LongWork::announce(double seconds, std::string_view work, std::string_view 
 
 PackEstimate estimate_gguf_pack(const HubDownload& download, const PackOptions& options) {
   const double parameters = 8 * static_cast<double>(download.total_bytes) / download.gguf_bits_per_weight;
-  // The work holds both planes of every weight, a byte for each, and so may the pack.
-  const auto bytes = static_cast<uint64_t>(parameters * std::min(options.bits.value_or(8), 8.0) / 8);
-  return {.least_bytes = bytes, .most_bytes = bytes, .work_bytes = static_cast<uint64_t>(parameters)};
+  constexpr double default_bits = 5, most_bits = 8;
+  const double bits = options.is_default() ? default_bits : std::min(options.bits.value_or(most_bits), most_bits);
+  const auto bytes = static_cast<uint64_t>(parameters * bits / 8);
+  return {.least_bytes = bytes, .most_bytes = bytes, .work_bytes = bytes};
 }
 
 }  // namespace hotrow

@@ -48,7 +48,7 @@ std::optional<Container> find_pack(std::optional<uint64_t> fingerprint, const Mo
   std::stable_partition(entries.begin(), entries.end(),
                         [&](const auto& entry) { return entry.has_name(request.model); });
   for (const CacheEntry& entry : entries) {
-    if (!entry.path.native().ends_with(pack_name_ending(*fingerprint, request))) continue;
+    if (!has_settings_of(entry.path, *fingerprint, request)) continue;
     if (auto pack = open_ready_pack(entry.path, nullptr, request, threads, reporter)) return pack;
   }
   return std::nullopt;

@@ -87,22 +87,47 @@ void restrict_like_source(const Path& pack, const Model& source) {
   permissions(pack, allowed, unsupported);
 }
 
+// What the name of a pack ends with: the source's fingerprint, and the request's settings.
+std::string pack_name_ending(uint64_t fingerprint, const ModelRequest& request) {
+  const PackOptions& options = request.pack;
+  std::string settings = options.is_default() ? "-default" : "";
+  if (options.bits) settings += fmt::format("-bits{}", *options.bits);
+  if (options.max_kl) settings += fmt::format("-kl{}", *options.max_kl);
+  if (!request.activation.empty()) settings += "-" + request.activation;
+  return fmt::format("-{:016x}{}.hotrow", fingerprint, settings);
+}
+
+Path new_pack_path(const Model& source, uint64_t fingerprint, const ModelRequest& request) {
+  return own_cache_folder() / (pack_name_start(source.name) + pack_name_ending(fingerprint, request));
+}
+
+// Default packs of that version are named by the fixed budget that they had.
+ModelRequest as_in_version_2(ModelRequest request) {
+  if (request.pack.is_default()) request.pack.max_kl = 0.05;
+  return request;
+}
+
 }  // namespace
 
 Path pack_lock_path(const Path& pack) { return cache_file_for("locks", weakly_canonical(absolute(pack)).native()); }
 
 std::string pack_name_start(std::string_view model_name) { return fmt::format("{:.40}", model_name); }
 
-std::string pack_name_ending(uint64_t fingerprint, const ModelRequest& request) {
-  const PackOptions& options = request.pack;
-  std::string settings = options.bits ? fmt::format("-bits{}", *options.bits) : "";
-  if (options.max_kl || !options.bits) settings += fmt::format("-kl{}", options.max_kl.value_or(default_max_kl));
-  if (!request.activation.empty()) settings += "-" + request.activation;
-  return fmt::format("-{:016x}{}.hotrow", fingerprint, settings);
+bool has_settings_of(const Path& pack, uint64_t fingerprint, const ModelRequest& request) {
+  if (pack.native().ends_with(pack_name_ending(fingerprint, request))) return true;
+  if (!request.pack.is_default() || !pack.native().ends_with(pack_name_ending(fingerprint, as_in_version_2(request))))
+    return false;
+  try {
+    return Container(pack).version() == 2;
+  } catch (const Error&) {
+    return false;
+  }
 }
 
 Path cached_pack_path(const Model& source, uint64_t fingerprint, const ModelRequest& request) {
-  return own_cache_folder() / (pack_name_start(source.name) + pack_name_ending(fingerprint, request));
+  const Path own = new_pack_path(source, fingerprint, request);
+  const Path earlier = new_pack_path(source, fingerprint, as_in_version_2(request));
+  return !exists(own) && has_settings_of(earlier, fingerprint, request) ? earlier : own;
 }
 
 uint64_t source_fingerprint(cpu::Team& team, const Model& source, Reporter& reporter) {
@@ -145,7 +170,7 @@ std::optional<Container> open_ready_pack(const Path& path, const Model* source, 
 Container make_pack(cpu::Team& team, const Model& source, uint64_t fingerprint, const ModelRequest& request,
                     Reporter& reporter) {
   const bool into_cache = request.pack_target.empty();
-  const Path target = into_cache ? cached_pack_path(source, fingerprint, request) : request.pack_target;
+  const Path target = into_cache ? new_pack_path(source, fingerprint, request) : request.pack_target;
   require_own_target(target, source);
   make_directories(pack_lock_path(target).parent_path());
   const FileLock lock(pack_lock_path(target), reporter);

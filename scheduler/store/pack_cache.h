@@ -10,9 +10,9 @@ namespace hotrow {
 
 // The file that is locked while `pack` is being made. It may not exist, nor its folder.
 Path pack_lock_path(const Path& pack);
-// What the name of a pack ends with: the source's fingerprint, and the request's settings.
-std::string pack_name_ending(uint64_t fingerprint, const ModelRequest& request);
-// What it starts with.
+// Whether a pack in the cache was made from that source with the request's settings.
+bool has_settings_of(const Path& pack, uint64_t fingerprint, const ModelRequest& request);
+// What the name of a pack starts with.
 std::string pack_name_start(std::string_view model_name);
 
 // A hash of all the source's files. They are read again only when a size, time or inode has changed.

@@ -51,7 +51,7 @@ uint64_t bytes_in(const Path& path) {
 // A pack's name is the model's, the source's fingerprint, and the settings.
 std::optional<CacheEntry> describe(const Path& path) {
   static const Pattern ending =
-      Pattern::regex(R"(-[0-9a-f]{16}-(bits|kl)[0-9][\w.-]*\.hotrow(\.work|\.[0-9]+\.tmp)?\z)");
+      Pattern::regex(R"(-[0-9a-f]{16}-(default|(bits|kl)[0-9])[\w.-]*\.hotrow(\.work|\.[0-9]+\.tmp)?\z)");
   std::string name = path.filename();
   for (size_t valid = 0; (valid = valid_utf8_length(name)) < name.size();) name[valid] = '?';
   const std::string model = ending.replace(name, "");

@@ -160,6 +160,10 @@ ModelIdentity identify(cpu::Team& team, const Model& model, Reporter& reporter) 
         if (packed == nullptr) continue;
         mix(packed->row_input);
         mix(std::span(&packed->header.fine_rows, 1));
+        for (const uint32_t& narrow :
+             {packed->header.three_bit_rows, packed->header.two_bit_rows, packed->header.two_bit_fine_rows}) {
+          if (narrow > 0) mix(std::span(&narrow, 1));  // so a pack without them has the identity that profiles know
+        }
       }
     }
   }

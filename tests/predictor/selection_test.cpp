@@ -11,15 +11,27 @@ namespace hotrow::test {
 
 TEST_CASE("thresholds are 4 and 620 times lambda, in the matrix's unit") {
   const Thresholds thresholds = thresholds_for({.energy_unit = 2}, 0.5F);
-  CHECK(thresholds.coarse == doctest::Approx(2));
-  CHECK(thresholds.fine == doctest::Approx(std::sqrt(620)));
+  CHECK(thresholds.of[codes::coarse4] == doctest::Approx(2));
+  CHECK(thresholds.of[codes::fine4] == doctest::Approx(std::sqrt(620)));
+}
+
+TEST_CASE("each code's price is its bits over the error that it removes") {
+  const auto left = [](codes::Code code) { return codes::codebooks[code].error / (1 - codes::codebooks[code].error); };
+  for (const codes::Code code : codes::all) {
+    // A narrow row's coefficient is larger by what its rounding shrinks it.
+    const float growth =
+        std::pow((1 - codes::codebooks[codes::coarse4].error) / (1 - codes::codebooks[code].error), 2.F);
+    const float removed =
+        codes::plane_of(code) == codes::fine ? left(codes::coarse4) - left(code) : (1 - left(code)) / growth;
+    CHECK(code_prices[code] == doctest::Approx(codes::bits_of(code) / removed).epsilon(0.02));
+  }
 }
 
 TEST_CASE("an expert with a small router weight reads less, and a sink reads everything") {
   const PackedMatrix::Header header{.energy_unit = 2};
-  CHECK(thresholds_for(header, 0.5F, {.weight = 0.25F}).coarse == doctest::Approx(8));
-  CHECK(thresholds_for(header, 0.5F, {.weight = 0.25F}).fine == doctest::Approx(4 * std::sqrt(620)));
-  CHECK(thresholds_for(header, 0.5F, {.weight = 0.25F, .sink = true}).fine == 0);
+  CHECK(thresholds_for(header, 0.5F, {.weight = 0.25F}).of[codes::coarse4] == doctest::Approx(8));
+  CHECK(thresholds_for(header, 0.5F, {.weight = 0.25F}).of[codes::fine4] == doctest::Approx(4 * std::sqrt(620)));
+  CHECK(thresholds_for(header, 0.5F, {.weight = 0.25F, .sink = true}).of[codes::fine4] == 0);
 }
 
 TEST_CASE("a sink is one of the first four positions, or has a long residual") {
@@ -29,7 +41,7 @@ TEST_CASE("a sink is one of the first four positions, or has a long residual") {
 }
 
 TEST_CASE("read frequencies are the share of uses that reach each threshold") {
-  const PackedMatrix::Header header{.inputs = 2, .outputs = 64, .energy_unit = 1};
+  const PackedMatrix::Header header{.inputs = 2, .outputs = 64, .fine_rows = 2, .energy_unit = 1};
   const Buffer<std::byte> section(section_size(header));
   PackedMatrix matrix = lay_out(header, section.data());
   writable(matrix.row_input)[0] = 1;  // the rows are in reverse order

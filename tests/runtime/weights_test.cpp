@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
-#include <set>
 
-#include "runtime/weights/codes.h"
+#include "runtime/base/buffer.h"
 #include "runtime/weights/dense.h"
+#include "runtime/weights/packed.h"
 #include "runtime/weights/row_codec.h"
 #include "tests/support/helpers.h"
 
@@ -27,18 +26,6 @@ size_t rounding_faults(Bits (*round)(float), Bits infinity) {
     if (!sound) ++faults;
   }
   return faults;
-}
-
-std::vector<float> round_trip(const std::vector<float>& row, RowLayout layout, bool with_fine) {
-  std::vector<uint8_t> coarse(row.size() / 2, 0xFF), fine(row.size() / 2, 0xFF);
-  const float scale = to_float(encode_row(row, layout, coarse.data(), fine.data()));
-  std::vector<float> decoded(row.size());
-  for (size_t i = 0; i < row.size(); ++i) {
-    const size_t nibble = nibble_of(layout, row.size(), i);
-    const float refinement = with_fine ? codes::fine_scale * level_at(codes::fine, fine.data(), nibble) : 0;
-    decoded[i] = scale * (level_at(codes::coarse, coarse.data(), nibble) + refinement);
-  }
-  return decoded;
 }
 
 TEST_CASE("16-bit floats round to nearest, ties to even") {
@@ -79,52 +66,56 @@ TEST_CASE("encoding to a block type costs what its step implies, and keeps a blo
   }
 }
 
-TEST_CASE("both layouts give each weight a nibble of its own") {
+TEST_CASE("both layouts give each weight a place of its own") {
   for (const RowLayout layout : {RowLayout::tiled, RowLayout::halves}) {
     for (const size_t length : {64, 128, 192, 576}) {
       std::vector<int> owners(length);
-      for (size_t i = 0; i < length; ++i) ++owners.at(nibble_of(layout, length, i));
+      for (size_t i = 0; i < length; ++i) ++owners.at(place_of(layout, length, i));
       CHECK(owners == std::vector(length, 1));
     }
   }
 }
 
-TEST_CASE(
-    "a Gaussian row has 30% less than the Lloyd-Max error of 0.0095 and no bias, and the fine plane removes most of "
-    "the rest") {
-  for (const RowLayout layout : {RowLayout::tiled, RowLayout::halves}) {
-    for (const float size : {1e-6F, 1.F, 1e4F}) {
-      const std::vector<float> row = random_floats(64 * 1025, 1, size), coarse = round_trip(row, layout, false);
-      CHECK(std::pow(relative_error(coarse, row), 2) < 0.0067);
-      CHECK(std::pow(relative_error(round_trip(row, layout, true), row), 2) < 0.00012);
-      const double gain = std::inner_product(row.begin(), row.end(), coarse.begin(), 0.0) /
-                          std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
-      CHECK(std::fabs(gain - 1) < 0.002);
+TEST_CASE("each code's levels are within the greatest, and swapping its nibbles negates them") {
+  for (const codes::Code code : codes::all) {
+    const codes::Codebook& book = codes::codebooks[code];
+    for (size_t i = 0; i < codes::tables_in(codes::bits_of(code)) * size_t{256}; ++i) {
+      const size_t table = i / 256, own = i / 16 % 16, before = i % 16;
+      const int level = book.own[table][own] + book.before[table][before];
+      CHECK(std::abs(level) <= codes::greatest_level);
+      CHECK(level == -book.own[table][15 - own] - book.before[table][15 - before]);
     }
   }
 }
 
-TEST_CASE("the errors of a row have no mean, which rotating back would pile on one output") {
-  const std::vector<float> row = random_floats(size_t{1} << 20, 2);
-  for (const bool with_fine : {false, true}) {
-    const std::vector<float> decoded = round_trip(row, RowLayout::tiled, with_fine);
-    const double mean =
-        std::inner_product(row.begin(), row.end(), decoded.begin(), 0.0, std::plus<>(), std::minus<>()) /
-        static_cast<double>(row.size());
-    CHECK(std::fabs(mean) < 0.01 * relative_error(decoded, row));
+TEST_CASE("a matrix's runs of codes follow one another, and fill its section") {
+  PackedMatrix::Header header{.inputs = 300, .outputs = 150, .exact_rows = 1};
+  const uint32_t rows[] = {32, 64, 32, 96, 75};
+  header.set_rows(rows);
+  REQUIRE(header.has_sound_runs());
+  const Buffer<std::byte> section(section_size(header));
+  const PackedMatrix matrix = lay_out(header, section.data());
+  CHECK(section.size() - constants_size(header) == (32 * 8 + 64 * 6 + 32 * 4 + 96 * 3 + 75 * 2) * 192 / 8);
+  const uint8_t* next = matrix.codes.data();
+  for (const codes::Plane plane : {codes::coarse, codes::fine}) {
+    for (uint32_t row = 0; row < header.runs().rows(plane); ++row) {
+      const CodeRows found = matrix.rows_from(plane, row);
+      const Precision precision = header.precision_at(row);
+      CHECK(found.code == (plane == codes::coarse ? coarse_code(precision) : fine_code(precision)));
+      CHECK(found.codes - next == 0);
+      next += found.row_bytes;
+    }
   }
+  CHECK(next - matrix.codes.data() == std::ssize(matrix.codes));
 }
 
-TEST_CASE("the nibbles of a piece make one ring") {
-  std::set<size_t> seen;
-  for (size_t nibble = 2 * codes::piece; seen.insert(nibble).second;) nibble = nibble_before(nibble);
-  CHECK(seen.size() == 2 * codes::piece);
-  CHECK(*seen.rbegin() == 4 * codes::piece - 1);
-}
-
-TEST_CASE("a row of zeros stays zero") {
-  const std::vector<float> zeros(64);
-  CHECK(round_trip(zeros, RowLayout::tiled, true) == zeros);
+TEST_CASE("runs that overlap, overflow or change code between two steps are unsound") {
+  const PackedMatrix::Header unsound[] = {{.inputs = 128, .fine_rows = 96, .three_bit_rows = 64},
+                                          {.inputs = 128, .three_bit_rows = 64, .two_bit_rows = UINT32_MAX - 31},
+                                          {.inputs = 128, .fine_rows = 32, .two_bit_fine_rows = 64},
+                                          {.inputs = 128, .fine_rows = 64, .two_bit_fine_rows = 1},
+                                          {.inputs = 128, .two_bit_rows = 31}};
+  for (const PackedMatrix::Header& header : unsound) CHECK(!header.has_sound_runs());
 }
 
 }  // namespace

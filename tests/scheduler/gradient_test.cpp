@@ -223,7 +223,7 @@ TEST_CASE("the head's gradient predicts the KL of a small error") {
                  vocabulary = subject.model.config.vocabulary;
     const std::vector<float> start = random_floats(size, 1), error = random_floats(size, 2, 0.05F);
     subject.start_from(start, error, 0);
-    const std::vector<float> gradient = head_gradient(subject.device, subject.text);
+    const std::vector<float> gradient = head_gradient(subject.device, subject.text).at_input;
     double predicted = 0;
     for (size_t first = 0; first < size; first += width) {
       predicted += std::pow(std::inner_product(&gradient[first], &gradient[first] + width, &error[first], 0.0), 2) / 2;

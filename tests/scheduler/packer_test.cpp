@@ -51,23 +51,44 @@ struct Workshop {
   Path source = folder.path() / "source", target = folder.path() / "model.hotrow", work = target.string() + ".work";
 };
 
-double mean_share(std::span<const uint8_t> frequencies) {
-  return std::accumulate(frequencies.begin(), frequencies.end(), 0.0) / 255 / static_cast<double>(frequencies.size());
-}
-
 TEST_CASE("a file has its predicted size, which --bits bounds closely") {
   for (const TinyShape& shape : {TinyShape{.max_context = 32},
                                  TinyShape{.max_context = 32, .experts = 3, .experts_used = 2, .tied_head = true}}) {
     const Workshop shop(shape);
     const Model whole = shop.pack();
     CHECK(file_size(shop.target) == packed_file_size(whole));
-    const double bits = whole.bits_stored_per_weight() - 2;
+    const double bits = whole.bits_stored_per_weight() - 3;
     const Model smaller = shop.pack({.bits = bits});
     CHECK(file_size(shop.target) == packed_file_size(smaller));
     CHECK(smaller.bits_stored_per_weight() <= bits);
     CHECK(smaller.bits_stored_per_weight() > bits - 0.05);
     CHECK(!exists(shop.work));
   }
+}
+
+TEST_CASE("a smaller file has narrower rows and a higher KL, and its costlier rows keep more bits") {
+  const Workshop shop({.width = 128, .neurons = 256, .max_context = 32});
+  double last_kl = 0;
+  std::array<bool, codes::count> used{};
+  for (const double bits : {7.5, 6.0, 5.0, 4.0}) {
+    const Model model = shop.pack({.bits = bits});
+    for (const ProductSpec& product : model.config.specs[0].products) {
+      const codes::Runs runs = model.packed(product).runs();
+      for (const codes::Code code : codes::all) used[code] |= runs.first(code) < runs.ends[code];
+    }
+    CHECK(model.packing->kl > 0.8 * last_kl);
+    last_kl = model.packing->kl;
+  }
+  CHECK(std::ranges::count(used, true) == codes::count);
+}
+
+TEST_CASE("an expert's matrices lie together in the file") {
+  const Model model = Workshop({.max_context = 32, .experts = 3, .experts_used = 2}).pack();
+  const LayerSpec& layer = model.config.specs[0];
+  const PackedMatrix &first = model.packed(layer.gate_up(), 1), &second = model.packed(layer.down(), 1);
+  const ptrdiff_t gap = second.coarse_frequency.data() - std::to_address(first.codes.end());
+  CHECK(gap > 0);
+  CHECK(gap <= 128);  // its header, and padding
 }
 
 TEST_CASE("each input gets one row, and the one with an outlier an exact row") {
@@ -89,8 +110,9 @@ TEST_CASE("the stored read frequencies add up to the measured reads") {
       double uses = 0;
       for (size_t expert = 0; expert < product.matrices; ++expert) {
         const PackedMatrix& matrix = model.packed(product, expert);
-        const double planes = mean_share(matrix.coarse_frequency) + mean_share(matrix.fine_frequency);
-        bytes += matrix.header.use_frequency * (planes * matrix.rows() * matrix.row_bytes() + matrix.fixed_bytes());
+        const double rows =
+            matrix.reads(codes::coarse, 0, matrix.rows()) + matrix.reads(codes::fine, 0, matrix.header.fine_rows);
+        bytes += matrix.header.use_frequency * (rows + matrix.fixed_bytes());
         uses += matrix.header.use_frequency;
       }
       CHECK(uses == doctest::Approx(product.uses_per_token));
@@ -111,7 +133,7 @@ TEST_CASE("a tighter budget is met by reading more") {
 TEST_CASE("a budget or size that cannot be met is refused, and leaves nothing behind") {
   const Workshop shop;
   const std::pair<PackOptions, const char*> cases[] = {
-      {{.max_kl = 1e-6}, "no packing keeps"}, {{.bits = 2}, "is too small"}, {{.bits = 5.5}, "is too small"}};
+      {{.max_kl = 1e-6}, "no packing keeps"}, {{.bits = 2}, "is too small"}, {{.bits = 3.5}, "is too small"}};
   for (const auto& refusal : cases) {
     CHECK(contains(error_of([&] { shop.pack(refusal.first); }), refusal.second));
     CHECK(!exists(shop.target));
@@ -123,7 +145,8 @@ TEST_CASE("an interrupted pack resumes to the same file") {
   const Workshop shop;
   shop.pack();
   const std::string expected = read_file(shop.target, GiB);
-  for (const char* task : {"calibrating", "packing layers", "measuring quality"}) {
+  for (const char* task :
+       {"calibrating", "weighing layers", "measuring Q4_K_M", "packing layers", "measuring quality"}) {
     remove(shop.target);
     shop.interrupt(task, 1);
     CHECK(contains(shop.pack_with({}), "resuming"));
@@ -139,9 +162,9 @@ TEST_CASE("kept work serves other settings, gives the same file, and leaves the 
   make_directories(kept);
   write_file_atomically(kept / "identity", bytes_of("mine"));
   CHECK(!contains(shop.pack_with({}, 0, {.bits = 32, .kept_work = kept}), "resuming"));
-  Listener no_encoding;
-  no_encoding.stop_task = "packing layers";
-  CHECK(contains(shop.pack_with(no_encoding, 0, {.max_kl = 0.1, .kept_work = kept}), "resuming"));
+  Listener no_survey;
+  no_survey.stop_task = "weighing layers";
+  CHECK(contains(shop.pack_with(no_survey, 0, {.max_kl = 0.1, .kept_work = kept}), "resuming"));
   CHECK((read_file(shop.target, GiB) == expected));
   CHECK(read_file(kept / "identity", KiB) == "mine");
 }

@@ -35,17 +35,18 @@ TEST_CASE("predictors that do not pay are dropped by halves, the least useful fi
   const Tokenizer tokenizer = read_tokenizer(source);
   Passages calibration(calibration_passages(), tokenizer, source.config);
   Passages held_out(scoring_passages(), tokenizer, source.config);
-  Draft draft(team, source, calibration, held_out, folder.path(), silent);
-  draft.choose(1, 0.003F);
-  Predictors predictors(team, source, draft, calibration, held_out, std::nullopt, folder.path(), silent);
+  const Survey survey(team, source, calibration, held_out, folder.path(), silent);
+  Draft draft(team, source, survey, {}, folder.path());
+  draft.choose({.read = 0.003}, [](size_t /*layers*/) {});
+  Predictors predictors(team, source, draft, calibration, held_out, UINT64_MAX, folder.path(), silent);
 
   const auto predicted_layers = [&] {
     std::string layers;
     for (const Layer& layer : draft.model().layers) layers += layer.neurons ? 'x' : '-';
     return layers;
   };
-  const Trial plain{.kl = 0.04, .bits_read = 4}, better{.kl = 0.04, .bits_read = 3};
-  const std::optional<Trial> too_large, too_lossy = Trial{.kl = 0.06, .bits_read = 3};
+  const Trial plain{{.kl = 0.04, .bits_read = 4}}, better{{.kl = 0.04, .bits_read = 3}};
+  const std::optional<Trial> too_large, too_lossy = Trial{{.kl = 0.06, .bits_read = 3}};
   std::string tried;
   const auto choose = [&](std::vector<std::optional<Trial>> outcomes) {
     tried.clear();

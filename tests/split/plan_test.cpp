@@ -30,13 +30,14 @@ double q4_k_m_cpu_bytes(const ModelConfig& config, size_t context, uint64_t budg
   return (layers - on_gpu) * (layer + cache / 2);
 }
 
-// The share of fine rows that gives a file of Q4_K_M's size.
-double share_for_q4_k_m_size(const TinyShape& shape) {
+// Rows of 4 bits, with as many fine ones as give a file of Q4_K_M's size.
+PrecisionMix mix_of_q4_k_m_size(const TinyShape& shape) {
+  const auto mix_at = [](double share) { return PrecisionMix{{share, 0, 1 - share}}; };
   const auto bits_at = [&](double share) {
-    const GeneratedModel generated(shape, {.fine_share = share, .with_codes = false});
+    const GeneratedModel generated(shape, {.mix = mix_at(share), .with_codes = false});
     return generated.model().config.bits_per_parameter(packed_file_size(generated.model()));
   };
-  return (q4_k_m_bits - bits_at(0)) / (bits_at(1) - bits_at(0));
+  return mix_at((q4_k_m_bits - bits_at(0)) / (bits_at(1) - bits_at(0)));
 }
 
 // Moves the simulated clock by what the CPU reads of its own rows.
@@ -47,12 +48,12 @@ class CpuClock final : public ProductObserver {
   void observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) override {
     const PackedMatrix& matrix = model_.packed(product, expert);
     const RowSplit split = placement_.layers[product.layer].rows[product][expert];
-    size_t rows = 0;
+    size_t bytes = 0;
     for_each_row_read(matrix, model_.packing->lambda, uses.front(), [&](const RowRead& read) {
-      rows += static_cast<size_t>(read.coarse && read.row >= split.coarse);
-      rows += static_cast<size_t>(read.fine && read.row >= split.fine && read.row < matrix.header.fine_rows);
+      if (read.coarse && read.row >= split.coarse) bytes += matrix.rows_from(codes::coarse, read.row).row_bytes;
+      if (read.fine && read.row >= split.fine) bytes += matrix.rows_from(codes::fine, read.row).row_bytes;
     });
-    const double step = static_cast<double>(rows * matrix.row_bytes()) / CostModel().cpu_bytes_per_second;
+    const double step = static_cast<double>(bytes) / CostModel().cpu_bytes_per_second;
     standin::control().advance_host(step);
     seconds += step;
   }
@@ -81,7 +82,7 @@ TEST_CASE("a pack of Q4_K_M's size fits the card where Q4_K_M does, and elsewher
   constexpr size_t context = 4096;
   for (const TinyShape& shape : {shape_32b, shape_70b}) {
     // At this λ it reads as many bits as real packs of that size do.
-    const GeneratedModel generated(shape, {share_for_q4_k_m_size(shape), 0.004F, false});
+    const GeneratedModel generated(shape, {mix_of_q4_k_m_size(shape), 0.004F, false});
     const Model& model = generated.model();
     for (const uint64_t card : {12 * GiB, 24 * GiB}) {
       const uint64_t budget = card - GiB;  // the context and the default margin
@@ -97,7 +98,7 @@ TEST_CASE("a pack of Q4_K_M's size fits the card where Q4_K_M does, and elsewher
 }
 
 TEST_CASE("the hottest rows go first, and a larger budget leaves the CPU less") {
-  const GeneratedModel generated(shape_8b, {.with_codes = false});
+  const GeneratedModel generated(shape_8b, {.mix = {}, .with_codes = false});
   double cpu_bytes = INFINITY;
   for (uint64_t budget = GiB; budget <= 9 * GiB; budget += GiB) {
     const Plan plan = plan_split(generated.model(), {{4096}, budget}).value();
@@ -138,7 +139,8 @@ TEST_CASE("on the simulated clock, a split layer takes at most 1.15 times the sl
   TinyShape shape = shape_8b;
   shape.layers = 2;  // what a token costs once, to start and to end, is counted too
   shape.vocabulary = 256;
-  const GeneratedModel generated(shape, {.lambda = 0.0028F});  // leaves the CPU work enough to dwarf the hand-overs
+  const GeneratedModel generated(shape,
+                                 {.mix = {}, .lambda = 0.0028F});  // leaves the CPU work enough to dwarf the hand-overs
   const Model& model = generated.model();
   // A slow card too, whose share would add much to the CPU's if the two did not overlap.
   for (const auto& [share, gpu_gb_s] : {std::pair(0.25, 1008.0), {0.25, 35.0}, {0.5, 1008.0}}) {

@@ -25,9 +25,10 @@ Placement all_on_gpu(const Model& model, size_t tokens) {
 TEST_CASE("a batch of any size gives the logits of its tokens one at a time") {
   constexpr size_t count = 35;
   // Several strips, the last one ragged; rows in several parts; and rotations with an odd factor.
-  const GeneratedModel dense({.layers = 1, .width = 320, .neurons = 704, .heads = 2, .head_size = 64}, usual_packing);
+  const GeneratedModel dense({.layers = 1, .width = 320, .neurons = 704, .heads = 2, .head_size = 64},
+                             {.lambda = 0.008F});
   const GeneratedModel experts({.layers = 1, .width = 256, .neurons = 96, .experts = 12, .experts_used = 3},
-                               usual_packing);
+                               {.lambda = 0.008F});
   for (const Model* model : {&dense.model(), &experts.model(), &stored_models()[0], &stored_models()[2]}) {
     const std::vector<Token> tokens = random_tokens(count, model->config.vocabulary, 1);
     cpu::Device cpu(test_team(), *model, count, 1);
@@ -53,7 +54,7 @@ TEST_CASE("sixteen tokens read each weight once" * doctest::test_suite("standin"
   const TemporaryFolder folder;
   write_stored_model(folder.path() / "model.gguf", shape, {.q4_k_m = true});
   const Model stored = open_gguf_model(folder.path() / "model.gguf");
-  const GeneratedModel packed(shape, usual_packing);
+  const GeneratedModel packed(shape, {.lambda = 0.008F});
   for (const Model* model : {&packed.model(), &stored}) {
     const auto gpu = open_gpu({.sm_count = 1});
     SplitBackend split(*gpu, test_team(), *model, all_on_gpu(*model, 16));
@@ -74,7 +75,7 @@ TEST_CASE("a number that is not finite reaches the logits from any product") {
     for (const size_t tokens : {1, 3, 20}) {
       for (const int sm : generations) {
         INFO(bad, " in a batch of ", tokens, " on sm_", sm);
-        const GeneratedModel generated({.layers = 1}, usual_packing);
+        const GeneratedModel generated({.layers = 1}, {.lambda = 0.008F});
         Model model = generated.model();
         model.layers.front().vectors[Vector::ffn_norm][5] = bad;
         const auto gpu = open_gpu({.sm = sm, .sm_count = 2});
@@ -92,7 +93,7 @@ TEST_CASE("packs as wide as Llama 3.1 405B run") {
   const TinyShape wide{.layers = 1, .width = 16384, .neurons = 64, .heads = 1, .kv_heads = 1, .vocabulary = 256};
   const TinyShape many_neurons{.layers = 1, .width = 64, .neurons = 53248, .heads = 1, .kv_heads = 1};
   for (const TinyShape& shape : {wide, many_neurons}) {
-    const GeneratedModel generated(shape, usual_packing);
+    const GeneratedModel generated(shape, {.lambda = 0.008F});
     const Model& model = generated.model();
     REQUIRE_FALSE(gpu::missing_kernel(model));
     const std::vector<Token> tokens = random_tokens(3, shape.vocabulary, 1);

@@ -51,8 +51,8 @@ Affine affine_of(const PackedMatrix& matrix) {
   for (size_t row = 0; row < matrix.rows(); ++row) {
     for (size_t j = 0; j < length; ++j) {
       const auto level = [&](codes::Plane plane) {
-        const uint8_t* codes = &matrix.codes[(plane * matrix.rows() + row) * matrix.row_bytes()];
-        return static_cast<double>(level_at(plane, codes, nibble_of(RowLayout::tiled, length, j)));
+        const CodeRows rows = matrix.rows_from(plane, row);
+        return static_cast<double>(level_at(rows.code, rows.codes, place_of(RowLayout::tiled, length, j)));
       };
       levels[j] = level(codes::coarse) + (row < matrix.header.fine_rows ? codes::fine_scale * level(codes::fine) : 0);
     }

@@ -38,7 +38,9 @@ const TinyShape shape_35b_a3b{.layers = 40,
 // "8b", "35b-a3b" and so on; or "small" and "small-moe", which the stand-in driver runs quickly.
 TinyShape shape_named(std::string_view name);
 
-const RandomWeights usual_packing{.fine_share = 0.25, .lambda = 0.008F};  // about as in a real default pack
+// About as in a real default pack.
+const RandomWeights usual_packing{.mix = {{0.05, 0.25, 0.6, 0.1, 0}, Precision::four, Precision::four_and_four},
+                                  .lambda = 0.008F};
 
 class GeneratedModel : public RandomModel {
  public:

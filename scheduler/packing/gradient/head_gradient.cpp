@@ -31,11 +31,11 @@ void draw_gradient(const cpu::Kernels& kernels, const ModelConfig& config, size_
 
 }  // namespace
 
-std::vector<float> head_gradient(cpu::Device& device, Passages& text) {
+HeadGradient head_gradient(cpu::Device& device, Passages& text) {
   const Model& model = device.model();
   const ModelConfig& config = model.config;
   cpu::Team& team = device.team();
-  std::vector<float> gradient(text.state().size());
+  std::vector<float> gradient(text.state().size()), squares(config.vocabulary);
   const Buffer<float> buffer(Passages::max_tokens * config.vocabulary);
   const RowsView logits{buffer.data(), config.vocabulary};
   const Rows roots(team.threads(), config.vocabulary);
@@ -46,6 +46,11 @@ std::vector<float> head_gradient(cpu::Device& device, Passages& text) {
     team.run(count, [&](size_t t, size_t thread) {
       draw_gradient(team.kernels(), config, first + t, logits[t], roots[thread]);
     });
+    for (size_t t = 0; t < count; ++t) {
+      const float* row = logits[t];
+#pragma omp simd
+      for (size_t i = 0; i < config.vocabulary; ++i) squares[i] += row[i] * row[i];
+    }
 
     const size_t floats = config.residual_floats();
     const RowsView residuals{&text.residuals()[first * floats], floats}, out{&gradient[first * floats], floats};
@@ -64,7 +69,7 @@ std::vector<float> head_gradient(cpu::Device& device, Passages& text) {
       back_through_norm(device.norm_of(model.final_norm, model.final_norm_bias), residuals[t], out[t]);
     }
   }
-  return gradient;
+  return {std::move(gradient), std::move(squares)};
 }
 
 }  // namespace hotrow

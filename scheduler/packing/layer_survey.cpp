@@ -1,4 +1,4 @@
-#include "scheduler/packing/layer_encoder.h"
+#include "scheduler/packing/layer_survey.h"
 
 #include <algorithm>
 #include <cmath>
@@ -16,17 +16,19 @@ namespace {
 // No output may count for less than this share of the mean, or its scale would swamp the others' precision.
 constexpr float least_importance = 1e-4F;
 
+constexpr auto energies_suffix = "/mean", squares_suffix = "/input", stake_suffix = "/stake", spread_suffix = "/range";
+
 struct StakedMatrix {
-  EncodedMatrix encoded;
+  MatrixSurvey survey;
   double cost;  // of a squared coefficient of 1, for each weight
 };
 
-StakedMatrix encode_by_importance(cpu::Team& team, const SourceMatrix& matrix, std::vector<float> importance,
+StakedMatrix survey_by_importance(cpu::Team& team, const SourceMatrix& matrix, std::vector<float> importance,
                                   const InputStatistics& inputs) {
   const double mean = std::reduce(importance.begin(), importance.end(), 0.0) / static_cast<double>(importance.size());
   for (float& value : importance) value = mean > 0 ? std::max(static_cast<float>(value / mean), least_importance) : 1;
-  StakedMatrix staked{encode_matrix(team, matrix, importance, inputs), 0};
-  const PackedMatrix& packed = staked.encoded.view;
+  StakedMatrix staked{survey_matrix(team, matrix, importance, inputs), 0};
+  const PackedMatrix& packed = staked.survey.view;
   for (size_t n = 0; n < importance.size(); ++n) {
     staked.cost +=
         std::pow(to_float(packed.output_scale[n]), 2) * importance[n] * mean / static_cast<double>(packed.length());
@@ -42,7 +44,7 @@ void protect_indexer(const AttentionSpec& attention, std::span<float> importance
                     std::reduce(scored.begin(), scored.end()) / static_cast<float>(scored.size()));
 }
 
-void encode_product(cpu::Device& source, const ProductSpec& product, std::span<InputSamples> samples,
+void survey_product(cpu::Device& source, const ProductSpec& product, std::span<InputSamples> samples,
                     const Sensitivity& sensitivity, ContainerWriter& writer) {
   const Model& model = source.model();
   for (size_t expert = 0; expert < samples.size(); ++expert) samples[expert].costs = sensitivity.costs(product, expert);
@@ -56,18 +58,29 @@ void encode_product(cpu::Device& source, const ProductSpec& product, std::span<I
     for (const SourceMatrix::Part& part : matrix.parts) parts.push_back(part.weights.outputs);
     std::vector<float> importance = sensitivity.importance(product, expert, parts);
     if (product.to == Port::mixer) protect_indexer(model.config.specs[product.layer].attention(), importance);
-    experts.push_back(encode_by_importance(source.team(), matrix, std::move(importance), statistics[expert]));
-    append_use_energies(experts.back().encoded.view, samples[expert], use_energies);
+    experts.push_back(survey_by_importance(source.team(), matrix, std::move(importance), statistics[expert]));
+    append_use_energies(experts.back().survey.view, samples[expert], use_energies);
   }
   const float typical = std::max(median(use_energies), 1e-30F);
+  const auto tokens = static_cast<float>(use_energies.size()) / static_cast<float>(product.uses_per_token);
+  EnergySpread spread;
   for (size_t expert = 0; expert < experts.size(); ++expert) {
-    EncodedMatrix& encoded = experts[expert].encoded;
-    encoded.view.header.energy_unit = typical;
-    for (float& energy : encoded.row_energy) energy = std::min(energy / typical, 1e30F);
-    writer.add(matrix_section(product, expert), encoded.bytes());
-    writer.add(gain_section(product, expert), std::as_bytes(std::span(encoded.row_energy)));
-    writer.add_value(stake_section(product, expert), static_cast<float>(experts[expert].cost * typical));
+    MatrixSurvey& survey = experts[expert].survey;
+    const auto uses = static_cast<float>(samples[expert].uses());
+    survey.view.header.energy_unit = typical;
+    survey.view.header.use_frequency = uses / tokens;
+    for (float& energy : survey.row_energy) energy /= uses + static_cast<float>(prior_uses);
+    spread.add(survey.view, samples[expert], survey.row_energy);
+    for (float& energy : survey.row_energy) energy = std::min(energy / typical, 1e20F);
+    const std::string name = matrix_section(product, expert);
+    const std::vector<float> squares = mean_squares(samples[expert], product.inputs);
+    writer.add(name, survey.bytes());
+    writer.add(name + energies_suffix, std::as_bytes(std::span(survey.row_energy)));
+    writer.add(name + squares_suffix, std::as_bytes(std::span(squares)));
+    writer.add_value(name + stake_suffix, static_cast<float>(experts[expert].cost * typical));
   }
+  spread.accumulate();
+  writer.add_value(matrix_section(product, 0) + spread_suffix, spread);
 }
 
 // A few rows at a time, since the table can be larger than memory.
@@ -94,15 +107,16 @@ void write_all_but_products(cpu::Device& source, size_t index, ContainerWriter& 
 
 }  // namespace
 
-std::string gain_section(const ProductSpec& product, size_t expert) {
-  return matrix_section(product, expert) + "/gain";
+SurveyedMatrix::SurveyedMatrix(const Container& file, const ProductSpec& product, size_t expert) {
+  const std::string name = matrix_section(product, expert);
+  constants = file.section(name);
+  energies = file.array<float>(name + energies_suffix, packed_view<PackedMatrix>(constants).rows());
+  stake = file.array<float>(name + stake_suffix, 1)[0];
+  spread = file.array<EnergySpread>(matrix_section(product, 0) + spread_suffix, 1).data();
+  input_squares = file.array<float>(name + squares_suffix, product.inputs);
 }
 
-std::string stake_section(const ProductSpec& product, size_t expert) {
-  return matrix_section(product, expert) + "/stake";
-}
-
-void encode_layer(cpu::Device& source, size_t layer, Passages& text, std::span<float> gradient,
+void survey_layer(cpu::Device& source, size_t layer, Passages& text, std::span<float> gradient,
                   ContainerWriter& writer) {
   const LayerSpec& spec = source.model().config.specs[layer];
   InputRecorder inputs(spec);
@@ -121,7 +135,7 @@ void encode_layer(cpu::Device& source, size_t layer, Passages& text, std::span<f
   }
   write_all_but_products(source, layer, writer);
   for (const ProductSpec& product : spec.products)
-    encode_product(source, product, inputs.samples(product), sensitivity, writer);
+    survey_product(source, product, inputs.samples(product), sensitivity, writer);
 }
 
 }  // namespace hotrow

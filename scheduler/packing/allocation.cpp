@@ -1,0 +1,168 @@
+#include "scheduler/packing/allocation.h"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "runtime/weights/row_codec.h"
+
+namespace hotrow {
+namespace {
+
+// Other text may need a matrix or an expert that the calibration text hardly did. So this share of the median stake is
+// added to each, and an expert's frequency moves this far towards the mean.
+constexpr float least_stake = 0.05F;
+const float frequency_shrinkage = getenv("FS") ? atof(getenv("FS")) : 0.4F;
+
+// The share of a row's energy that is still error after a plane. An unbiased coarse plane leaves more than its code.
+float error_after(codes::Code code) {
+  const float error = codes::codebooks[code].error;
+  return error / (1 - error);
+}
+
+float stored_error(Precision precision) { return error_after(fine_code(precision).value_or(coarse_code(precision))); }
+
+// In one use, for one weight.
+struct RowCost {
+  float error = 0;
+  float bits_read = 0;
+};
+
+// A plane is read when the error that it removes outweighs its bits.
+RowCost cost_of_row(Precision precision, float energy, const EnergySpread& spread, float lambda) {
+  RowCost cost{.error = energy};
+  float left = 1;
+  for (const std::optional<codes::Code> code : {std::optional(coarse_code(precision)), fine_code(precision)}) {
+    if (!code) break;
+    const auto bits = static_cast<float>(codes::bits_of(*code));
+    const float removed = left - error_after(*code);
+    const EnergySpread::Shares skipped = spread.below(lambda * bits / removed / energy);
+    cost.error -= energy * removed * (1 - skipped.energy);
+    cost.bits_read += bits * (1 - skipped.uses);
+    left -= removed;
+  }
+  return cost;
+}
+
+// One for each product of each layer, so that experts do not outvote the rest.
+float median_stake(const ModelConfig& config, const Survey& survey) {
+  std::vector<float> stakes;
+  for (const LayerSpec& layer : config.specs) {
+    for (const ProductSpec& product : layer.products) stakes.push_back(survey.matrix(product, 0).stake);
+  }
+  return median(stakes);
+}
+
+std::vector<float> means_of_runs(std::span<const float> energies, float factor) {
+  std::vector<float> means;
+  for (size_t first = 0; first < energies.size(); first += codes::run_step) {
+    const std::span run = energies.subspan(first, std::min<size_t>(codes::run_step, energies.size() - first));
+    means.push_back(std::max(factor * std::reduce(run.begin(), run.end()) / static_cast<float>(run.size()), 1e-20F));
+  }
+  return means;
+}
+
+double weights_in(const PackedVocabulary::Header& table) {
+  return static_cast<double>(table.tokens * padded_length(table.width));
+}
+
+}  // namespace
+
+Allocator::Allocator(cpu::Team& team, const ModelConfig& config, const Survey& survey)
+    : team_(team),
+      config_(config),
+      products_(config.layers),
+      active_share_(static_cast<double>(config.active_layer_weights()) / static_cast<double>(config.layer_weights())) {
+  const float usual = std::max(median_stake(config, survey), 1e-30F);
+  error_kl_ = usual * survey.stake_kl();
+  for (const LayerSpec& layer : config.specs) {
+    for (const ProductSpec& spec : layer.products) {
+      Product& product = products_[layer.index].emplace_back(Product{survey.matrix(spec, 0).spread});
+      const float mean_frequency = static_cast<float>(spec.uses_per_token) / static_cast<float>(spec.matrices);
+      for (size_t expert = 0; expert < spec.matrices; ++expert) {
+        const SurveyedMatrix found = survey.matrix(spec, expert);
+        const float stake = least_stake + std::min(found.stake / usual, 1e6F);
+        PackedMatrix::Header header = packed_view<PackedMatrix>(found.constants).header;
+        header.energy_unit /= stake;
+        product.experts.push_back({header, means_of_runs(found.energies, stake),
+                                   std::lerp(header.use_frequency, mean_frequency, frequency_shrinkage)});
+      }
+    }
+  }
+  const auto add_table = [&](const Survey::Table& table, Precision lowest) {
+    const PackedVocabulary::Header header = packed_view<PackedVocabulary>(table.constants).header;
+    tables_.push_back({header, std::min(table.stake / usual / weights_in(header), 1e20), lowest});
+  };
+  if (!config.tied_head) add_table(survey.embedding(), Precision::two);
+  add_table(survey.head(), PackedVocabulary::lowest_for_head);
+}
+
+Allocator::Choice Allocator::choose(const Matrix& matrix, const EnergySpread& spread, const Prices& prices) const {
+  const auto lambda = static_cast<float>(prices.read);
+  const auto stored_price = static_cast<float>(prices.stored * active_share_ / matrix.frequency);
+  const auto weights = static_cast<double>(matrix.frequency * padded_length(matrix.header.outputs));
+  Choice choice{matrix.header};
+  uint32_t rows[std::size(precisions)] = {}, left = matrix.header.inputs - matrix.header.exact_rows;
+  size_t first_open = 0;  // no row has more bits than the one before
+  for (const float energy : matrix.energies) {
+    RowCost best;
+    float least = INFINITY;
+    for (size_t i = first_open; i < std::size(precisions); ++i) {
+      const RowCost cost = cost_of_row(precisions[i], energy, spread, lambda);
+      const float total =
+          cost.error + lambda * cost.bits_read + stored_price * static_cast<float>(bits_of(precisions[i]));
+      if (total >= least) continue;
+      least = total;
+      best = cost;
+      first_open = i;
+    }
+    const uint32_t count = std::min(left, codes::run_step);
+    left -= count;
+    rows[first_open] += count;
+    choice.error += weights * count * best.error;
+    choice.bits_read += weights * count * best.bits_read;
+  }
+  choice.header.set_rows(rows);
+  return choice;
+}
+
+Precision Allocator::precision_of(const Table& table, const Prices& prices) const {
+  const std::span open(precisions, static_cast<size_t>(table.lowest) + 1);
+  return std::ranges::min(open, {}, [&](Precision precision) {
+    return table.energy * stored_error(precision) + prices.vocabulary * active_share_ * bits_of(precision);
+  });
+}
+
+PackedMatrix::Header Allocator::header(const ProductSpec& product, size_t expert, const Prices& prices) const {
+  const Product& found = products_[product.layer][product];
+  return choose(found.experts[expert], *found.spread, prices).header;
+}
+
+Forecast Allocator::forecast(const Prices& prices) const {
+  std::vector<Forecast> layers(products_.size());
+  team_.run(layers.size(), [&](size_t layer, size_t /*thread*/) {
+    Forecast sum;
+    for (const Product& product : products_[layer]) {
+      for (const Matrix& matrix : product.experts) {
+        const Choice choice = choose(matrix, *product.spread, prices);
+        sum.kl += choice.error;
+        if (product.displaced) continue;
+        sum.bits_read += choice.bits_read;
+        sum.bytes += ContainerWriter::stored_size(section_size(choice.header));
+      }
+    }
+    layers[layer] = sum;
+  });
+  Forecast all;
+  for (const Forecast& layer : layers)
+    all = {all.kl + layer.kl, all.bits_read + layer.bits_read, all.bytes + layer.bytes};
+  for (const Table& table : tables_) {
+    PackedVocabulary::Header header = table.header;
+    header.precision = precision_of(table, prices);
+    all.kl += table.energy * weights_in(header) * stored_error(header.precision);
+    all.bytes += ContainerWriter::stored_size(section_size(header));
+  }
+  return {all.kl * error_kl_, all.bits_read / static_cast<double>(config_.active_layer_weights()), all.bytes};
+}
+
+}  // namespace hotrow
