@@ -15,10 +15,10 @@ namespace hotrow::cpu {
 // How far a kernel may run past the last element of a list that it writes or pads.
 constexpr size_t list_slack = 16;
 
-// The most rows that share one int8 scale: when decoding one token or a few, and in a batch.
-constexpr size_t max_group = 64, max_shared_group = 32, block_rows = 128;
+// Rows that share one int8 scale: few for one token, and more for several, where each group costs a pass over every
+// sum.
+constexpr size_t group_rows = 16, max_shared_group = 32, block_rows = 128;
 // The first rows of a run have the largest coefficients by far, and must not set the scale of many others.
-constexpr size_t group_rows = 16;
 static constexpr size_t group_after(size_t earlier, size_t left, size_t most) {
   const size_t size = earlier < group_rows ? group_rows : earlier < most ? earlier : most;
   return size < left ? size : left;

@@ -35,7 +35,7 @@ void select_rows(const float* coefficients, size_t count, RowFilter filter, uint
 }
 
 void add_group(CodeRows plane, std::span<const uint32_t> rows, const float* coefficients, std::span<float> sums) {
-  int8_t quantized[max_group];
+  int8_t quantized[max_shared_group];
   const float scale = quantize(coefficients, rows.size(), quantized);
   for (size_t n = 0; n < sums.size(); ++n) {
     const size_t place = place_of(RowLayout::tiled, sums.size(), n);
@@ -60,7 +60,7 @@ void sum_groups(const CodeRuns& runs, const RowList& list, const float* coeffici
 }
 
 void sum_rows(const CodeRuns& runs, const RowList& list, size_t outputs, float* sums, int32_t* /*scratch*/) {
-  sum_groups(runs, list, list.coefficients, max_group, {sums, outputs});
+  sum_groups(runs, list, list.coefficients, group_rows, {sums, outputs});
 }
 
 size_t select_shared_rows(const float* coefficients, size_t count, const RowFilter* filters, uint32_t first_row,

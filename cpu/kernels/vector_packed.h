@@ -69,12 +69,13 @@ void select_rows(const float* coefficients, size_t size, RowFilter filter, uint3
   list.count = end;
 }
 
-// Adds pass_rows rows to the totals, and meanwhile prefetches as many later ones, which the hardware cannot guess. It
-// does so four rows at a time, since memory serves a few fast streams better than many slow ones.
-template <class V, uint32_t Bits>
+// Sums pass_rows rows, and meanwhile prefetches as many later ones, which the hardware cannot guess. It
+// does so four rows at a time, since memory serves a few fast streams better than many slow ones. Each vector of totals
+// begins as start(output, count), and ends in finish(output, count, totals).
+template <class V, uint32_t Bits, class Start, class Finish>
 HOTROW_INLINE void add_rows(const LevelTables<V, Bits>& tables, const uint8_t* const* rows,
-                            const uint8_t* const* later_rows, const int8_t* coefficients, size_t outputs,
-                            int32_t* totals) {
+                            const uint8_t* const* later_rows, const int8_t* coefficients, size_t outputs, Start start,
+                            Finish finish) {
   const size_t lines = (outputs * Bits / 8 + 63) / 64;
   // The hardware's own prefetching would run past the end of a short row, into one that may be skipped.
   const bool inwards = lines <= 16;
@@ -104,47 +105,49 @@ HOTROW_INLINE void add_rows(const LevelTables<V, Bits>& tables, const uint8_t* c
         }
         HOTROW_UNROLL
         for (uint32_t i = 0; i < 8; ++i) {
-          int32_t* total = totals + output + i * run;
-          V::store_ints(total,
-                        V::dot_pair(V::load_ints(total, count),
-                                    {tables.levels(quads[0], i), tables.levels(quads[1], i)}, weights),
-                        count);
+          const size_t first = output + i * run;
+          finish(first, count,
+                 V::dot_pair(start(first, count), {tables.levels(quads[0], i), tables.levels(quads[1], i)}, weights));
         }
       },
       inwards);
 }
 
-// The list's entries of one code, from `start` on. `totals` are zero before and after.
+// The list's entries of one code, from `first` on. A group's two passes add up in `totals`, and are scaled once.
 template <class V, uint32_t Bits>
-void add_run(const CodeRuns& runs, const RowList& list, codes::Code code, size_t start, size_t outputs, float* sums,
+void add_run(const CodeRuns& runs, const RowList& list, codes::Code code, size_t first, size_t outputs, float* sums,
              int32_t* totals) {
-  constexpr size_t rows_ahead = 2 * pass_rows;
+  using I = typename V::I;
   const LevelTables<V, Bits> tables(code);
   const CodeRows run = runs.of[code];
-  for (size_t first = start, size = 0; first < list.ends[code]; first += size) {
-    size = group_after(first - start, list.ends[code] - first, max_group);
-    alignas(16) int8_t quantized[max_group];
-    const Quantized scaling = quantize_first<V, max_group>(list.coefficients + first, size, quantized);
-    for (size_t pass = 0; pass < size; pass += pass_rows) {
+  for (; first < list.ends[code]; first += group_rows) {
+    const size_t size = smaller(group_rows, list.ends[code] - first);
+    alignas(16) int8_t quantized[group_rows];
+    const Quantized scaling = quantize_first<V, group_rows>(list.coefficients + first, size, quantized);
+    const auto pass = [&](size_t done, auto start, auto finish) __attribute__((always_inline)) {
       const uint8_t *rows[pass_rows], *later_rows[pass_rows];
       for (size_t r = 0; r < pass_rows; ++r) {
-        rows[r] = run.codes + list.rows[first + pass + r] * run.row_bytes;
-        later_rows[r] = listed_row(runs, list, first + pass + r + rows_ahead);
+        rows[r] = run.codes + list.rows[first + done + r] * run.row_bytes;
+        later_rows[r] = listed_row(runs, list, first + done + r + group_rows);
       }
-      add_rows<V>(tables, rows, later_rows, quantized + pass, outputs, totals);
-    }
-    for (size_t i = 0; i < outputs; i += V::lanes) {
-      const auto total = V::add_ints(V::load_ints(totals + i, V::lanes), V::broadcast_int(scaling.offset));
-      V::store(sums + i, V::fma(V::to_floats(total), V::broadcast(scaling.scale), V::load(sums + i)));
-      V::store_ints(totals + i, V::broadcast_int(0), V::lanes);
-    }
+      add_rows<V>(tables, rows, later_rows, quantized + done, outputs, start, finish);
+    };
+    const auto offset = [scaling](size_t, size_t) { return V::broadcast_int(scaling.offset); };
+    const auto kept = [totals](size_t output, size_t count) { return V::load_ints(totals + output, count); };
+    const auto keep = [totals](size_t output, size_t count, I total) { V::store_ints(totals + output, total, count); };
+    const auto add = [sums, scaling](size_t output, size_t count, I total) {
+      V::store(sums + output, V::fma(V::to_floats(total), V::broadcast(scaling.scale), V::load(sums + output, count)),
+               count);
+    };
+    if (size == pass_rows) return pass(0, offset, add);
+    pass(0, offset, keep);
+    pass(pass_rows, kept, add);
   }
 }
 
 template <class V>
 void sum_rows(const CodeRuns& runs, const RowList& list, size_t outputs, float* sums, int32_t* scratch) {
   __builtin_memset(sums, 0, outputs * sizeof(float));
-  __builtin_memset(scratch, 0, outputs * sizeof(int32_t));
   size_t first = 0;
   for (const codes::Code code : codes::all) {
     if (first == list.ends[code]) continue;

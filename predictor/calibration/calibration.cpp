@@ -25,7 +25,10 @@ std::vector<WeightedSums> pooled_sums(std::span<const InputSamples> experts, siz
       if (samples.sinks[use] && !by_cost) continue;
       const float weight =
           by_cost && !samples.costs.empty() ? samples.costs[use] : samples.weights[use] * samples.weights[use];
-      for (size_t i = 0; i < width; ++i) sum.values[i] += weight * term(expert, i, samples.inputs[use * width + i]);
+      const float* x = &samples.inputs[use * width];
+      double* values = sum.values.data();
+#pragma omp simd
+      for (size_t i = 0; i < width; ++i) values[i] += weight * term(expert, i, x[i]);
       sum.weight += weight;
       ++layer.uses;
     }

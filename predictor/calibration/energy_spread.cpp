@@ -13,7 +13,7 @@ float EnergySpread::position_of(float ratio) {
 }
 
 void EnergySpread::add(const PackedMatrix& matrix, const InputSamples& samples, std::span<const float> energies) {
-  constexpr size_t use_stride = 5;
+  constexpr size_t use_stride = 11;
   std::vector<float> means(matrix.rows()), factors(matrix.rows());
   for (size_t row = 0; row < matrix.rows(); ++row) {
     means[row] = to_float(matrix.row_mean[row]);

@@ -12,7 +12,7 @@ namespace {
 // Other text may need a matrix or an expert that the calibration text hardly did. So this share of the median stake is
 // added to each, and an expert's frequency moves this far towards the mean.
 constexpr float least_stake = 0.05F;
-const float frequency_shrinkage = getenv("FS") ? atof(getenv("FS")) : 0.4F;
+constexpr float frequency_shrinkage = 0.4F;
 
 // The share of a row's energy that is still error after a plane. An unbiased coarse plane leaves more than its code.
 float error_after(codes::Code code) {

@@ -11,10 +11,10 @@ namespace {
 
 constexpr size_t super_block = 256;
 
-// A row that is no whole number of super-blocks takes the next larger type.
+// A row that is no whole number of super-blocks takes the next larger type. llama.cpp leaves one that is no whole
+// number of its blocks either in 16 bits, but that would be no budget.
 WeightType baseline_type(bool favoured, size_t inputs) {
   using enum WeightType;
-  if (inputs % format_of(q8_0).weights != 0) return f16;
   if (inputs % super_block != 0) return favoured ? q8_0 : q5_0;
   return favoured ? q6_k : q4_k;
 }
@@ -149,12 +149,12 @@ void round_block(WeightType type, std::span<float> block, const float* importanc
   rounder.write(grid, block);
 }
 
-// The copy is in Q8_0, which adds under 1% to Q4_K's error.
+// The copy is in Q8_0 where its rows allow, which adds under 1% to Q4_K's error.
 void round_matrix(cpu::Team& team, DenseMatrix& matrix, FunctionRef<WeightType(size_t output)> type_of,
                   std::span<const float> importance, std::vector<Buffer<std::byte>>& copies) {
   constexpr size_t task_rows = 16;
-  if (matrix.outputs == 0 || is_float(type_of(0))) return;
-  DenseMatrix rounded{nullptr, WeightType::q8_0, matrix.outputs, matrix.inputs};
+  const bool in_blocks = matrix.inputs % format_of(WeightType::q8_0).weights == 0;
+  DenseMatrix rounded{nullptr, in_blocks ? WeightType::q8_0 : WeightType::f16, matrix.outputs, matrix.inputs};
   std::byte* copy = copies.emplace_back(bytes_in(rounded)).data();
   const Rows rows(team.threads(), matrix.inputs);
   team.run(divide_up(matrix.outputs, task_rows), [&](size_t task, size_t thread) {
@@ -167,6 +167,10 @@ void round_matrix(cpu::Team& team, DenseMatrix& matrix, FunctionRef<WeightType(s
   });
   rounded.data = copy;
   matrix = rounded;
+}
+
+uint64_t bytes_of_weights(WeightType type, uint64_t weights) {
+  return weights * format_of(type).bytes / format_of(type).weights;
 }
 
 size_t part_holding(const ProductSpec& product, size_t output) {
@@ -185,14 +189,15 @@ void round_with_importance(WeightType type, std::span<float> row, const float* i
 
 uint64_t baseline_bytes(const ModelConfig& config) {
   const auto table = [&](bool is_head) {
-    return config.vocabulary * bytes_for(baseline_type(is_head, config.vocabulary_width), config.vocabulary_width);
+    return bytes_of_weights(baseline_type(is_head, config.vocabulary_width),
+                            config.vocabulary * config.vocabulary_width);
   };
   uint64_t bytes = table(true) + (config.tied_head ? 0 : table(false)) + config.side_weights() * 17 / 16;
   for (const LayerSpec& layer : config.specs) {
     for (const ProductSpec& product : layer.products) {
       for (size_t part = 0; part < product.parts.size(); ++part)
-        bytes +=
-            product.matrices * product.parts[part] * bytes_for(baseline_type(config, product, part), product.inputs);
+        bytes += product.matrices *
+                 bytes_of_weights(baseline_type(config, product, part), product.parts[part] * product.inputs);
     }
   }
   return bytes;

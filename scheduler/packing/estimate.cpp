@@ -44,16 +44,16 @@ double dense_products_per_second(cpu::Team& team) {
   return size * size * tokens / fastest;
 }
 
-// In units of one float product.
+// In units of one float product, fitted to the stages of SmolLM2 and Granite.
 double packing_products(const ModelConfig& config, const PackOptions& options) {
   const auto active = static_cast<double>(config.active_layer_weights());
   const auto head = static_cast<double>(config.vocabulary * config.width);
   const auto parameters = static_cast<double>(config.parameters()), tokens = static_cast<double>(calibration_tokens());
-  const double survey = tokens * (4.8 * active + 2 * head) + 100 * parameters;
-  const double pass = tokens * (0.5 * active + 2 * head);  // in int8, with both heads
-  const double baseline = options.max_kl ? 0 : pass + 700 * parameters;
+  const double survey = tokens * (4.8 * active + 2 * head) + 900 * parameters;
+  const double pass = tokens * (0.45 * active + 3 * head) + 250 * parameters;  // in int8, with both heads
+  const double baseline = options.max_kl ? 0 : pass + 1100 * parameters;
   const double fitting = config.has_router() ? 2 : 8;  // a token meets few of the experts
-  return survey + baseline + 600 * parameters + static_cast<double>(expected_trials(config) + 2) * pass +
+  return survey + baseline + 1200 * parameters + static_cast<double>(expected_trials(config) + 2) * pass +
          tokens * fitting * static_cast<double>(predictable_weights(config));
 }
 

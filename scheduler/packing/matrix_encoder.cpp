@@ -16,8 +16,8 @@ namespace hotrow {
 namespace {
 
 // A row that carries one of the model's huge activations is kept in 16 bits. It has a weight of many times its RMS, and
-// many times the median energy; or, since calibration may not have raised it, a weight that is larger still.
-constexpr float exact_peak_ratio = 12, exact_energy_ratio = 16, sure_peak_ratio = 30;
+// many times the median energy; or, since calibration may not have raised it, much of its norm in that one weight.
+constexpr float exact_peak_ratio = 12, exact_energy_ratio = 16, exact_peak_share = 0.4F;
 constexpr size_t rows_per_exact_row = 200;  // at most
 constexpr size_t task_inputs = 32;          // one cache line of 16-bit weights
 
@@ -79,7 +79,8 @@ RowOrder order_rows(cpu::Team& team, const SourceMatrix& source, std::span<const
   std::ranges::transform(energy, statistics.energy, cost.begin(), std::multiplies());
   const float usual_cost = median(cost);
   const auto is_ordinary = [&](size_t i) {
-    return peak_ratio(i) < (cost[i] >= exact_energy_ratio * usual_cost ? exact_peak_ratio : sure_peak_ratio);
+    return peak_ratio(i) < exact_peak_ratio ||
+           (cost[i] < exact_energy_ratio * usual_cost && peak[i] < exact_peak_share * energy[i]);
   };
 
   RowOrder order{std::vector<uint16_t>(inputs)};

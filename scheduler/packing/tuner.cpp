@@ -42,16 +42,7 @@ std::optional<Trial> Tuner::search() {
     if (const std::optional<Trial> known = scorer_.recall(prices)) return *known;
     encode(prices);
     reporter_.progress("measuring quality", std::min(trials_++, all_trials - 1), all_trials);
-    const Trial trial = scorer_.measure(prices);
-    if (getenv("HOTROW_DEBUG")) {
-      const Forecast f = forecast(prices);
-      reporter_.note(
-          fmt::format("TRIAL t={:.0f} l={:.5f} ratio={:.4f} kl {:.4f}/{:.4f} read {:.3f}/{:.3f} bits {:.3f} head {}",
-                      now_seconds(), prices.read, prices.stored / prices.read, trial.kl, f.kl, trial.bits_read,
-                      f.bits_read, draft_.model().config.bits_per_parameter(trial.bytes),
-                      bits_of(std::get<PackedVocabulary>(draft_.model().head).header.precision)));
-    }
-    return trial;
+    return scorer_.measure(prices);
   };
   const Trial chosen = search_prices(forecast, measure, goal_);
   encode(chosen.prices);

@@ -99,7 +99,7 @@ std::optional<Plan> plan_with_prefill(const Model& model, const PlanRequest& req
       fmt::format("a VRAM budget of {} with a context of {} has no room for tiles and batches of {} tokens",
                   format_bytes(request.budget), request.capacity.context, path.least_tokens);
   if (path.forced) throw Error(problem, "raise --vram-budget or -c, or use --gemm auto");
-  path = {.reason = problem};
+  path = {.reason = problem, .own_instruction = path.own_instruction};
   return plain;
 }
 

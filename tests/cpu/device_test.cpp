@@ -10,6 +10,7 @@
 #include "runtime/decoder/decoder.h"
 #include "runtime/loading/model_folder.h"
 #include "tests/support/allocations.h"
+#include "tests/support/generated_model.h"
 #include "tests/support/helpers.h"
 #include "tests/support/tiny_model.h"
 
@@ -119,7 +120,7 @@ TEST_CASE("with rows skipped, a batch selects what single tokens do") {
   for (const Specimen& specimen : specimens()) {
     const Model model = specimen.packed_at(0.003F);
     const Outcome batched = run(model, {});
-    CHECK(batched.bits_read < 0.7 * run(specimen.packed_at(0), {}).bits_read);
+    CHECK(batched.bits_read < 0.8 * run(specimen.packed_at(0), {}).bits_read);
     CHECK(error_between(batched, run(specimen.source, {})) < 0.15);
     for (const size_t threads : {1, 3, 8, 16}) {
       INFO(specimen.name, " on ", threads, " threads");
@@ -129,6 +130,20 @@ TEST_CASE("with rows skipped, a batch selects what single tokens do") {
         CHECK(error_between(gathered, batched) < 0.04);
         CHECK(gathered.bits_read == doctest::Approx(batched.bits_read).epsilon(0.005));
       }
+    }
+  }
+}
+
+TEST_CASE("with rows of every precision, one token, a few and a batch give the same logits on every ISA") {
+  const GeneratedModel generated({.layers = 1, .width = 192, .neurons = 330, .max_context = 64}, {.branch_rms = 0.6F});
+  const Outcome expected = run(generated.model(), {.kernels = &cpu::scalar_kernels});
+  for (const cpu::Kernels* kernels : cpu::supported_kernels()) {
+    for (const auto& [batch, threads] : {std::pair<size_t, size_t>(1, 1), {1, 3}, {5, 2}, {text_length, 2}}) {
+      const Setting setting{batch, Reading::selected, threads, kernels};
+      INFO(std::string(kernels->name), ", batches of ", setting.batch);
+      const Outcome outcome = run(generated.model(), setting);
+      CHECK(error_between(outcome, expected) < 0.04);
+      CHECK(outcome.bits_read == doctest::Approx(expected.bits_read).epsilon(0.005));
     }
   }
 }

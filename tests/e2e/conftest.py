@@ -78,12 +78,19 @@ def tiny_packed(shared_hotrow, tiny_llama, tmp_path_factory) -> Path:
 
 @pytest.fixture(scope="session")
 def packed_variant(shared_hotrow, tmp_path_factory):
-    """Packs one of VARIANTS, once, with every fine row."""
+    """Packs one of VARIANTS, once, to a tight budget: in random experts, rounding alone can cost more than 0.02."""
 
     @functools.cache
     def pack(name: str) -> Path:
         folder = save(VARIANTS[name].model(), tmp_path_factory.mktemp("variant"))
-        return Path(shared_hotrow.json("pack", "-m", folder, "--bits", 16, "-o", folder / "model.hotrow")["path"])
+        path, work = folder / "model.hotrow", tmp_path_factory.mktemp("work")
+        for budget in (0.015, 0.03, 0.05):
+            report = shared_hotrow.start(
+                "pack", "-m", folder, "--max-kl", budget, "--work", work, "-o", path
+            ).communicate()[1]
+            if path.exists():
+                return path
+        raise AssertionError(report)
 
     return pack
 

@@ -4,6 +4,11 @@ import struct
 from pathlib import Path
 
 
+def set_version(path: Path, version: int) -> None:
+    content = path.read_bytes()
+    path.write_bytes(content[:8] + struct.pack("<Q", version) + content[16:])
+
+
 def sections_of(path: str | Path) -> dict[str, bytes]:
     content = Path(path).read_bytes()
     (count,) = struct.unpack_from("<Q", content, 24)

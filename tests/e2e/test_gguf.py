@@ -119,7 +119,9 @@ def test_experts_match_under_their_other_names(hotrow, tmp_path, texts, ids, ren
     assert mean_kl(transformers_logits(model, ids), actual) < MAX_KL
 
 
-def test_a_real_q4_k_m_file_gives_llama_cpp_s_perplexity(hotrow, llama_cpp, smollm, tmp_path, texts):
+def test_a_real_q4_k_m_file_gives_llama_cpp_s_perplexity_and_the_default_pack_beats_it(
+    hotrow, smollm_pack, llama_cpp, smollm, tmp_path, texts
+):
     model = AutoModelForCausalLM.from_pretrained(smollm, dtype=torch.float32)
     content = convert(model, Tokenizer.from_file(str(smollm / "tokenizer.json")))
     content.keys["tokenizer.ggml.pre"] = "smollm"
@@ -129,3 +131,7 @@ def test_a_real_q4_k_m_file_gives_llama_cpp_s_perplexity(hotrow, llama_cpp, smol
     scoring = ("-m", path, "-f", texts["prose"], "-c", 256, "--chunks", 2)
     expected = float(re.search(r"PPL = ([\d.]+)", llama_cpp("perplexity", *scoring, "--device", "none"))[1])
     assert hotrow.json("perplexity", *scoring)["perplexity"] == pytest.approx(expected, rel=0.01)
+
+    beside = (*scoring[2:], "--reference", smollm)
+    file_kl, pack_kl = (hotrow.json("perplexity", "-m", model, *beside)["kl"] for model in (path, smollm_pack["path"]))
+    assert smollm_pack["bytes"] <= path.stat().st_size and pack_kl <= file_kl

@@ -122,8 +122,8 @@ def test_a_real_model_keeps_the_budget_when_it_runs_freely(shared_hotrow, gpu, s
     command = ["perplexity", "-m", smollm, "-f", texts["prose"], "-c", 64, "--chunks", 3, "--reference", smollm]
     kl = shared_hotrow.json(*command, *budget, env=gpu)["kl"]
     assert 0 < kl <= 0.05
-    # So few tokens say little of the budget, but much beside the CPU's KL, which rounding alone moves by 4%.
-    assert kl <= 1.08 * shared_hotrow.json(*command, "--device", "cpu")["kl"]
+    # So few tokens say little of the budget, but much beside the CPU's KL, which rounding alone moves by a tenth.
+    assert kl <= 1.08 * max(shared_hotrow.json(*command, "--device", "cpu", "-b", b)["kl"] for b in (1, 8, 64))
 
 
 @pytest.mark.parametrize("share", [0.25, 0.5, 1])

@@ -107,6 +107,6 @@ def test_a_download_that_turns_out_slow_is_announced_then(user):
 
 def test_a_long_pack_of_a_folder_is_announced_before_any_work(user, own_llama):
     inflate(own_llama, 10**11)
-    shown = on_terminal(user, b"n\n", "pack", "-m", own_llama, "-t", 1)
+    shown = on_terminal(user, b"n\n", "pack", "-m", own_llama, "--bits", 8, "-t", 1)
     assert "this will take about" in shown and "GGUF:Q4_K_M" in shown and "stopped, as you asked" in shown
     assert list(user.hotrow.cache.glob("*.hotrow*")) == []

@@ -32,10 +32,10 @@ def test_a_packed_file_needs_no_source(hotrow, own_llama, tmp_path):
 def test_bits_sets_the_size(hotrow, tmp_path):
     model = save_model(tmp_path, hidden_size=192, intermediate_size=512, max_position_embeddings=32)
     parameters = (model / "model.safetensors").stat().st_size / 2
-    for bits in (5, 7):
+    for bits in (2.8, 3.5, 5):
         size = Path(hotrow.json("pack", "-m", model, "--bits", bits)["path"]).stat().st_size
         assert bits - 0.05 < 8 * size / parameters <= bits
-    assert "--bits 3 is too small" in hotrow.error("pack", "-m", model, "--bits", 3)
+    assert "--bits 2 is too small" in hotrow.error("pack", "-m", model, "--bits", 2)
 
 
 def test_max_kl_sets_the_quality(hotrow, tiny_llama):
@@ -119,12 +119,20 @@ def inflate(folder, parameters):
     edit_json(folder / "config.json", num_hidden_layers=layers, hidden_size=width, intermediate_size=width, **heads)
 
 
+def test_a_dense_model_that_cannot_fit_at_a_good_quality_is_refused_before_any_work(hotrow, own_llama):
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    inflate(own_llama, 5 * memory)
+    error = hotrow.error("run", "-m", own_llama, *PROMPT, "-c", 16, "--device", "cpu", file_size_limit=1000)
+    assert "does not fit" in error and "--bits" in error
+    assert list(hotrow.cache.glob("*.hotrow*")) == []
+
+
 def test_too_little_disk_space_is_noticed_before_packing_starts(hotrow, own_llama):
     free = shutil.disk_usage(hotrow.home).free
     if free > 10**12:
         pytest.skip("no model that this test can describe would fill this disk")
     inflate(own_llama, free)
-    error = hotrow.error("run", "-m", own_llama, *PROMPT, "-c", 16, file_size_limit=1000)
+    error = hotrow.error("run", "-m", own_llama, *PROMPT, "-c", 16, "--bits", 8, file_size_limit=1000)
     assert "not enough disk space" in error and "packing needs" in error
     assert list(hotrow.cache.rglob("layer-*")) == []
 

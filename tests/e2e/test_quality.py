@@ -11,13 +11,14 @@ def packed(shared_hotrow, smollm):
 
 
 def test_the_default_pack_is_sparse_and_within_budget(packed):
-    assert 0 < packed["kl"] <= BUDGET
+    assert 0 < packed["kl"] <= min(packed["q4_k_m_kl"], BUDGET)
     assert packed["bits_read_per_weight"] <= 4.3
 
 
 @pytest.mark.parametrize("isa", ["auto", "avx2"])
 def test_the_cached_pack_answers_sensibly(shared_hotrow, smollm, packed, isa):
-    result = shared_hotrow("run", "-m", smollm, "-p", "The capital of France is", "-n", 8, "--temp", 0, "--isa", isa)
+    prompt = "Rome is the capital of Italy, and the capital of France is"
+    result = shared_hotrow("run", "-m", smollm, "-p", prompt, "-n", 8, "--temp", 0, "--isa", isa)
     assert "Paris" in result.stdout
     assert f"KL {packed['kl']:.4f}" in result.stderr and "packing" not in result.stderr
 

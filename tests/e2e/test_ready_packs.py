@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from hub_user import WEIGHTS, User, weight_offsets
 from mock_hub import MODEL
+from packed_files import set_version
 from tiny_models import edit_json
 
 PROMPT = ("-p", "hello", "-n", 8, "--seed", 1, "-t", 1)
@@ -56,6 +57,19 @@ def test_a_hub_name_needs_no_source_network_write_or_lock(user):
         (MODEL, "--exact"),
     ]:
         assert "offline mode" in refusal(user, name, *flags)
+
+
+def test_the_default_pack_of_version_2_is_still_used_but_a_new_one_of_its_name_is_no_default(user):
+    expected = tokens(user, MODEL, "--max-kl", 0.05)
+    [pack] = user.hotrow.cache.glob("*-kl0.05.hotrow")
+    set_version(pack, 2)
+    assert tokens(user) == expected and list(user.hotrow.cache.glob("*.hotrow")) == [pack]
+    shutil.rmtree(user.home / "hub")
+    assert tokens(user, env=OFFLINE) == expected
+    set_version(pack, 3)
+    assert "offline mode" in refusal(user)
+    tokens(user)
+    assert len(list(user.hotrow.cache.glob("*-default.hotrow"))) == 1
 
 
 def test_a_name_follows_its_newest_revision(user):

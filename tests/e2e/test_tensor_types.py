@@ -71,7 +71,7 @@ def test_scale_tensors_multiply_their_weights(hotrow, texts, tmp_path, kind):
     for batch in (1, CONTEXT):
         actual, _ = hotrow_logits(hotrow, scaled, texts["prose"], CONTEXT, "-b", batch)
         assert token_kl(expected, actual).quantile(0.75) < ROUNDING_KL, batch
-    pack = hotrow.json("pack", "-m", scaled, "--bits", 8)
+    pack = hotrow.json("pack", "-m", scaled, "--max-kl", 0.05)
     assert mean_kl(expected, hotrow_logits(hotrow, pack["path"], texts["prose"], CONTEXT)[0]) < 2 * pack["kl"] < 0.1
 
 

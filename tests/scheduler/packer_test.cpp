@@ -10,6 +10,7 @@
 #include "runtime/formats/safetensors.h"
 #include "runtime/loading/model_folder.h"
 #include "runtime/loading/packed_file.h"
+#include "runtime/weights/row_codec.h"
 #include "tests/support/helpers.h"
 #include "tests/support/tiny_model.h"
 
@@ -61,7 +62,9 @@ TEST_CASE("a file has its predicted size, which --bits bounds closely") {
     const Model smaller = shop.pack({.bits = bits});
     CHECK(file_size(shop.target) == packed_file_size(smaller));
     CHECK(smaller.bits_stored_per_weight() <= bits);
-    CHECK(smaller.bits_stored_per_weight() > bits - 0.05);
+    // Precision changes for a step of rows at a time.
+    const size_t step_bytes = codes::run_step * padded_length(2 * shape.neurons) / 2;
+    CHECK(smaller.bits_stored_per_weight() > bits - smaller.config.bits_per_parameter(step_bytes));
     CHECK(!exists(shop.work));
   }
 }

@@ -22,7 +22,7 @@ Model sparse_relu_model(const Path& folder) {
     std::vector<float>& bias =
         std::get<SourceMatrix>(model.matrices(model.config.specs[layer].gate_up())[0]).parts[0].bias;
     bias.assign(256, -100);
-    std::fill_n(bias.begin(), 64 >> layer, 0.F);
+    std::fill_n(bias.begin(), 128 >> layer, 0.F);
   }
   return model;
 }

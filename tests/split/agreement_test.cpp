@@ -114,7 +114,7 @@ TEST_CASE("experts move during a run, which still matches the CPU and repeats ex
   // Two topics, each of one repeated token, want different experts.
   std::vector<Token> tokens(40, 7);
   tokens.resize(80, 200);
-  const Placement placement = place_share(model, tokens.size(), 0.3);
+  const Placement placement = place_share(model, tokens.size(), 0.45);
   std::vector<std::vector<float>> runs;
   for (const uint64_t seed : {1, 2}) {
     const auto gpu = open_gpu({.sm_count = 4, .seed = seed});

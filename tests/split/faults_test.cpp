@@ -56,7 +56,7 @@ TEST_CASE("a fault at any driver call is named, and leaks nothing; the CPU finis
   const std::vector<float> expected = answer(model, on_cpu).logits;
   standin::Control& driver = standin::control();
   // The first runs as a graph. The second shares rows with the CPU and moves experts, on another thread.
-  for (const DeviceRequest& request : {automatic, DeviceRequest{.vram_budget = least_budget(model) + 184 * KiB}}) {
+  for (const DeviceRequest& request : {automatic, DeviceRequest{.vram_budget = least_budget(model) + 200 * KiB}}) {
     driver.reset(smallest_card);
     REQUIRE(contains(answer(model, request).said, request.demands_gpu() ? "move with demand" : "as one CUDA graph"));
     const uint64_t calls = driver.counters().calls;

@@ -131,7 +131,8 @@ TEST_CASE("the path follows the card, the model and --gemm, and the report says 
 }
 
 TEST_CASE("streaming is planned only where it beats the CPU, and stays within the budget") {
-  const GeneratedModel generated({.layers = 32, .width = 256, .neurons = 1024, .heads = 4, .head_size = 64}, {});
+  const GeneratedModel generated({.layers = 32, .width = 256, .neurons = 1024, .heads = 4, .head_size = 64},
+                                 {.mix = {}});
   const Model& model = generated.model();
   const uint64_t budget = 24 * MiB;
   const TemporaryFolder folder;

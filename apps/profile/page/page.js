@@ -103,7 +103,7 @@ function showMaps() {
     experts: "Each cell is one expert. The router picks a few for each token, and the GPU holds the favourites.",
     neurons: "Each layer's neurons, hottest first. A predictor picks those that will fire, and the rest are not read.",
   }[shownMatrix] ?? (panels[0].plane
-    ? "Rows are stored hottest first, in two planes of 4 bits. A token skips a row, reads it coarsely, or adds its " +
+    ? "Rows are stored hottest first, with 2 to 8 bits. A token skips a row, reads it coarsely, or adds its " +
       "fine plane. Fine rows that are left blank are not stored."
     : "These weights run as they are stored, with nothing skipped."));
 }
