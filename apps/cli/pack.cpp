@@ -1,11 +1,43 @@
 #include <fmt/core.h>
 
+#include <map>
+
 #include "apps/cli/commands.h"
 #include "runtime/base/json.h"
 #include "runtime/base/units.h"
 
 namespace hotrow::app {
 namespace {
+
+std::string planes_of(Precision precision) {
+  const std::optional<codes::Code> fine = fine_code(precision);
+  return fmt::format("{}{}", codes::bits_of(coarse_code(precision)),
+                     fine ? fmt::format("+{}", codes::bits_of(*fine)) : "");
+}
+
+ReportLine describe_precisions(const Model& model) {
+  std::map<Precision, double> weights;
+  double all = 0;
+  for (const Layer& layer : model.layers) {
+    for (const std::vector<Matrix>& matrices : layer.matrices) {
+      for (const Matrix& matrix : matrices) {
+        const PackedMatrix::Header& header = std::get<PackedMatrix>(matrix).header;
+        const uint32_t rows = header.inputs - header.exact_rows;
+        for (uint32_t row = 0; row < rows; row += codes::run_step)
+          weights[header.precision_at(row)] += 1.0 * std::min(codes::run_step, rows - row) * header.outputs;
+        all += 1.0 * rows * header.outputs;
+      }
+    }
+  }
+  std::string text;
+  for (const auto& [precision, count] : weights)
+    text += fmt::format("{} in {:.1f}%, ", planes_of(precision), 100 * count / all);
+  const auto of_table = [](const Vocabulary& table) {
+    return planes_of(std::get<PackedVocabulary>(table).header.precision);
+  };
+  return {"bits", fmt::format("{}{} in the embedding and {} in the head", text, of_table(model.embedding),
+                              of_table(model.head))};
+}
 
 ReportLine describe_predictor(const Model& model, const PredictorScore& score) {
   if (score.rank == 0) {
@@ -54,6 +86,7 @@ void pack_command(Flags& flags, Arguments arguments, TerminalReporter& reporter)
   reporter.show({describe_cpu(machine)});
   const Model model = prepare_model(request, machine, Devices(request.devices, false), team, reporter);
   std::vector<ReportLine> report = describe_model(model);
+  report.push_back(describe_precisions(model));
   Json predictors = Json::array();
   for (const PredictorScore& score : model.packing->predictors) {
     report.push_back(describe_predictor(model, score));

@@ -92,6 +92,12 @@ std::string describe_cache(const HeadFormat& format) {
   return fmt::format("{} {} cache", format.keys.quantized() ? "a" : "an", keys);
 }
 
+std::string describe_head(const Model& model, std::string_view integers) {
+  const auto* packed = std::get_if<PackedVocabulary>(&model.head);
+  if (packed == nullptr) return "dense head";
+  return fmt::format("{}{} head", packed->has_fine_plane() ? "two-pass " : "", integers);
+}
+
 // `integers` names the device's int8 arithmetic.
 std::string describe_products(const Model& model, std::string_view integers, std::string_view batch_integers,
                               const char* batches) {
@@ -185,7 +191,7 @@ std::vector<ReportLine> describe_operations(const Model& model, const Backend& b
     if (mixers.recurrent > 0)
       text += fmt::format(", {} over an f32 state", name_of(model.config.architecture->recurrence));
     if (router && model.config.has_router()) text += ", f32 router";
-    if (head) text += model.packing ? fmt::format(", two-pass {} head", integers) : ", dense head";
+    if (head) text += ", " + describe_head(model, integers);
     return ReportLine{"kernels", text};
   };
   if (plan == nullptr) return {kernels("cpu", "int8", true, true)};

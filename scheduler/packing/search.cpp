@@ -9,9 +9,11 @@ namespace {
 
 constexpr double least_lambda = 1e-7, greatest_lambda = 0.3;
 constexpr double least_price = 1e-12, greatest_price = 1e24;
-// A stored bit's price over a read one's: where size hardly counts, where reads do not, and where reading every row
-// would lower KL by only a few percent more.
-constexpr double least_ratio = 1e-4, greatest_ratio = 1e4, compact_ratio = 5;
+// A stored bit's price over a read one's: where size hardly counts, and where reads do not.
+constexpr double least_ratio = 1e-4, greatest_ratio = 1e4;
+// Where size rules out the budget, skipping adds about a tenth to KL at the first of these ratios, and a few percent
+// at the second. It is pressed only as far as it takes to read no more than a default pack does.
+constexpr double lean_ratio = 1.5, compact_ratio = 5, lean_bits = 3.1;
 constexpr double usual_shortfall = 1.25;  // measured KL over the forecast, for a first guess
 constexpr double close_enough = 0.94;     // of the KL
 constexpr int enough_trials = 4, most_trials = 8;
@@ -80,7 +82,9 @@ class PriceFinder {
 uint64_t least_bytes(Forecaster forecast) { return forecast({greatest_lambda, greatest_price, greatest_price}).bytes; }
 
 Prices compact_prices(Forecaster forecast, uint64_t bytes) {
-  return PriceFinder(forecast, {.bytes = bytes}).filling(compact_ratio);
+  PriceFinder finder(forecast, {.bytes = bytes});
+  const auto is_lean = [&](double ratio) { return forecast(finder.filling(ratio)).bits_read <= lean_bits; };
+  return finder.filling(last_that_holds(lean_ratio, compact_ratio, is_lean));
 }
 
 Trial search_prices(Forecaster forecast, Measure measure, const Goal& goal) {

@@ -53,7 +53,7 @@ Trial Tuner::choose_default(SizeLimit limit) {
   const ModelConfig& config = draft_.model().config;
   goal_.bytes = limit.bytes;
   goal_.must_meet_kl = limit.reason != SizeLimit::memory;
-  std::optional<Trial> chosen = search();
+  const std::optional<Trial> chosen = search();
   if (limit.reason == SizeLimit::memory) {
     if (chosen && chosen->kl <= most_kl_ratio * budget_) return *chosen;
     limit = limit_beyond_memory(config, options_);
@@ -63,9 +63,10 @@ Trial Tuner::choose_default(SizeLimit limit) {
   if (chosen && chosen->kl <= goal_.kl) return *chosen;
   // Scales and the tokenizer weigh more in a small model. Quality comes before size.
   goal_ = {.kl = goal_.kl, .extra_reads = INFINITY, .must_meet_kl = false};
-  chosen = search();
-  reporter_.note(fmt::format("this pack is larger than Q4_K_M, whose KL of {:.4f} no smaller one reaches", budget_));
-  return chosen.value();
+  const Trial smallest = search().value();
+  if (smallest.bytes > limit.bytes)
+    reporter_.note(fmt::format("this pack is larger than Q4_K_M, whose KL of {:.4f} no smaller one reaches", budget_));
+  return smallest;
 }
 
 Trial Tuner::choose_prices() {

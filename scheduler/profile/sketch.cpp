@@ -25,15 +25,16 @@
 namespace hotrow {
 namespace {
 
-// What packs of SmolLM2-1.7B and Granite 1B are like, by the bits in their layers' rows.
+// Packs of SmolLM2-1.7B with 2.9, 4.0 and 4.9 bits, between the smallest and the largest that there can be.
 struct UsualPack {
   PrecisionMix mix;
   std::array<double, 2> frequencies;  // with which a row of each plane is read
 };
 constexpr UsualPack usual_packs[] = {
     {{{0, 0, 0, 0, 1}, Precision::two, Precision::four}, {0.8, 0}},
-    {{{0, 0.01, 0.15, 0.5, 0.34}, Precision::three, Precision::four}, {0.8, 0.4}},
-    {{{0.01, 0.35, 0.55, 0.09, 0}, Precision::four, Precision::four_and_two}, {0.8, 0.2}},
+    {{{0, 0, 0.05, 0.63, 0.32}, Precision::three, Precision::four}, {0.82, 0.48}},
+    {{{0, 0.03, 0.75, 0.22, 0}, Precision::four, Precision::four_and_two}, {0.89, 0.53}},
+    {{{0.01, 0.33, 0.65, 0.01, 0}, Precision::four, Precision::four_and_four}, {0.81, 0.18}},
     {{{1, 0, 0, 0, 0}, Precision::four_and_four, Precision::four_and_four}, {0.77, 0.08}}};
 
 // `size` runs from 0 to 1 through those.
@@ -51,7 +52,7 @@ UsualPack usual_pack(double size) {
 
 // The first rows of a plane are read this much more often than its mean, and the last as much less.
 constexpr double frequency_slopes[2] = {0.07, 0.5};
-constexpr size_t inputs_per_exact_row = 450;
+constexpr size_t inputs_per_exact_row = 750;
 constexpr size_t tokens_per_refined_token = 32;
 
 // Beyond these sizes a kernel's rate no longer changes, so timing need not spend the memory.
@@ -242,7 +243,7 @@ Sketch sketch_pack(const Model& described, const PackOptions& options) {
       fmt::format("The model packs to {:.1f} bits for each weight{}, in rows throughout. Its quality is unknown.",
                   described.config.bits_per_parameter(packed_file_size(sketch.model)),
                   options.bits ? "" : ", the size of Q4_K_M"),
-      "Its rows are read as often as those of SmolLM2 and Granite are, alike in every layer."};
+      "Its rows are read as often as those of SmolLM2-1.7B are, alike in every layer."};
   sketch.to_time = [=] { return BlankPack(cut_down(described), size, true).build(); };
   return sketch;
 }

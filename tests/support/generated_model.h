@@ -39,7 +39,7 @@ const TinyShape shape_35b_a3b{.layers = 40,
 TinyShape shape_named(std::string_view name);
 
 // About as in a real default pack.
-const RandomWeights usual_packing{.mix = {{0.05, 0.25, 0.6, 0.1, 0}, Precision::four, Precision::four_and_four},
+const RandomWeights usual_packing{.mix = {{0.01, 0.3, 0.59, 0.1, 0}, Precision::four, Precision::four_and_four},
                                   .lambda = 0.008F};
 
 class GeneratedModel : public RandomModel {
