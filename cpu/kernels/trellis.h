@@ -146,7 +146,8 @@ void search_rings(codes::Code code, Rings& targets, Rings& nibbles) {
   if constexpr (Code > 0) {
     if (code != Code) return search_rings<W, static_cast<codes::Code>(Code - 1)>(code, targets, nibbles);
   }
-  for (size_t first = 0; first < rings_at_once; first += sizeof(typename W::I) / sizeof(int16_t))
+  constexpr size_t rings_in_vector = sizeof(typename W::I) / 2;
+  for (size_t first = 0; first < rings_at_once; first += rings_in_vector)
     RingSearch<W, Code>(targets, nibbles, first).run();
 }
 

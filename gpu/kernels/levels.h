@@ -25,7 +25,7 @@ __device__ __forceinline__ void for_each_code(Action action) {
 // A narrow code's two tables share the offset, so that neither has a negative byte.
 constexpr int own_offset(codes::Code code, uint32_t table) {
   int offset = 0;
-  for (const int entry : codes::codebooks[code].own[table]) offset = -entry > offset ? -entry : offset;
+  for (const int8_t entry : codes::codebooks[code].own[table]) offset = -entry > offset ? -entry : offset;
   return codes::bits_of(code) == 4 ? codes::level_offset : offset;
 }
 

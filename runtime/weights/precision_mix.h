@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "runtime/weights/packed.h"
 
@@ -19,7 +20,7 @@ struct PrecisionMix {
     double share = 0;
     for (size_t i = 0; i < shares.size(); ++i) {
       share += shares[i];
-      const auto nearest = static_cast<uint32_t>(share * all / codes::run_step + 0.5) * codes::run_step;
+      const auto nearest = static_cast<uint32_t>(std::lround(share * all / codes::run_step)) * codes::run_step;
       const uint32_t end = share > 0.9999 ? all : std::min(nearest, all);
       rows[i] = end - first;
       first = end;

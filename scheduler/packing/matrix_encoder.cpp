@@ -85,9 +85,10 @@ RowOrder order_rows(cpu::Team& team, const SourceMatrix& source, std::span<const
 
   RowOrder order{std::vector<uint16_t>(inputs)};
   std::iota(order.inputs.begin(), order.inputs.end(), 0);
-  const auto outliers = std::ranges::stable_partition(order.inputs, is_ordinary);
-  std::ranges::stable_sort(outliers, {}, peak_ratio);
-  order.exact_rows = std::min({outliers.size(), inputs - 1, std::max<size_t>(1, inputs / rows_per_exact_row)});
+  const auto outliers = std::stable_partition(order.inputs.begin(), order.inputs.end(), is_ordinary);
+  std::stable_sort(outliers, order.inputs.end(), [&](size_t a, size_t b) { return peak_ratio(a) < peak_ratio(b); });
+  order.exact_rows = std::min({static_cast<size_t>(order.inputs.end() - outliers), inputs - 1,
+                               std::max<size_t>(1, inputs / rows_per_exact_row)});
   std::stable_sort(order.inputs.begin(), order.inputs.end() - order.exact_rows,
                    [&](size_t a, size_t b) { return cost[a] > cost[b]; });
   order.energy = std::move(energy);

@@ -25,9 +25,8 @@ bool is_expert_section(const Container& pack, std::string_view name) {
 
 void check_pack(const Container& pack, const ModelRequest& request, size_t threads) {
   const auto is_expert = [&](std::string_view name) { return is_expert_section(pack, name); };
-  const bool has_experts =
-      std::ranges::any_of(pack.sections(), [&](const auto& entry) { return is_expert(entry.first); });
-  if (!has_experts || pack.file()->bytes().size() <= request.available_memory) {
+  if (pack.file()->bytes().size() <= request.available_memory ||
+      std::ranges::none_of(pack.sections(), [&](const auto& entry) { return is_expert(entry.first); })) {
     return pack.verify(threads, request.keep_pages);
   }
   pack.file()->avoid_huge_pages();
