@@ -53,7 +53,7 @@ Study::Target choose_target(const StudyRequest& request) {
 
 // Where the profile knows better than the defaults.
 void refine_workload(const Profile& profile, const Model& model, Workload& workload) {
-  if (model.packing) {
+  if (model.packing && head_reads(model, 1) > head_reads(model, 0)) {  // a head of one plane has nothing to refine
     const double bytes =
         static_cast<double>(profile.totals.head_bytes) / static_cast<double>(profile.totals.head_tokens);
     workload.head_refined_share = (bytes - head_reads(model, 0)) / (head_reads(model, 1) - head_reads(model, 0));

@@ -23,7 +23,7 @@ struct Specimen {
   Specimen(const char* label, const TinyShape& shape) : name(label) {
     write_tiny_model(folder.path(), shape);
     source = open_model_folder(folder.path());
-    packed = pack_tiny_model(folder.path(), folder.path() / "packed.hotrow");
+    packed = pack_tiny_model(folder.path(), folder.path() / "packed.hotrow", {.max_kl = 0.002});
   }
 
   Model packed_at(float lambda) const {

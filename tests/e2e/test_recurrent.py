@@ -104,7 +104,8 @@ def test_lfm2_matches_inside_its_multimodal_model(assert_matches, tmp_path):
 
 def test_a_pack_of_a_gguf_keeps_its_order_of_heads(hotrow, tmp_path, texts, ids):
     model = VARIANTS["qwen3_5_text"].model()
-    hotrow("pack", "-m", convert(model).save(tmp_path / "model.gguf"), "--bits", 16, "-o", tmp_path / "model.hotrow")
+    gguf = convert(model).save(tmp_path / "model.gguf")
+    hotrow("pack", "-m", gguf, "--max-kl", 0.02, "-o", tmp_path / "model.hotrow")
     actual, _ = hotrow_logits(hotrow, tmp_path / "model.hotrow", texts["prose"], CONTEXT, "--prefill")
     assert token_kl(transformers_logits(model, ids), actual).median() < 0.03
 

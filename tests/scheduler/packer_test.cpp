@@ -69,12 +69,12 @@ TEST_CASE("a file has its predicted size, which --bits bounds closely") {
   }
 }
 
-TEST_CASE("a smaller file has narrower rows and a higher KL, and its costlier rows keep more bits") {
+TEST_CASE("a smaller file has a higher KL, and every code is in use at some size") {
   const Workshop shop({.width = 128, .neurons = 256, .max_context = 32});
   double last_kl = 0;
   std::array<bool, codes::count> used{};
-  for (const double bits : {7.5, 6.0, 5.0, 4.0}) {
-    const Model model = shop.pack({.bits = bits});
+  for (const PackOptions& options : {PackOptions{.max_kl = 0.004}, {.bits = 6}, {.bits = 5}, {.bits = 4}}) {
+    const Model model = shop.pack(options);
     for (const ProductSpec& product : model.config.specs[0].products) {
       const codes::Runs runs = model.packed(product).runs();
       for (const codes::Code code : codes::all) used[code] |= runs.first(code) < runs.ends[code];

@@ -47,6 +47,16 @@ Model one_layer_of_experts() {
 const standin::Settings smallest_card{.sm_count = 1};
 const DeviceRequest on_cpu{DeviceRequest::Kind::cpu}, automatic, on_cuda{DeviceRequest::Kind::cuda};
 
+// Few budgets hold some of so small a model's experts but not all, and they shift with the pack's size.
+DeviceRequest with_moving_experts(const Model& model) {
+  for (uint64_t extra = 0; extra < 400 * KiB; extra += 4 * KiB) {
+    const DeviceRequest request{.vram_budget = least_budget(model) + extra};
+    standin::control().reset(smallest_card);
+    if (contains(answer(model, request).said, "move with demand")) return request;
+  }
+  throw std::logic_error("no budget makes experts move");
+}
+
 }  // namespace
 
 TEST_SUITE_BEGIN("standin");
@@ -56,7 +66,7 @@ TEST_CASE("a fault at any driver call is named, and leaks nothing; the CPU finis
   const std::vector<float> expected = answer(model, on_cpu).logits;
   standin::Control& driver = standin::control();
   // The first runs as a graph. The second shares rows with the CPU and moves experts, on another thread.
-  for (const DeviceRequest& request : {automatic, DeviceRequest{.vram_budget = least_budget(model) + 200 * KiB}}) {
+  for (const DeviceRequest& request : {automatic, with_moving_experts(model)}) {
     driver.reset(smallest_card);
     REQUIRE(contains(answer(model, request).said, request.demands_gpu() ? "move with demand" : "as one CUDA graph"));
     const uint64_t calls = driver.counters().calls;
