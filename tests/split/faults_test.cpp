@@ -50,7 +50,7 @@ const DeviceRequest on_cpu{DeviceRequest::Kind::cpu}, automatic, on_cuda{DeviceR
 // Few budgets hold some of so small a model's experts but not all, and they shift with the pack's size.
 DeviceRequest with_moving_experts(const Model& model) {
   for (uint64_t extra = 0; extra < 400 * KiB; extra += 4 * KiB) {
-    const DeviceRequest request{.vram_budget = least_budget(model) + extra};
+    DeviceRequest request{.vram_budget = least_budget(model) + extra};
     standin::control().reset(smallest_card);
     if (contains(answer(model, request).said, "move with demand")) return request;
   }
