@@ -9,10 +9,11 @@
 namespace hotrow {
 namespace {
 
-// Other text may need a matrix or an expert that the calibration text hardly did. So this share of the median stake is
-// added to each, and an expert's frequency moves this far towards the mean.
+// Other text may need a matrix that the calibration text hardly did, so this share of the median stake is added to
+// each.
 constexpr float least_stake = 0.05F;
-constexpr float frequency_shrinkage = 0.4F;
+// An expert sees few tokens, and other text favours other experts. So its figures move this far towards its peers'.
+constexpr float stake_shrinkage = 0.5F, frequency_shrinkage = 0.8F;
 
 // The share of a row's energy that is still error after a plane. An unbiased coarse plane leaves more than its code.
 float error_after(codes::Code code) {
@@ -53,6 +54,16 @@ float median_stake(const ModelConfig& config, const Survey& survey) {
   return median(stakes);
 }
 
+// One for each of the product's matrices, in units of `usual`.
+std::vector<float> relative_stakes(const ProductSpec& product, const Survey& survey, float usual) {
+  std::vector<float> stakes(product.matrices);
+  for (size_t expert = 0; expert < stakes.size(); ++expert)
+    stakes[expert] = std::min(survey.matrix(product, expert).stake / usual, 1e6F);
+  const float typical = median(stakes);
+  for (float& stake : stakes) stake = least_stake + std::lerp(stake, typical, stake_shrinkage);
+  return stakes;
+}
+
 std::vector<float> means_of_runs(std::span<const float> energies, float factor) {
   std::vector<float> means;
   for (size_t first = 0; first < energies.size(); first += codes::run_step) {
@@ -79,9 +90,10 @@ Allocator::Allocator(cpu::Team& team, const ModelConfig& config, const Survey& s
     for (const ProductSpec& spec : layer.products) {
       Product& product = products_[layer.index].emplace_back(Product{survey.matrix(spec, 0).spread});
       const float mean_frequency = static_cast<float>(spec.uses_per_token) / static_cast<float>(spec.matrices);
+      const std::vector<float> stakes = relative_stakes(spec, survey, usual);
       for (size_t expert = 0; expert < spec.matrices; ++expert) {
         const SurveyedMatrix found = survey.matrix(spec, expert);
-        const float stake = least_stake + std::min(found.stake / usual, 1e6F);
+        const float stake = stakes[expert];
         PackedMatrix::Header header = packed_view<PackedMatrix>(found.constants).header;
         header.energy_unit /= stake;
         product.experts.push_back({header, means_of_runs(found.energies, stake),

@@ -13,8 +13,15 @@ namespace {
 
 // The search aims this far under the budget, since other text scores differently from the built-in text.
 constexpr double budget_margin = 0.95;
-// Without --bits, a file is as small as it can be for this share more reads.
+// On other text, a pack of experts loses more ground to Q4_K_M than a dense one does.
+constexpr double routed_default_margin = 0.75;
+// With no limit on its size, a file is as small as it can be for this share more reads.
 constexpr double reads_for_size = 0.02;
+
+Goal first_goal(const ModelConfig& config, const PackOptions& options, double budget) {
+  if (options.max_kl) return {.kl = budget * budget_margin, .extra_reads = options.bits ? 0 : reads_for_size};
+  return {.kl = budget * (config.has_router() ? routed_default_margin : budget_margin)};
+}
 
 }  // namespace
 
@@ -24,7 +31,7 @@ Tuner::Tuner(Draft& draft, DraftScorer& scorer, const PackOptions& options, doub
       options_(options),
       budget_(budget),
       reporter_(reporter),
-      goal_{.kl = budget * budget_margin, .extra_reads = options.bits ? 0 : reads_for_size} {}
+      goal_(first_goal(draft.model().config, options, budget)) {}
 
 void Tuner::encode(const Prices& prices) {
   // Later encodings change few rows.
@@ -60,9 +67,10 @@ Trial Tuner::choose_default(SizeLimit limit) {
     reporter_.note(describe(limit, config, options_));
     return choose_default(limit);
   }
-  if (chosen && chosen->kl <= goal_.kl) return *chosen;
+  const double enough = budget_margin * budget_;
+  if (chosen && chosen->kl <= enough) return *chosen;
   // Scales and the tokenizer weigh more in a small model. Quality comes before size.
-  goal_ = {.kl = goal_.kl, .extra_reads = INFINITY, .must_meet_kl = false};
+  goal_ = {.kl = enough, .extra_reads = INFINITY, .must_meet_kl = false};
   const Trial smallest = search().value();
   if (smallest.bytes > limit.bytes)
     reporter_.note(fmt::format("this pack is larger than Q4_K_M, whose KL of {:.4f} no smaller one reaches", budget_));

@@ -38,6 +38,16 @@ def test_bits_sets_the_size(hotrow, tmp_path):
     assert "--bits 2 is too small" in hotrow.error("pack", "-m", model, "--bits", 2)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "experts", "least", "most"),
+    [("llama", {}, 0.8, 0.95), ("mixtral", {"num_local_experts": 4, "num_experts_per_tok": 2}, 0.5, 0.75)],
+)
+def test_the_default_keeps_a_wider_margin_under_q4_k_m_with_experts(hotrow, tmp_path, model_type, experts, least, most):
+    shape = {"hidden_size": 192, "intermediate_size": 512, "max_position_embeddings": 32}
+    packed = hotrow.json("pack", "-m", save_model(tmp_path, model_type, **shape, **experts))
+    assert least < packed["kl"] / packed["q4_k_m_kl"] <= most
+
+
 def test_max_kl_sets_the_quality(hotrow, tiny_llama):
     loose, tight = (hotrow.json("pack", "-m", tiny_llama, "--max-kl", kl) for kl in (0.2, 0.01))
     assert tight["kl"] <= 0.01 < loose["kl"] <= 0.2
