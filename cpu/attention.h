@@ -24,6 +24,7 @@ class CachedAttention {
   uint64_t attend(size_t layer, RowsView qkv, RowsView out);
   // Appends keys and values that are as attend() leaves them.
   void restore(size_t layer, RowsView qkv);
+  const CachePages& pages() const { return pages_; }
 
  private:
   // Consecutive tokens of one sequence.

@@ -104,6 +104,7 @@ Device::Device(Team& team, const Model& model, const Capacity& capacity, size_t 
       ngrams_(team, model, cache_, max_batch) {
   for (size_t ffn = 0; ffn < max_ffns; ++ffn)
     neuron_sums_[ffn] = Buffer<float>(max_batch * neuron_floats(config_, ffn));
+  taken_uses_.reserve(choices_.size());
 }
 
 uint64_t Device::activation_bytes(const ModelConfig& config, size_t tokens) {
@@ -218,26 +219,63 @@ uint64_t Device::compute(std::span<const Product> products) {
   return batched_.multiply(products, lambda, every_row && model_.packing->prefill_merges_planes);
 }
 
-void Device::multiply_share(const ProductSpec& product, const Handover& handover, std::span<const RowSplit> splits) {
-  const std::vector<Matrix>& matrices = model_.matrices(product);
-  const auto use_at = [&](size_t use) {
-    const size_t token = use / product.uses_per_token;
-    return MatrixUse{
-        .input = handover.inputs[product.from == Port::neurons ? use : token],
-        .output = handover.sums[use],
-        .weight = product.routed ? handover.choices[use].weight : 1,
-        .sink = handover.sinks[token],
-        .replay = replay_ != nullptr ? &replay_->rows()[replay_->rows_at(product) + use * product.inputs] : nullptr};
-  };
-  const auto groups =
-      list_.group(matrices, splits, handover.choices, batch_.tokens.size() * product.uses_per_token, use_at);
+const uint8_t* Device::replay_of(const ProductSpec& product, size_t use) const {
+  return replay_ != nullptr ? &replay_->rows()[replay_->rows_at(product) + use * product.inputs] : nullptr;
+}
+
+void Device::multiply_groups(const ProductSpec& product, std::span<const Product> groups) {
   if (observer_ != nullptr) {
-    for (const Product& group : groups) observer_->observe(product, group.matrix - matrices.data(), group.uses);
+    const Matrix* first = model_.matrices(product).data();
+    for (const Product& group : groups) observer_->observe(product, group.matrix - first, group.uses);
   }
   const auto compute_part = [&](std::span<const Product> part) { return compute(part); };
   if (!groups.empty())
     traffic_.layer_bytes += product.routed ? pager_.multiply(product, groups, compute_part) : compute(groups);
+}
+
+void Device::multiply_share(const ProductSpec& product, const Handover& handover, std::span<const RowSplit> splits) {
+  const auto use_at = [&](size_t use) {
+    const size_t token = use / product.uses_per_token;
+    return MatrixUse{.input = handover.inputs[product.from == Port::neurons ? use : token],
+                     .output = handover.sums[use],
+                     .weight = product.routed ? handover.choices[use].weight : 1,
+                     .sink = handover.sinks[token],
+                     .replay = replay_of(product, use)};
+  };
+  const size_t uses = batch_.tokens.size() * product.uses_per_token;
+  multiply_groups(product, list_.group(model_.matrices(product), splits, handover.choices, uses, use_at));
   if (observer_ != nullptr) observer_->observe_outputs(product, handover);
+}
+
+void Device::multiply_experts(size_t layer, const ExpertHandover& handover, FunctionRef<bool(size_t)> is_ours) {
+  const LayerSpec& spec = config_.specs[layer];
+  const size_t per_token = spec.router().used, width = spec.down().outputs;
+  taken_uses_.clear();
+  for (uint32_t use = 0; use < handover.choices.size(); ++use) {
+    if (!is_ours(handover.choices[use].expert)) continue;
+    choices_[taken_uses_.size()] = handover.choices[use];
+    taken_uses_.push_back(use);
+  }
+  const auto multiply_taken = [&](const ProductSpec& product) {
+    const auto use_at = [&](size_t index) {
+      const size_t use = taken_uses_[index], token = use / per_token;
+      return MatrixUse{.input = product.from == Port::neurons ? neuron_rows(product)[index] : handover.inputs[token],
+                       .output = outputs_of(product)[index],
+                       .weight = choices_[index].weight,
+                       .sink = handover.sinks[token],
+                       .replay = replay_of(product, use)};
+    };
+    multiply_groups(product, list_.group(model_.matrices(product), {}, choices_, taken_uses_.size(), use_at));
+  };
+  multiply_taken(spec.gate_up());
+  activate_uses(spec.gate_up(), taken_uses_.size());
+  multiply_taken(spec.down());
+  for_each_token(batch_.tokens.size(), [&](size_t token, size_t /*thread*/) {
+    std::fill_n(handover.sums[token], width, 0.F);
+    const size_t first = std::ranges::lower_bound(taken_uses_, token * per_token) - taken_uses_.begin();
+    for (size_t index = first; index < taken_uses_.size() && taken_uses_[index] / per_token == token; ++index)
+      team_.kernels().add_scaled(handover.sums[token], branch_[index], choices_[index].weight, width);
+  });
 }
 
 RowsView Device::neuron_rows(const ProductSpec& product) const {
@@ -390,12 +428,18 @@ void Device::route(size_t layer) {
 }
 
 void Device::activate(const ProductSpec& gate_up) {
-  const size_t neurons = config_.specs[gate_up.layer].ffns[gate_up.ffn].neurons;
-  const RowsView sums = neuron_rows(gate_up);
-  if (config_.specs[gate_up.layer].takes_embedding(gate_up)) {
-    traffic_.other_bytes += per_layer_.embed(gate_up.layer, sums.from_column(neurons));
+  const LayerSpec& spec = config_.specs[gate_up.layer];
+  if (spec.takes_embedding(gate_up)) {
+    traffic_.other_bytes +=
+        per_layer_.embed(gate_up.layer, neuron_rows(gate_up).from_column(spec.ffn_of(gate_up).neurons));
   }
-  for_each_token(batch_.tokens.size() * gate_up.uses_per_token, [&](size_t use, size_t /*thread*/) {
+  activate_uses(gate_up, batch_.tokens.size() * gate_up.uses_per_token);
+}
+
+void Device::activate_uses(const ProductSpec& gate_up, size_t uses) {
+  const size_t neurons = config_.specs[gate_up.layer].ffn_of(gate_up).neurons;
+  const RowsView sums = neuron_rows(gate_up);
+  for_each_token(uses, [&](size_t use, size_t /*thread*/) {
     team_.kernels().activate(config_.neuron, sums[use], sums[use] + neurons, neurons);
   });
 }

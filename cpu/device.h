@@ -54,11 +54,13 @@ class Device final : public Backend, public LayerSteps {
   // Scales, caps and checks what a head has written. predict() includes it.
   void finish_logits();
   void multiply_share(const ProductSpec& product, const Handover& handover, std::span<const RowSplit> splits);
+  void multiply_experts(size_t layer, const ExpertHandover& handover, FunctionRef<bool(size_t expert)> is_ours);
   void multiply_neurons(size_t layer, const NeuronHandover& handover, std::span<const uint32_t> on_gpu);
   void mix(size_t layer, RowsView inputs, RowsView outputs);
   // Where attention leaves a token's keys and values, and where restore_cache() takes them from.
   std::span<float> keys_and_values(size_t layer, size_t token) const;
   void restore_cache(size_t layer) { attention_.restore(layer, qkv_); }
+  const CachePages& cache_pages() const { return attention_.pages(); }
   std::span<float> residual(size_t token) const { return {residual_[token], config_.residual_floats()}; }
   // Writes [tokens, the features of the layer's n-grams].
   void look_up_ngrams(size_t layer, RowsView features) const { ngrams_.look_up(layer, features); }
@@ -78,6 +80,9 @@ class Device final : public Backend, public LayerSteps {
   std::span<const MatrixUse> token_uses(RowsView inputs, RowsView outputs, size_t count);
   bool always_gemm() const { return batch_.batch_invariant && batch_.tokens.size() >= least_gemm_uses; }
   uint64_t compute(std::span<const Product> products);
+  const uint8_t* replay_of(const ProductSpec& product, size_t use) const;
+  void multiply_groups(const ProductSpec& product, std::span<const Product> groups);
+  void activate_uses(const ProductSpec& gate_up, size_t uses);
   RowsView neuron_rows(const ProductSpec& product) const;
   RowsView inputs_of(const ProductSpec& product) const;
   RowsView outputs_of(const ProductSpec& product) const;
@@ -114,6 +119,7 @@ class Device final : public Backend, public LayerSteps {
   std::vector<ExpertChoice> choices_;  // [tokens, experts_used]
   std::vector<float> shared_weights_;  // [tokens] of a shared expert with a gate
   std::vector<MatrixUse> token_uses_;  // [tokens]
+  std::vector<uint32_t> taken_uses_;   // of an ExpertHandover, in order; they have the first rows of the arrays above
 
   ProductList list_;
   ExpertPager pager_;

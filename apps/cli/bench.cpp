@@ -5,6 +5,7 @@
 #include "predictor/calibration/builtin_text.h"
 #include "runtime/base/json.h"
 #include "runtime/base/units.h"
+#include "scheduler/check/machine_rates.h"
 #include "scheduler/measure/benchmark.h"
 
 namespace hotrow::app {

@@ -217,6 +217,9 @@ void Flags::add_engine(EngineRequest& request) {
   add(
       "no-dependent-launch", nullptr, [&launch](const std::string&) { launch.dependent_launch = false; },
       "start no kernel before the one before it has ended, likewise");
+  add(
+      "no-queue-ahead", nullptr, [&launch](const std::string&) { launch.queue_ahead = false; },
+      "queue no kernel before the CPU's experts that it needs are done, likewise");
 }
 
 void Flags::add_generating_engine(EngineRequest& request) {

@@ -6,7 +6,7 @@
 namespace hotrow::app {
 
 void tune_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) {
-  EngineRequest request{.devices = {DeviceRequest::Kind::cuda}};
+  EngineRequest request{.devices = {.kind = DeviceRequest::Kind::cuda, .measure_again = true}};
   bool exhaustive = false, json = false;
   flags.add_engine(request);
   flags.add("exhaustive", exhaustive, "try every configuration of every algorithm, not just the heuristic's best");

@@ -22,6 +22,7 @@ constexpr int function_ptx_version = 5;
 constexpr int function_max_dynamic_shared = 8;
 constexpr unsigned host_alloc_device_map = 2;
 constexpr unsigned stream_non_blocking = 1;
+constexpr unsigned wait_value_at_least = 0;
 constexpr unsigned event_disable_timing = 2;
 constexpr int capture_global = 0;
 constexpr int capture_thread_local = 1;
@@ -76,6 +77,7 @@ struct LaunchConfig {
   X(cuStreamSynchronize, , Handle)                                      \
   X(cuStreamQuery, , Handle)                                            \
   X(cuStreamWaitEvent, , Handle, Handle, unsigned)                      \
+  X(cuStreamWaitValue32, _v2, Handle, Address, unsigned, unsigned)      \
   X(cuStreamBeginCapture, _v2, Handle, int)                             \
   X(cuStreamEndCapture, , Handle, Handle*)                              \
   X(cuEventCreate, , Handle*, unsigned)                                 \

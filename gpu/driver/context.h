@@ -31,6 +31,7 @@ DeviceFacts read_device_facts(const Driver& driver);
 struct LaunchOptions {
   bool graphs = true;
   bool dependent_launch = true;
+  bool queue_ahead = true;  // of the CPU's experts, behind a Gate
 };
 
 struct UntypedKernel {

@@ -88,6 +88,11 @@ void Stream::wait(const Event& event) {
   check(bind_owner(handle_).cuStreamWaitEvent(handle_.get(), event.handle_.get(), 0), "cuStreamWaitEvent");
 }
 
+void Stream::wait(const uint32_t* counter, uint32_t value) {
+  check(bind_owner(handle_).cuStreamWaitValue32(handle_.get(), address_of(counter), value, cuda::wait_value_at_least),
+        "cuStreamWaitValue32");
+}
+
 void Stream::synchronize() const {
   check(bind_owner(handle_).cuStreamSynchronize(handle_.get()), "cuStreamSynchronize");
 }

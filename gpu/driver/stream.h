@@ -63,6 +63,8 @@ class Stream {
   void record(Event& event);
   // Later work waits for the event's latest record so far.
   void wait(const Event& event);
+  // Later work waits until `counter`, which the host may write, has reached `value`. They are compared cyclically.
+  void wait(const uint32_t* counter, uint32_t value);
   void synchronize() const;
   // Whether all work has finished. Does not block.
   bool query() const;

@@ -165,7 +165,7 @@ __device__ __forceinline__ bool sees(const AttentionArgs& args, Place query, Pla
          key.position <= query.position;
 }
 
-// The pages that a block's consecutive tokens of one sequence see.
+// The pages that a block's tokens of one sequence see.
 struct PageRun {
   uint32_t sequence;
   uint32_t length;  // of the sequence, up to the last of them
@@ -178,14 +178,20 @@ struct PageRun {
   __device__ __forceinline__ Place first_place(uint32_t index) const { return {sequence, index * page_tokens}; }
 };
 
-// Moves `token` past the run.
+// Moves `token` past the consecutive tokens of its sequence. All of a sequence's rows see every run of it, so where it
+// comes up several times in the block, only its last run has pages.
 __device__ __forceinline__ PageRun next_run(const AttentionArgs& args, const Block& block, uint32_t& token) {
   const Place place = args.places[token];
-  uint32_t length = place.position;
-  for (const uint32_t end = block.end_token(); token < end && args.places[token].sequence == place.sequence; ++token)
-    ++length;
-  return {place.sequence, length, first_seen(args, place.position) / page_tokens,
-          (min(length, args.most_positions) + page_tokens - 1) / page_tokens};
+  const auto is_same = [&](uint32_t other) { return args.places[other].sequence == place.sequence; };
+  const uint32_t end = block.end_token();
+  uint32_t first = place.position, length = place.position;
+  for (uint32_t earlier = block.token(0); earlier < token; ++earlier) first -= is_same(earlier) ? 1 : 0;
+  for (; token < end && is_same(token); ++token) ++length;
+  bool comes_again = false;
+  for (uint32_t later = token; later < end; ++later) comes_again |= is_same(later);
+  const uint32_t first_page = first_seen(args, first) / page_tokens;
+  return {place.sequence, length, first_page,
+          comes_again ? first_page : (min(length, args.most_positions) + page_tokens - 1) / page_tokens};
 }
 
 // What turns a row's mix into its output.

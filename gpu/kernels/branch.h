@@ -9,6 +9,7 @@ struct BranchArgs {
   float* values;  // [tokens, per_token, stride]; overwritten
   uint32_t per_token;
   const ExpertChoice* choices;  // their weights; or null
+  HeldExperts held;             // the uses of other experts have no values
   const float* host_sums;       // [tokens, stride], or null
   const float* bias;            // or null
   // These apply in this order. A norm with no weight is left out.

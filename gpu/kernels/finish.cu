@@ -60,9 +60,10 @@ __device__ __forceinline__ float unrotated_part(const FinishArgs& args, const Ma
   return value;
 }
 
-// Returns whether the CPU has a share.
+// Returns whether the card has sums for it.
 __device__ __forceinline__ bool start_use(const FinishArgs& args, const Team& team, uint32_t use) {
   const MatrixView matrix = matrix_of(args.uses, use);
+  if (args.skips_absent != 0 && args.uses.is_absent_expert(matrix)) return false;
   float weight = 1;
   if (args.residual != nullptr)
     weight = args.residual_scale * (args.uses.choices != nullptr ? args.uses.choices[use].weight : 1);
@@ -76,14 +77,14 @@ __device__ __forceinline__ bool start_use(const FinishArgs& args, const Team& te
   }
   if (blockIdx.x == 0 && team.member == 0)
     atomicAdd(args.bytes_read, static_cast<unsigned long long>(matrix.fixed_bytes));
-  return args.host_sums != nullptr && matrix.host_has_rows != 0;
+  return true;
 }
 
-__device__ __forceinline__ void load_sums(const FinishArgs& args, const Team& team, uint32_t use, bool host_has_rows) {
+__device__ __forceinline__ void load_sums(const FinishArgs& args, const Team& team, uint32_t use) {
   constexpr uint32_t at_once = 16;
   for (uint32_t i = team.member; i < team.count; i += team.size) {
     const uint32_t n = output_of(args, team, i);
-    const float host = host_has_rows ? args.host_sums[size_t{use} * args.uses.length + n] : 0;
+    const float host = args.host_sums != nullptr ? args.host_sums[size_t{use} * args.uses.length + n] : 0;
     const float* from = args.sums.at(0, use, args.uses.length) + n;
     float sum = 0;
     for (uint32_t first = 0; first < args.sums.parts; first += at_once) {
@@ -141,10 +142,9 @@ extern "C" __global__ void __launch_bounds__(block_threads, 4) finish_product(Fi
   const uint32_t block_uses = to_residual ? args.uses.per_token : 1;
   for (uint32_t first = 0; first < block_uses; first += args.teams) {
     const uint32_t use = blockIdx.y * block_uses + first + team.index;
-    const bool has_use = first + team.index < block_uses;
-    const bool host_has_rows = has_use && start_use(args, team, use);
+    const bool has_use = first + team.index < block_uses && start_use(args, team, use);
     wait_for_previous_kernel();
-    if (has_use) load_sums(args, team, use, host_has_rows);
+    if (has_use) load_sums(args, team, use);
     add_rotated(args, team, cycle_fits ? shared_cycle : args.mixer_cycle, has_use);
   }
 

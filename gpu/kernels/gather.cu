@@ -198,10 +198,17 @@ __device__ __forceinline__ float hadamard(float value, uint32_t chunk, float* ex
   return signed_sum(exchange + threadIdx.x - within, warp_lanes, chunk, within);
 }
 
+// Where launches overlap, a multiprocessor keeps the registers for a block of finish_product too. That costs some
+// spills.
+#if __CUDA_ARCH__ >= 900
+constexpr uint32_t bound_threads = gather_threads + 128;
+#else
+constexpr uint32_t bound_threads = gather_threads;
+#endif
+
 }  // namespace gather
 
-// The bound leaves a multiprocessor the registers for a block of finish_product too.
-extern "C" __global__ void __launch_bounds__(gather_threads + 128, 1) gather_rows_int8(GatherArgs args) {
+extern "C" __global__ void __launch_bounds__(gather::bound_threads, 1) gather_rows_int8(GatherArgs args) {
   using namespace gather;
   __shared__ Lists lists;
   const uint32_t use = blockIdx.z, first_output = blockIdx.x * gather_strip;
@@ -220,6 +227,7 @@ extern "C" __global__ void __launch_bounds__(gather_threads + 128, 1) gather_row
     prefetch_coarse_row(matrix, args.uses.length, row_at(round), first_output, outputs);
   }
   wait_then_launch_dependents();
+  if (args.uses.is_absent_expert(matrix)) return;
 
   const unsigned long long bits = list_rows(matrix, args.uses.length, select_rows(args, matrix, constants), lists);
   if (threadIdx.x == 0) atomicAdd(args.selection.bytes_read, bits * outputs / 8);

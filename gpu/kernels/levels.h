@@ -100,13 +100,17 @@ struct RunTable {
   uint32_t ends[codes::count];  // of the kernel's own steps
 };
 
+__device__ __forceinline__ const uint8_t* coarse_row_at(const MatrixView& matrix, uint32_t length, uint32_t row,
+                                                        uint32_t output) {
+  const uint32_t bits = codes::bits_of(matrix.runs.code_at(codes::coarse, row));
+  return matrix.planes[0] + (matrix.runs.bits_before(codes::coarse, row) * (length / 8) + output / 8 * bits);
+}
+
 // A hint to fetch some outputs of a row's coarse plane.
 __device__ __forceinline__ void prefetch_coarse_row(const MatrixView& matrix, uint32_t length, uint32_t row,
                                                     uint32_t first_output, uint32_t outputs) {
   const uint32_t bits = codes::bits_of(matrix.runs.code_at(codes::coarse, row));
-  prefetch_to_l2(
-      matrix.planes[0] + (matrix.runs.bits_before(codes::coarse, row) * (length / 8) + first_output / 8 * bits),
-      outputs / 8 * bits);
+  prefetch_to_l2(coarse_row_at(matrix, length, row, first_output), outputs / 8 * bits);
 }
 
 // entries[e] has the table's bytes for that step of chain e in each of four rows.

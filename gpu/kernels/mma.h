@@ -9,7 +9,7 @@
 //   b.x, b.y          words t and t + 4 of column g
 //   sums[0], sums[1]  columns 2t and 2t + 1 of row g       sums[2], sums[3]  those of row g + 8
 //
-// Code for a generation before sm_75 traps, so the host checks UntypedKernel::has_mma() first. Whoever compiles the
+// Code for a generation before sm_75 traps, so a kernel checks has_mma() first, or the host does. Whoever compiles the
 // kernels for a CPU supplies the same functions.
 namespace hotrow::gpu {
 
@@ -18,6 +18,14 @@ __device__ __forceinline__ uint32_t quad_index() { return threadIdx.x % warp_lan
 __device__ __forceinline__ uint32_t quad_lane() { return threadIdx.x % quad_lanes; }
 
 #ifdef __CUDACC__
+
+__device__ __forceinline__ constexpr bool has_mma() {
+#if __CUDA_ARCH__ >= 750
+  return true;
+#else
+  return false;
+#endif
+}
 
 __device__ __forceinline__ void mma_int8(const uint32_t (&a)[4], uint2 b, int (&sums)[4]) {
 #if __CUDA_ARCH__ >= 800

@@ -43,7 +43,14 @@ struct MatrixView {
   float thresholds[codes::count];  // at a router weight of 1
   uint32_t exact_rows;
   uint32_t fixed_bytes;
-  uint32_t host_has_rows;
+};
+
+// Which of a layer's experts the card has, by a count in each one's view that is 0 if it does not.
+struct HeldExperts {
+  const uint32_t* counts;  // null if it has all that are used
+  uint32_t stride;
+
+  HOTROW_SHARED bool holds(uint32_t expert) const { return counts == nullptr || counts[expert * stride] != 0; }
 };
 
 // Which matrix each use of a product goes to. Use u belongs to token u / per_token.
@@ -52,6 +59,11 @@ struct Uses {
   const ExpertChoice* choices;  // [uses]; null if all go to the first matrix
   uint32_t per_token;
   uint32_t length;  // the matrices' padded outputs
+
+  // Then the CPU takes the use through both products, and the card leaves it out.
+  HOTROW_SHARED bool is_absent_expert(const MatrixView& matrix) const {
+    return choices != nullptr && matrix.rows[codes::coarse] == 0;
+  }
 };
 
 // A product's input. Norms and activations are applied as it is read, which saves a kernel for each.

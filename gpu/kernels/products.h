@@ -33,6 +33,7 @@ struct GatherArgs {
 
 // For a batch: quantise, group the uses by expert, multiply.
 constexpr uint32_t coefficient_rows = 32;
+constexpr uint32_t gemm_step_groups = 4;
 struct alignas(8) CoefficientGroup {
   int32_t words[coefficient_rows / 4];
   float scale;
@@ -40,7 +41,7 @@ struct alignas(8) CoefficientGroup {
 };
 struct Coefficients {
   CoefficientGroup* groups;  // [uses, 2 planes, count]
-  uint32_t count;            // even
+  uint32_t count;            // a multiple of gemm_step_groups
   uint32_t merge;            // read both planes as one int8 weight where the card has both
 };
 // The grid is [groups / warps in a block, uses].
@@ -85,6 +86,7 @@ struct FinishArgs {
   Uses uses;
   Input input;
   PartialSums sums;
+  uint32_t skips_absent;   // experts; not set where the choices only weight a shared expert
   float* values;           // [uses, length] the output, unless there is a residual. It may hold the sums
   const float* host_sums;  // [uses, length] the CPU's share, fully rotated; or null
   // [blocks] the rotation's mixer is a Hartley transform, whose entry (i, j) is element i * j modulo blocks of this.

@@ -23,8 +23,10 @@ __device__ __forceinline__ float branch_output(const BranchArgs& args, size_t to
   const float bias = args.bias != nullptr ? __ldg(args.bias + i) : 0;
 #pragma unroll 8
   for (uint32_t use = 0; use < args.per_token; ++use) {
-    sum +=
-        values[use * args.stride] * (args.choices != nullptr ? args.choices[token * args.per_token + use].weight : 1);
+    const ExpertChoice choice =
+        args.choices != nullptr ? args.choices[token * args.per_token + use] : ExpertChoice{0, 1};
+    const float value = values[use * args.stride] * choice.weight;
+    sum += args.held.holds(choice.expert) ? value : 0;
   }
   return sum + bias;
 }

@@ -73,6 +73,8 @@ __device__ __forceinline__ void add_step(const Ring (&rings)[lane_rows], const S
   }
 #pragma unroll
   for (int q = 0; q < 4; ++q) {
+    // Never taken. It keeps the compiler from decoding later quarters ahead, for which there are too few registers.
+    if (q > 0 && blockDim.y > 4U - q) return;
     uint32_t first[8], second[8];
     interleave_levels<Code>(rings, q, first);
     interleave_levels<Code>(rings + 4, q, second);
@@ -153,6 +155,7 @@ __device__ __forceinline__ void multiply(const GemmArgs& args) {
   if (threadIdx.x == 0) list_runs(matrix, length, runs);
   __syncthreads();
   wait_then_launch_dependents();
+  if (args.uses.is_absent_expert(matrix)) return;
 
   const UseList list(args.counts, args.lists, args.tokens, expert);
   constexpr uint32_t block_uses = Tiles * warp_quads;

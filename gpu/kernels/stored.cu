@@ -181,10 +181,9 @@ extern "C" __global__ void __launch_bounds__(block_threads, 2) gemm_stored_int8(
 }
 
 extern "C" __global__ void take_host_outputs(StoredArgs args) {
-  const uint32_t use = blockIdx.y, output = blockIdx.x * blockDim.x + threadIdx.x;
-  const size_t at = size_t{use} * args.stride + output;
-  const uint32_t on_card = args.views[args.choices != nullptr ? args.choices[use].expert : 0].outputs;
-  if (output >= on_card && output < args.outputs) args.out[at] = args.host_outputs[at];
+  const uint32_t output = blockIdx.x * blockDim.x + threadIdx.x;
+  const size_t at = size_t{blockIdx.y} * args.stride + output;
+  if (output >= args.views->outputs && output < args.outputs) args.out[at] = args.host_outputs[at];
 }
 
 }  // namespace hotrow::gpu

@@ -52,7 +52,7 @@ struct StoredView {
 // gemm_stored_int8 has [the same / stored_tile, tokens / stored_tile, experts * parts].
 // gemm_stored_mma has [the same / mma_rows, any number that share the uses out, experts * parts], and an MmaStep of
 // dynamic shared memory for each warp. It needs sm_75.
-// take_host_outputs has [stride / block_threads, uses].
+// take_host_outputs has [stride / block_threads, tokens].
 constexpr uint32_t dot_threads = 128, dot_rows = 16, stored_tile = 64;
 constexpr uint32_t mma_threads = 192, mma_rows = 16, mma_groups = 8, mma_uses = 32;
 // Padded, so that a warp's loads fall in different banks.
@@ -72,7 +72,7 @@ struct StoredArgs {
   uint32_t tokens;
   const uint32_t* counts;  // as in GemmArgs
   const uint32_t* lists;
-  const float* host_outputs;  // [uses, stride]
+  const float* host_outputs;  // [tokens, stride]
   unsigned long long* bytes_read;
   StoredPart only_part;  // for gemm_stored_int8, if `views` is null
 };

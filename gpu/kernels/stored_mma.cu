@@ -78,7 +78,7 @@ __device__ __forceinline__ void multiply_group(const MmaStep& step, uint32_t gro
 template <uint32_t Tiles, bool TwoScales>
 __device__ __forceinline__ void multiply_step(const MmaStep& step, uint32_t groups, const InputGroup* inputs,
                                               const TileInputs (&tiles)[use_tiles], Sums& sums) {
-#pragma unroll(Tiles == 1 ? 4 : 2)
+#pragma unroll(Tiles == 1 ? 4 : Tiles == 2 ? 2 : 1)
   for (uint32_t group = 0; group < groups; ++group)
     multiply_group<Tiles, TwoScales>(step, group, inputs + group, tiles, sums);
 }

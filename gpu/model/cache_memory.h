@@ -12,11 +12,17 @@ namespace hotrow::gpu {
 // page tables.
 class CacheMemory {
  public:
-  // `cache` must outlive it.
-  CacheMemory(Context& context, const KvCache& cache, const Placement& placement);
+  // `cache` must outlive it. With `streams`, the layers that are visitors share room for the pages of one.
+  CacheMemory(Context& context, const KvCache& cache, const Placement& placement, bool streams);
+
+  // Whether the host keeps the layer's cache, and sends it to the card for a streamed batch.
+  static bool is_visitor(const CacheLayout& layout, const Placement& placement, size_t layer);
 
   // What one layer takes of the arena, at most.
   static uint64_t footprint(const CacheLayout& layout, size_t layer);
+  static uint64_t visitors_footprint(const CacheLayout& layout, const Placement& placement);
+  // On the host: for all the pages that a batch can write in one of them.
+  static uint64_t visitors_pinned_bytes(const CacheLayout& layout, const Placement& placement);
   void lay_out(Arena& arena);
 
   const CacheLayout& layout() const { return cache_.layout(); }
@@ -36,6 +42,7 @@ class CacheMemory {
 
   const KvCache& cache_;
   const Placement& placement_;
+  bool streams_;
   std::vector<uint8_t*> pages_;    // [layers]
   std::vector<Page*> tables_;      // [groups]; null for one that the card has no layer of
   float* index_scores_ = nullptr;  // which all the layers share

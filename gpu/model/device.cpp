@@ -1,12 +1,11 @@
 #include "gpu/model/device.h"
 
 #include <algorithm>
-#include <cmath>
 #include <cstring>
 #include <set>
 
+#include "gpu/driver/bandwidth.h"
 #include "gpu/driver/error.h"
-#include "gpu/kernels/transfer.h"
 
 namespace hotrow::gpu {
 
@@ -32,34 +31,48 @@ Device::Device(Context& context, const Model& model, const Placement& placement,
       placement_(placement),
       cache_(cache),
       prefill_(std::move(prefill)),
-      weights_(context, model, placement, cache, prefill_.streams() ? 0 : placement.first_gpu_layer),
-      work_memory_(context, workspace_bytes(model, placement.max_batch), "the activations"),
-      mailbox_memory_(context, mailbox_bytes(model, placement.max_batch, handovers || prefill_.streams()),
+      weights_(context, model, placement, cache, prefill_.streams()),
+      work_memory_(context, workspace_bytes(model, placement.max_batch, placement.streamed_batch), "the activations"),
+      mailbox_memory_(context, mailbox_bytes(model, placement, handovers || prefill_.streams()),
                       "hand-overs between the devices"),
-      work_(laid_over<Workspace>(work_memory_.device(), model, placement.max_batch)),
-      host_(laid_over<Mailbox>(mailbox_memory_.host(), model, placement.max_batch, handovers || prefill_.streams())),
-      mapped_(
-          laid_over<Mailbox>(mailbox_memory_.device(), model, placement.max_batch, handovers || prefill_.streams())),
+      work_(laid_over<Workspace>(work_memory_.device(), model, placement.max_batch, placement.largest_batch())),
+      host_(laid_over<Mailbox>(mailbox_memory_.host(), model, placement, handovers || prefill_.streams())),
+      mapped_(laid_over<Mailbox>(mailbox_memory_.device(), model, placement, handovers || prefill_.streams())),
       stream_(context),
       published_(context),
+      experts_published_{Event(context), Event(context)},
       launcher_(context, stream_, model, weights_, work_, mapped_) {
   std::memset(mailbox_memory_.host(), 0, mailbox_memory_.size());
   stream_.memset(work_memory_.device(), 0, work_memory_.size());
   update_views();
   stream_.synchronize();
   if (prefill_.library || prefill_.streams()) prepare_tiles(std::move(parallel));
+  const auto leaves_experts = [&](const LayerSpec& spec) {
+    return placement.layers[spec.index].leaves_experts_of(model.layers[spec.index], spec);
+  };
+  if (std::ranges::any_of(std::span(config_.specs).subspan(placement.first_gpu_layer), leaves_experts)) prepare_gate();
+}
+
+void Device::prepare_gate() {
+  if (!context_.launch_options().queue_ahead) {
+    why_no_gate_ = "--no-queue-ahead";
+    return;
+  }
+  why_no_gate_ = gate_.emplace(context_, stream_).find_obstacle().value_or("");
+  if (!why_no_gate_.empty()) gate_.reset();
 }
 
 // Asks the library for every product now, so that none can turn out to be missing later.
 void Device::prepare_tiles(Streamer::Parallel parallel) {
-  tiles_.emplace(context_, stream_, prefill_, TiledProducts::limits_for(model_, placement_.max_batch),
+  tiles_.emplace(context_, stream_, prefill_, TiledProducts::limits_for(model_, placement_.largest_batch()),
                  std::move(parallel));
   launcher_.set_tiles(&*tiles_, host_.expert_counts);
   std::set<Gemm> gemms;
   try {
-    for (size_t bucket = prefill_.least_tokens; prefill_.library && bucket < 2 * placement_.max_batch; bucket *= 2) {
-      const size_t tokens = std::min(bucket, placement_.max_batch);
-      for (const bool streams : {false, true}) {
+    for (const bool streams : {false, true}) {
+      const size_t most = streams ? placement_.largest_batch() : placement_.max_batch;
+      for (size_t bucket = prefill_.least_tokens; prefill_.library && bucket < 2 * most; bucket *= 2) {
+        const size_t tokens = std::min(bucket, most);
         if (streams ? tokens < prefill_.streams_from : bucket / 2 + 1 >= prefill_.streams_from) continue;
         for (const Gemm& gemm : launcher_.library_gemms(streams ? 0 : placement_.first_gpu_layer, tokens, streams))
           gemms.insert(gemm);
@@ -73,6 +86,8 @@ void Device::prepare_tiles(Streamer::Parallel parallel) {
     return;
   }
   gemms_.assign(gemms.begin(), gemms.end());
+  if (prefill_.streams() && config_.has_router())
+    streamed_experts_.emplace(context_, stream_, model_, placement_, weights_, *tiles_);
 }
 
 size_t Device::tuned_gemms() const {
@@ -95,8 +110,9 @@ void Device::set_places(const Batch& batch) {
 
 RowsView Device::begin(const Batch& batch) {
   tokens_ = batch.tokens.size();
+  streams_ = streams(batch);
   if (timer_) timer_->start_batch();
-  launcher_.set_batch(tokens_, batch.reading, streams(batch), schedule_states(cache_.state_updates(), host_.state_runs),
+  launcher_.set_batch(tokens_, batch.reading, streams_, schedule_states(cache_.state_updates(), host_.state_runs),
                       positions_of(batch));
   set_places(batch);
   weights_.cache().begin(batch, stream_);
@@ -134,22 +150,51 @@ Handover Device::await_shared_product(const ProductSpec& product) {
   stream_.record(published_);
   timed(product.name, product.layer, [&] { launcher_.sum_rows(product); });
   published_.synchronize();
-  return {.inputs = {host_.inputs, product.inputs},
-          .choices = {host_.choices, product.routed ? tokens_ * product.uses_per_token : 0},
-          .sinks = host_.sinks,
-          .sums = {host_.sums, output_stride(product)}};
+  return {.inputs = {host_.inputs, product.inputs}, .sinks = host_.sinks, .sums = {host_.sums, output_stride(product)}};
 }
 
-void Device::send_sums(const ProductSpec& product) {
+void Device::send_sums(const ProductSpec& product, const float* sums) {
   if (launcher_.reads_share_in_place(product)) return;
-  const size_t values = tokens_ * product.uses_per_token * output_stride(product);
-  stream_.copy_to_device(work_.host_sums, host_.sums, values * sizeof(float));
+  stream_.copy_to_device(work_.host_sums, sums, tokens_ * output_stride(product) * sizeof(float));
 }
 
 void Device::finish_shared_product(const ProductSpec& product) {
   timed("add the CPU's share", product.layer, [&] {
-    send_sums(product);
+    send_sums(product, host_.sums);
     launcher_.finish_product(product, true);
+  });
+}
+
+void Device::offer_experts(size_t layer) {
+  if (streams_) {
+    launcher_.stream_experts(*streamed_experts_);
+    streamed_experts_->send_ahead(layer, tokens_);
+    if (!streamed_experts_->share_out(layer, tokens_, launcher_.await_expert_counts(layer))) return;
+  }
+  timed("send the input", layer, [&] { launcher_.publish_experts(layer); });
+  stream_.record(experts_published_.at(offers_ % 2));
+  ++offers_;
+}
+
+ExpertHandover Device::await_experts(size_t layer) {
+  experts_published_.at(offers_taken_ % 2).synchronize();
+  ++offers_taken_;
+  const LayerSpec& spec = config_.specs[layer];
+  return {.inputs = {host_.expert_inputs, spec.gate_up().inputs},
+          .choices = {host_.choices, tokens_ * spec.router().used},
+          .sinks = host_.sinks,
+          .sums = {host_.expert_sums, output_stride(spec.down())}};
+}
+
+bool Device::leaves_to_cpu(size_t layer, size_t expert) const {
+  if (streams_) return streamed_experts_->is_on_cpu(expert);
+  return !placement_.layers[layer].is_resident(config_.specs[layer], expert);
+}
+
+void Device::add_host_experts(const ProductSpec& product) {
+  timed("add the CPU's experts", product.layer, [&] {
+    send_sums(config_.specs[product.layer].down(), host_.expert_sums);
+    launcher_.add_host_experts(product);
   });
 }
 
@@ -184,7 +229,7 @@ NeuronHandover Device::await_shared_neurons(size_t layer) {
 
 void Device::finish_shared_neurons(size_t layer) {
   timed("add the CPU's share", layer, [&] {
-    send_sums(config_.specs[layer].products.back());
+    send_sums(config_.specs[layer].products.back(), host_.sums);
     launcher_.finish_neurons(layer, true);
   });
 }
@@ -278,17 +323,7 @@ void Device::follow_choices(const TokenChoices* choices) {
 
 double Device::measure_bandwidth() {
   const Bytes memory = weights_.memory().first(std::min(weights_.memory().size(), 4 * GiB));
-  Event start(context_, Event::Timing::on), stop(context_, Event::Timing::on);
-  double fastest = INFINITY;
-  for (int repeat = 0; repeat < 5; ++repeat) {
-    stream_.record(start);
-    stream_.launch(context_.kernels().read_memory, {8 * static_cast<size_t>(context_.facts().sm_count), block_threads},
-                   {memory.data(), memory.size() / 16, work_.spare_word});
-    stream_.record(stop);
-    stop.synchronize();
-    fastest = std::min(fastest, stop.seconds_since(start));
-  }
-  return static_cast<double>(memory.size()) / fastest;
+  return read_bandwidth(context_, stream_, memory, work_.spare_word);
 }
 
 }  // namespace hotrow::gpu

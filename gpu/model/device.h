@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "gpu/driver/gate.h"
 #include "gpu/model/launcher.h"
 #include "gpu/model/stream_timer.h"
 #include "runtime/base/function_ref.h"
@@ -30,6 +31,8 @@ class Device {
     return tiles_->tune(gemms_, exhaustive, reporter);
   }
 
+  Context& context() const { return context_; }
+  Stream& stream() { return stream_; }
   Weights& weights() { return weights_; }
   void update_views() { weights_.update_views(stream_); }
   // The bytes that kernels have read, as of the last await_batch(). The KV cache and routers are not counted.
@@ -69,6 +72,20 @@ class Device {
   void finish_shared_product(const ProductSpec& product);
   NeuronHandover await_shared_neurons(size_t layer);
   void finish_shared_neurons(size_t layer);
+
+  // The experts that the card lacks, once their layer is routed. In a streamed batch it waits for the router, and may
+  // leave the CPU none.
+  void offer_experts(size_t layer);
+  bool has_published_experts() const { return experts_published_.at(offers_taken_ % 2).query(); }
+  ExpertHandover await_experts(size_t layer);
+  bool leaves_to_cpu(size_t layer, size_t expert) const;
+  bool awaits_experts_after(const ProductSpec& product) const { return launcher_.awaits_host_experts(product); }
+  void add_host_experts(const ProductSpec& product);
+  // If so, that and what follows may be queued behind the gate, before the CPU has begun.
+  bool queues_ahead() const { return gate_.has_value() && launcher_.only_queues(); }
+  Gate& gate() { return *gate_; }
+  // Why nothing is, though the CPU has experts; or empty.
+  const std::string& why_no_gate() const { return why_no_gate_; }
 
   // A mixer on the CPU, which writes to `outputs`.
   struct MixerHandover {
@@ -117,7 +134,8 @@ class Device {
   void send_counters() { stream_.copy_to_host(host_.counters, work_.counters, sizeof(ByteCounters)); }
   void set_places(const Batch& batch);
   void prepare_tiles(Streamer::Parallel parallel);
-  void send_sums(const ProductSpec& product);
+  void prepare_gate();
+  void send_sums(const ProductSpec& product, const float* sums);
 
   Context& context_;
   const Model& model_;
@@ -134,13 +152,20 @@ class Device {
   Mailbox mapped_;
   Stream stream_;
   Event published_;
+  std::array<Event, 2> experts_published_;  // a layer's may be recorded before that of the one before is awaited
+  size_t offers_ = 0;
+  size_t offers_taken_ = 0;
+  std::optional<Gate> gate_;
+  std::string why_no_gate_;
   std::optional<TiledProducts> tiles_;
+  std::optional<StreamedExperts> streamed_experts_;
   std::vector<Gemm> gemms_;
   Launcher launcher_;
   std::optional<Graph> graph_;
   std::optional<StreamTimer> timer_;
   const TokenChoices* choices_ = nullptr;
   size_t tokens_ = 1;
+  bool streams_ = false;  // in this batch
 };
 
 }  // namespace hotrow::gpu

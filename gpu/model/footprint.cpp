@@ -47,14 +47,22 @@ std::span<const float> mixer_of(const Rotation& rotation) {
 
 size_t frame_pieces(const Matrix& matrix) {
   const auto* source = std::get_if<SourceMatrix>(&matrix);
-  return source != nullptr ? source->parts.size() : 1;
+  return source != nullptr ? source->parts.size() : 2;
 }
 
 Bytes frame_piece(const Matrix& matrix, size_t piece) {
-  if (const auto* packed = std::get_if<PackedMatrix>(&matrix))
-    return std::as_bytes(packed->plane_rows(codes::coarse, 0, packed->rows()));
+  if (const auto* packed = std::get_if<PackedMatrix>(&matrix)) {
+    const auto plane = static_cast<codes::Plane>(piece);
+    return std::as_bytes(packed->plane_rows(plane, 0, packed->runs().rows(plane)));
+  }
   const DenseMatrix& weights = std::get<SourceMatrix>(matrix).parts[piece].weights;
   return {weights.data, bytes_in(weights)};
+}
+
+uint64_t piece_offset(const Matrix& matrix, size_t piece) {
+  uint64_t bytes = 0;
+  for (size_t before = 0; before < piece; ++before) bytes += padded(frame_piece(matrix, before).size());
+  return bytes;
 }
 
 uint64_t base(const Model& model) {
@@ -106,11 +114,8 @@ uint64_t neuron(const NeuronFfn& ffn) { return ffn.neuron_bytes() + sizeof(uint3
 
 uint64_t frame(const Model& model, const ProductSpec& product) {
   uint64_t most = 0;
-  for (const Matrix& matrix : model.matrices(product)) {
-    uint64_t bytes = 0;
-    for (size_t piece = 0; piece < frame_pieces(matrix); ++piece) bytes += padded(frame_piece(matrix, piece).size());
-    most = std::max(most, bytes);
-  }
+  for (const Matrix& matrix : model.matrices(product))
+    most = std::max(most, piece_offset(matrix, frame_pieces(matrix)));
   return most;
 }
 

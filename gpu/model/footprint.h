@@ -20,8 +20,9 @@ uint64_t frame(const Model& model, size_t layer);
 Bytes constants_of(const PackedMatrix& matrix);
 Bytes all_of(const PackedVocabulary& head);
 std::span<const float> mixer_of(const Rotation& rotation);
-// What goes into a frame for one product: the coarse plane, or each part.
+// What goes into a frame for one product: each plane, or each part.
 size_t frame_pieces(const Matrix& matrix);
 Bytes frame_piece(const Matrix& matrix, size_t piece);
+uint64_t piece_offset(const Matrix& matrix, size_t piece);  // or the end of the last
 
 }  // namespace hotrow::gpu::footprint

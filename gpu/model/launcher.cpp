@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "gpu/kernels/device.h"
-#include "gpu/kernels/router.h"
 #include "gpu/kernels/transfer.h"
 #include "runtime/base/overloaded.h"
 #include "runtime/weights/row_codec.h"
@@ -31,6 +30,8 @@ void Launcher::set_batch(size_t tokens, Reading reading, bool streams, StateSche
   schedule_ = schedule;
   positions_ = positions;
   streams_lack_branch_ = false;
+  host_has_experts_ = false;
+  streamed_experts_ = nullptr;
 }
 
 void Launcher::set_replay(const TokenChoices* choices, const uint8_t* rows, const uint32_t* experts) {
@@ -40,8 +41,9 @@ void Launcher::set_replay(const TokenChoices* choices, const uint8_t* rows, cons
 }
 
 Uses Launcher::uses_of(const ProductSpec& product) const {
-  return {model_.packing ? weights_.packed_view(weights_.product(product).first_view) : nullptr,
-          product.routed ? work_.choices : nullptr, narrow(product.uses_per_token), output_stride(product)};
+  const MatrixView* views = model_.packing ? weights_.packed_view(weights_.product(product).first_view) : nullptr;
+  if (model_.packing && is_streamed_expert(product)) views = streamed_experts_->views<MatrixView>(product);
+  return {views, product.routed ? work_.choices : nullptr, narrow(product.uses_per_token), output_stride(product)};
 }
 
 // For adding to the residual. A shared expert's gate, unlike a router, has no say in which rows are read.
@@ -123,7 +125,7 @@ float* Launcher::values_of(const ProductSpec& product) const {
 }
 
 bool Launcher::reads_share_in_place(const ProductSpec& product) const {
-  return size_t{tokens_} * product.uses_per_token * output_stride(product) * sizeof(float) <= 64 * KiB;
+  return size_t{tokens_} * output_stride(product) * sizeof(float) <= 64 * KiB;
 }
 
 const float* Launcher::host_sums_of(const ProductSpec& product) const {
@@ -143,6 +145,7 @@ BranchArgs Launcher::branch_of(const ProductSpec& product) const {
   BranchArgs args{.values = work_.branch,
                   .per_token = uses.per_token,
                   .choices = uses.choices,
+                  .held = held_experts(product),
                   .branch_norm = norm(layer.output_norm(product)),
                   .residual_scale = config_.residual_scale,
                   .residual = work_.residual,
@@ -167,24 +170,12 @@ BranchArgs Launcher::branch_of(const ProductSpec& product) const {
   return args;
 }
 
-void Launcher::add_latent_experts(const ProductSpec& down) {
-  const uint32_t stride = narrow(padded_length(config_.width));
-  multiply_joined(weights_.layer(down.layer).expert_up_view, {model_.layers[down.layer].expert_latents.up},
-                  expert_latents_of(config_.specs[down.layer]), work_.branch, stride);
-  add_branch({.values = work_.branch,
-              .per_token = 1,
-              .residual = work_.residual,
-              .width = narrow(config_.width),
-              .stride = stride,
-              .energy = energy_after(down)});
-}
-
 void Launcher::add_branch(const BranchArgs& args) {
   const bool sliced = is_short() && args.is_plain();
   const size_t threads =
       std::min<size_t>(round_up(args.width, warp_lanes), is_short() && !sliced ? widest_block : block_threads);
   const size_t slices = sliced ? std::min<size_t>(divide_up(args.width, threads), energy_parts) : 1;
-  stream_.launch(kernels_.add_branch, {{tokens_, slices}, threads, 0, true}, args);
+  stream_.launch(kernels_.add_branch, {{tokens_, slices}, threads, 0, args.host_sums == nullptr}, args);
 }
 
 void Launcher::load_batch() {
@@ -205,16 +196,17 @@ void Launcher::load_batch() {
   if (config_.per_layer.size > 0) embed_per_layer();
 }
 
-void Launcher::publish_input(const ProductSpec& product) {
+void Launcher::publish_input(const ProductSpec& product, float* to) {
   const Uses uses = uses_of(product);
   const Input input = input_of(product);
   const Extent grid(divide_up(input.width, block_threads), tokens_ * uses.per_token / input.uses_per_row);
   stream_.launch(kernels_.publish_input, {grid, block_threads, 0, true},
-                 {uses, input, selection_of(product), tokens_, mailbox_.inputs, mailbox_.choices, mailbox_.sinks});
+                 {uses, input, selection_of(product), tokens_, to, mailbox_.choices, mailbox_.sinks});
 }
 
 void Launcher::sum_rows(const ProductSpec& product) {
   if (product.to == Port::neurons) activated_[product.ffn] = false;
+  if (is_streamed_expert(product)) streamed_experts_->send_views(product);
   if (is_tiled(product)) return sum_tiled(product);
   if (!model_.packing) return sum_stored(product);
   sum_packed(product);
@@ -227,8 +219,17 @@ void Launcher::finish_product(const ProductSpec& product, bool with_host_sums) {
   } else {
     finish_stored(product, with_host_sums);
   }
-  if (product.to == Port::residual && config_.specs[product.layer].in_latent_space(product))
-    add_latent_experts(product);
+  if (product.to != Port::residual) return;
+  // A norm on the way needs the sum of all the experts, so then add_host_experts() does this.
+  if (!awaits_host_experts(product) || branch_of(product).is_plain()) add_output(product, nullptr);
+}
+
+// What finishing the product has left undone.
+void Launcher::add_output(const ProductSpec& product, const float* host_experts) {
+  BranchArgs args = branch_of(product);
+  args.host_sums = host_experts;
+  if (!model_.packing || !args.is_plain()) add_branch(args);
+  if (config_.specs[product.layer].in_latent_space(product)) add_latent_experts(product);
 }
 
 void Launcher::embed_per_layer() {
@@ -251,43 +252,6 @@ void Launcher::mix(size_t layer) {
                         [&](const DeltaNetSpec&) { run_delta_net(layer); }, [&](const MambaSpec&) { run_mamba(layer); },
                         [&](const ShortConvolutionSpec&) { run_short_convolution(layer); }, [](const NoMixer&) {}},
              config_.specs[layer].mixer);
-}
-
-void Launcher::route(size_t layer) {
-  const LayerSpec& spec = config_.specs[layer];
-  const Weights::LayerMemory& memory = weights_.layer(layer);
-  Input input = normed_input_of(spec.gate_up());
-  if (spec.expert_latent_size() > 0) {
-    multiply_joined(memory.expert_down_view, {model_.layers[layer].expert_latents.down}, input, work_.expert_sums,
-                    expert_latents_of(spec).stride);
-  }
-  if (spec.has_expert_norms) input.norm.weight = memory.vectors[Vector::router_norm];
-  const RouterArgs args{.input = input,
-                        .tokens = tokens_,
-                        .weights = memory.router,
-                        .logit_bias = memory.vectors[Vector::router_bias],
-                        .selection_bias = memory.vectors[Vector::selection_bias],
-                        .expert_scales = memory.vectors[Vector::expert_scale],
-                        .type = model_.layers[layer].router.type,
-                        .rule = spec.router(),
-                        .logits = work_.router_logits,
-                        .choices = work_.choices,
-                        .replay = is_replaying() ? replay_experts_ + replay_->experts_at(layer) : nullptr,
-                        .shared_gate = memory.vectors[Vector::shared_gate],
-                        .shared_choices = work_.shared_choices};
-  const uint32_t experts = args.rule.experts, used = args.rule.used;
-  const size_t scores = experts + (args.shared_gate != nullptr ? 1 : 0);
-  if (is_prompt()) {
-    const Extent grid(divide_up(scores, router_rows), divide_up(tokens_, block_threads / warp_lanes));
-    stream_.launch(kernels_.score_experts_for_prompt, {grid, block_threads}, args);
-  } else {
-    stream_.launch(kernels_.score_experts, {{scores, tokens_}, block_threads, 0, true}, args);
-  }
-  const size_t threads = std::min<size_t>(round_up(experts, warp_lanes), block_threads);
-  stream_.launch(kernels_.choose_experts_by_rank, {tokens_, threads, 0, true}, args);
-  if (tokens_ == 1) return;
-  stream_.launch(kernels_.group_uses, {experts, is_short() ? warp_lanes : block_threads, 0, true},
-                 {work_.choices, tokens_ * used, tokens_, work_.expert_counts, work_.expert_lists});
 }
 
 void Launcher::predict(size_t first_token, size_t count) {

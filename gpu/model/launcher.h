@@ -10,6 +10,7 @@
 #include "gpu/kernels/norms.h"
 #include "gpu/kernels/streams.h"
 #include "gpu/model/state_runs.h"
+#include "gpu/model/streamed_experts.h"
 #include "gpu/model/weights.h"
 #include "gpu/model/workspace.h"
 #include "gpu/prefill/tiled_products.h"
@@ -32,7 +33,8 @@ std::optional<std::string> missing_kernel(const Model& model);
 
 // Turns each step of a batch into kernel launches. For one token it only queues, so that can be recorded in a graph.
 // The products are in packed_launches.cpp, stored_launches.cpp and tiled_launches.cpp, and the mixers in
-// attention_launches.cpp, indexer_launches.cpp and recurrent_launches.cpp. stream_launches.cpp has residual streams.
+// attention_launches.cpp, indexer_launches.cpp and recurrent_launches.cpp. stream_launches.cpp has residual streams,
+// and expert_launches.cpp the router and the experts that the card lacks.
 class Launcher {
  public:
   // `mailbox` holds device addresses.
@@ -59,13 +61,24 @@ class Launcher {
   // Adds the last branch to the streams, for the host to read them.
   void settle_streams();
   void add_ngrams(size_t layer);
-  void publish_input(const ProductSpec& product);
+  void publish_input(const ProductSpec& product) { publish_input(product, mailbox_.inputs); }
   void sum_rows(const ProductSpec& product);
   // Whether the CPU's share is so small that the card reads it from the mailbox. Otherwise the caller copies it first.
   bool reads_share_in_place(const ProductSpec& product) const;
   void finish_product(const ProductSpec& product, bool with_host_sums);
   void mix(size_t layer);
   void route(size_t layer);
+  // The steps below hold for the layer that was routed last.
+  std::span<const uint32_t> await_expert_counts(size_t layer);
+  void stream_experts(StreamedExperts& experts) { streamed_experts_ = &experts; }
+  // The CPU takes the experts that the card lacks. Their sum must be added after the product that awaits it.
+  void publish_experts(size_t layer);
+  bool awaits_host_experts(const ProductSpec& product) const;
+  void add_host_experts(const ProductSpec& product);
+  // Whether the batch's products are queued with no wait.
+  bool only_queues() const {
+    return !streams_ && is_short() && (tiles_ == nullptr || tokens_ < tiles_->path().least_tokens);
+  }
   // Leaves each FFN's scores in its neuron_sums, as [uses, neurons].
   void predict_neurons(size_t layer);
   void sum_neurons(size_t layer);
@@ -91,6 +104,13 @@ class Launcher {
   Input input_of(const ProductSpec& product) const;
   Input normed_input_of(const ProductSpec& product) const;
   Input expert_latents_of(const LayerSpec& layer) const;
+  void publish_input(const ProductSpec& product, float* to);
+  bool is_streamed_expert(const ProductSpec& product) const { return product.routed && streamed_experts_ != nullptr; }
+  const StoredView* stored_views_of(const ProductSpec& product) const;
+  HeldExperts held_experts(const ProductSpec& product) const;
+  // Calls `launch` for all of a product's matrices, or for each run of streamed experts as it arrives.
+  void for_each_run(bool streamed, size_t matrices, FunctionRef<void(uint32_t first, uint32_t count)> launch);
+  void add_output(const ProductSpec& product, const float* host_experts);
   void add_latent_experts(const ProductSpec& down);
   Selection selection_of(const ProductSpec& product) const;
   float* values_of(const ProductSpec& product) const;
@@ -156,7 +176,7 @@ class Launcher {
   TiledProduct tiled_product(const ProductSpec& product, size_t expert) const;
   void sum_tiled(const ProductSpec& product);
   void sum_tiled_experts(const ProductSpec& product);
-  void stream_stored(const ProductSpec& product, size_t expert, const TiledProduct& tiled);
+  void stream_stored(const ProductSpec& product, const TiledProduct& tiled);
   void finish_tiled(const ProductSpec& product, bool with_host_sums);
 
   const Kernels& kernels_;
@@ -179,8 +199,11 @@ class Launcher {
   TiledProducts* tiles_ = nullptr;
   uint32_t* expert_counts_ = nullptr;
   bool streams_ = false;
+  // Of the layer that was routed last.
+  bool has_expert_counts_ = false;
+  bool host_has_experts_ = false;  // whose sum has not been added yet
+  StreamedExperts* streamed_experts_ = nullptr;
   // What one step of a tiled product leaves for a later one.
-  PreparedInput prepared_{};
   FinishTokensArgs unfinished_{};
   std::array<bool, max_ffns> activated_{};  // whether neuron_sums holds the neurons' values, not their sums
   bool next_is_quantized_ = false;

@@ -54,9 +54,13 @@ FinishShape finish_shape(size_t chunks, size_t chunk, size_t uses, size_t rows, 
 
 Launcher::Summing Launcher::summing_of(const ProductSpec& product) const {
   if (is_tiled(product)) return Summing::tiles;
+  // Unless the batch is streamed, a prompt's kernel follows from the model alone, so that it rounds alike in any batch.
+  const size_t tokens = streams_ ? tokens_ : CacheLayout::usual_max_batch / 2;
+  const bool fills_tiles = !is_short() && tokens * product.uses_per_token >= gemm_uses / 2 * product.matrices;
+  const Summing by_matrix = kernels_.sum_for_8_uses.has_mma() && !fills_tiles ? Summing::shared_sum : Summing::gemm;
+  if (is_streamed_expert(product)) return by_matrix;
   if (tokens_ == 1 || shares_few_rows(tokens_ * product.uses_per_token, product.matrices)) return Summing::gather;
-  if (kernels_.sum_for_8_uses.has_mma()) return Summing::shared_sum;
-  return tokens_ <= most_gathered_tokens ? Summing::gather : Summing::gemm;
+  return by_matrix == Summing::gemm && tokens_ <= most_gathered_tokens ? Summing::gather : by_matrix;
 }
 
 uint32_t Launcher::chunk_of(const ProductSpec& product) const {
@@ -107,24 +111,28 @@ void Launcher::gemm(const ProductSpec& product) {
   stream_.launch(kernels_.quantize_coefficients,
                  {{divide_up(coefficients.count * coefficient_rows, block_threads), all_uses}, block_threads, 0, true},
                  {uses, input_of(product), selection_of(product), coefficients});
-  const GemmArgs args{.uses = uses,
-                      .coefficients = coefficients,
-                      .counts = product.routed ? work_.expert_counts : nullptr,
-                      .lists = work_.expert_lists,
-                      .tokens = tokens_,
-                      .chunk = chunk_of(product),
-                      .prefetch_rows = is_short() ? prefetch_rows(product) : 0,
-                      .sums = sums_of(product)};
-  if (plain) {
-    const Extent grid(divide_up(uses.length, codes::tile), divide_up(tokens_, gemm_uses), product.matrices);
-    return stream_.launch(kernels_.gemm_int8, {grid, block_threads}, args);
-  }
   const size_t usual_uses = divide_up(all_uses, product.matrices);
   // A popular expert has several times the usual uses.
   const size_t shares = is_short() ? 1 : divide_up(std::min<size_t>(tokens_, 2 * usual_uses), 16);
-  const Extent grid(divide_up(uses.length, shared_strip), args.sums.parts * shares, product.matrices);
-  stream_.launch(usual_uses <= 8 ? kernels_.sum_for_8_uses : kernels_.sum_for_16_uses, {grid, shared_threads, 0, true},
-                 args);
+  const bool streamed = is_streamed_expert(product);
+  for_each_run(streamed, product.matrices, [&](uint32_t first, uint32_t count) {
+    GemmArgs args{.uses = uses,
+                  .coefficients = coefficients,
+                  .counts = product.routed ? work_.expert_counts + first : nullptr,
+                  .lists = work_.expert_lists + size_t{first} * tokens_,
+                  .tokens = tokens_,
+                  .chunk = chunk_of(product),
+                  .prefetch_rows = is_short() ? prefetch_rows(product) : 0,
+                  .sums = sums_of(product)};
+    args.uses.matrices += first;
+    if (plain) {
+      const Extent grid(divide_up(uses.length, codes::tile), divide_up(tokens_, gemm_uses), count);
+      return stream_.launch(kernels_.gemm_int8, {grid, block_threads}, args);
+    }
+    const Extent grid(divide_up(uses.length, shared_strip), args.sums.parts * shares, count);
+    stream_.launch(usual_uses <= 8 ? kernels_.sum_for_8_uses : kernels_.sum_for_16_uses,
+                   {grid, shared_threads, 0, !streamed}, args);
+  });
 }
 
 void Launcher::finish_packed(const ProductSpec& product, bool with_host_sums) {
@@ -142,6 +150,7 @@ void Launcher::finish_packed(const ProductSpec& product, bool with_host_sums) {
                  {.uses = uses,
                   .input = input_of(product),
                   .sums = sums_of(product),
+                  .skips_absent = static_cast<uint32_t>(product.routed),
                   .values = values_of(product),
                   .host_sums = with_host_sums ? host_sums_of(product) : nullptr,
                   .mixer_cycle = weights_.product(product).rotation + (blocks > 1 ? blocks : 0),  // the second row
@@ -154,7 +163,6 @@ void Launcher::finish_packed(const ProductSpec& product, bool with_host_sums) {
                   .energy = energy_after(product),
                   .layer_norm = static_cast<uint32_t>(config_.architecture->layer_norm),
                   .bytes_read = &work_.counters->layers});
-  if (product.to == Port::residual && !residual) add_branch(branch_of(product));
 }
 
 void Launcher::predict_packed(const Input& input, size_t count) {

@@ -17,7 +17,7 @@ PreparedInput Launcher::prepare(const Input& input, size_t rows) {
 
 StoredArgs Launcher::stored_args(const ProductSpec& product) const {
   const Uses uses = uses_of(product);
-  return {.views = weights_.stored_view(weights_.product(product).first_view),
+  return {.views = stored_views_of(product),
           .choices = uses.choices,
           .out = values_of(product),
           .stride = uses.length,
@@ -32,24 +32,31 @@ StoredArgs Launcher::stored_args(const ProductSpec& product) const {
 void Launcher::launch_stored(const StoredArgs& args, size_t part_outputs, bool only_floats, size_t uses,
                              size_t experts) {
   const bool has_mma = kernels_.gemm_stored_mma.has_mma() && !only_floats;
-  const size_t matrices = experts * args.parts;
-  if (args.tokens <= (has_mma ? 1 : most_dot_tokens) || shares_few_rows(uses, experts)) {
+  const bool streamed = args.counts != nullptr && streamed_experts_ != nullptr;
+  if (!streamed && (args.tokens <= (has_mma ? 1 : most_dot_tokens) || shares_few_rows(uses, experts))) {
     const Extent grid(divide_up(part_outputs, dot_rows), uses, args.parts);
     return stream_.launch(kernels_.dot_stored_int8, {grid, dot_threads, 0, true}, args);
-  }
-  if (!has_mma) {
-    const Extent grid(divide_up(part_outputs, stored_tile), divide_up(args.tokens, stored_tile), matrices);
-    return stream_.launch(kernels_.gemm_stored_int8, {grid, block_threads}, args);
   }
   // The warps follow from the matrix alone, so that a token's sums are the same in any batch.
   constexpr size_t most_warps = mma_threads / warp_lanes;
   const size_t blocks = divide_up(part_outputs, mma_rows), steps = divide_up(args.input.count, mma_groups);
-  const size_t wanted = std::clamp<size_t>(4 * most_warps * multiprocessors_ / (blocks * matrices), 2, most_warps);
+  const size_t wanted =
+      std::clamp<size_t>(4 * most_warps * multiprocessors_ / (blocks * experts * args.parts), 2, most_warps);
   const size_t warps = divide_up(steps, divide_up(steps, wanted));
   // A popular expert has several times the usual uses.
   const size_t shares = divide_up(std::min<size_t>(args.tokens, 2 * divide_up(uses, experts)), mma_uses);
-  stream_.launch(kernels_.gemm_stored_mma,
-                 {{blocks, shares, matrices}, warps * warp_lanes, warps * sizeof(MmaStep), true}, args);
+  for_each_run(streamed, experts, [&](uint32_t first, uint32_t count) {
+    StoredArgs run = args;
+    run.views += first;
+    run.counts += first;
+    run.lists += size_t{first} * args.tokens;
+    if (!has_mma) {
+      const Extent grid(divide_up(part_outputs, stored_tile), divide_up(args.tokens, stored_tile), count * args.parts);
+      return stream_.launch(kernels_.gemm_stored_int8, {grid, block_threads}, run);
+    }
+    stream_.launch(kernels_.gemm_stored_mma,
+                   {{blocks, shares, count * args.parts}, warps * warp_lanes, warps * sizeof(MmaStep), !streamed}, run);
+  });
 }
 
 void Launcher::multiply_stored(StoredArgs args, const SourceMatrix& like, size_t uses, size_t experts) {
@@ -110,12 +117,9 @@ void Launcher::sum_stored(const ProductSpec& product) {
 }
 
 void Launcher::finish_stored(const ProductSpec& product, bool with_host_sums) {
-  if (with_host_sums) {
-    const StoredArgs args = stored_args(product);
-    const Extent grid(divide_up(args.outputs, block_threads), tokens_ * product.uses_per_token);
-    stream_.launch(kernels_.take_host_outputs, {grid, block_threads}, args);
-  }
-  if (product.to == Port::residual) add_branch(branch_of(product));
+  if (!with_host_sums) return;
+  stream_.launch(kernels_.take_host_outputs, {{divide_up(product.outputs, block_threads), tokens_}, block_threads},
+                 stored_args(product));
 }
 
 void Launcher::predict_stored(const Input& input, size_t count) {

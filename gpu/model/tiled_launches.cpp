@@ -10,13 +10,12 @@ namespace hotrow::gpu {
 
 bool Launcher::is_tiled(const ProductSpec& product) const {
   if (tiles_ == nullptr || model_.matrices(product).empty()) return false;
-  if (streams_) return true;
   const PrefillPath& path = tiles_->path();
+  if (product.routed && !path.tiles_experts_of(config_.specs[product.layer].down().weights())) return false;
+  if (streams_) return true;
   // A GEMM of tiles has one coefficient for both planes of a row, so it cannot select.
   if (!path.library || (model_.packing && reading_ != Reading::every_row)) return false;
-  if (!product.routed) return tokens_ >= path.least_tokens;
-  return tokens_ * product.uses_per_token >= path.least_tokens * product.matrices &&
-         config_.specs[product.layer].down().weights() >= path.least_expert_weights;
+  return tokens_ * product.uses_per_token >= path.least_tokens * product.matrices;
 }
 
 TiledProduct Launcher::tiled_product(const ProductSpec& product, size_t expert) const {
@@ -38,19 +37,13 @@ TiledProduct Launcher::tiled_product(const ProductSpec& product, size_t expert) 
 
 // Only the host can give the library a size, so it waits for the router.
 void Launcher::sum_tiled_experts(const ProductSpec& product) {
-  const size_t experts = product.matrices;
-  if (product.to == Port::neurons) {
-    stream_.copy_to_host(expert_counts_, work_.expert_counts, experts * sizeof(uint32_t));
-    stream_.synchronize();
-  }
-  for (size_t expert = 0; expert < experts; ++expert) {
+  const std::span<const uint32_t> counts = await_expert_counts(product.layer);
+  for (size_t expert = 0; expert < counts.size(); ++expert) {
+    const bool on_cpu = streamed_experts_ != nullptr ? streamed_experts_->is_on_cpu(expert)
+                                                     : weights_.place_of(product, expert) == nullptr;
+    if (counts[expert] == 0 || on_cpu) continue;
     TiledProduct tiled = tiled_product(product, expert);
-    tiled.tokens = expert_counts_[expert];
-    if (tiled.tokens == 0 || (tiled.stored != nullptr && !streams_ && tiled.stored->outputs == 0)) continue;
-    if (!tiles_->path().kernel) {
-      stream_stored(product, expert, tiled);
-      continue;
-    }
+    tiled.tokens = counts[expert];
     tiles_->quantize(tiled);
     FinishTokensArgs args = tiles_->multiply(tiled);
     // The sums go to their uses, and are finished there with those of the other experts.
@@ -62,16 +55,12 @@ void Launcher::sum_tiled_experts(const ProductSpec& product) {
 }
 
 // With no library, stored rows are multiplied as they are.
-void Launcher::stream_stored(const ProductSpec& product, size_t expert, const TiledProduct& tiled) {
+void Launcher::stream_stored(const ProductSpec& product, const TiledProduct& tiled) {
   StoredArgs args = stored_args(product);
   args.views = nullptr;
-  args.input = prepared_;
+  args.input = prepare(tiled.input, tokens_);
   args.parts = 1;
   args.tokens = tokens_;
-  if (args.counts != nullptr) {
-    args.counts += expert;
-    args.lists = tiled.list;
-  }
   tiles_->for_each_tile(tiled, [&](const StoredView& view, uint32_t /*first*/, uint32_t /*count*/) {
     for (const StoredPart& part : view.parts) {
       if (part.outputs == 0) continue;
@@ -83,11 +72,9 @@ void Launcher::stream_stored(const ProductSpec& product, size_t expert, const Ti
 }
 
 void Launcher::sum_tiled(const ProductSpec& product) {
-  const TiledProduct tiled = tiled_product(product, 0);
-  if (!tiles_->path().kernel)
-    prepared_ = prepare(tiled.input, tokens_ * product.uses_per_token / tiled.input.uses_per_row);
   if (product.routed) return sum_tiled_experts(product);
-  if (!tiles_->path().kernel) return stream_stored(product, 0, tiled);
+  const TiledProduct tiled = tiled_product(product, 0);
+  if (!tiles_->path().kernel) return stream_stored(product, tiled);
   if (!std::exchange(next_is_quantized_, false)) tiles_->quantize(tiled);
   unfinished_ = tiles_->multiply(tiled);
   if (product.to == Port::neurons) activated_[product.ffn] = tiles_->activates(tiled);

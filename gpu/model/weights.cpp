@@ -88,13 +88,13 @@ class Weights::Loader {
   const Model* model_ = nullptr;
 };
 
-Weights::Weights(Context& context, const Model& model, const Placement& placement, const KvCache& cache,
-                 size_t first_layer)
+Weights::Weights(Context& context, const Model& model, const Placement& placement, const KvCache& cache, bool streams)
     : model_(model),
       placement_(placement),
-      first_layer_(first_layer),
+      streams_(streams),
+      first_layer_(streams ? 0 : placement.first_gpu_layer),
       layers_(model.layers.size()),
-      cache_(context, cache, placement),
+      cache_(context, cache, placement, streams),
       uploader_(context) {
   Loader measure;
   lay_out(measure);
@@ -147,7 +147,7 @@ void Weights::lay_out_layer(Loader& loader, size_t index) {
     where.offset_in_frame = memory.frame_bytes;
     memory.frame_bytes += footprint::frame(model_, product);
   }
-  if (const LayerSpec& spec = config.specs[index]; spec.has_latents() && placed.attention_on_gpu) {
+  if (const LayerSpec& spec = config.specs[index]; spec.has_latents() && (placed.attention_on_gpu || streams_)) {
     if (layer.latent.query_up.outputs > 0) memory.query_up_view = lay_out_dense(loader, layer.latent.query_up);
     memory.key_up_view = lay_out_dense(loader, layer.latent.key_up, spec.attention().heads);
     memory.value_up_view = lay_out_dense(loader, layer.latent.value_up, spec.attention().heads);
@@ -174,7 +174,7 @@ void Weights::lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSpli
   const uint8_t* copy = loader.copy(constants);
   const uint8_t* coarse =
       in_frame ? nullptr : loader.move(std::as_bytes(matrix.plane_rows(codes::coarse, 0, split.coarse)));
-  const uint8_t* fine = loader.move(std::as_bytes(matrix.plane_rows(codes::fine, 0, split.fine)));
+  const uint8_t* fine = in_frame ? nullptr : loader.move(std::as_bytes(matrix.plane_rows(codes::fine, 0, split.fine)));
   packed_views_.push_back({.row_input = within<uint16_t>(copy, constants, matrix.row_input),
                            .row_mean = within<uint16_t>(copy, constants, matrix.row_mean),
                            .row_scale = within<uint16_t>(copy, constants, matrix.row_scale),
@@ -183,6 +183,7 @@ void Weights::lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSpli
                            .exact_input = within<uint16_t>(copy, constants, matrix.exact_input),
                            .exact = within<uint16_t>(copy, constants, matrix.exact),
                            .planes = {coarse, fine},
+                           .rows = {split.coarse, split.fine},
                            .runs = matrix.runs(),
                            .exact_rows = matrix.header.exact_rows,
                            .fixed_bytes = static_cast<uint32_t>(matrix.fixed_bytes())});
@@ -304,55 +305,61 @@ void Weights::lay_out_head(Loader& loader) {
            .logit_scale = model_.config.logit_scale};
 }
 
-uint8_t* Weights::frame_piece(const ProductSpec& product, size_t frame, size_t expert, size_t piece) const {
+uint8_t* Weights::place_in_frame(const ProductSpec& product, size_t frame) const {
   const LayerMemory& memory = layers_[product.layer];
-  uint8_t* at = memory.frames + frame * memory.frame_bytes + memory.products[product].offset_in_frame;
-  for (size_t before = 0; before < piece; ++before) {
-    at += round_up(footprint::frame_piece(model_.matrices(product)[expert], before).size(), Arena::alignment);
-  }
-  return at;
+  return memory.frames + frame * memory.frame_bytes + memory.products[product].offset_in_frame;
+}
+
+const uint8_t* Weights::place_of(const ProductSpec& product, size_t expert) const {
+  const LayerPlacement& placed = placement_.layers[product.layer];
+  if (!placed.is_resident(model_.config.specs[product.layer], expert)) return nullptr;
+  return place_in_frame(product, std::ranges::find(placed.frames, expert) - placed.frames.begin());
 }
 
 void Weights::copy_expert(size_t layer, size_t frame, size_t expert) {
   for (const ProductSpec& product : model_.config.specs[layer].routed_products()) {
     const Matrix& matrix = model_.matrices(product)[expert];
     for (size_t piece = 0; piece < footprint::frame_pieces(matrix); ++piece) {
-      uploader_.copy(frame_piece(product, frame, expert, piece), footprint::frame_piece(matrix, piece));
-      model_.surrender_pages(footprint::frame_piece(matrix, piece));
+      const Bytes source = footprint::frame_piece(matrix, piece);
+      uploader_.copy(place_in_frame(product, frame) + footprint::piece_offset(matrix, piece), source);
+      model_.surrender_pages(source);
     }
   }
 }
 
-void Weights::update_view(const ProductSpec& product, size_t expert) {
-  const LayerPlacement& placed = placement_.layers[product.layer];
-  const Matrix& matrix = model_.matrices(product)[expert];
-  const RowSplit split = placed.rows[product][expert];
-  const size_t index = layers_[product.layer].products[product].first_view + expert;
+MatrixView Weights::packed_view_at(const ProductSpec& product, size_t expert, const uint8_t* place) const {
+  MatrixView view = packed_views_[layers_[product.layer].products[product].first_view + expert];
+  for (const codes::Plane plane : {codes::coarse, codes::fine}) {
+    view.rows[plane] = place != nullptr ? view.runs.rows(plane) : 0;
+    view.planes[plane] =
+        place != nullptr ? place + footprint::piece_offset(model_.matrices(product)[expert], plane) : nullptr;
+  }
+  return view;
+}
 
-  const auto piece_at = [&](size_t piece) {
-    const auto frame =
-        static_cast<size_t>(std::find(placed.frames.begin(), placed.frames.end(), expert) - placed.frames.begin());
-    return split.coarse > 0 ? frame_piece(product, frame, expert, piece) : nullptr;
-  };
+StoredView Weights::stored_view_at(const ProductSpec& product, size_t expert, const uint8_t* place) const {
+  const Matrix& matrix = model_.matrices(product)[expert];
+  StoredView view = stored_views_[layers_[product.layer].products[product].first_view + expert];
+  view.outputs = place != nullptr ? RowSplit::all_of(matrix).coarse : 0;
+  for (size_t piece = 0; piece < footprint::frame_pieces(matrix); ++piece) {
+    view.parts[piece].rows = place != nullptr ? place + footprint::piece_offset(matrix, piece) : nullptr;
+    view.parts[piece].outputs = place != nullptr ? std::get<SourceMatrix>(matrix).parts[piece].weights.outputs : 0;
+  }
+  return view;
+}
+
+void Weights::update_view(const ProductSpec& product, size_t expert) {
+  const size_t index = layers_[product.layer].products[product].first_view + expert;
   if (model_.packing) {
-    MatrixView& view = packed_views_[index];
-    view.rows[codes::coarse] = split.coarse;
-    view.rows[codes::fine] = split.fine;
-    view.host_has_rows = static_cast<uint32_t>(split.leaves_rows_of(matrix));
-    if (product.routed) view.planes[codes::coarse] = piece_at(0);
-  } else if (product.routed) {
-    StoredView& view = stored_views_[index];
-    view.outputs = split.coarse;
-    for (size_t piece = 0; piece < footprint::frame_pieces(matrix); ++piece) {
-      view.parts[piece].rows = piece_at(piece);
-      view.parts[piece].outputs = split.coarse > 0 ? std::get<SourceMatrix>(matrix).parts[piece].weights.outputs : 0;
-    }
+    packed_views_[index] = packed_view_at(product, expert, place_of(product, expert));
+  } else {
+    stored_views_[index] = stored_view_at(product, expert, place_of(product, expert));
   }
 }
 
 void Weights::update_views(Stream& stream) {
   for (size_t layer = first_layer_; layer < layers_.size(); ++layer) {
-    for (const ProductSpec& product : model_.config.specs[layer].products) {
+    for (const ProductSpec& product : model_.config.specs[layer].routed_products()) {
       for (size_t expert = 0; expert < model_.matrices(product).size(); ++expert) update_view(product, expert);
     }
   }

@@ -41,9 +41,9 @@ class Weights {
     uint64_t frame_bytes = 0;
   };
 
-  // Copies everything, and releases the host's pages of the rows that it will no longer read. The layers from
-  // `first_layer` on get their small arrays, even where the placement gives the card no rows.
-  Weights(Context& context, const Model& model, const Placement& placement, const KvCache& cache, size_t first_layer);
+  // Copies everything, and releases the host's pages of the rows that it will no longer read. With `streams`, every
+  // layer gets its small arrays, even where the placement gives the card no rows.
+  Weights(Context& context, const Model& model, const Placement& placement, const KvCache& cache, bool streams);
 
   const LayerMemory& layer(size_t index) const { return layers_[index]; }
   CacheMemory& cache() { return cache_; }
@@ -53,6 +53,10 @@ class Weights {
   const StoredView* stored_view(size_t index) const { return device_stored_views_ + index; }
   const MatrixView& host_packed_view(size_t index) const { return packed_views_[index]; }
   const StoredView& host_stored_view(size_t index) const { return stored_views_[index]; }
+  // The view of an expert whose frame pieces are at `place`; or, with null, of one that the card lacks.
+  MatrixView packed_view_at(const ProductSpec& product, size_t expert, const uint8_t* place) const;
+  StoredView stored_view_at(const ProductSpec& product, size_t expert, const uint8_t* place) const;
+  const uint8_t* place_of(const ProductSpec& product, size_t expert) const;  // null unless it is resident
   Norm final_norm() const { return final_norm_; }
   const float* alibi_slopes() const { return alibi_slopes_; }
   size_t projection_view() const { return projection_view_; }
@@ -81,11 +85,12 @@ class Weights {
   StreamViews lay_out_streams(Loader& loader, StreamMatrices matrices);
   void lay_out_per_layer(Loader& loader);
   void lay_out_head(Loader& loader);
-  uint8_t* frame_piece(const ProductSpec& product, size_t frame, size_t expert, size_t piece) const;
+  uint8_t* place_in_frame(const ProductSpec& product, size_t frame) const;
   void update_view(const ProductSpec& product, size_t expert);
 
   const Model& model_;
   const Placement& placement_;
+  bool streams_;
   size_t first_layer_;
   std::vector<LayerMemory> layers_;
   CacheMemory cache_;

@@ -17,13 +17,23 @@ size_t largest_for_token(const ModelConfig& config, Size size) {
   return config.max_over_products([&](const ProductSpec& product) { return product.uses_per_token * size(product); });
 }
 
-size_t largest_outputs(const ModelConfig& config) { return largest_for_token(config, output_stride); }
+// For each token, of the CPU's share. Its experts give one sum.
+size_t shared_outputs(const ProductSpec& product) {
+  return product.routed && product.to == Port::neurons ? 0 : output_stride(product);
+}
+
+size_t expert_outputs(const LayerSpec& layer) { return layer.has_router() ? output_stride(layer.down()) : 0; }
 
 size_t mixer_input_stride(const LayerSpec& layer) { return output_stride(layer.mixer_input()); }
 
 size_t attention_heads(const LayerSpec& layer) { return layer.attends() ? layer.attention().heads : 0; }
 
 bool has_indexer(const LayerSpec& layer) { return layer.attention().indexer.heads > 0; }
+
+// A row that serves for the mixer's input or its output.
+size_t mixer_floats(const LayerSpec& layer) {
+  return std::max({mixer_input_stride(layer), layer.mixer_input_floats(), layer.mixer_output().inputs});
+}
 
 // Of attention, whose positions may be split. With an indexer, each token of a short batch has its own.
 size_t split_tiles(const LayerSpec& layer) { return attention_heads(layer) * (has_indexer(layer) ? short_batch : 1); }
@@ -101,7 +111,7 @@ uint32_t most_parts(const ProductSpec& product, size_t tokens) {
   return std::max(tokens > short_batch / 2 ? useful / 2 : useful, divide_up(product.inputs, gather_rows));
 }
 
-uint32_t coefficient_groups(size_t inputs) { return 2 * divide_up(inputs, 2 * coefficient_rows); }
+uint32_t coefficient_groups(size_t inputs) { return round_up(divide_up(inputs, coefficient_rows), gemm_step_groups); }
 
 MixerScratch::MixerScratch(Arena& arena, const LayerSpec& layer, size_t tokens) {
   const AttentionSpec& attention = layer.attention();
@@ -129,7 +139,7 @@ StreamScratch::StreamScratch(Arena& arena, const ModelConfig& config, size_t tok
   arena.take(products, tokens * (config.residual_floats() + config.width));
 }
 
-Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
+Workspace::Workspace(Arena& arena, const Model& model, size_t shared_tokens, size_t tokens) {
   const ModelConfig& config = model.config;
 
   const size_t uses = tokens * config.most_experts_used(), width = padded_length(config.width),
@@ -156,7 +166,7 @@ Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
   arena.take(branch, std::max<size_t>(uses, rank > 0 ? max_neuron_parts : 0) * width);
   // Only a short batch has partial sums, so they lie where a long one has the rest of the CPU's share.
   const size_t short_tokens = std::min(tokens, short_batch);
-  const size_t short_share = short_tokens * largest_outputs(config);
+  const size_t short_share = short_tokens * config.max_over_products(shared_outputs);
   const auto partials_for = [&](size_t count) {
     return count * largest_for_token(config, [&](const ProductSpec& product) {
              return most_parts(product, count) * output_stride(product);
@@ -168,15 +178,17 @@ Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
     return std::max(bytes_of_layout<MixerScratch>(layer, tokens), bytes_of_layout<StreamScratch>(config, tokens)) /
            sizeof(float);
   });
-  arena.take(host_sums, std::max({tokens * largest_outputs(config), short_share + partials, scratch}));
+  arena.take(host_sums, std::max({shared_tokens * config.max_over_products(shared_outputs),
+                                  tokens * config.max_over_layers(expert_outputs), short_share + partials, scratch}));
   partial_sums = host_sums != nullptr ? host_sums + short_share : nullptr;
   mixer_scratch = host_sums;
   arena.take(expert_sums, tokens * config.max_over_layers(expert_sum_floats));
   arena.take(per_layer, tokens * config.layers * config.per_layer.size);
   if (model.packing) {
-    arena.take(coefficients, tokens * largest_for_token(config, [](const ProductSpec& product) {
-                               return 2 * coefficient_groups(product.inputs);
-                             }));
+    // In a streamed batch, only experts can go without tiles.
+    arena.take(coefficients, largest_for_token(config, [&](const ProductSpec& product) {
+                 return (product.routed ? tokens : shared_tokens) * 2 * coefficient_groups(product.inputs);
+               }));
   }
   const size_t product_groups = largest_for_token(config, [&](const ProductSpec& product) {
     return !model.packing || rank > 0 ? divide_up(std::max(rank, product.inputs), group_inputs) : 0;
@@ -200,9 +212,16 @@ Workspace::Workspace(Arena& arena, const Model& model, size_t tokens) {
   arena.take(spare_word, 1);
 }
 
-Mailbox::Mailbox(Arena& arena, const Model& model, size_t tokens, bool handovers) {
+Mailbox::Mailbox(Arena& arena, const Model& model, const Placement& placement, bool handovers) {
   const ModelConfig& config = model.config;
-  const size_t largest_inputs = largest_for_token(config, [](const ProductSpec& product) { return product.inputs; });
+  const size_t tokens = placement.largest_batch(), shared_tokens = handovers ? placement.max_batch : 0;
+  const size_t product_floats = config.max_over_products(
+      [](const ProductSpec& product) { return std::max(product.inputs, shared_outputs(product)); });
+  const size_t share = std::max(shared_tokens * product_floats, config.max_over_layers([&](const LayerSpec& layer) {
+    if (!handovers || placement.layers[layer.index].attention_on_gpu) return size_t{0};
+    return (layer.is_recurrent() || has_indexer(layer) ? tokens : shared_tokens) * mixer_floats(layer);
+  }));
+  const size_t expert_floats = handovers ? tokens * config.max_over_layers(expert_outputs) : 0;
   arena.take(places, tokens);
   arena.take(state_runs, config.is_recurrent() ? tokens : 0);
   arena.take(angles, tokens * config.angle_count());
@@ -211,11 +230,11 @@ Mailbox::Mailbox(Arena& arena, const Model& model, size_t tokens, bool handovers
   arena.take(ngram_features, tokens * earlier_ngram_features(config, config.layers));
   arena.take(embeddings, config.per_layer.size > 0 ? tokens * config.width : 0);
   arena.take(table_rows, tokens * config.layers * config.per_layer.size);
-  arena.take(inputs, handovers ? tokens * std::max({largest_inputs, config.max_over_layers(mixer_input_stride),
-                                                    config.max_over_layers(&LayerSpec::mixer_input_floats)})
-                               : 0);
-  arena.take(sums, handovers ? tokens * std::max(largest_outputs(config), largest_inputs) : 0);
-  arena.take(scores, handovers && model.largest_rank() > 0 ? tokens * config.max_over_layers(active_neurons) : 0);
+  arena.take(inputs, share);
+  arena.take(sums, share);
+  arena.take(expert_inputs, expert_floats);
+  arena.take(expert_sums, expert_floats);
+  arena.take(scores, model.largest_rank() > 0 ? shared_tokens * config.max_over_layers(active_neurons) : 0);
   arena.take(choices, tokens * config.most_experts_used());
   arena.take(sinks, tokens);
   arena.take(expert_counts, config.most_experts());
@@ -223,10 +242,18 @@ Mailbox::Mailbox(Arena& arena, const Model& model, size_t tokens, bool handovers
   arena.take(counters, 1);
 }
 
-uint64_t workspace_bytes(const Model& model, size_t tokens) { return bytes_of_layout<Workspace>(model, tokens); }
+size_t most_batch_tokens(const ModelConfig& config) {
+  const size_t latent_heads =
+      config.max_over_layers([](const LayerSpec& layer) { return layer.latent_attention().cached.heads; });
+  return UINT16_MAX / std::max(config.most_experts_used(), latent_heads);
+}
 
-uint64_t mailbox_bytes(const Model& model, size_t tokens, bool handovers) {
-  return bytes_of_layout<Mailbox>(model, tokens, handovers);
+uint64_t workspace_bytes(const Model& model, size_t shared_tokens, size_t streamed_tokens) {
+  return bytes_of_layout<Workspace>(model, shared_tokens, std::max(shared_tokens, streamed_tokens));
+}
+
+uint64_t mailbox_bytes(const Model& model, const Placement& placement, bool handovers) {
+  return bytes_of_layout<Mailbox>(model, placement, handovers);
 }
 
 }  // namespace hotrow::gpu

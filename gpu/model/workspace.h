@@ -6,7 +6,7 @@
 #include "gpu/kernels/products.h"
 #include "gpu/kernels/recurrent.h"
 #include "gpu/kernels/stored.h"
-#include "runtime/model/model.h"
+#include "predictor/placement/placement.h"
 
 // The activations of the largest batch: on the card, and in pinned host memory.
 namespace hotrow::gpu {
@@ -45,7 +45,8 @@ struct StreamScratch {
 
 // All zero at the start. Rows are as long as the padded outputs of the product that writes them.
 struct Workspace {
-  Workspace(Arena& arena, const Model& model, size_t tokens);
+  // For batches of `shared_tokens`, of which the CPU may have a share, and for streamed ones of `tokens`.
+  Workspace(Arena& arena, const Model& model, size_t shared_tokens, size_t tokens);
 
   Place* places = nullptr;
   float* angles = nullptr;         // [tokens, angle_count]
@@ -59,7 +60,7 @@ struct Workspace {
   float* attended = nullptr;       // [tokens, queries]
   std::array<float*, max_ffns> neuron_sums{};  // [uses] the outputs of gate_up, for each FFN
   float* branch = nullptr;                     // [uses] a batch's sums on their way to the residual
-  float* host_sums = nullptr;                  // [uses] the CPU's share of any product
+  float* host_sums = nullptr;                  // [tokens] the CPU's share of a product, or of the experts
   float* partial_sums = nullptr;               // [parts, uses] of a packed product, in a short batch
   void* mixer_scratch = nullptr;               // a MixerScratch or a StreamScratch, in the same memory as those two
   float* expert_sums = nullptr;                // [tokens] in a layer with expert norms, or experts in a latent space
@@ -86,7 +87,7 @@ struct Workspace {
 // Laid out twice over one pinned buffer: at its host address, and at its device address.
 struct Mailbox {
   // Without `handovers`, there is no room for the CPU's share of a product or of a mixer.
-  Mailbox(Arena& arena, const Model& model, size_t tokens, bool handovers);
+  Mailbox(Arena& arena, const Model& model, const Placement& placement, bool handovers);
 
   Place* places = nullptr;
   StateRun* state_runs = nullptr;
@@ -98,7 +99,9 @@ struct Mailbox {
   float* table_rows = nullptr;      // [tokens, layers, size] their other term
   float* inputs = nullptr;          // to the CPU: a product's input, or a mixer's
   float* sums = nullptr;            // from the CPU: its share, or a mixer's output
-  float* scores = nullptr;          // to the CPU: a neuron predictor's
+  float* expert_inputs = nullptr;   // [tokens] like those two, for the CPU's experts
+  float* expert_sums = nullptr;
+  float* scores = nullptr;  // to the CPU: a neuron predictor's
   ExpertChoice* choices = nullptr;
   bool* sinks = nullptr;
   uint32_t* expert_counts = nullptr;
@@ -115,7 +118,9 @@ size_t earlier_ngram_features(const ModelConfig& config, size_t layer);
 // That the workspace has room for, in a short batch of packed products.
 uint32_t most_parts(const ProductSpec& product, size_t tokens);
 uint32_t coefficient_groups(size_t inputs);
-uint64_t workspace_bytes(const Model& model, size_t tokens);
-uint64_t mailbox_bytes(const Model& model, size_t tokens, bool handovers);
+// In a batch, as the size of a grid allows.
+size_t most_batch_tokens(const ModelConfig& config);
+uint64_t workspace_bytes(const Model& model, size_t shared_tokens, size_t streamed_tokens = 0);
+uint64_t mailbox_bytes(const Model& model, const Placement& placement, bool handovers);
 
 }  // namespace hotrow::gpu

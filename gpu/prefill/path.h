@@ -45,6 +45,10 @@ struct PrefillPath {
   size_t least_expert_weights = 1 << 22;  // smaller experts would be bound by their launches
   size_t streams_from = SIZE_MAX;         // from this many tokens, the CPU's rows are streamed to the card
 
+  size_t least_streamed_uses = 0;  // in such a batch, the CPU is faster for an expert with fewer
+
+  // If not, one launch takes many experts.
+  bool tiles_experts_of(size_t weights) const { return library && weights >= least_expert_weights; }
   bool streams() const { return streams_from != SIZE_MAX; }
 };
 

@@ -28,8 +28,13 @@ class Streamer {
   // `device` has room for two tiles.
   Streamer(Context& context, uint8_t* device, size_t tile_bytes, Parallel parallel);
 
-  // Calls `queue` with where the tile will be, to queue the kernels that read it on `stream`.
-  void send(std::span<const Piece> pieces, Stream& stream, FunctionRef<void(const uint8_t* tile)> queue);
+  // Starts a tile on its way. At most two may be waiting for take().
+  void send(std::span<const Piece> pieces);
+  // Calls `queue` with where the oldest of those will be, to queue the kernels that read it on `stream`.
+  void take(Stream& stream, FunctionRef<void(const uint8_t* tile)> queue);
+  // Where a tile will be, if `later` others are taken first.
+  const uint8_t* next_tile(size_t later) const { return device_ + (taken_ + later) % 2 * tile_bytes_; }
+  size_t tile_bytes() const { return tile_bytes_; }
   uint64_t bytes_sent() const { return bytes_sent_; }
 
  private:
@@ -40,7 +45,8 @@ class Streamer {
   Stream copies_;
   std::array<Event, 2> arrived_;
   std::array<Event, 2> consumed_;
-  size_t turn_ = 0;
+  size_t sent_ = 0;
+  size_t taken_ = 0;
   uint64_t bytes_sent_ = 0;
 };
 

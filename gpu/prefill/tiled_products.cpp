@@ -18,10 +18,16 @@ namespace {
 uint32_t narrow(size_t value) { return static_cast<uint32_t>(value); }
 uint32_t padded_inputs(size_t inputs) { return narrow(round_up(std::max<size_t>(inputs, 1), tile_inputs)); }
 
+size_t row_bytes_of(const Matrix& matrix) {
+  const auto* packed = std::get_if<PackedMatrix>(&matrix);
+  return packed != nullptr ? packed->codes.size() : std::get<SourceMatrix>(matrix).bytes();
+}
+
 // With room to align each part, and for reading a word past the last.
 size_t streamed_tile_bytes(const TiledProducts::Limits& limits, const PrefillPath& path) {
   if (!path.streams()) return 0;
-  const auto bytes = static_cast<size_t>(limits.stored_bytes_per_weight * static_cast<double>(path.tile_weights));
+  auto bytes = static_cast<size_t>(limits.stored_bytes_per_weight * static_cast<double>(path.tile_weights));
+  if (!path.tiles_experts_of(limits.least_expert_weights)) bytes = std::max(bytes, limits.expert_bytes);
   return round_up(bytes, Arena::alignment) + (max_parts + 1) * Arena::alignment;
 }
 
@@ -33,9 +39,15 @@ TiledProducts::Limits TiledProducts::limits_for(const Model& model, size_t token
     for (const ProductSpec& product : layer.products) {
       limits.inputs = std::max(limits.inputs, product.inputs);
       limits.length = std::max(limits.length, padded_length(product.outputs));
-      if (product.routed) limits.expert_length = std::max(limits.expert_length, padded_length(product.outputs));
+      if (product.routed) {
+        limits.expert_length = std::max(limits.expert_length, padded_length(product.outputs));
+        limits.most_expert_weights = std::max(limits.most_expert_weights, layer.down().weights());
+        limits.experts = std::max(limits.experts, product.matrices);
+        limits.least_expert_weights = std::min(limits.least_expert_weights, layer.down().weights());
+      }
       for (const Matrix& matrix : model.matrices(product)) {
-        if (model.packing) break;
+        if (product.routed) limits.expert_bytes = std::max(limits.expert_bytes, row_bytes_of(matrix));
+        if (model.packing) continue;
         for (const SourceMatrix::Part& part : std::get<SourceMatrix>(matrix).parts) {
           const BlockFormat format = format_of(part.weights.type);
           limits.stored_bytes_per_weight =
@@ -51,13 +63,14 @@ size_t TiledProducts::least_tile_weights(const Limits& limits) { return codes::t
 
 TiledProducts::Memory::Memory(Arena& arena, const Limits& limits, const PrefillPath& path) {
   arena.take(streamed, 2 * streamed_tile_bytes(limits, path));
+  arena.take(expert_views, path.streams() ? 2 * limits.experts : 0);
   if (!path.kernel) return;
   arena.take(weights, path.tile_weights * size_of(path.kernel->number));
   arena.take(tokens, limits.tokens * padded_inputs(limits.inputs) * size_of(path.kernel->number));
   arena.take(token_scales, limits.tokens);
   arena.take(output_scales, limits.length);
   arena.take(bias, limits.length);
-  arena.take(expert_sums, limits.tokens * limits.expert_length);
+  arena.take(expert_sums, path.tiles_experts_of(limits.most_expert_weights) ? limits.tokens * limits.expert_length : 0);
   arena.take(library_workspace, path.library_workspace);
 }
 
@@ -241,7 +254,8 @@ void TiledProducts::unpack_packed(const TiledProduct& product, uint32_t first, u
                    {{divide_up(count, codes::tile), args.out.k / tile_inputs}, block_threads}, args);
   };
   if (pieces_.empty()) return launch(nullptr);
-  streamer_->send(pieces_, stream_, launch);
+  streamer_->send(pieces_);
+  streamer_->take(stream_, launch);
 }
 
 void TiledProducts::for_each_tile(const TiledProduct& product,
@@ -275,7 +289,12 @@ void TiledProducts::for_each_tile(const TiledProduct& product,
       for (size_t i = 0; i < parts && tile != nullptr; ++i) view.parts[i].rows = tile + offsets[i];
       queue(view, first, count);
     };
-    resident || pieces_.empty() ? launch(nullptr) : streamer_->send(pieces_, stream_, launch);
+    if (resident || pieces_.empty()) {
+      launch(nullptr);
+      continue;
+    }
+    streamer_->send(pieces_);
+    streamer_->take(stream_, launch);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <map>
 
 #include "gpu/blas/tuner.h"
@@ -23,6 +24,10 @@ struct TiledProduct {
   std::optional<Activation> activation;  // one that may as well be applied at once
 };
 
+struct alignas(MatrixView) AnyView {
+  std::byte room[std::max(sizeof(MatrixView), sizeof(StoredView))];
+};
+
 // The GEMMs of gpu/kernels/tiles.h, and their memory. It only queues work.
 class TiledProducts {
  public:
@@ -32,6 +37,10 @@ class TiledProducts {
     size_t length = 0;                   // the largest padded outputs
     size_t expert_length = 0;            // the same, of the experts
     double stored_bytes_per_weight = 0;  // of the largest type
+    size_t experts = 0;
+    size_t expert_bytes = 0;                 // of the largest matrix
+    size_t least_expert_weights = SIZE_MAX;  // in `down`
+    size_t most_expert_weights = 0;
   };
   static Limits limits_for(const Model& model, size_t tokens);
   static size_t least_tile_weights(const Limits& limits);
@@ -42,6 +51,8 @@ class TiledProducts {
 
   const PrefillPath& path() const { return path_; }
   float* expert_sums() const { return memory_.expert_sums; }
+  Streamer& streamer() { return *streamer_; }
+  void* expert_views() const { return memory_.expert_views; }  // room for those of both products
   uint64_t bytes_streamed() const { return streamer_ ? streamer_->bytes_sent() : 0; }
 
   // For quantize(), or for the finish() of the product before.
@@ -73,6 +84,7 @@ class TiledProducts {
     float* expert_sums = nullptr;
     uint8_t* library_workspace = nullptr;
     uint8_t* streamed = nullptr;
+    AnyView* expert_views = nullptr;
   };
 
   uint32_t inputs_of(const TiledProduct& product) const;

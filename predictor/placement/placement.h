@@ -33,8 +33,8 @@ struct RowSplit {
 struct LayerPlacement {
   PerProduct<std::vector<RowSplit>> rows;  // for each of the layer's matrices
   bool attention_on_gpu = false;           // with its KV cache
-  // With a router, an expert's coarse rows are on the GPU whole or not at all. A frame is room there for any one of the
-  // layer's experts, and this is the expert in each.
+  // An expert is on the GPU whole or not at all. A frame is room there for any one of the layer's experts, and this is
+  // the expert in each.
   std::vector<uint32_t> frames;
   // Of a NeuronFfn, with or without experts: those with all their rows on the GPU. The devices take them in ascending
   // order.
@@ -55,8 +55,13 @@ struct LayerPlacement {
   }
   void set_resident(const Model& model, size_t layer, uint32_t expert, bool resident) {
     for (const ProductSpec& product : model.config.specs[layer].routed_products()) {
-      rows[product][expert].coarse = resident ? RowSplit::all_of(model.matrices(product)[expert]).coarse : 0;
+      rows[product][expert] = resident ? RowSplit::all_of(model.matrices(product)[expert]) : RowSplit();
     }
+  }
+  bool is_resident(const LayerSpec& spec, size_t expert) const { return rows[spec.gate_up()][expert].coarse > 0; }
+  // Whether the CPU has some of the layer's experts. Predicted neurons are shared in another way.
+  bool leaves_experts_of(const Layer& layer, const LayerSpec& spec) const {
+    return spec.has_router() && !layer.neurons && leaves_rows_of(layer, spec.gate_up());
   }
 };
 
@@ -68,7 +73,10 @@ struct Placement {
   size_t first_gpu_layer = 0;
   bool head_on_gpu = false;
   std::vector<LayerPlacement> layers;  // all of the model's
+  // A batch for which the CPU's rows are streamed to the GPU may pass `max_batch`, up to this.
+  size_t streamed_batch = 0;
 
+  size_t largest_batch() const { return std::max(max_batch, streamed_batch); }
   size_t gpu_attention_layers() const { return std::ranges::count(layers, true, &LayerPlacement::attention_on_gpu); }
 };
 
@@ -78,6 +86,14 @@ struct Handover {
   std::span<const ExpertChoice> choices;  // [uses]; empty without a router
   const bool* sinks = nullptr;            // [tokens]
   RowsView sums;  // [uses, length] for the answer. From a packed matrix it is rotated back, but not yet scaled
+};
+
+// The same for a layer's experts, which the CPU takes through both their products.
+struct ExpertHandover {
+  RowsView inputs;                        // [tokens]
+  std::span<const ExpertChoice> choices;  // [uses], the GPU's too
+  const bool* sinks = nullptr;            // [tokens]
+  RowsView sums;                          // [tokens] for the answer: of the CPU's experts, with the router's weights
 };
 
 // The same for a NeuronFfn, whose predictor has run.

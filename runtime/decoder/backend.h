@@ -30,6 +30,8 @@ class Backend {
   // Keep no reference to it across run(): recovery from a GPU's fault replaces it.
   virtual KvCache& cache() const = 0;
   virtual size_t max_batch() const = 0;
+  // Whether a long batch sends weights to another device, which takes as long for few tokens as for many.
+  virtual bool streams_weights() const { return false; }
   virtual Traffic traffic() const = 0;
   size_t context() const { return cache().layout().capacity.context; }
   size_t sequences() const { return cache().layout().capacity.sequences; }

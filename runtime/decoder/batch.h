@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "runtime/base/token.h"
+#include "runtime/base/units.h"
 
 namespace hotrow {
 
@@ -25,6 +27,27 @@ struct Batch {
   Place place(size_t token) const {
     if (!places.empty()) return places[token];
     return {static_cast<uint32_t>(sequence), static_cast<uint32_t>(position + token)};
+  }
+
+  // Parts are equal, since a short last one would read all the weights for a few tokens.
+  static size_t first_part(size_t tokens, size_t most) { return divide_up(tokens, divide_up(tokens, most)); }
+
+  // Calls `run` with parts of at most `most` tokens, in order.
+  template <class Run>
+  void for_each_part(size_t most, size_t vocabulary, Run run) const {
+    for (Batch rest = *this; !rest.tokens.empty();) {
+      const size_t count = first_part(rest.tokens.size(), most);
+      const size_t later_logits = std::min(rest.logits.size(), (rest.tokens.size() - count) * vocabulary);
+      Batch part = rest;
+      part.tokens = rest.tokens.first(count);
+      part.logits = rest.logits.first(rest.logits.size() - later_logits);
+      part.places = rest.places.first(places.empty() ? 0 : count);
+      run(part);
+      rest.tokens = rest.tokens.subspan(count);
+      rest.position += count;
+      rest.logits = rest.logits.last(later_logits);
+      rest.places = rest.places.subspan(part.places.size());
+    }
   }
 };
 

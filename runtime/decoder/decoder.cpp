@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "runtime/base/error.h"
-#include "runtime/base/units.h"
 
 namespace hotrow {
 
@@ -20,11 +19,6 @@ void require_in_vocabulary(const ModelConfig& config, std::span<const Token> tok
 Decoder::Decoder(const ModelConfig& config, Backend& backend, size_t sequence)
     : config_(config), backend_(backend), sequence_(sequence), logits_(config.vocabulary) {
   state().release();
-}
-
-// Equal batches: a short last one would read all the weights for a few tokens.
-size_t Decoder::first_batch(size_t count, size_t batch_size) const {
-  return divide_up(count, divide_up(count, std::min(batch_size, backend_.max_batch())));
 }
 
 std::span<const float> Decoder::prefill(std::span<const Token> tokens) {
@@ -53,22 +47,16 @@ void Decoder::feed(std::span<const Token> tokens, Reading reading, std::span<flo
 }
 
 void Decoder::run(std::span<const Token> tokens, Reading reading, std::span<float> logits, size_t batch_size) {
-  while (!tokens.empty()) {
-    const size_t count = first_batch(tokens.size(), batch_size);
-    const size_t later = std::min(logits.size(), (tokens.size() - count) * config_.vocabulary), start = position();
+  const Batch all{
+      .tokens = tokens, .position = position(), .reading = reading, .logits = logits, .sequence = sequence_};
+  all.for_each_part(std::min(batch_size, backend_.max_batch()), config_.vocabulary, [&](const Batch& batch) {
     try {
-      backend_.run({.tokens = tokens.first(count),
-                    .position = start,
-                    .reading = reading,
-                    .logits = logits.first(logits.size() - later),
-                    .sequence = sequence_});
+      backend_.run(batch);
     } catch (...) {
-      state().truncate(start);  // their pages may be unwritten
+      state().truncate(batch.position);  // their pages may be unwritten
       throw;
     }
-    tokens = tokens.subspan(count);
-    logits = logits.last(later);
-  }
+  });
 }
 
 }  // namespace hotrow

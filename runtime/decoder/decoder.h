@@ -27,7 +27,7 @@ class Decoder {
   // Appends tokens in batches of at most `batch_size`. `logits` is [n, vocabulary], for the last n of them.
   void feed(std::span<const Token> tokens, Reading reading, std::span<float> logits, size_t batch_size = SIZE_MAX);
   // How many of `count` tokens feed() puts in its first batch.
-  size_t first_batch(size_t count, size_t batch_size = SIZE_MAX) const;
+  size_t first_batch(size_t count) const { return Batch::first_part(count, backend_.max_batch()); }
 
  private:
   void run(std::span<const Token> tokens, Reading reading, std::span<float> logits, size_t batch_size);

@@ -48,7 +48,7 @@ bool has_mixer(const LayerSpec& layer, const Layer& /*weights*/) {
   return std::holds_alternative<Mixer>(layer.mixer);
 }
 
-// The first also has every type of weights that is asked for.
+// The first also has every type of weights that is asked for. The first two are also run split.
 constexpr Trial trials[] = {
     {"attention and dense layers", [](const LayerSpec&, const Layer&) { return true; }, R"({"model_type": "qwen3"})"},
     {"experts", [](const LayerSpec& layer, const Layer&) { return layer.has_router(); },
@@ -107,14 +107,21 @@ std::vector<float> logits_of_passes(const ModelConfig& config, Backend& backend)
   return logits;
 }
 
-// With `shared`, the CPU has half of the rows of the first product.
+// With `shared`, the CPU has half of the experts; or, if there are none, of the rows of the first product.
 std::vector<float> logits_on_gpu(const Model& model, gpu::Context& context, cpu::Team& team,
                                  const gpu::GemmRequest& gemm, bool shared) {
   Reporter silent;
   gpu::PrefillPath path = gpu::choose_prefill_path(context, model, gemm, silent);
-  Placement placement =
-      plan_with_prefill(model, {.capacity = {.context = checked_context}, .budget = GiB}, path, {}).value().placement;
-  if (shared) placement.layers.front().rows.front().front().coarse /= 2;
+  Placement placement = plan_with_prefill(model, {.capacity = {.context = checked_context}, .budget = GiB}, path,
+                                          [] { return MachineRates::usual(1); })
+                            .value()
+                            .placement;
+  LayerPlacement& layer = placement.layers.front();
+  if (shared && layer.frames.empty()) layer.rows.front().front().coarse /= 2;
+  for (size_t left = layer.frames.size() / 2; shared && left > 0; --left) {
+    layer.set_resident(model, 0, layer.frames.back(), false);
+    layer.frames.pop_back();
+  }
   SplitBackend split(context, team, model, std::move(placement), std::move(path));
   return logits_of_passes(model.config, split);
 }
@@ -137,7 +144,7 @@ std::optional<std::string> run_trial(const Trial& trial, const std::vector<Weigh
   const std::vector<float> expected = logits_of_passes(model.config, cpu);
   const std::string subject = fmt::format("{} of {}", trial.name, types.empty() ? "a pack" : "a GGUF file");
   for (const bool shared : {false, true}) {
-    if (shared && !is_first) break;
+    if (shared && &trial >= trials + 2) break;
     std::vector<float> actual;
     try {
       actual = logits_on_gpu(model, context, team, gemm, shared);
@@ -171,9 +178,10 @@ std::string describe_setup(const gpu::Context& context, const std::vector<Weight
   const gpu::DeviceFacts& facts = context.facts();
   const gpu::DeviceCode code = gpu::embedded_device_code();
   const gpu::LaunchOptions launch = context.launch_options();
-  std::string key = fmt::format(
-      "{} {} {} {} {} {} {}", hash_bytes({static_cast<const std::byte*>(code.fatbin), code.bytes}), facts.name,
-      facts.driver_version, context.library_path(), launch.graphs, launch.dependent_launch, static_cast<int>(gemm));
+  std::string key =
+      fmt::format("{} {} {} {} {} {} {} {}", hash_bytes({static_cast<const std::byte*>(code.fatbin), code.bytes}),
+                  facts.name, facts.driver_version, context.library_path(), launch.graphs, launch.dependent_launch,
+                  launch.queue_ahead, static_cast<int>(gemm));
   for (const WeightType type : types) key += fmt::format(" {}", name_of(type));
   return key;
 }

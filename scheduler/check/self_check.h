@@ -10,8 +10,8 @@
 namespace hotrow {
 
 constexpr std::string_view self_check_fix =
-    "update the driver, try --no-dependent-launch and --no-cuda-graphs, and report it with the results of "
-    "scripts/gpu-check";
+    "update the driver, try --no-dependent-launch, --no-cuda-graphs and --no-queue-ahead, and report it with the "
+    "results of scripts/gpu-check";
 
 // False if the user has set HOTROW_SELF_CHECK=0.
 bool wants_self_check();

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "runtime/formats/container.h"
+#include "scheduler/check/machine_rates.h"
 #include "scheduler/plan/host_memory.h"
 #include "scheduler/plan/prefill_planner.h"
 
@@ -88,7 +89,13 @@ void Devices::load_split(const Model& model, const CapacityRequest& request, con
   PlanRequest split{.budget = budget_, .split_neurons = request_.split_neurons, .gpu_layers = request_.gpu_layers};
   capacity_ = choose_capacity(model, request, machine.limits.memory(), &split);
   split.capacity = capacity_.capacity;
-  plan_ = plan_with_prefill(model, split, prefill_, StreamingCosts::for_threads(team.threads()));
+  try {
+    plan_ = plan_with_prefill(model, split, prefill_, [&] {
+      return kept_rates(machine.topology.name, *context_, team, budget_, request_.measure_again);
+    });
+  } catch (const gpu::DriverError& error) {
+    return do_without_gpu(error.what(), error.fix());
+  }
   if (!plan_) {
     return do_without_gpu(fmt::format("a VRAM budget of {} ({}) is too small: this model needs at least {}",
                                       format_bytes(budget_), budget_reason_, format_bytes(least_budget(model))),
@@ -142,6 +149,7 @@ std::vector<ReportLine> Devices::report(const Model& model, const Machine& machi
     lines.push_back({"gpu", fmt::format("{}: {} of a budget of {} ({})", describe_gpu(facts_),
                                         format_bytes(plan->gpu_bytes), format_bytes(budget_), budget_reason_)});
     lines.push_back(describe_prefill(model, split()->gpu(), facts_));
+    if (split()->streams_weights()) lines.push_back(describe_streaming(model, *plan, split()->gpu().prefill_path()));
   } else {
     lines.push_back({"gpu", "not used: " + (guarded_ ? "it failed in mid-run" : why_no_gpu_)});
   }

@@ -48,6 +48,8 @@ std::string describe_split(const Model& model, const Plan& plan, const SplitBack
     for (const LayerSpec& layer : config.specs) experts += layer.has_router() ? model.matrices(layer.down()).size() : 0;
     text += fmt::format("; room for {} of {} experts, which move with demand", frames, experts);
   }
+  if (const std::string& why = split.gpu().why_no_gate(); !why.empty())
+    text += fmt::format("; nothing is queued ahead of the cpu's experts ({})", why);
   size_t placed = 0, neurons = 0;
   for (size_t layer = 0; layer < config.layers; ++layer) {
     placed += placement.layers[layer].neurons.size();
@@ -161,9 +163,24 @@ ReportLine describe_prefill(const Model& model, const gpu::Device& device, const
                                                                    : "; experts count their own tokens";
     }
   }
-  if (path.streams())
-    text += fmt::format("; from {} tokens on, the cpu's rows are streamed to the gpu{}", path.streams_from,
-                        path.library ? "" : ", for a dp4a GEMM");
+  return {"prefill", text};
+}
+
+ReportLine describe_streaming(const Model& model, const Plan& plan, const gpu::PrefillPath& path) {
+  const Placement& placement = plan.placement;
+  const CacheLayout layout(model, placement.capacity);
+  size_t visitors = 0;
+  for (size_t layer = 0; layer < layout.layers.size(); ++layer)
+    visitors += gpu::CacheMemory::is_visitor(layout, placement, layer) ? 1 : 0;
+  std::string text =
+      fmt::format("in batches of {} to {} tokens, the cpu's rows are streamed to the gpu{}", path.streams_from,
+                  placement.largest_batch(), path.library ? "" : ", for its own GEMM");
+  if (visitors > 0) text += fmt::format(", as is the KV cache of {} layers, which then attend there", visitors);
+  if (path.least_streamed_uses > 1)
+    text += fmt::format("; an expert with under {} tokens may stay on the cpu", path.least_streamed_uses);
+  text += fmt::format(" ({} {:.1f} GB/s to the card, and {:.0f} G products/s on the cpu)",
+                      plan.rates.measured ? "measured:" : "assuming", plan.rates.stream_bytes_per_second / 1e9,
+                      plan.rates.cpu_products_per_second / 1e9);
   return {"prefill", text};
 }
 

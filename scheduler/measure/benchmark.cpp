@@ -76,18 +76,4 @@ BenchmarkResult run_benchmark(Engine& engine, std::string_view text, const Bench
   return result;
 }
 
-double stream_bandwidth(cpu::Team& team, Bytes memory) {
-  const size_t task_words = std::min(MiB, memory.size() / 256 * 256) / sizeof(uint32_t);
-  if (task_words == 0) return 0;
-  const size_t tasks = std::min(memory.size(), GiB) / sizeof(uint32_t) / task_words;
-  const auto* words = reinterpret_cast<const uint32_t*>(memory.data());
-  double fastest = INFINITY;
-  for (int repeat = 0; repeat < 5; ++repeat) {
-    const double start = now_seconds();
-    team.run(tasks, [&](size_t task, size_t /*thread*/) { team.kernels().sum(words + task * task_words, task_words); });
-    fastest = std::min(fastest, now_seconds() - start);
-  }
-  return static_cast<double>(tasks * task_words * sizeof(uint32_t)) / fastest;
-}
-
 }  // namespace hotrow

@@ -31,7 +31,4 @@ struct BenchmarkResult {
 BenchmarkResult run_benchmark(Engine& engine, std::string_view text, const BenchmarkOptions& options,
                               Reporter& reporter);
 
-// Bytes a second for a plain read of `memory` by the whole team: the ceiling for decoding.
-double stream_bandwidth(cpu::Team& team, Bytes memory);
-
 }  // namespace hotrow

@@ -47,6 +47,7 @@ class TracedBackend final : public Backend {
 
   KvCache& cache() const override { return inner_.cache(); }
   size_t max_batch() const override { return inner_.max_batch(); }
+  bool streams_weights() const override { return inner_.streams_weights(); }
   Traffic traffic() const override { return inner_.traffic(); }
   void run(const Batch& batch) override;
 

@@ -17,12 +17,15 @@ struct CostModel {
   double cpu_layer_seconds = 0;  // norms and activations, in a layer that the CPU leads
 };
 
-// What decides whether the CPU's rows are streamed to the card for a long batch.
-struct StreamingCosts {
-  double cpu_products_per_second = 0;     // of weights by tokens, on all threads
-  double stream_bytes_per_second = 12e9;  // gathering into pinned memory, and PCIe 3.0
+// What decides how a split prefills. Each is for all of the CPU's threads, or the whole card.
+struct MachineRates {
+  double cpu_products_per_second = 0;  // of weights by tokens
+  double cpu_bytes_per_second = CostModel().cpu_bytes_per_second;
+  double gpu_bytes_per_second = CostModel().gpu_bytes_per_second;
+  double stream_bytes_per_second = 12e9;  // the slower of gathering into pinned memory, and the bus
+  bool measured = false;
 
-  static StreamingCosts for_threads(size_t threads) { return {0.2e12 * static_cast<double>(threads)}; }
+  static MachineRates usual(size_t threads) { return {0.2e12 * static_cast<double>(threads)}; }
 };
 
 }  // namespace hotrow

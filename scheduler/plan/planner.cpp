@@ -23,11 +23,16 @@ size_t stage_of(const LayerSpec& layer, const ProductSpec& product) {
   return 1 + (product.branch() == Branch::ffn ? layer.gate_up(product.ffn) : product).index;
 }
 
-// How often the GPU launches work in a stage, and hands it over if the CPU has a share. 0 for an unused number.
+// How often the GPU launches work in a stage. 0 for an unused number.
 double steps_in(const LayerSpec& layer, size_t stage) {
   const auto inside = [&](const ProductSpec& product) { return stage_of(layer, product) == stage; };
   if (stage == mixer_stage) return (layer.has_mixer() ? 1 : 0) + (layer.has_ngrams() ? 1 : 0);
   return static_cast<double>(std::ranges::count_if(layer.products, inside));
+}
+
+// If the CPU has a share of the stage. It takes an expert through both its products.
+double handovers_in(const LayerSpec& layer, size_t stage) {
+  return layer.has_router() && stage == stage_of(layer, layer.gate_up()) ? 1 : steps_in(layer, stage);
 }
 
 // Something that goes to the GPU whole or not at all.
@@ -39,7 +44,7 @@ struct Item {
   double reads = 0;                      // bytes for each token
   double value = 0;                      // reads saved for each byte stored
   const ProductSpec* product = nullptr;  // of rows
-  uint32_t expert = 0;
+  uint32_t expert = 0;                   // of a frame
   codes::Plane plane = codes::coarse;
   uint32_t first_row = 0;
   uint32_t end_row = 0;
@@ -91,8 +96,8 @@ void add_runs(std::vector<Item>& items, Item item, size_t rows, size_t runs, Mea
   }
 }
 
-void add_rows(std::vector<Item>& items, const Item& like, const Matrix& matrix, size_t runs) {
-  add_runs(items, like, rows_in(matrix, like.plane), runs, [&](Item& item) {
+void add_rows(std::vector<Item>& items, const Item& like, const Matrix& matrix) {
+  add_runs(items, like, rows_in(matrix, like.plane), 32, [&](Item& item) {
     item.bytes = bytes_of_rows(matrix, item.plane, item.first_row, item.end_row);
     item.reads = reads_of(matrix, item.plane, item.first_row, item.end_row);
   });
@@ -130,13 +135,11 @@ void add_layer(Items& all, const Model& model, uint32_t index, const CacheLayout
   const LayerSpec& spec = model.config.specs[index];
   const Layer& layer = model.layers[index];
   for (const ProductSpec& product : spec.products) {
-    Item item{.kind = Item::rows, .layer = index, .stage = stage_of(spec, product), .product = &product};
-    for (; item.expert < layer.matrices[product].size(); ++item.expert) {
-      for (const codes::Plane plane : {codes::coarse, codes::fine}) {
-        if (plane == codes::coarse && product.routed) continue;
-        item.plane = plane;
-        add_rows(items, item, layer.matrices[product][item.expert], product.routed ? 4 : 32);
-      }
+    if (product.routed || layer.matrices[product].empty()) continue;
+    for (const codes::Plane plane : {codes::coarse, codes::fine}) {
+      const Item like{
+          .kind = Item::rows, .layer = index, .stage = stage_of(spec, product), .product = &product, .plane = plane};
+      add_rows(items, like, layer.matrices[product].front());
     }
   }
   const size_t ffn_stage = stage_of(spec, spec.gate_up());
@@ -146,7 +149,8 @@ void add_layer(Items& all, const Model& model, uint32_t index, const CacheLayout
     Item item{.kind = Item::frame, .layer = index, .stage = ffn_stage, .bytes = frame_bytes, .expert = expert};
     for (const ProductSpec& product : spec.routed_products()) {
       const Matrix& matrix = layer.matrices[product][expert];
-      item.reads += reads_of(matrix, codes::coarse, 0, rows_in(matrix, codes::coarse));
+      for (const codes::Plane plane : {codes::coarse, codes::fine})
+        item.reads += reads_of(matrix, plane, 0, rows_in(matrix, plane));
     }
     item.value = item.reads / static_cast<double>(item.bytes);
     // Where frequencies tie, as they do in a file that records none, the layers take turns.
@@ -183,7 +187,7 @@ void reward_whole_stage(std::span<Item> items, const LayerSpec& layer, size_t st
   }
   std::sort(coldest_first.begin(), coldest_first.end(),
             [](const Item* a, const Item* b) { return a->value < b->value; });
-  double gain = steps_in(layer, stage) * costs.handover_seconds * costs.cpu_bytes_per_second, bytes = 0;
+  double gain = handovers_in(layer, stage) * costs.handover_seconds * costs.cpu_bytes_per_second, bytes = 0;
   size_t count = 0;
   for (; count < coldest_first.size() && coldest_first[count]->value * bytes <= gain; ++count) {
     gain += coldest_first[count]->value * static_cast<double>(coldest_first[count]->bytes);
@@ -192,9 +196,8 @@ void reward_whole_stage(std::span<Item> items, const LayerSpec& layer, size_t st
   for (Item* item : std::span(coldest_first).first(count)) item->value = gain / bytes;
 }
 
-Items list_items(const Model& model, Capacity capacity, const CostModel& costs) {
+Items list_items(const Model& model, const CacheLayout& layout, const CostModel& costs) {
   Items items{.hot_neurons = std::vector<std::vector<uint32_t>>(model.config.layers)};
-  const CacheLayout layout(model, capacity);
   for (uint32_t layer = 0; layer < model.config.layers; ++layer) {
     const size_t first = items.list.size();
     add_layer(items, model, layer, layout, costs);
@@ -238,7 +241,7 @@ bool place(const Item& item, const Items& items, const Model& model, Placement& 
     layer.neurons.insert(layer.neurons.end(), order.begin() + item.first_row, order.begin() + item.end_row);
     return true;
   }
-  RowSplit& split = layer.rows[*item.product][item.expert];
+  RowSplit& split = layer.rows[*item.product].front();
   uint32_t& rows = item.plane == codes::coarse ? split.coarse : split.fine;
   if (rows != item.first_row) return false;
   rows = item.end_row;
@@ -307,8 +310,8 @@ Forecast price(const Model& model, size_t first_gpu_layer, const Loads& loads, c
       add(layer, load.cpu_reads, load.gpu_reads,
           stage == mixer_stage ? costs.cpu_cache_bytes_per_second : costs.cpu_bytes_per_second);
       if (!led) continue;
-      result.seconds += steps_in(model.config.specs[layer], stage) *
-                        (costs.gpu_step_seconds + (load.cpu_has_share ? costs.handover_seconds : 0));
+      result.seconds += steps_in(model.config.specs[layer], stage) * costs.gpu_step_seconds;
+      if (load.cpu_has_share) result.seconds += handovers_in(model.config.specs[layer], stage) * costs.handover_seconds;
     }
   }
   const StageLoad& head = loads.back().front();
@@ -349,7 +352,7 @@ void load_layer(const Model& model, size_t index, const LayerPlacement& placed, 
 size_t batch_for(const Model& model, size_t context, uint64_t budget) {
   size_t batch = greatest_batch;
   while (batch > least_batch && gpu::workspace_bytes(model, batch) > budget / 25) batch /= 2;
-  return std::min(batch, context);
+  return std::min({batch, context, gpu::most_batch_tokens(model.config)});
 }
 
 }  // namespace
@@ -362,23 +365,28 @@ uint64_t least_budget(const Model& model) {
 }
 
 std::optional<Plan> plan_split(const Model& model, const PlanRequest& request, const CostModel& costs) {
-  return Planner(model, request.capacity, request.split_neurons, costs).split(request.budget, request.gpu_layers);
+  return Planner(model, request.capacity, request.split_neurons, costs, request.streamed_batch)
+      .split(request.budget, request.gpu_layers);
 }
 
-Planner::Planner(const Model& model, Capacity capacity, bool split_neurons, const CostModel& costs)
+Planner::Planner(const Model& model, Capacity capacity, bool split_neurons, const CostModel& costs,
+                 size_t streamed_batch)
     : model_(model),
       capacity_(capacity),
       split_neurons_(split_neurons),
       costs_(costs),
-      items_(std::make_shared<Items>(list_items(model, capacity, costs))) {}
+      streamed_batch_(streamed_batch),
+      items_(std::make_shared<Items>(list_items(model, CacheLayout(model, capacity, streamed_batch), costs))) {}
 
 Plan Planner::empty_plan(uint64_t budget) const {
   Plan plan;
   plan.placement = {.capacity = capacity_,
                     .max_batch = batch_for(model_, capacity_.context, budget),
-                    .first_gpu_layer = model_.config.layers};
+                    .first_gpu_layer = model_.config.layers,
+                    .streamed_batch = streamed_batch_};
   for (const Layer& layer : model_.layers) plan.placement.layers.push_back(LayerPlacement::on_cpu(layer));
-  plan.gpu_bytes = gpu::workspace_bytes(model_, plan.placement.max_batch) + gpu::footprint::base(model_);
+  plan.gpu_bytes =
+      gpu::workspace_bytes(model_, plan.placement.max_batch, streamed_batch_) + gpu::footprint::base(model_);
   return plan;
 }
 

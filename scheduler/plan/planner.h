@@ -42,6 +42,7 @@ struct Plan : Forecast {
   uint64_t gpu_bytes = 0;          // all that will be allocated on the card, at most
   uint64_t gpu_weight_bytes = 0;   // those of them that the host need not hold
   uint64_t pinned_tile_bytes = 0;  // on the host, for streaming
+  MachineRates rates;              // by which that was planned
 };
 
 // The least budget that gives the GPU anything to do.
@@ -52,6 +53,7 @@ struct PlanRequest {
   uint64_t budget = 0;
   bool split_neurons = true;     // if false, those of a NeuronFfn all stay on the CPU
   size_t gpu_layers = SIZE_MAX;  // that the GPU may lead, at most; 1 or more
+  size_t streamed_batch = 0;     // as in Placement
 };
 
 // Places a model by the read frequencies in it. Returns nothing below least_budget().
@@ -60,7 +62,8 @@ std::optional<Plan> plan_split(const Model& model, const PlanRequest& request, c
 // The same for many budgets. `model` must outlive it.
 class Planner {
  public:
-  Planner(const Model& model, Capacity capacity, bool split_neurons, const CostModel& costs = {});
+  Planner(const Model& model, Capacity capacity, bool split_neurons, const CostModel& costs = {},
+          size_t streamed_batch = 0);
 
   std::optional<Plan> split(uint64_t budget, size_t most_layers = SIZE_MAX) const;
   // As llama.cpp splits: the head if it fits, and as many of the last layers as fit whole with their KV cache.
@@ -76,6 +79,7 @@ class Planner {
   Capacity capacity_;
   bool split_neurons_;
   CostModel costs_;
+  size_t streamed_batch_;
   std::shared_ptr<const Items> items_;
 };
 

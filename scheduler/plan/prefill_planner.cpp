@@ -6,7 +6,9 @@
 #include <bit>
 #include <cmath>
 
+#include "gpu/model/cache_memory.h"
 #include "gpu/model/footprint.h"
+#include "gpu/model/workspace.h"
 #include "gpu/prefill/tiled_products.h"
 #include "runtime/base/error.h"
 #include "runtime/weights/codes.h"
@@ -20,81 +22,175 @@ using gpu::TiledProducts;
 constexpr uint64_t budget_for_each_tile_weight = 400, budget_for_each_workspace_byte = 256, most_reserved_share = 4;
 constexpr size_t most_tile_weights = 64 * MiB, most_library_workspace = 32 * MiB;
 
-// Keeps `reserved(plan)` bytes back, which depends on the plan in turn.
-template <class Reserved>
+// A larger streamed batch sends the weights less often, but its activations displace some. It is chosen for this
+// request.
+constexpr size_t usual_prompt = 4096, usual_answer = 256;
+// Cards from the P40 to the RTX 4090 prefill 20 to 100 products in the time that they read a byte.
+constexpr double gpu_products_for_each_byte = 50;
+
+// Rows that are on the CPU.
+struct HostRows {
+  double bytes = 0;
+  double weights = 0;
+
+  void add(const ProductSpec& product, const Matrix& matrix, RowSplit placed) {
+    const RowSplit all = RowSplit::all_of(matrix);
+    const double share = static_cast<double>(std::max(all.coarse - placed.coarse, all.fine - placed.fine)) / all.coarse;
+    const auto* packed = std::get_if<PackedMatrix>(&matrix);
+    bytes += packed != nullptr
+                 ? static_cast<double>(packed->plane_rows(codes::coarse, placed.coarse, all.coarse).size() +
+                                       packed->plane_rows(codes::fine, placed.fine, all.fine).size())
+                 : share * static_cast<double>(std::get<SourceMatrix>(matrix).bytes());
+    weights += share * static_cast<double>(product.weights());
+  }
+  double sending_seconds(const MachineRates& rates) const { return bytes / rates.stream_bytes_per_second; }
+  double cpu_seconds(double tokens, const MachineRates& rates) const {
+    return bytes / rates.cpu_bytes_per_second + tokens * weights / rates.cpu_products_per_second;
+  }
+  // The tokens from which sending them is faster.
+  size_t break_even(const MachineRates& rates) const {
+    if (weights == 0) return 0;
+    const double spare_seconds = std::max(0.0, sending_seconds(rates) - cpu_seconds(0, rates));
+    return static_cast<size_t>(std::ceil(spare_seconds * rates.cpu_products_per_second / weights));
+  }
+};
+
+// What a placement leaves to the CPU in a long batch.
+struct HostWork {
+  struct Expert {
+    HostRows rows;
+    double frequency = 0;
+  };
+
+  HostWork(const Model& model, const Placement& placement) {
+    const CacheLayout layout(model, placement.capacity);
+    for (const LayerSpec& spec : model.config.specs) {
+      const LayerPlacement& placed = placement.layers[spec.index];
+      attends |= gpu::CacheMemory::is_visitor(layout, placement, spec.index);
+      for (const ProductSpec& product : spec.products) {
+        if (!product.routed) dense.add(product, model.matrices(product).front(), placed.rows[product].front());
+      }
+      for (size_t index = 0; spec.has_router() && index < spec.router().experts; ++index) {
+        if (placed.is_resident(spec, index)) continue;
+        Expert expert{.frequency = use_frequency(model.matrices(spec.gate_up())[index])};
+        for (const ProductSpec& product : spec.routed_products()) {
+          expert.rows.add(product, model.matrices(product)[index], {});
+          all_experts.add(product, model.matrices(product)[index], {});
+        }
+        experts.push_back(expert);
+      }
+    }
+  }
+
+  bool is_empty() const { return !attends && dense.weights == 0 && experts.empty(); }
+  // The CPU's threads do the gathering, so its experts and the sending take turns.
+  double streamed_seconds(size_t tokens, const MachineRates& rates) const {
+    double seconds = dense.sending_seconds(rates);
+    for (const Expert& expert : experts) {
+      const double uses = expert.frequency * static_cast<double>(tokens);
+      seconds += std::min(expert.rows.sending_seconds(rates), expert.rows.cpu_seconds(uses, rates));
+    }
+    return seconds;
+  }
+
+  HostRows dense;
+  HostRows all_experts;
+  std::vector<Expert> experts;
+  bool attends = false;
+};
+
+double usual_request_seconds(const Model& model, const Plan& plan, const MachineRates& rates) {
+  const size_t context = plan.placement.capacity.context, prompt = std::min(usual_prompt, context);
+  const size_t batch = Batch::first_part(prompt, plan.placement.largest_batch());
+  const double on_gpu = static_cast<double>(batch * model.config.active_layer_weights()) /
+                        (gpu_products_for_each_byte * rates.gpu_bytes_per_second);
+  const double on_host = HostWork(model, plan.placement).streamed_seconds(batch, rates);
+  const CostModel costs{.cpu_bytes_per_second = rates.cpu_bytes_per_second,
+                        .gpu_bytes_per_second = rates.gpu_bytes_per_second};
+  const double token = forecast(model, plan.placement, {.position = prompt - 1}, costs).seconds;
+  return static_cast<double>(divide_up(prompt, batch)) * std::max(on_gpu, on_host) + usual_answer * token;
+}
+
+// Of the card, beside the plan's own. A streamed batch has the GPU lead every layer, so it needs all their small
+// arrays.
+uint64_t reserved_bytes(const Model& model, const Placement& placement, const gpu::PrefillPath& path) {
+  uint64_t bytes = TiledProducts::device_bytes(TiledProducts::limits_for(model, placement.largest_batch()), path);
+  if (!path.streams()) return bytes;
+  for (size_t layer = 0; layer < placement.first_gpu_layer; ++layer) bytes += gpu::footprint::layer(model, layer);
+  const CacheLayout layout(model, placement.capacity, placement.largest_batch());
+  return bytes + gpu::CacheMemory::visitors_footprint(layout, placement);
+}
+
+// Keeps those bytes back, which depend on the plan in turn.
 std::optional<Plan> plan_with_room(const Model& model, PlanRequest request, std::optional<Plan> plan,
-                                   Reserved reserved) {
+                                   const gpu::PrefillPath& path) {
   const uint64_t budget = request.budget;
-  while (plan && plan->gpu_bytes + reserved(*plan) > budget) {
-    if (reserved(*plan) > budget / most_reserved_share) return std::nullopt;
-    request.budget = budget - reserved(*plan);
+  while (plan) {
+    const uint64_t reserved = reserved_bytes(model, plan->placement, path);
+    if (plan->gpu_bytes + reserved <= budget) {
+      plan->gpu_bytes += reserved;
+      return plan;
+    }
+    if (reserved > budget / most_reserved_share) break;
+    request.budget = budget - reserved;
     plan = plan_split(model, request);
   }
-  if (plan) plan->gpu_bytes += reserved(*plan);
-  return plan;
+  return std::nullopt;
+}
+
+std::optional<Plan> plan_streaming(const Model& model, PlanRequest request, const Plan& plain,
+                                   const gpu::PrefillPath& path, const MachineRates& rates) {
+  const size_t most = std::min({usual_prompt, request.capacity.context, gpu::most_batch_tokens(model.config)});
+  std::optional<Plan> best;
+  double best_seconds = INFINITY;
+  for (size_t batch = plain.placement.max_batch; batch < 2 * most; batch *= 2) {
+    if (std::min(batch, most) < path.streams_from) continue;
+    request.streamed_batch = std::min(batch, most);
+    std::optional<Plan> plan = plan_with_room(model, request, plan_split(model, request), path);
+    const double seconds = plan ? usual_request_seconds(model, *plan, rates) : INFINITY;
+    if (seconds >= best_seconds) break;
+    best = std::move(plan);
+    best_seconds = seconds;
+  }
+  return best;
+}
+
+void set_tile_sizes(const Model& model, uint64_t budget, gpu::PrefillPath& path) {
+  const TiledProducts::Limits limits = TiledProducts::limits_for(model, 1);
+  const size_t least = TiledProducts::least_tile_weights(limits);
+  // As large as a matrix, or as all of a layer's experts, since a streamed tile takes many of those.
+  const size_t useful = std::max(least / codes::tile * round_up(limits.length, codes::tile),
+                                 limits.experts * limits.least_expert_weights);
+  path.tile_weights = std::max(least, std::min({budget / budget_for_each_tile_weight, most_tile_weights, useful}));
+  path.library_workspace =
+      path.library ? std::min(most_library_workspace, std::bit_floor(budget / budget_for_each_workspace_byte)) : 0;
 }
 
 }  // namespace
 
-size_t streaming_break_even(const Model& model, const Placement& placement, const StreamingCosts& costs) {
-  double bytes = 0, products = 0;  // all the CPU's rows cross the bus, but a token meets only its own experts'
-  for (size_t layer = 0; layer < model.layers.size(); ++layer) {
-    for (const ProductSpec& product : model.config.specs[layer].products) {
-      for (size_t expert = 0; expert < model.matrices(product).size(); ++expert) {
-        const Matrix& matrix = model.matrices(product)[expert];
-        const RowSplit all = RowSplit::all_of(matrix), placed = placement.layers[layer].rows[product][expert];
-        const size_t coarse = all.coarse - placed.coarse, fine = all.fine - placed.fine;
-        const double share = static_cast<double>(std::max(coarse, fine)) / all.coarse;
-        const auto* packed = std::get_if<PackedMatrix>(&matrix);
-        bytes += packed != nullptr
-                     ? static_cast<double>(packed->plane_rows(codes::coarse, placed.coarse, all.coarse).size() +
-                                           packed->plane_rows(codes::fine, placed.fine, all.fine).size())
-                     : share * static_cast<double>(std::get<SourceMatrix>(matrix).bytes());
-        products += share * static_cast<double>(product.weights() * product.uses_per_token) /
-                    static_cast<double>(product.matrices);
-      }
-    }
-  }
-  if (products == 0) return SIZE_MAX;
-  return static_cast<size_t>(
-      std::ceil(bytes / costs.stream_bytes_per_second / (products / costs.cpu_products_per_second)));
-}
-
 std::optional<Plan> plan_with_prefill(const Model& model, const PlanRequest& request, gpu::PrefillPath& path,
-                                      const StreamingCosts& costs) {
+                                      FunctionRef<MachineRates()> find_rates) {
   std::optional<Plan> plain = plan_split(model, request);
   if (!plain) return plain;
-  const auto limits_of = [&](const Plan& plan) { return TiledProducts::limits_for(model, plan.placement.max_batch); };
-  const TiledProducts::Limits limits = limits_of(*plain);
-  const size_t least = TiledProducts::least_tile_weights(limits),
-               largest = least / codes::tile * round_up(limits.length, codes::tile);
-  path.tile_weights =
-      std::max(least, std::min({request.budget / budget_for_each_tile_weight, most_tile_weights, largest}));
-  path.library_workspace =
-      path.library ? std::min(most_library_workspace, std::bit_floor(request.budget / budget_for_each_workspace_byte))
-                   : 0;
-  // A streamed batch has the GPU lead every layer, so it needs the small arrays of them all.
-  const auto reserved = [&](const Plan& plan) {
-    uint64_t bytes = TiledProducts::device_bytes(limits_of(plan), path);
-    for (size_t layer = 0; path.streams() && layer < plan.placement.first_gpu_layer; ++layer)
-      bytes += gpu::footprint::layer(model, layer);
-    return bytes;
-  };
+  set_tile_sizes(model, request.budget, path);
+  std::optional<Plan> tiled = path.library ? plan_with_room(model, request, plain, path) : std::nullopt;
 
   // Predicted neurons are read too sparsely to be worth sending.
   if ((path.kernel || !model.packing) && model.largest_rank() == 0) {
-    path.streams_from = std::max(path.least_tokens, streaming_break_even(model, plain->placement, costs));
-    std::optional<Plan> plan = path.streams() ? plan_with_room(model, request, plain, reserved) : std::nullopt;
-    if (plan && path.streams_from <= plan->placement.max_batch) {
-      plan->pinned_tile_bytes = TiledProducts::pinned_bytes(limits, path);
-      return plan;
+    if (const HostWork work(model, (tiled ? tiled : plain)->placement); !work.is_empty()) {
+      const MachineRates rates = find_rates();
+      path.streams_from = std::max(path.least_tokens, work.dense.break_even(rates));
+      path.least_streamed_uses = work.all_experts.break_even(rates);
+      if (std::optional<Plan> plan = plan_streaming(model, request, *plain, path, rates)) {
+        plan->pinned_tile_bytes = TiledProducts::pinned_bytes(TiledProducts::limits_for(model, 1), path);
+        plan->rates = rates;
+        return plan;
+      }
+      path.streams_from = SIZE_MAX;
     }
-    path.streams_from = SIZE_MAX;
   }
   if (!path.library) return plain;
-  if (std::optional<Plan> plan = plan_with_room(model, request, plain, reserved);
-      plan && path.least_tokens <= plan->placement.max_batch)
-    return plan;
+  if (tiled && path.least_tokens <= tiled->placement.max_batch) return tiled;
   const std::string problem =
       fmt::format("a VRAM budget of {} with a context of {} has no room for tiles and batches of {} tokens",
                   format_bytes(request.budget), request.capacity.context, path.least_tokens);

@@ -236,7 +236,8 @@ void Batcher::prefill() {
   const auto rest = [&](const Sequence* running) { return running->prefill_size - computed(*running); };
   std::stable_sort(ready.begin(), ready.end(), [&](auto* a, auto* b) { return rest(a) < rest(b); });
   const bool one_is_short = rest(ready.front()) <= prefill_beside_decoding && rest(ready.back()) > prefill_alone;
-  size_t room = std::min(others_decode || one_is_short ? prefill_beside_decoding : prefill_alone, backend_.max_batch());
+  const size_t alone = backend_.streams_weights() ? SIZE_MAX : prefill_alone;
+  size_t room = std::min(others_decode || one_is_short ? prefill_beside_decoding : alone, backend_.max_batch());
   for (size_t i = 0; i < ready.size(); ++i) {
     const size_t share = std::max(2 * min_prefill, room / (ready.size() - i));
     const size_t count = cut(rest(ready[i]), std::min(share, backend_.max_batch()));

@@ -22,7 +22,7 @@ void GuardedBackend::run(const Batch& batch) {
     current().run(batch);
   } catch (const gpu::DriverError& error) {
     recover(error, batch);
-    current().run(batch);
+    batch.for_each_part(max_batch(), model_.config.vocabulary, [&](const Batch& part) { cpu_->run(part); });
   }
 }
 
@@ -40,7 +40,7 @@ void GuardedBackend::rebuild_on_cpu(const Batch& batch) {
     lengths[batch.place(token).sequence] = batch.place(token).position;
   }
   capacity.pool_tokens += held;
-  cpu_ = std::make_unique<cpu::Device>(team_, model_, capacity, max_batch());
+  cpu_ = std::make_unique<cpu::Device>(team_, model_, capacity, split_->placement().max_batch);
   for (size_t index = 0; index < capacity.sequences; ++index) {
     const SequenceState& state = lost.sequence(index);
     Decoder decoder(model_.config, *cpu_, index);

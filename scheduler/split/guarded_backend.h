@@ -21,6 +21,7 @@ class GuardedBackend final : public Backend {
 
   KvCache& cache() const override { return current().cache(); }
   size_t max_batch() const override { return current().max_batch(); }
+  bool streams_weights() const override { return current().streams_weights(); }
   Traffic traffic() const override;
   void run(const Batch& batch) override;
 

@@ -8,8 +8,6 @@
 namespace hotrow {
 namespace {
 
-constexpr std::string_view waiting = "wait for the GPU";
-
 bool shares_work(const Model& model, const Placement& placement) {
   for (size_t layer = placement.first_gpu_layer; layer < placement.layers.size(); ++layer) {
     const LayerPlacement& placed = placement.layers[layer];
@@ -34,7 +32,7 @@ SplitBackend::SplitBackend(gpu::Context& context, cpu::Team& team, const Model& 
       placement_(with_sorted_neurons(std::move(placement))),
       handovers_(shares_work(model, placement_)),
       graphs_(context.launch_options().graphs),
-      cpu_(team, model, placement_.capacity, placement_.max_batch),
+      cpu_(team, model, placement_.capacity, placement_.largest_batch()),
       gpu_(context, model, placement_, cpu_.cache(), handovers_, std::move(prefill),
            [&team](size_t count, FunctionRef<void(size_t)> task) {
              team.run(count, [&](size_t index, size_t /*thread*/) { task(index); });
@@ -45,6 +43,7 @@ SplitBackend::SplitBackend(gpu::Context& context, cpu::Team& team, const Model& 
     return frames > 0 && frames < layer.router().experts;
   };
   if (std::ranges::any_of(config_.specs, has_choice)) mover_.emplace(model, placement_, gpu_);
+  if (streams_weights()) shuttle_.emplace(cpu_, gpu_, placement_);
 }
 
 void SplitBackend::record_token() {
@@ -73,29 +72,76 @@ Traffic SplitBackend::traffic() const {
 }
 
 void SplitBackend::multiply(const ProductSpec& product) {
+  const LayerSpec& spec = config_.specs[product.layer];
+  const LayerPlacement& placed = placement_.layers[product.layer];
+  const Layer& layer = model_.layers[product.layer];
+  // Queueing ahead must not keep the CPU from work that is ready, nor fill the driver's queue, which would block.
+  if (owed_experts_ && (product.layer > *owed_experts_ + 1 || gpu_.has_published_experts())) settle_experts();
+  if (product.routed && product.to == Port::neurons && placed.leaves_experts_of(layer, spec))
+    gpu_.offer_experts(spec.index);
+  if (streams_ || product.routed || !placed.leaves_rows_of(layer, product)) {
+    gpu_.multiply(product);
+  } else {
+    multiply_shared(product);
+  }
+  if (gpu_.awaits_experts_after(product)) add_experts(product);
+}
+
+void SplitBackend::multiply_shared(const ProductSpec& product) {
   const size_t layer = product.layer;
-  const LayerPlacement& placed = placement_.layers[layer];
-  if (streams_ || !placed.leaves_rows_of(model_.layers[layer], product)) return gpu_.multiply(product);
   Handover handover;
-  traced(waiting, layer, [&] { handover = gpu_.await_shared_product(product); });
-  traced(product.name, layer, [&] { cpu_.multiply_share(product, handover, placed.rows[product]); });
+  await_gpu(layer, [&] { handover = gpu_.await_shared_product(product); });
+  traced(product.name, layer, [&] { cpu_.multiply_share(product, handover, placement_.layers[layer].rows[product]); });
   gpu_.finish_shared_product(product);
-  if (mover_ && product.routed && product.to == Port::neurons) mover_->observe(layer, handover.choices);
+}
+
+// Behind the gate, the next layer is queued while the GPU is still on its way to this one's router. Then it goes on as
+// soon as the CPU's sums are there, and no launch lies between the two.
+void SplitBackend::add_experts(const ProductSpec& after) {
+  settle_experts();
+  if (gpu_.queues_ahead()) {
+    owed_experts_ = after.layer;
+    gpu_.gate().close();
+  } else {
+    multiply_experts(after.layer);
+  }
+  gpu_.add_host_experts(after);
+}
+
+void SplitBackend::multiply_experts(size_t layer) {
+  ExpertHandover handover;
+  traced(waiting, layer, [&] { handover = gpu_.await_experts(layer); });
+  traced("experts", layer, [&] {
+    cpu_.multiply_experts(layer, handover, [&](size_t expert) { return gpu_.leaves_to_cpu(layer, expert); });
+  });
+  if (mover_) mover_->observe(layer, handover.choices);
+}
+
+void SplitBackend::settle_experts() {
+  if (!owed_experts_) return;
+  multiply_experts(*owed_experts_);
+  owed_experts_.reset();
+  gpu_.gate().open();
 }
 
 void SplitBackend::add_neurons(size_t layer) {
   const LayerPlacement& placed = placement_.layers[layer];
   if (!placed.leaves_rows_of(model_.layers[layer], config_.specs[layer].down())) return gpu_.add_neurons(layer);
   NeuronHandover handover;
-  traced(waiting, layer, [&] { handover = gpu_.await_shared_neurons(layer); });
+  await_gpu(layer, [&] { handover = gpu_.await_shared_neurons(layer); });
   traced("neurons", layer, [&] { cpu_.multiply_neurons(layer, handover, placed.neurons); });
   gpu_.finish_shared_neurons(layer);
 }
 
 void SplitBackend::mix(size_t layer) {
   if (placement_.layers[layer].attention_on_gpu) return gpu_.mix(layer);
+  if (visits_gpu(layer)) {
+    traced("send the cache", layer, [&] { shuttle_->send(layer); });
+    gpu_.mix(layer);
+    return shuttle_->queue_return(layer);
+  }
   gpu::Device::MixerHandover handover;
-  traced(waiting, layer, [&] { handover = gpu_.fetch_mixer_inputs(layer); });
+  await_gpu(layer, [&] { handover = gpu_.fetch_mixer_inputs(layer); });
   traced(config_.specs[layer].mixer_name(), layer, [&] { cpu_.mix(layer, handover.inputs, handover.outputs); });
   gpu_.finish_host_mixer(layer);
 }
@@ -109,7 +155,7 @@ void SplitBackend::normalize(size_t layer, Branch branch) {
 void SplitBackend::add_ngrams(size_t layer) {
   if (placement_.layers[layer].attention_on_gpu) return gpu_.add_ngrams(layer);
   RowsView streams;
-  traced(waiting, layer, [&] { streams = gpu_.fetch_streams(); });
+  await_gpu(layer, [&] { streams = gpu_.fetch_streams(); });
   traced("n-grams", layer, [&] {
     take_residuals(streams, cpu_.batch_tokens());
     cpu_.add_ngrams(layer);
@@ -166,7 +212,8 @@ void SplitBackend::run_steps(const Batch& batch) {
   } else {
     queue_gpu_layers(predictions);
   }
-  traced(waiting, no_layer, [&] { gpu_.await_batch(batch.logits); });
+  await_gpu(no_layer, [&] { gpu_.await_batch(batch.logits); });
+  if (streams_) shuttle_->finish_return();
   if (predictions == 0) return;
   if (placement_.head_on_gpu) return cpu_.finish_logits();
   take_residuals(residuals, predictions);
@@ -174,9 +221,20 @@ void SplitBackend::run_steps(const Batch& batch) {
 }
 
 void SplitBackend::run(const Batch& batch) {
+  const size_t most = gpu_.streams(batch) ? placement_.largest_batch() : placement_.max_batch;
+  batch.for_each_part(most, config_.vocabulary, [&](const Batch& part) { run_part(part); });
+}
+
+void SplitBackend::run_part(const Batch& batch) {
   cpu_.begin(batch);
   streams_ = gpu_.streams(batch);
-  run_steps(batch);
+  if (streams_) shuttle_->start_batch(batch);
+  try {
+    run_steps(batch);
+  } catch (...) {
+    if (owed_experts_) gpu_.gate().open();  // or freeing memory would wait for ever
+    throw;
+  }
   if (trace_ != nullptr) {
     gpu_.for_each_span([&](std::string_view name, size_t layer, double start, double end) {
       trace_->add(Trace::Lane::gpu, name, layer, start, end);
@@ -185,7 +243,8 @@ void SplitBackend::run(const Batch& batch) {
 
   for (size_t layer = first_gpu_layer(), end = end_layer(batch.logits.size()); layer < end; ++layer) {
     uncounted_gpu_bytes_ += batch.tokens.size() * bytes_in(model_.layers[layer].router);
-    for (size_t token = 0; placement_.layers[layer].attention_on_gpu && token < batch.tokens.size(); ++token) {
+    const bool mixes = placement_.layers[layer].attention_on_gpu || visits_gpu(layer);
+    for (size_t token = 0; mixes && token < batch.tokens.size(); ++token) {
       uncounted_gpu_bytes_ += cache().layout().layers[layer].bytes_seen(batch.place(token).position);
     }
   }

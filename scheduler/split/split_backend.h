@@ -5,6 +5,7 @@
 #include "cpu/device.h"
 #include "gpu/model/device.h"
 #include "scheduler/observe/trace.h"
+#include "scheduler/split/cache_shuttle.h"
 #include "scheduler/split/expert_mover.h"
 
 namespace hotrow {
@@ -17,7 +18,8 @@ class SplitBackend final : public Backend, private LayerSteps {
                gpu::PrefillPath prefill = {});
 
   KvCache& cache() const override { return cpu_.cache(); }
-  size_t max_batch() const override { return placement_.max_batch; }
+  size_t max_batch() const override { return streams_weights() ? placement_.largest_batch() : placement_.max_batch; }
+  bool streams_weights() const override { return gpu_.prefill_path().streams(); }
   Traffic traffic() const override;
   void run(const Batch& batch) override;
 
@@ -38,6 +40,8 @@ class SplitBackend final : public Backend, private LayerSteps {
   void trace_into(Trace& trace);
 
  private:
+  static constexpr std::string_view waiting = "wait for the GPU";
+
   template <class Work>
   void traced(std::string_view name, size_t layer, const Work& work) {
     if (trace_ != nullptr) return trace_->time(Trace::Lane::cpu, name, layer, work);
@@ -54,6 +58,16 @@ class SplitBackend final : public Backend, private LayerSteps {
   void predict_neurons(size_t layer) override { gpu_.predict_neurons(layer); }
   void add_neurons(size_t layer) override;
 
+  void multiply_shared(const ProductSpec& product);
+  void add_experts(const ProductSpec& after);
+  void multiply_experts(size_t layer);
+  void settle_experts();
+  template <class Fetch>
+  void await_gpu(size_t layer, const Fetch& fetch) {
+    settle_experts();
+    traced(waiting, layer, fetch);
+  }
+
   void give_residuals(RowsView to) const;
   void take_residuals(RowsView from, size_t count) const;
   void look_up_ngrams();
@@ -62,8 +76,12 @@ class SplitBackend final : public Backend, private LayerSteps {
     return predictions > 0 ? config_.layers : config_.first_stateless_layer();
   }
   size_t first_gpu_layer() const { return streams_ ? 0 : placement_.first_gpu_layer; }
+  bool visits_gpu(size_t layer) const {
+    return streams_ && gpu::CacheMemory::is_visitor(cache().layout(), placement_, layer);
+  }
   void record_token();
   void run_steps(const Batch& batch);
+  void run_part(const Batch& batch);
 
   const Model& model_;
   const ModelConfig& config_;
@@ -74,6 +92,8 @@ class SplitBackend final : public Backend, private LayerSteps {
   cpu::Device cpu_;
   gpu::Device gpu_;
   std::optional<ExpertMover> mover_;
+  std::optional<CacheShuttle> shuttle_;
+  std::optional<size_t> owed_experts_;  // the layer for whose experts the GPU's gate is closed
   Trace* trace_ = nullptr;
   uint64_t uncounted_gpu_bytes_ = 0;  // the KV cache and routers, which kernels do not count
 };

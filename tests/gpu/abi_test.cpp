@@ -62,6 +62,7 @@ static_assert(function_ptx_version == CU_FUNC_ATTRIBUTE_PTX_VERSION);
 static_assert(function_max_dynamic_shared == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES);
 static_assert(host_alloc_device_map == CU_MEMHOSTALLOC_DEVICEMAP);
 static_assert(stream_non_blocking == CU_STREAM_NON_BLOCKING);
+static_assert(wait_value_at_least == CU_STREAM_WAIT_VALUE_GEQ);
 static_assert(event_disable_timing == CU_EVENT_DISABLE_TIMING);
 static_assert(capture_global == CU_STREAM_CAPTURE_MODE_GLOBAL);
 static_assert(capture_thread_local == CU_STREAM_CAPTURE_MODE_THREAD_LOCAL);

@@ -63,7 +63,8 @@ bool compare_with_cpu(Rig& rig, const Subject& subject) {
   const std::vector<float> usual = logits_with({.vram_budget = budget});
   compare("", usual);
   const bool repeats =
-      usual == logits_with({.vram_budget = budget, .probe = {.launch = {.graphs = false, .dependent_launch = false}}});
+      usual == logits_with({.vram_budget = budget,
+                            .probe = {.launch = {.graphs = false, .dependent_launch = false, .queue_ahead = false}}});
   print_figure(subject.name(), "Logits without graphs and dependent launch", repeats ? "the same bits" : "DIFFERENT");
   compare(", with half on the card", logits_with({.vram_budget = least_budget(subject.model()) + subject.bytes() / 2}));
   return agree && repeats;

@@ -84,6 +84,7 @@ TEST_CASE("a fault at any driver call is named, and leaks nothing; the CPU finis
       if (outcome.failed) CHECK(contains(outcome.said, gpu::code_name(code)));
       if (!outcome.failed) CHECK(relative_error(outcome.logits, expected) < 0.05);
       CHECK(driver.counters().live_handles == 0);
+      CHECK(driver.counters().deadlocks == 0);
     }
     CHECK(named > calls * 2 / 3);  // the rest hit calls that free something, which cannot fail a run
   }

@@ -6,12 +6,13 @@
 #include <sstream>
 
 #include "gpu/model/footprint.h"
-#include "predictor/selection/row_reads.h"
 #include "runtime/decoder/decoder.h"
 #include "runtime/loading/packed_file.h"
+#include "scheduler/plan/prefill_planner.h"
 #include "tests/split/models.h"
 #include "tests/standin/fixture.h"
 #include "tests/support/generated_model.h"
+#include "tests/support/simulated_cards.h"
 #include "tests/support/split_checks.h"
 
 namespace hotrow::test {
@@ -39,31 +40,6 @@ PrecisionMix mix_of_q4_k_m_size(const TinyShape& shape) {
   };
   return mix_at((q4_k_m_bits - bits_at(0)) / (bits_at(1) - bits_at(0)));
 }
-
-// Moves the simulated clock by what the CPU reads of its own rows.
-class CpuClock final : public ProductObserver {
- public:
-  CpuClock(const Model& model, const Placement& placement) : model_(model), placement_(placement) {}
-
-  void observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) override {
-    const PackedMatrix& matrix = model_.packed(product, expert);
-    const RowSplit split = placement_.layers[product.layer].rows[product][expert];
-    size_t bytes = 0;
-    for_each_row_read(matrix, model_.packing->lambda, uses.front(), [&](const RowRead& read) {
-      if (read.coarse && read.row >= split.coarse) bytes += matrix.rows_from(codes::coarse, read.row).row_bytes;
-      if (read.fine && read.row >= split.fine) bytes += matrix.rows_from(codes::fine, read.row).row_bytes;
-    });
-    const double step = static_cast<double>(bytes) / CostModel().cpu_bytes_per_second;
-    standin::control().advance_host(step);
-    seconds += step;
-  }
-
-  double seconds = 0;
-
- private:
-  const Model& model_;
-  const Placement& placement_;
-};
 
 uint64_t resident_bytes(const MappedFile& file) {
   std::ifstream maps("/proc/self/smaps");
@@ -95,6 +71,59 @@ TEST_CASE("a pack of Q4_K_M's size fits the card where Q4_K_M does, and elsewher
       CHECK(packed_file_size(model) - plan.gpu_weight_bytes < 60 * GiB);
     }
   }
+}
+
+TEST_CASE("for 32B and 70B shapes on 12 and 24 GB, no attention of a long prompt runs on the CPU" *
+          doctest::test_suite("standin")) {
+  const TemporaryFolder folder;
+  Reporter silent;
+  const auto gpu = open_gpu(rtx_3060);
+  for (const TinyShape& shape : {shape_32b, shape_70b}) {
+    const GeneratedModel generated(shape, {usual_packing.mix, usual_packing.lambda, false});
+    const Model& model = generated.model();
+    for (const auto& [card, context] : {std::pair<uint64_t, size_t>(12, 4096), {24, 4096}, {12, 8192}, {24, 8192}}) {
+      gpu::PrefillPath path =
+          gpu::choose_prefill_path(*gpu, model, {.algorithm_cache = folder.path() / "cache"}, silent);
+      const uint64_t budget = (card - 1) * GiB;
+      const Plan plan =
+          plan_with_prefill(model, {{context}, budget}, path, [] { return MachineRates::usual(8); }).value();
+      const Placement& placement = plan.placement;
+      MESSAGE(model.config.layers, " layers on ", card, " GiB, context ", context, ": the card keeps ",
+              placement.gpu_attention_layers(), " caches, and batches have up to ", placement.largest_batch(),
+              " tokens");
+      CHECK(plan.gpu_bytes <= budget);
+      const bool streams = Batch::first_part(4096, placement.largest_batch()) >= path.streams_from;
+      const CacheLayout layout(model, placement.capacity);
+      size_t on_cpu = 0;
+      for (size_t layer = 0; layer < model.config.layers; ++layer) {
+        const bool visits = streams && gpu::CacheMemory::is_visitor(layout, placement, layer);
+        on_cpu += placement.layers[layer].attention_on_gpu || visits ? 0 : 1;
+      }
+      CHECK(on_cpu == 0);
+    }
+  }
+}
+
+TEST_CASE("a slower bus gets larger streamed batches, and leaves the CPU more experts" *
+          doctest::test_suite("standin")) {
+  const TemporaryFolder folder;
+  Reporter silent;
+  const auto gpu = open_gpu(rtx_3060);
+  TinyShape shape = shape_35b_a3b;
+  shape.layers = 8;
+  const GeneratedModel generated(shape, {usual_packing.mix, usual_packing.lambda, false});
+  const auto plan_for = [&](double bus) {
+    gpu::PrefillPath path =
+        gpu::choose_prefill_path(*gpu, generated.model(), {.algorithm_cache = folder.path() / "cache"}, silent);
+    const MachineRates rates{.cpu_products_per_second = 4e11, .stream_bytes_per_second = bus};
+    const Plan plan = plan_with_prefill(generated.model(), {{8192}, 3 * GiB}, path, [&] { return rates; }).value();
+    return std::pair(plan.placement.streamed_batch, path.least_streamed_uses);
+  };
+  const auto [slow_batch, slow_uses] = plan_for(6e9);
+  const auto [fast_batch, fast_uses] = plan_for(30e9);
+  CHECK(slow_batch == 4096);
+  CHECK(fast_batch < slow_batch);
+  CHECK(slow_uses > 4 * fast_uses);
 }
 
 TEST_CASE("the hottest rows go first, and a larger budget leaves the CPU less") {
@@ -146,7 +175,7 @@ TEST_CASE("on the simulated clock, a split layer takes at most 1.15 times the sl
   for (const auto& [share, gpu_gb_s] : {std::pair(0.25, 1008.0), {0.25, 35.0}, {0.5, 1008.0}}) {
     const auto gpu = open_gpu({.sm_count = 2, .vram_gb_s = gpu_gb_s});
     SplitBackend split(*gpu, test_team(), model, place_share(model, 64, share));
-    CpuClock cpu_clock(model, split.placement());
+    CpuClock cpu_clock(model, split.placement(), MachineRates::usual(8));
     split.set_observer(&cpu_clock);
     Decoder decoder(model.config, split);
     decoder.prefill(std::vector<Token>(sink_positions, 1));

@@ -141,7 +141,8 @@ TEST_CASE("streaming is planned only where it beats the CPU, and stays within th
     const auto context = open_gpu({.sm_count = 2});
     gpu::PrefillPath path =
         gpu::choose_prefill_path(*context, model, {.algorithm_cache = folder.path() / "cache"}, silent);
-    const Plan plan = plan_with_prefill(model, {{40}, budget}, path, {cpu_products_per_second}).value();
+    const Plan plan =
+        plan_with_prefill(model, {{40}, budget}, path, [&] { return MachineRates{cpu_products_per_second}; }).value();
     INFO(path.reason, ", batches of ", plan.placement.max_batch);
     REQUIRE(path.library);
     REQUIRE(path.streams() == (cpu_products_per_second == 1e11));

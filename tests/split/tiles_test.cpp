@@ -113,7 +113,7 @@ class Bench {
         streams_(streams),
         placement_(placement_for(subject.model, streams)),
         kv_cache_(CacheLayout(subject.model, placement_.capacity)),
-        weights_(context, subject.model, placement_, kv_cache_, 0),
+        weights_(context, subject.model, placement_, kv_cache_, false),
         path_(path_through(context, subject.model, kernel, cache, silent_)),
         stream_(context),
         memory_(context, 3 * slot_floats * sizeof(float), "the test's activations"),

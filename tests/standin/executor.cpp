@@ -32,6 +32,7 @@ namespace context = boost::context::detail;
 
 constexpr unsigned lanes = 32;
 constexpr unsigned max_threads = 1024;
+constexpr size_t least_sampled_blocks = 32;
 constexpr size_t stack_bytes = 128 * KiB;
 constexpr size_t dynamic_shared_limit = 256 * KiB;
 
@@ -205,7 +206,7 @@ class FaultTrap {
 
 }  // namespace
 
-Outcome run_kernel(const Launch& launch, std::mt19937_64& random) {
+Outcome run_kernel(const Launch& launch, const Settings& settings, uint64_t sampling, std::mt19937_64& random) {
   current_sm = launch.sm;
   static std::byte* const dynamic_shared_end = map_guarded(dynamic_shared_limit) + dynamic_shared_limit;
   running = &launch;
@@ -221,15 +222,22 @@ Outcome run_kernel(const Launch& launch, std::mt19937_64& random) {
   std::iota(blocks.begin(), blocks.end(), 0);
   std::shuffle(blocks.begin(), blocks.end(), random);
 
+  std::vector<Tally> tallies(std::min(blocks.size(), std::max(least_sampled_blocks, blocks.size() / sampling)));
+  start_launch(settings);
+
   const FaultTrap trap;
   std::span<unsigned char> static_shared(standin_shared_begin, standin_shared_end);
-  for (size_t i = 0; i < blocks.size() && outcome.code == code::success; ++i) {
+  for (size_t i = 0; i < tallies.size() && outcome.code == code::success; ++i) {
     if (i == 1) static_shared = written_part(static_shared);
     std::memset(static_shared.data(), poison, static_shared.size());
     std::memset(dynamic_shared_memory, poison, launch.shared_bytes);
     blockIdx = unflatten(blocks[i], gridDim);
+    start_block(threads);
     run_block(threads, random);
+    tallies[i] = tally;
   }
+  for (uint64_t& bytes : outcome.bytes_read) bytes = bytes * blocks.size() / tallies.size();
+  outcome.cost = cost_of(launch.kernel->name, tallies, blocks.size(), settings);
   return outcome;
 }
 
@@ -260,6 +268,7 @@ uint64_t warp_exchange(unsigned mask, uint64_t value, unsigned source) {
   Warp& own = *warp;
   const unsigned lane = current_lane;
   if ((mask >> lane & 1) == 0) fault(code::illegal_instruction, "a warp operation's mask leaves out its caller");
+  tally.instructions += 2;  // with the one that uses its result
   own.mask[lane] = mask;
   own.source[lane] = source;
   own.given[lane] = value;

@@ -8,6 +8,8 @@
 #include <span>
 #include <vector>
 
+#include "tests/standin/cost.h"
+
 struct uint3 {
   unsigned x, y, z;
 };
@@ -33,9 +35,11 @@ struct Launch {
 struct Outcome {
   int code = 0;
   uint64_t bytes_read[2] = {};  // by Space
+  KernelCost cost;
 };
 
-Outcome run_kernel(const Launch& launch, std::mt19937_64& random);
+// Runs one in `sampling` of its blocks, but no fewer than a few.
+Outcome run_kernel(const Launch& launch, const Settings& settings, uint64_t sampling, std::mt19937_64& random);
 
 // The rest is for the running kernel.
 

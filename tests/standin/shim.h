@@ -49,6 +49,7 @@ __forceinline__ T __ldg(const T* pointer) {
   using namespace hotrow::standin;
   if (const Allocation* allocation = find_allocation(pointer, sizeof(T))) {
     outcome.bytes_read[static_cast<int>(allocation->space)] += sizeof(T);
+    if (allocation->space == Space::device) count_load(pointer);
   } else {
     check_module_load(pointer);
   }

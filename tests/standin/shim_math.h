@@ -10,6 +10,7 @@
 #include <type_traits>
 
 #include "runtime/weights/fp8.h"
+#include "tests/standin/cost.h"
 
 #ifdef __SSE4_1__
 #include <smmintrin.h>
@@ -57,6 +58,7 @@ inline int __ffs(int x) { return __builtin_ffs(x); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
 
 inline int __dp4a(int a, int b, int sum) {
+  ++hotrow::standin::tally.instructions;
   unsigned total = sum;  // wraps, as the instruction does
 #ifdef __SSE4_1__
   const __m128i pairs =
@@ -69,6 +71,7 @@ inline int __dp4a(int a, int b, int sum) {
   return static_cast<int>(total);
 }
 inline unsigned __dp4a(unsigned a, unsigned b, unsigned sum) {
+  ++hotrow::standin::tally.instructions;
   for (int shift = 0; shift < 32; shift += 8) sum += (a >> shift & 0xff) * (b >> shift & 0xff);
   return sum;
 }

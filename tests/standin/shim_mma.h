@@ -38,7 +38,11 @@ __attribute__((no_sanitize("alignment"))) void add_products(const T (&lines)[24]
 
 namespace hotrow::gpu {
 
+inline bool has_mma() { return standin::current_sm >= 75; }
+
 inline void mma_int8(const uint32_t (&a)[4], uint2 b, int (&sums)[4]) {
+  standin::tally.tensor_products += size_t{4} * 32;
+  ++standin::tally.int8_mmas;
   const auto read = [](uint32_t word, int16_t* out) {
     for (int i = 0; i < 4; ++i) out[i] = static_cast<int16_t>(static_cast<int>(word << (24 - 8 * i)) >> 24);
   };
@@ -46,6 +50,7 @@ inline void mma_int8(const uint32_t (&a)[4], uint2 b, int (&sums)[4]) {
 }
 
 inline void mma_half(const uint32_t (&a)[4], uint2 b, float (&sums)[4]) {
+  standin::tally.tensor_products += standin::half_product_cost * 4 * 16;
   const auto read = [](uint32_t word, float* out) {
     out[0] = half_to_float(word & 0xFFFF);
     out[1] = half_to_float(word >> 16);

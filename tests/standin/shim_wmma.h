@@ -56,6 +56,7 @@ void store_matrix_sync(float* to, const Fragment& fragment, unsigned stride, lay
 template <class Sum, class A, class B>
 void mma_sync(Sum& out, const A& a, const B& b, const Sum& sum) {
   if (!holds_fragments()) return;
+  hotrow::standin::tally.tensor_products += hotrow::standin::half_product_cost * 16 * 16 * 16;
   out = sum;
   for (int row = 0; row < 16; ++row) {
     for (int k = 0; k < 16; ++k) {

@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <sstream>
+#include <utility>
 
 namespace hotrow::standin {
 
@@ -35,10 +36,14 @@ Settings settings_from_environment() {
   read_variable("STANDIN_LIBRARY_VERSION", settings.library_version);
   read_variable("STANDIN_COMPUTE_MODE", settings.compute_mode);
   read_variable("STANDIN_VRAM_GB_S", settings.vram_gb_s);
+  read_variable("STANDIN_L2_GB_S", settings.l2_gb_s);
+  read_variable("STANDIN_INSTRUCTIONS_T_S", settings.instructions_t_s);
+  read_variable("STANDIN_TENSOR_T_S", settings.tensor_t_s);
   read_variable("STANDIN_PCIE_GB_S", settings.pcie_gb_s);
   read_variable("STANDIN_CALL_US", settings.call_us);
   read_variable("STANDIN_LATENCY_US", settings.latency_us);
   read_variable("STANDIN_KERNEL_US", settings.kernel_us);
+  read_variable("CUDA_LAUNCH_BLOCKING", settings.blocking_launches);
   read_variable("STANDIN_SEED", settings.seed);
   return settings;
 }
@@ -97,8 +102,17 @@ class Driver final : public Control {
     const std::lock_guard guard(lock);
     state->timeline.host_time += seconds;
   }
-  int queue_library_work(void* stream, std::function<void()> work, size_t bytes) override {
-    return submit_library_work(stream, {.move_bytes = std::move(work), .bytes = bytes});
+  std::map<std::string, KernelCost> take_kernel_costs() override {
+    const std::lock_guard guard(lock);
+    return std::exchange(state->timeline.kernel_costs, {});
+  }
+  void set_launch_hook(LaunchHook hook) override {
+    const std::lock_guard guard(lock);
+    state->timeline.launch_hook = std::move(hook);
+  }
+  int queue_library_work(void* stream, std::function<void()> work, size_t bytes, uint64_t products) override {
+    if (settings().sampling > 1) work = [] {};
+    return submit_library_work(stream, {.move_bytes = std::move(work), .bytes = bytes, .products = products});
   }
   void count_library_handles(int change) override {
     const std::lock_guard guard(lock);
@@ -142,6 +156,7 @@ int call(std::string_view name, Needs needs, const std::function<int(State&)>& b
   State& state = *driver().state;
   int& sticky_error = state.timeline.sticky_error;
   ++state.counters.calls;
+  state.timeline.notice_host_writes();
 
   const std::optional<int> injected = take_injection(state, name);
   if (injected) {

@@ -172,7 +172,9 @@ int cuLaunchKernelEx(const LaunchConfig* config, Handle handle, void** parameter
                   .shared_bytes = config->shared_bytes,
                   .arguments = {arguments, arguments + function->kernel->argument_bytes}};
     launch.sm = state.settings.sm;
-    return submit(state, stream, {.launch = std::make_shared<Launch>(std::move(launch))});
+    const int result = submit(state, stream, {.launch = std::make_shared<Launch>(std::move(launch))});
+    if (state.settings.blocking_launches && !stream.capture) state.timeline.synchronize(stream.queue->last);
+    return result;
   });
 }
 
@@ -191,6 +193,7 @@ int cuStreamDestroy_v2(Handle stream) {
 int cuStreamSynchronize(Handle handle) {
   return stream_call("cuStreamSynchronize", handle, [](State& state, Stream& stream) {
     if (stream.capture) return void_capture(stream, code::stream_capture_unsupported);
+    ++state.counters.host_waits;
     state.timeline.synchronize(stream.queue->last);
     return code::success;
   });
@@ -223,6 +226,15 @@ int cuStreamWaitEvent(Handle handle, Handle event_handle, unsigned /*flags*/) {
   });
 }
 
+int cuStreamWaitValue32_v2(Handle handle, Address address, unsigned value, unsigned flags) {
+  return stream_call("cuStreamWaitValue32", handle, [&](State& state, Stream& stream) {
+    auto* counter = reinterpret_cast<uint32_t*>(address);
+    if (!lies_in(Space::pinned, counter, sizeof *counter) || flags != cuda::wait_value_at_least)
+      return code::invalid_value;
+    return submit(state, stream, {.awaited = {counter, value}});
+  });
+}
+
 int cuEventCreate(Handle* event, unsigned flags) {
   return call("cuEventCreate", Needs::context, [&](State& state) {
     *event = state.events.add({.timing = (flags & cuda::event_disable_timing) == 0});
@@ -251,6 +263,7 @@ int cuEventRecord(Handle event_handle, Handle handle) {
 
 int cuEventSynchronize(Handle handle) {
   return event_call("cuEventSynchronize", handle, [](State& state, Event& event) {
+    ++state.counters.host_waits;
     state.timeline.synchronize(event.record);
     return code::success;
   });

@@ -17,12 +17,22 @@ namespace hotrow::standin {
 
 enum class CopyEngine { none, to_device, to_host };
 
-// A kernel, a copy or memset, or neither: a mark to wait for.
+// A counter in pinned memory, and the value that it must reach.
+struct AwaitedValue {
+  uint32_t* counter = nullptr;
+  uint32_t value = 0;
+
+  bool is_reached() const;
+};
+
+// A kernel, a copy or memset, or neither: a mark to wait for, or a wait for the host.
 struct Work {
   std::shared_ptr<const Launch> launch;
   std::function<void()> move_bytes;
   size_t bytes = 0;  // that move_bytes sends through its engine, or else through device memory
   CopyEngine engine = CopyEngine::none;
+  uint64_t products = 0;  // of the library's, on tensor cores
+  AwaitedValue awaited;
 };
 
 struct Queue;
@@ -37,6 +47,7 @@ struct Operation {
   OperationPtr previous_copy;  // an engine serves copies in the order they were queued
   double earliest_start = 0;
   double duration = 0;  // a kernel's is known only once it has run
+  uint64_t number = 0;  // in the order of queueing
   bool done = false;
   std::optional<double> end;
 };
@@ -63,11 +74,19 @@ class Timeline {
   // Synchronises if the operation has ended by the host's clock.
   bool query(const OperationPtr& operation);
 
+  // The host's writes are seen at its next call.
+  void notice_host_writes();
+
   double host_time = 0;  // seconds
   int sticky_error = 0;
+  std::map<std::string, KernelCost> kernel_costs;
+  LaunchHook launch_hook;
 
  private:
   void run_through(const OperationPtr& operation);
+  bool is_held(const OperationPtr& operation) const;
+  void await_host(Operation& operation);
+  void count_cost(const std::string& name, const KernelCost& cost);
   void run(Operation& operation);
   double end_of(const OperationPtr& operation);
   void finish_running();
@@ -76,7 +95,9 @@ class Timeline {
   Counters& counters_;
   std::mt19937_64 random_;
   std::list<Queue> queues_;
-  OperationPtr last_copy_[3];  // by CopyEngine
+  std::vector<OperationPtr> held_;  // waits for values that have not been reached
+  OperationPtr last_copy_[3];       // by CopyEngine
+  uint64_t operations_ = 0;
   std::optional<DeviceAccess> access_;
 };
 

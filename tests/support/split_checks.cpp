@@ -53,10 +53,9 @@ Placement random_placement(const Model& model, size_t context, unsigned seed) {
     if (const auto source = spec.attention().cache_source)
       placed.attention_on_gpu = placement.layers[*source].attention_on_gpu;
     for (const ProductSpec& product : spec.products) {
-      for (size_t expert = 0; expert < layer.matrices[product].size(); ++expert) {
-        const RowSplit all = RowSplit::all_of(layer.matrices[product][expert]);
-        placed.rows[product][expert] = {product.routed ? 0 : some_of(all.coarse), some_of(all.fine)};
-      }
+      if (product.routed || layer.matrices[product].empty()) continue;
+      const RowSplit all = RowSplit::all_of(layer.matrices[product].front());
+      placed.rows[product].front() = {some_of(all.coarse), some_of(all.fine)};
     }
     for (uint32_t expert = 0; spec.has_router() && !layer.neurons && expert < spec.router().experts; ++expert) {
       if (random() % 2 == 0) continue;

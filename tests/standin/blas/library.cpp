@@ -11,7 +11,7 @@
 #include "runtime/model/activation.h"
 #include "runtime/weights/fp8.h"
 #include "runtime/weights/scalar.h"
-#include "tests/standin/control.h"
+#include "tests/standin/cost.h"
 
 namespace hotrow::standin {
 
@@ -274,9 +274,11 @@ int cublasLtMatmul(Handle /*library*/, Handle description, const void* alpha, co
                           : words[tile_word] == 20 && words[split_word] == 2 ? 2
                                                                              : 4;
   const size_t bytes = passes * (product.a.columns + product.b.columns) * product.a.rows * size_of(product.a.type);
+  const uint64_t products =
+      product.a.columns * product.b.columns * product.a.rows * (size_of(product.a.type) == 1 ? 1 : half_product_cost);
   const bool spoil = words[id_word] == wrong;
   return control().queue_library_work(
-             stream, [=] { multiply(product, a, b, d, spoil); }, bytes) == 0
+             stream, [=] { multiply(product, a, b, d, spoil); }, bytes, products) == 0
              ? success
              : execution_failed;
 }

@@ -1,0 +1,261 @@
+// Times the 8B and 35B-A3B shapes on the stand-in's clock. A few layers run, and stand for all of them.
+#include <fmt/core.h>
+
+#include <cmath>
+#include <random>
+
+#include "cpu/machine/isa.h"
+#include "gpu/kernels/router.h"
+#include "runtime/decoder/decoder.h"
+#include "runtime/loading/gguf_model.h"
+#include "runtime/loading/packed_file.h"
+#include "scheduler/plan/prefill_planner.h"
+#include "scheduler/split/split_backend.h"
+#include "tests/standin/fixture.h"
+#include "tests/support/generated_model.h"
+#include "tests/support/helpers.h"
+#include "tests/support/simulated_cards.h"
+#include "tests/support/split_checks.h"
+#include "tests/support/stored_model.h"
+#include "tests/tools/tool.h"
+
+namespace hotrow::test {
+namespace {
+
+constexpr size_t sampling = 256, head_share = 16;
+
+// The first layers of a shape, with a part of its head.
+class Excerpt {
+ public:
+  Excerpt(TinyShape shape, size_t layers, const std::optional<RandomWeights>& pack)
+      : repeats(static_cast<double>(shape.layers) / static_cast<double>(layers)) {
+    shape.layers = layers;
+    shape.vocabulary /= head_share;
+    if (pack) {
+      model = generated_.emplace(shape, *pack).model();
+      return;
+    }
+    write_stored_model(folder_.path() / "model.gguf", shape, {.q4_k_m = true});
+    model = open_gguf_model(folder_.path() / "model.gguf");
+  }
+
+  const double repeats;
+  Model model;
+
+ private:
+  TemporaryFolder folder_;
+  std::optional<GeneratedModel> generated_;
+};
+
+// 0 for the busiest expert. As in a real model, its number says nothing of that.
+size_t rank_of(size_t expert) { return expert * 101 % shape_35b_a3b.experts; }
+
+// Replaces the routers' scores. The busiest quarter of the experts then takes 48% of the uses, and the busiest half
+// 79%.
+class SkewedRouter {
+ public:
+  bool operator()(std::string_view kernel, const void* arguments) {
+    if (kernel != "choose_experts_by_rank")
+      return kernel == "load_batch" || kernel == "group_uses" || kernel == "publish_input";
+    const auto& args = *static_cast<const gpu::RouterArgs*>(arguments);
+    const uint32_t experts = args.rule.experts;
+    for (size_t at = 0; at < size_t{args.tokens} * experts; ++at) {
+      const float rank = (static_cast<float>(rank_of(at % experts)) + 0.5F) / static_cast<float>(experts);
+      args.logits[at] = 1.25F * std::log(1 - rank) + gumbel_(random_);
+    }
+    return true;
+  }
+
+ private:
+  std::mt19937 random_{1};
+  std::extreme_value_distribution<float> gumbel_;
+};
+
+std::unique_ptr<gpu::Context> open_simulated(standin::Settings card, bool sampled) {
+  card.sampling = sampled ? sampling : 1;
+  auto context = open_gpu(card);
+  standin::control().set_launch_hook(SkewedRouter());
+  return context;
+}
+
+cpu::Team& team() {
+  static cpu::Team kept(cpu::choose_kernels("auto"), 1);
+  return kept;
+}
+
+double seconds_of(Decoder& decoder, size_t tokens, Reading reading, size_t batch = SIZE_MAX) {
+  standin::control().take_kernel_costs();
+  const double start = standin::control().now();
+  decoder.feed(random_tokens(tokens, 256, decoder.position()), reading, {}, batch);
+  return standin::control().now() - start;
+}
+
+standin::KernelCost total_cost() {
+  standin::KernelCost total;
+  for (const auto& [name, cost] : standin::control().take_kernel_costs()) {
+    if (name == "load_batch") continue;
+    total.launches += cost.launches;
+    total.seconds += cost.seconds;
+  }
+  return total;
+}
+
+void print_profile(double all_seconds) {
+  for (const auto& [name, cost] : standin::control().take_kernel_costs()) {
+    if (cost.seconds > 0.03 * all_seconds) fmt::print("    {:3.0f}% {}\n", 100 * cost.seconds / all_seconds, name);
+  }
+}
+
+// For so many tokens, by a model that has next to nothing else.
+double head_seconds(const standin::Settings& card, const TinyShape& like, bool packed, size_t tokens) {
+  const Excerpt excerpt({1, like.width, 256, 2, 2, 128, like.vocabulary}, 1,
+                        packed ? std::optional(usual_packing) : std::nullopt);
+  const auto gpu = open_simulated(card, false);
+  SplitBackend split(*gpu, team(), excerpt.model, place_share(excerpt.model, 64, 1));
+  Decoder decoder(excerpt.model.config, split);
+  seconds_of(decoder, tokens, Reading::selected);
+  const standin::KernelCost without = total_cost();
+  std::vector<float> logits(tokens * excerpt.model.config.vocabulary);
+  decoder.feed(random_tokens(tokens, 256, 1), Reading::selected, logits);
+  const standin::KernelCost with = total_cost();
+  const double fixed = static_cast<double>(with.launches - without.launches) * card.kernel_us * 1e-6;
+  return fixed + head_share * (with.seconds - without.seconds - fixed);
+}
+
+// Wholly on the card. A pack's tokens choose their rows, so all of its blocks have to run.
+void simulate_dense(const standin::Settings& card, bool packed) {
+  const Excerpt excerpt(shape_8b, packed ? 1 : 4, packed ? std::optional(usual_packing) : std::nullopt);
+  std::map<size_t, double> seconds = {{1, 0}, {4, 0}};
+  for (auto& [tokens, time] : seconds) time = head_seconds(card, shape_8b, packed, tokens);
+  const auto gpu = open_simulated(card, !packed);
+  SplitBackend split(*gpu, team(), excerpt.model, place_share(excerpt.model, 64, 1));
+  Decoder decoder(excerpt.model.config, split);
+  seconds_of(decoder, sink_positions, Reading::selected);
+  for (auto& [tokens, time] : seconds) {
+    seconds_of(decoder, tokens, Reading::selected);
+    time += excerpt.repeats * total_cost().seconds;
+  }
+  fmt::print("8B {}: {:.0f} tok/s; four tokens cost {:.2f} times one\n", packed ? "pack" : "Q4_K_M", 1 / seconds[1],
+             seconds[4] / seconds[1]);
+}
+
+// Of 512 tokens, wholly on the card.
+void simulate_prefill(const standin::Settings& card, std::string_view shape, bool packed) {
+  constexpr size_t prompt = 512;
+  const TemporaryFolder folder;
+  Reporter silent;
+  const Excerpt excerpt(shape_named(shape), 4, packed ? std::optional(usual_packing) : std::nullopt);
+  const Model& model = excerpt.model;
+  const auto gpu = open_simulated(card, true);
+  gpu::PrefillPath path = gpu::choose_prefill_path(*gpu, model, {.algorithm_cache = folder.path() / "cache"}, silent);
+  const Plan plan = plan_with_prefill(model, {{prompt}, card.vram_mib * MiB}, path, [] { return desktop_cpu; }).value();
+  SplitBackend split(*gpu, team(), model, plan.placement, std::move(path));
+  Decoder decoder(model.config, split);
+  const double seconds = seconds_of(decoder, prompt, Reading::every_row);
+  fmt::print("{} {}: prefill of {} at {:.0f} tok/s\n", shape, packed ? "pack" : "Q4_K_M", prompt,
+             prompt / (excerpt.repeats * seconds));
+  print_profile(seconds);
+}
+
+Placement with_hottest_experts(const Model& model, size_t context, size_t frames) {
+  Placement placement = place_share(model, context, 1);
+  for (size_t layer = 0; layer < placement.layers.size(); ++layer) {
+    LayerPlacement& placed = placement.layers[layer];
+    for (const uint32_t expert : placed.frames) placed.set_resident(model, layer, expert, rank_of(expert) < frames);
+    std::erase_if(placed.frames, [&](uint32_t expert) { return rank_of(expert) >= frames; });
+  }
+  return placement;
+}
+
+// Of all the layers, if each has so many frames.
+double token_seconds(const standin::Settings& card, const Excerpt& excerpt, size_t frames, const MachineRates& rates) {
+  constexpr size_t tokens = 24;
+  const auto gpu = open_simulated(card, true);
+  SplitBackend split(*gpu, team(), excerpt.model, with_hottest_experts(excerpt.model, 64, frames));
+  CpuClock cpu_clock(excerpt.model, split.placement(), rates);
+  split.set_observer(&cpu_clock);
+  Decoder decoder(excerpt.model.config, split);
+  const uint64_t waits = standin::control().counters().host_waits;
+  const double seconds = seconds_of(decoder, tokens, Reading::selected, 1);
+  const size_t layers = excerpt.model.config.layers, runs = tokens * layers;
+  fmt::print(
+      "  with {} frames: {:.0f} µs a layer, of which the CPU works {:.0f} on {:.1f} experts; {} host waits in {} "
+      "layers\n",
+      frames, 1e6 * seconds / static_cast<double>(runs), 1e6 * cpu_clock.seconds / static_cast<double>(runs),
+      static_cast<double>(cpu_clock.expert_uses) / static_cast<double>(runs),
+      (standin::control().counters().host_waits - waits) / tokens, layers);
+  print_profile(seconds);
+  return excerpt.repeats * seconds / tokens;
+}
+
+// With the experts of 26 layers on the CPU, and all else on the card.
+void simulate_cpu_moe(const standin::Settings& card, const MachineRates& rates) {
+  const Excerpt excerpt(shape_35b_a3b, 4, std::nullopt);
+  const double on_cpu = token_seconds(card, excerpt, 0, rates);
+  const double on_card = token_seconds(card, excerpt, shape_35b_a3b.experts, rates);
+  const double head = head_seconds(card, shape_35b_a3b, false, 1);
+  fmt::print("35B-A3B Q4_K_M: {:.1f} tok/s as --n-cpu-moe 26 places it, and {:.0f} if it all fitted\n",
+             1 / ((26 * on_cpu + 14 * on_card) / 40 + head), 1 / (on_card + head));
+}
+
+// As the planner places it. Sampled blocks leave no true activations to choose rows by, so both devices read them all.
+void simulate_moe_pack(const standin::Settings& card, const MachineRates& rates) {
+  constexpr size_t prompt = 8192;
+  const TemporaryFolder folder;
+  Reporter silent;
+  RandomWeights weights = usual_packing;
+  weights.with_codes = false;
+  const GeneratedModel whole(shape_35b_a3b, weights);
+  weights.with_codes = true;
+  Excerpt excerpt(shape_35b_a3b, 4, weights);
+  const Model& model = excerpt.model;
+  size_t frames = 0;
+  {
+    const auto gpu = open_simulated(card, true);
+    gpu::PrefillPath path = gpu::choose_prefill_path(*gpu, model, {.algorithm_cache = folder.path() / "cache"}, silent);
+    const Plan plan =
+        plan_with_prefill(whole.model(), {{prompt}, card.vram_mib * MiB - GiB}, path, [&] { return rates; }).value();
+    for (const LayerPlacement& layer : plan.placement.layers) frames += layer.frames.size();
+    frames /= shape_35b_a3b.layers;
+    fmt::print("35B-A3B pack of {:.2f} bits: batches of {}, attention or state of {} layers on the card\n",
+               whole.model().config.bits_per_parameter(packed_file_size(whole.model())), plan.placement.largest_batch(),
+               plan.placement.gpu_attention_layers());
+    Placement placement = with_hottest_experts(model, prompt, frames);
+    placement.streamed_batch = plan.placement.streamed_batch;
+    SplitBackend split(*gpu, team(), model, placement, std::move(path));
+    CpuClock cpu_clock(model, split.placement(), rates);
+    split.set_observer(&cpu_clock);
+    Decoder decoder(model.config, split);
+    const double seconds = seconds_of(decoder, prompt, Reading::every_row);
+    fmt::print("  prefill of {}: {:.0f} tok/s; the bus is busy {:.0f}% of the time, and the CPU's experts {:.0f}%\n",
+               prompt, prompt / (excerpt.repeats * seconds),
+               100 * static_cast<double>(split.gpu().bytes_streamed()) / (card.pcie_gb_s * 1e9) / seconds,
+               100 * cpu_clock.seconds / seconds);
+    print_profile(seconds);
+  }
+  excerpt.model.packing->lambda = 0;
+  const double layers = token_seconds(card, excerpt, frames, rates);
+  fmt::print("  decode: {:.1f} tok/s\n", 1 / (layers + head_seconds(card, shape_35b_a3b, true, 1)));
+}
+
+void simulate_card(const std::vector<std::string>& arguments) {
+  if (arguments[0] != "3060" && arguments[0] != "h100") throw std::invalid_argument("the cards are 3060 and h100");
+  const standin::Settings& card = arguments[0] == "3060" ? rtx_3060 : h100;
+  const std::string& job = arguments[1];
+  if (job == "cpu-moe") return simulate_cpu_moe(card, desktop_cpu);
+  if (job == "split") return simulate_moe_pack(card, desktop_cpu);
+  if (job != "decode" && job != "prefill")
+    throw std::invalid_argument("the jobs are decode, prefill, cpu-moe and split");
+  for (const bool packed : {true, false}) {
+    if (job == "decode") simulate_dense(card, packed);
+    if (job != "prefill") continue;
+    for (const std::string_view shape : {"8b", "35b-a3b"}) simulate_prefill(card, shape, packed);
+  }
+}
+
+}  // namespace
+}  // namespace hotrow::test
+
+int main(int argc, char** argv) {
+  return hotrow::test::run_tool(argc, argv, 2, "CARD JOB", hotrow::test::simulate_card);
+}
