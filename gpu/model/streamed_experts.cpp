@@ -3,8 +3,21 @@
 #include <algorithm>
 
 #include "gpu/model/footprint.h"
+#include "runtime/base/mapped_file.h"
 
 namespace hotrow::gpu {
+namespace {
+
+// Or gathering it would wait for each page in turn.
+void request_from_disk(const Model& model, const LayerSpec& spec, size_t expert) {
+  for (const ProductSpec& product : spec.routed_products()) {
+    const Matrix& matrix = model.matrices(product)[expert];
+    for (size_t piece = 0; piece < footprint::frame_pieces(matrix); ++piece)
+      request_pages(footprint::frame_piece(matrix, piece));
+  }
+}
+
+}  // namespace
 
 StreamedExperts::StreamedExperts(Context& context, Stream& stream, const Model& model, const Placement& placement,
                                  const Weights& weights, TiledProducts& tiles)
@@ -42,6 +55,7 @@ bool StreamedExperts::share_out(size_t layer, size_t tokens, std::span<const uin
     const bool is_ahead = runs_ahead_ > 0 && expert <= runs_.back().end_expert;
     where_[expert] = is_ahead || counts[expert] > 0 ? Where::sent : Where::unused;
     if (!is_ahead && counts[expert] > 0 && counts[expert] < least_uses) rare_.push_back(expert);
+    if (model_.pages_experts && where_[expert] == Where::sent) request_from_disk(model_, spec, expert);
   }
 
   // The rarest first, as far as the CPU has room for their activations.

@@ -309,7 +309,7 @@ class Researcher {
           format_bytes(Card::reserve)));
       list.push_back(
           fmt::format("The split is made as in a run, to suit token {} best (-c changes that), but keeps no VRAM back "
-                      "for prefill's tiles.",
+                      "for prefill's tiles and streamed batches.",
                       planned_position(study_.capacity.context)));
       if (study_.profile && (request_.engine.profile.empty() || (!request_.text.file && request_.merged.empty()))) {
         list.emplace_back("The split is judged on the text that it was made for. Other text will gain less.");

@@ -98,7 +98,7 @@ def test_graphs_and_dependent_launch_can_be_turned_off(hotrow, gpu, tiny_packed)
     run = ["run", "-m", tiny_packed, *GREEDY, "--device", "cuda"]
     hopper = gpu | {"STANDIN_SM": "90"}
     no_graph = hopper | {"STANDIN_FAULT": "cuGraphLaunch:719"}
-    result = hotrow(*run, "--no-cuda-graphs", "--no-dependent-launch", env=no_graph)
+    result = hotrow(*run, "--no-cuda-graphs", "--no-dependent-launch", "--no-queue-ahead", env=no_graph)
     assert "with no graph" in result.stderr and result.stdout == hotrow(*run, env=hopper).stdout
 
 

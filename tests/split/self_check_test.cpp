@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 
+#include "scheduler/check/machine_rates.h"
 #include "tests/split/models.h"
 #include "tests/standin/fixture.h"
 #include "tests/support/generated_model.h"
@@ -25,6 +26,26 @@ class OwnCache {
 
 TEST_CASE("a sound card passes the whole self-check") {
   CHECK(check_all_kernels(*open_gpu({.sm_count = 1}), test_team()).value_or("") == "");
+}
+
+TEST_CASE("a machine's rates are measured once and kept, and assumed where they cannot be" *
+          doctest::test_suite("standin")) {
+  const OwnCache cache;
+  const auto rates_with = [](double vram_gb_s, uint64_t budget, bool again) {
+    const auto gpu = open_gpu({.vram_gb_s = vram_gb_s, .pcie_gb_s = 0.05, .sampling = 100});
+    return kept_rates("a CPU", *gpu, test_team(), budget, again);
+  };
+  CHECK_FALSE(rates_with(100, 100 * MiB, false).measured);
+  const MachineRates first = rates_with(100, GiB, false);
+  CHECK(first.measured);
+  CHECK(first.gpu_bytes_per_second == doctest::Approx(100e9).epsilon(0.05));
+  CHECK(first.stream_bytes_per_second == doctest::Approx(0.05e9).epsilon(0.05));
+  const MachineRates second = rates_with(200, GiB, false);
+  CHECK(second.gpu_bytes_per_second == first.gpu_bytes_per_second);
+  CHECK(second.cpu_products_per_second == first.cpu_products_per_second);
+  CHECK(rates_with(200, GiB, true).gpu_bytes_per_second == doctest::Approx(200e9).epsilon(0.05));
+  setenv("XDG_CACHE_HOME", "/dev/null/cache", 1);
+  CHECK_FALSE(rates_with(100, GiB, false).measured);
 }
 
 TEST_CASE("the self-check leaves room for the rounding of FP8" * doctest::test_suite("standin")) {
