@@ -223,6 +223,13 @@ const uint8_t* Device::replay_of(const ProductSpec& product, size_t use) const {
   return replay_ != nullptr ? &replay_->rows()[replay_->rows_at(product) + use * product.inputs] : nullptr;
 }
 
+float Device::price_of(const ProductSpec& product, size_t expert) const {
+  if (priced_ == nullptr) return 1;
+  const bool on_cpu =
+      priced_->layers[product.layer].rows[product][expert].leaves_rows_of(model_.matrices(product)[expert]);
+  return on_cpu ? priced_->prices.cpu : priced_->prices.on_gpu(product);
+}
+
 void Device::multiply_groups(const ProductSpec& product, std::span<const Product> groups) {
   if (observer_ != nullptr) {
     const Matrix* first = model_.matrices(product).data();
@@ -240,6 +247,7 @@ void Device::multiply_share(const ProductSpec& product, const Handover& handover
                      .output = handover.sums[use],
                      .weight = product.routed ? handover.choices[use].weight : 1,
                      .sink = handover.sinks[token],
+                     .price = price_of(product, product.routed ? handover.choices[use].expert : 0),
                      .replay = replay_of(product, use)};
   };
   const size_t uses = batch_.tokens.size() * product.uses_per_token;
@@ -263,6 +271,7 @@ void Device::multiply_experts(size_t layer, const ExpertHandover& handover, Func
                        .output = outputs_of(product)[index],
                        .weight = choices_[index].weight,
                        .sink = handover.sinks[token],
+                       .price = price_of(product, choices_[index].expert),
                        .replay = replay_of(product, use)};
     };
     multiply_groups(product, list_.group(model_.matrices(product), {}, choices_, taken_uses_.size(), use_at));
@@ -394,6 +403,17 @@ void Device::mix(size_t layer, RowsView inputs, RowsView outputs) {
                  config_.specs[layer].mixer);
 }
 
+void Device::choose_nudged(size_t layer, const float* logits, uint32_t* experts) const {
+  const LayerSpec& spec = config_.specs[layer];
+  const RouterRule rule = spec.router();
+  const float nudge = priced_ != nullptr ? priced_->nudge_in(spec, batch_.reading) : 0;
+  std::array<float, max_experts> nudged;
+  for (size_t expert = 0; nudge > 0 && expert < rule.experts; ++expert)
+    nudged[expert] = logits[expert] + (priced_->layers[layer].is_resident(spec, expert) ? nudge : 0);
+  choose_experts(rule, nudge > 0 ? nudged.data() : logits, model_.layers[layer].vectors[Vector::selection_bias],
+                 experts);
+}
+
 void Device::route(size_t layer) {
   const RouterRule rule = config_.specs[layer].router();
   const Layer& weights = model_.layers[layer];
@@ -417,7 +437,7 @@ void Device::route(size_t layer) {
     float* logits = branch_[token];
     team_.kernels().add_scaled(logits, bias.data(), 1, bias.size());
     std::array<uint32_t, max_experts_used> experts;
-    choose_experts(rule, logits, weights.vectors[Vector::selection_bias], experts.data());
+    choose_nudged(layer, logits, experts.data());
     if (replay_ != nullptr) std::copy_n(&replay_->experts()[replay_->experts_at(layer)], rule.used, experts.begin());
     weight_experts(rule, logits, experts.data(), &choices_[token * rule.used]);
     for (size_t use = token * rule.used; !expert_scales.empty() && use < (token + 1) * rule.used; ++use) {

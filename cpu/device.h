@@ -74,6 +74,9 @@ class Device final : public Backend, public LayerSteps {
   void set_observer(ProductObserver* observer) { observer_ = observer; }
   // Decoded tokens take these choices in place of their own. Null ends that.
   void follow_choices(const TokenChoices* choices) { replay_ = choices; }
+  // Tokens take the prices of `placement`, as it stands at each batch. Null ends that. A matrix that the card has whole
+  // takes the card's, so the CPU alone can measure a split's quality.
+  void follow_prices(const Placement* placement) { priced_ = placement; }
 
  private:
   void for_each_token(size_t count, FunctionRef<void(size_t token, size_t thread)> action);
@@ -81,6 +84,8 @@ class Device final : public Backend, public LayerSteps {
   bool always_gemm() const { return batch_.batch_invariant && batch_.tokens.size() >= least_gemm_uses; }
   uint64_t compute(std::span<const Product> products);
   const uint8_t* replay_of(const ProductSpec& product, size_t use) const;
+  float price_of(const ProductSpec& product, size_t expert) const;
+  void choose_nudged(size_t layer, const float* logits, uint32_t* experts) const;
   void multiply_groups(const ProductSpec& product, std::span<const Product> groups);
   void activate_uses(const ProductSpec& gate_up, size_t uses);
   RowsView neuron_rows(const ProductSpec& product) const;
@@ -141,6 +146,7 @@ class Device final : public Backend, public LayerSteps {
   Traffic traffic_;
   ProductObserver* observer_ = nullptr;
   const TokenChoices* replay_ = nullptr;
+  const Placement* priced_ = nullptr;
 };
 
 }  // namespace hotrow::cpu

@@ -210,6 +210,9 @@ void Flags::add_engine(EngineRequest& request) {
   add(
       "algo-cache", "FILE", [&request](const std::string& text) { request.devices.gemm.algorithm_cache = text; },
       "where `hotrow tune` keeps its results (default: HOTROW_ALGO_CACHE, or the user's cache)");
+  add(
+      "one-price", nullptr, [&request](const std::string&) { request.devices.device_prices = false; },
+      "in a split of a pack, choose rows and experts as the CPU alone would");
   gpu::LaunchOptions& launch = request.devices.probe.launch;
   add(
       "no-cuda-graphs", nullptr, [&launch](const std::string&) { launch.graphs = false; },

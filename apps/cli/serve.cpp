@@ -158,6 +158,7 @@ void serve(http::Server& server, Service& service, serving::Batcher& batcher, se
 
 void serve_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) {
   EngineRequest request{.sequences = 4};
+  request.devices.many_clients = true;
   Settings settings;
   add_flags(flags, settings, request);
   flags.add_generating_engine(request);

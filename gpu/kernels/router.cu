@@ -92,7 +92,9 @@ extern "C" __global__ void choose_experts_by_rank(RouterArgs args) {
   wait_for_previous_kernel();
   for (uint32_t e = threadIdx.x; e < rule.experts; e += blockDim.x) {
     logits[e] = args.logits[blockIdx.x * rule.experts + e];
-    priorities[e] = rule.priority(logits[e], args.selection_bias != nullptr ? __ldg(args.selection_bias + e) : 0);
+    const float nudge = args.experts != nullptr && args.experts[e].rows[codes::coarse] > 0 ? args.nudge : 0;
+    priorities[e] =
+        rule.priority(logits[e] + nudge, args.selection_bias != nullptr ? __ldg(args.selection_bias + e) : 0);
     priorities[e] = fmaxf(priorities[e], -1e30F);  // a damaged bias, likewise
   }
   __syncthreads();

@@ -16,6 +16,8 @@ struct RouterArgs {
   const float* logit_bias;      // [experts], or null
   const float* selection_bias;  // likewise
   const float* expert_scales;   // likewise; they multiply the weights
+  const MatrixView* experts;    // [experts] of a pack, to tell which are resident; null without a nudge
+  float nudge;
   WeightType type;
   RouterRule rule;
   float* logits;                 // [tokens, experts]

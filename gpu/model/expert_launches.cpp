@@ -19,19 +19,23 @@ void Launcher::route(size_t layer) {
                     expert_latents_of(spec).stride);
   }
   if (spec.has_expert_norms) input.norm.weight = memory.vectors[Vector::router_norm];
-  const RouterArgs args{.input = input,
-                        .tokens = tokens_,
-                        .weights = memory.router,
-                        .logit_bias = memory.vectors[Vector::router_bias],
-                        .selection_bias = memory.vectors[Vector::selection_bias],
-                        .expert_scales = memory.vectors[Vector::expert_scale],
-                        .type = model_.layers[layer].router.type,
-                        .rule = spec.router(),
-                        .logits = work_.router_logits,
-                        .choices = work_.choices,
-                        .replay = is_replaying() ? replay_experts_ + replay_->experts_at(layer) : nullptr,
-                        .shared_gate = memory.vectors[Vector::shared_gate],
-                        .shared_choices = work_.shared_choices};
+  const float nudge = weights_.placement().nudge_in(spec, reading_);
+  const RouterArgs args{
+      .input = input,
+      .tokens = tokens_,
+      .weights = memory.router,
+      .logit_bias = memory.vectors[Vector::router_bias],
+      .selection_bias = memory.vectors[Vector::selection_bias],
+      .expert_scales = memory.vectors[Vector::expert_scale],
+      .experts = nudge > 0 ? weights_.packed_view(weights_.product(spec.gate_up()).first_view) : nullptr,
+      .nudge = nudge,
+      .type = model_.layers[layer].router.type,
+      .rule = spec.router(),
+      .logits = work_.router_logits,
+      .choices = work_.choices,
+      .replay = is_replaying() ? replay_experts_ + replay_->experts_at(layer) : nullptr,
+      .shared_gate = memory.vectors[Vector::shared_gate],
+      .shared_choices = work_.shared_choices};
   const uint32_t experts = args.rule.experts, used = args.rule.used;
   const size_t scores = experts + (args.shared_gate != nullptr ? 1 : 0);
   if (is_prompt()) {

@@ -7,6 +7,7 @@
 #include "gpu/model/footprint.h"
 #include "gpu/prefill/joined_parts.h"
 #include "predictor/selection/selection.h"
+#include "runtime/base/overloaded.h"
 #include "runtime/weights/codes.h"
 
 namespace hotrow::gpu {
@@ -141,7 +142,9 @@ void Weights::lay_out_layer(Loader& loader, size_t index) {
       where.rotation = loader.copy(footprint::mixer_of(model_.packed(product).rotation));
     for (size_t expert = 0; expert < matrices.size(); ++expert) {
       const RowSplit split = placed.rows[product][expert];
-      std::visit([&](const auto& matrix) { lay_out_matrix(loader, matrix, split, product.routed); }, matrices[expert]);
+      std::visit(Overloaded{[&](const PackedMatrix& matrix) { lay_out_matrix(loader, matrix, split, product); },
+                            [&](const SourceMatrix& matrix) { lay_out_matrix(loader, matrix, split, product.routed); }},
+                 matrices[expert]);
     }
     if (!product.routed) continue;
     where.offset_in_frame = memory.frame_bytes;
@@ -169,7 +172,8 @@ void Weights::lay_out_layer(Loader& loader, size_t index) {
   loader.arena.take(memory.frames, placed.frames.size() * memory.frame_bytes);
 }
 
-void Weights::lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSplit split, bool in_frame) {
+void Weights::lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSplit split, const ProductSpec& product) {
+  const bool in_frame = product.routed;
   const Bytes constants = footprint::constants_of(matrix);
   const uint8_t* copy = loader.copy(constants);
   const uint8_t* coarse =
@@ -187,7 +191,8 @@ void Weights::lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSpli
                            .runs = matrix.runs(),
                            .exact_rows = matrix.header.exact_rows,
                            .fixed_bytes = static_cast<uint32_t>(matrix.fixed_bytes())});
-  std::ranges::copy(thresholds_for(matrix.header, model_.packing->lambda).of, packed_views_.back().thresholds);
+  const float lambda = model_.packing->lambda * placement_.prices.on_gpu(product);
+  std::ranges::copy(thresholds_for(matrix.header, lambda).of, packed_views_.back().thresholds);
 }
 
 void Weights::lay_out_matrix(Loader& loader, const SourceMatrix& matrix, RowSplit split, bool in_frame) {

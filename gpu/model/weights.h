@@ -46,6 +46,7 @@ class Weights {
   Weights(Context& context, const Model& model, const Placement& placement, const KvCache& cache, bool streams);
 
   const LayerMemory& layer(size_t index) const { return layers_[index]; }
+  const Placement& placement() const { return placement_; }
   CacheMemory& cache() { return cache_; }
   const CacheMemory& cache() const { return cache_; }
   const ProductMemory& product(const ProductSpec& spec) const { return layers_[spec.layer].products[spec]; }
@@ -76,7 +77,7 @@ class Weights {
   class Loader;
   void lay_out(Loader& loader);
   void lay_out_layer(Loader& loader, size_t index);
-  void lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSplit split, bool in_frame);
+  void lay_out_matrix(Loader& loader, const PackedMatrix& matrix, RowSplit split, const ProductSpec& product);
   void lay_out_matrix(Loader& loader, const SourceMatrix& matrix, RowSplit split, bool in_frame);
   void lay_out_predictor(Loader& loader, const LayerSpec& spec);
   void lay_out_neurons(Loader& loader, const LayerSpec& spec);

@@ -6,6 +6,7 @@
 
 #include "predictor/selection/router.h"
 #include "runtime/base/buffer.h"
+#include "runtime/decoder/batch.h"
 #include "runtime/decoder/cache_layout.h"
 #include "runtime/model/model.h"
 
@@ -63,6 +64,22 @@ struct LayerPlacement {
   bool leaves_experts_of(const Layer& layer, const LayerSpec& spec) const {
     return spec.has_router() && !layer.neurons && leaves_rows_of(layer, spec.gate_up());
   }
+  bool moves_experts(const LayerSpec& spec) const { return !frames.empty() && frames.size() < spec.router().experts; }
+};
+
+// What each device multiplies a pack's λ by. SkipBudget keeps them within the pack's KL.
+struct DevicePrices {
+  enum Rule : uint8_t {
+    one_price,
+    by_device,       // the card reads its rows in full
+    except_experts,  // likewise, but an expert has the CPU's price wherever it is
+  } rule = one_price;
+  float cpu = 1;
+  float nudge = 0;  // added to the logits of resident experts, to choose them but not to weight them
+
+  float on_gpu(const ProductSpec& product) const {
+    return rule == one_price || (rule == except_experts && product.routed) ? cpu : 0;
+  }
 };
 
 // The CPU embeds the tokens and runs the first layers alone. From `first_gpu_layer` on, the residual stays on the GPU,
@@ -75,7 +92,16 @@ struct Placement {
   std::vector<LayerPlacement> layers;  // all of the model's
   // A batch for which the CPU's rows are streamed to the GPU may pass `max_batch`, up to this.
   size_t streamed_batch = 0;
+  DevicePrices prices;
 
+  bool moves_experts(const ModelConfig& config) const {
+    return std::ranges::any_of(config.specs,
+                               [&](const LayerSpec& spec) { return layers[spec.index].moves_experts(spec); });
+  }
+  // Prefill is not nudged.
+  float nudge_in(const LayerSpec& spec, Reading reading) const {
+    return reading == Reading::selected && layers[spec.index].moves_experts(spec) ? prices.nudge : 0;
+  }
   size_t largest_batch() const { return std::max(max_batch, streamed_batch); }
   size_t gpu_attention_layers() const { return std::ranges::count(layers, true, &LayerPlacement::attention_on_gpu); }
 };

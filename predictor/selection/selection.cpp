@@ -13,7 +13,7 @@ Thresholds thresholds_for(const PackedMatrix::Header& matrix, float lambda) {
 
 Thresholds thresholds_for(const PackedMatrix::Header& matrix, float lambda, const MatrixUse& use) {
   const float factor = threshold_factor(use.sink, use.weight);
-  Thresholds thresholds = thresholds_for(matrix, lambda);
+  Thresholds thresholds = thresholds_for(matrix, lambda * use.price);
   for (float& threshold : thresholds.of) threshold *= factor;
   return thresholds;
 }

@@ -16,6 +16,7 @@ struct MatrixUse {
   float* output = nullptr;
   float weight = 1;  // what the router multiplies this expert by
   bool sink = false;
+  float price = 1;                  // multiplies λ (DevicePrices)
   const uint8_t* replay = nullptr;  // [rows] a bit for each plane, in place of the thresholds (TokenChoices)
 };
 

@@ -14,7 +14,7 @@ namespace hotrow {
 namespace {
 
 constexpr std::string_view document_prefix = "file/";
-constexpr std::string_view predictors_section = "predictors";
+constexpr std::string_view predictors_section = "predictors", nudge_section = "nudge";
 constexpr std::string_view source_kl_section = "source_kl", baseline_kl_section = "baseline_kl";
 constexpr std::string_view mtp_projection_section = "mtp/projection";
 // A pack without this section was made with its config.json read in KeyScope::all.
@@ -190,6 +190,7 @@ void list_model_description(const Model& model, SectionSink add) {
   add("header", std::as_bytes(std::span(&header, 1)));
   if (packing.source_rounding_kl > 0) add(source_kl_section, std::as_bytes(std::span(&packing.source_rounding_kl, 1)));
   if (packing.baseline_kl > 0) add(baseline_kl_section, std::as_bytes(std::span(&packing.baseline_kl, 1)));
+  if (packing.nudge > 0) add(nudge_section, std::as_bytes(std::span(&packing.nudge, 1)));
   if (!packing.predictors.empty()) add(predictors_section, std::as_bytes(std::span(packing.predictors)));
   add(own_keys_section, bytes_of("1"));
   add("name", bytes_of(model.name));
@@ -344,6 +345,8 @@ Model open_packed_in_scope(const Container& container, KeyScope scope) {
   };
   model.packing->source_rounding_kl = kl_in(source_kl_section);
   model.packing->baseline_kl = kl_in(baseline_kl_section);
+  if (container.sections().contains(nudge_section)) model.packing->nudge = container.array<float>(nudge_section, 1)[0];
+  container.require(model.packing->nudge >= 0 && model.packing->nudge <= 1, nudge_section);
   model.packing->predictors = read_predictor_scores(container, config);
   model.final_norm = read_floats(container, "final_norm", config.has_final_norm ? config.residual_floats() : 0);
   model.final_norm_bias =

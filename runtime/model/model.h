@@ -145,6 +145,7 @@ struct Packing {
   bool prefill_merges_planes = true;       // unless that would break the budget
   double source_rounding_kl = 0;           // an estimate of what a quantised source had lost already; `kl` comes on top
   double baseline_kl = 0;                  // what Q4_K_M would cost, if that was the budget
+  float nudge = 0;                         // the most that a split may favour resident experts by (DevicePrices)
   std::vector<PredictorScore> predictors;  // kept or not
 };
 

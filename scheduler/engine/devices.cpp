@@ -8,6 +8,7 @@
 #include "scheduler/check/machine_rates.h"
 #include "scheduler/plan/host_memory.h"
 #include "scheduler/plan/prefill_planner.h"
+#include "scheduler/plan/pricing.h"
 
 namespace hotrow {
 namespace {
@@ -101,6 +102,7 @@ void Devices::load_split(const Model& model, const CapacityRequest& request, con
                                       format_bytes(budget_), budget_reason_, format_bytes(least_budget(model))),
                           "raise --vram-budget, close other GPU programs, or use --device cpu");
   }
+  if (request_.device_prices) choose_device_prices(model, request_.many_clients, *plan_);
   const uint64_t cpu_only_bytes =
       model.resident_bytes() + host_memory(model, split.capacity, plan_->placement.max_batch).total();
   if (!request_.demands_gpu() && plan_->cpu_bytes_per_token > 0 && plan_->seconds > plan_->cpu_only_seconds &&
@@ -149,6 +151,8 @@ std::vector<ReportLine> Devices::report(const Model& model, const Machine& machi
     lines.push_back({"gpu", fmt::format("{}: {} of a budget of {} ({})", describe_gpu(facts_),
                                         format_bytes(plan->gpu_bytes), format_bytes(budget_), budget_reason_)});
     lines.push_back(describe_prefill(model, split()->gpu(), facts_));
+    if (plan->placement.prices.rule != DevicePrices::one_price)
+      lines.push_back(describe_prices(plan->placement.prices));
     if (split()->streams_weights()) lines.push_back(describe_streaming(model, *plan, split()->gpu().prefill_path()));
   } else {
     lines.push_back({"gpu", "not used: " + (guarded_ ? "it failed in mid-run" : why_no_gpu_)});

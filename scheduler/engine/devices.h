@@ -24,6 +24,8 @@ struct DeviceRequest {
   bool self_check = false;       // of the kernels that the model needs, unless they have passed before
   size_t gpu_layers = SIZE_MAX;  // -ngl
   bool measure_again = false;    // the rates that steer a split's prefill
+  bool device_prices = true;     // --one-price turns them off
+  bool many_clients = false;     // whose answers must not depend on one another
 
   bool demands_gpu() const {
     return kind == Kind::cuda || vram_budget.value_or(0) > 0 || gemm.kind != gpu::GemmRequest::automatic;

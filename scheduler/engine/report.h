@@ -21,6 +21,7 @@ ReportLine describe_cpu(const Machine& machine);
 std::string describe_gpu(const gpu::DeviceFacts& facts);
 ReportLine describe_prefill(const Model& model, const gpu::Device& device, const gpu::DeviceFacts& facts);
 ReportLine describe_streaming(const Model& model, const Plan& plan, const gpu::PrefillPath& path);
+ReportLine describe_prices(const DevicePrices& prices);
 ReportLine describe_context(const CacheLayout& layout, const std::string& reason);
 std::vector<ReportLine> describe_operations(const Model& model, const Backend& backend, const Plan* plan,
                                             const SplitBackend* split);

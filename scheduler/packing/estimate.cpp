@@ -52,8 +52,9 @@ double packing_products(const ModelConfig& config, const PackOptions& options) {
   const double survey = tokens * (4.8 * active + 2 * head) + 900 * parameters;
   const double pass = tokens * (0.45 * active + 3 * head) + 250 * parameters;  // in int8, with both heads
   const double baseline = options.max_kl ? 0 : pass + 1100 * parameters;
-  const double fitting = config.has_router() ? 2 : 8;  // a token meets few of the experts
-  return survey + baseline + 1200 * parameters + static_cast<double>(expected_trials(config) + 2) * pass +
+  const double fitting = config.has_router() ? 2 : 8;                             // a token meets few of the experts
+  const size_t passes = expected_trials(config) + (config.has_router() ? 3 : 2);  // for counts, prefill and a nudge
+  return survey + baseline + 1200 * parameters + static_cast<double>(passes) * pass +
          tokens * fitting * static_cast<double>(predictable_weights(config));
 }
 

@@ -6,6 +6,7 @@
 
 #include "predictor/calibration/builtin_text.h"
 #include "predictor/placement/read_counts.h"
+#include "predictor/placement/skip_budget.h"
 #include "runtime/base/disk_space.h"
 #include "runtime/base/units.h"
 #include "runtime/loading/gguf_model.h"
@@ -97,6 +98,7 @@ void pack_in(const Path& folder, cpu::Team& team, const Model& source, uint64_t 
   const double budget = options.max_kl.value_or(packing.baseline_kl);
   report_rounding(source, packing.source_rounding_kl, budget, reporter);
 
+  if (source.config.has_router()) packing.nudge = trial_nudge;  // so that the drafts' sizes count its section
   Draft draft(team, source, survey, packing, folder);
   DraftScorer scorer(team, source, draft, reference, folder);
   Tuner tuner(draft, scorer, options, budget, reporter);
@@ -112,7 +114,10 @@ void pack_in(const Path& folder, cpu::Team& team, const Model& source, uint64_t 
   packing.lambda = static_cast<float>(chosen.prices.read);
   packing.kl = chosen.kl;
   packing.bits_read_per_weight = chosen.bits_read;
-  packing.prefill_merges_planes = scorer.prefill_kl() <= tuner.aim();
+  const double prefill_kl = scorer.prefill_kl();
+  packing.prefill_merges_planes = prefill_kl <= tuner.aim();
+  if (source.config.has_router())
+    packing.nudge = affordable_nudge(scorer.nudged_kl(trial_nudge) - chosen.kl, chosen.kl - prefill_kl);
   packing.predictors = predictors.scores();
   reporter.progress("measuring quality", 1, 1);
   write_packed_file(team, draft, packing, counter, target);

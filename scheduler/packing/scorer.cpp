@@ -82,6 +82,23 @@ double DraftScorer::prefill_kl() {
   return mean_divergence(reference_, exact_, scored_, packed_);
 }
 
+double DraftScorer::nudged_kl(float nudge) {
+  const Model& model = draft_.model();
+  Placement placement{.prices = {.nudge = nudge}};
+  for (const LayerSpec& spec : model.config.specs) {
+    LayerPlacement& placed = placement.layers.emplace_back(LayerPlacement::on_cpu(model.layers[spec.index]));
+    if (!placed.leaves_experts_of(model.layers[spec.index], spec)) continue;
+    for (uint32_t expert = 0; expert < spec.router().experts; expert += 2) {
+      placed.frames.push_back(expert);
+      placed.set_resident(model, spec.index, expert, true);
+    }
+  }
+  packed_.follow_prices(&placement);
+  run_layers(Reading::selected);
+  packed_.follow_prices(nullptr);
+  return mean_divergence(reference_, exact_, scored_, packed_);
+}
+
 void DraftScorer::observe(ProductObserver& observer) {
   packed_.set_observer(&observer);
   run_layers(Reading::selected);

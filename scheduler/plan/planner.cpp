@@ -1,6 +1,7 @@
 #include "scheduler/plan/planner.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "gpu/model/cache_memory.h"
@@ -79,6 +80,12 @@ double reads_of(const Matrix& matrix, codes::Plane plane, size_t first, size_t e
   const auto* packed = std::get_if<PackedMatrix>(&matrix);
   return use_frequency(matrix) * (packed != nullptr ? packed->reads(plane, first, end)
                                                     : static_cast<double>(bytes_of_rows(matrix, plane, first, end)));
+}
+
+// At a multiple of a pack's λ. The power is fitted to Granite.
+double priced_reads(const Matrix& matrix, codes::Plane plane, size_t first, size_t end, float price) {
+  const double in_full = use_frequency(matrix) * static_cast<double>(bytes_of_rows(matrix, plane, first, end));
+  return price > 0 ? reads_of(matrix, plane, first, end) * std::pow(price, -0.2) : in_full;
 }
 
 // Cuts `rows` into runs, for which `measure` sets the bytes and the reads. A run is never worth more than the one
@@ -321,8 +328,8 @@ Forecast price(const Model& model, size_t first_gpu_layer, const Loads& loads, c
 }
 
 // `loads` is [stages], of which it leaves out the mixer.
-void load_layer(const Model& model, size_t index, const LayerPlacement& placed, const Workload& workload,
-                std::span<StageLoad> loads) {
+void load_layer(const Model& model, size_t index, const LayerPlacement& placed, const DevicePrices& prices,
+                const Workload& workload, std::span<StageLoad> loads) {
   const LayerSpec& spec = model.config.specs[index];
   const Layer& layer = model.layers[index];
   for (const ProductSpec& product : spec.products) {
@@ -333,8 +340,8 @@ void load_layer(const Model& model, size_t index, const LayerPlacement& placed, 
       const RowSplit split = placed.rows[product][expert];
       for (const codes::Plane plane : {codes::coarse, codes::fine}) {
         const size_t on_gpu = split.of(plane);
-        load.gpu_reads += reads_of(matrix, plane, 0, on_gpu);
-        load.cpu_reads += reads_of(matrix, plane, on_gpu, rows_in(matrix, plane));
+        load.gpu_reads += priced_reads(matrix, plane, 0, on_gpu, prices.on_gpu(product));
+        load.cpu_reads += priced_reads(matrix, plane, on_gpu, rows_in(matrix, plane), prices.cpu);
       }
     }
   }
@@ -452,7 +459,7 @@ Forecast forecast(const Model& model, const Placement& placement, const Workload
   Loads loads = no_loads(model);
   const CacheLayout layout(model, placement.capacity);
   for (size_t layer = 0; layer < model.config.layers; ++layer) {
-    load_layer(model, layer, placement.layers[layer], workload, loads[layer]);
+    load_layer(model, layer, placement.layers[layer], placement.prices, workload, loads[layer]);
     StageLoad& attention = loads[layer][mixer_stage];
     attention.cpu_has_share = !placement.layers[layer].attention_on_gpu;
     (attention.cpu_has_share ? attention.cpu_reads : attention.gpu_reads) =
@@ -475,7 +482,7 @@ double layer_reads(const Model& model, const Workload& workload) {
   double bytes = 0;
   for (size_t index = 0; index < model.config.layers; ++index) {
     std::vector<StageLoad> loads(stage_count(model.config.specs[index]));
-    load_layer(model, index, LayerPlacement::on_cpu(model.layers[index]), workload, loads);
+    load_layer(model, index, LayerPlacement::on_cpu(model.layers[index]), {}, workload, loads);
     bytes += leader_reads(model.layers[index]);
     for (const StageLoad& load : std::span(loads).subspan(mixer_stage + 1)) bytes += load.cpu_reads;
   }

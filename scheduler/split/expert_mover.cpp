@@ -5,9 +5,10 @@
 namespace hotrow {
 
 ExpertMover::ExpertMover(const Model& model, Placement& placement, gpu::Device& device)
-    : model_(model), placement_(placement), device_(device), demand_(model), thread_([this] {
-        copy_in_background();
-      }) {}
+    : model_(model), placement_(placement), device_(device), demand_(model) {
+  if (placement.prices.rule == DevicePrices::by_device) budget_.emplace(model, placement);
+  thread_ = std::thread([this] { copy_in_background(); });
+}
 
 ExpertMover::~ExpertMover() {
   {
@@ -18,7 +19,13 @@ ExpertMover::~ExpertMover() {
   thread_.join();
 }
 
+void ExpertMover::observe(size_t layer, std::span<const ExpertChoice> choices) {
+  demand_.observe(layer, choices);
+  if (budget_) budget_->observe(layer, choices);
+}
+
 void ExpertMover::after_batch(size_t tokens) {
+  if (budget_) placement_.prices.cpu = budget_->cpu_price();
   tokens_ += tokens;
   const bool finish = !in_transit_.empty() && tokens_ >= ExpertDemand::transit_tokens;
   if (finish) finish_moves();

@@ -3,10 +3,12 @@
 #include <condition_variable>
 #include <exception>
 #include <mutex>
+#include <optional>
 #include <thread>
 
 #include "gpu/model/device.h"
 #include "predictor/placement/expert_demand.h"
+#include "predictor/placement/skip_budget.h"
 
 namespace hotrow {
 
@@ -18,7 +20,7 @@ class ExpertMover {
   ExpertMover(const ExpertMover&) = delete;
   ~ExpertMover();
 
-  void observe(size_t layer, std::span<const ExpertChoice> choices) { demand_.observe(layer, choices); }
+  void observe(size_t layer, std::span<const ExpertChoice> choices);
   // After each batch, with the GPU idle. Throws what the copying thread met.
   void after_batch(size_t tokens);
   size_t moves_made() const { return moves_made_; }
@@ -32,6 +34,7 @@ class ExpertMover {
   Placement& placement_;
   gpu::Device& device_;
   ExpertDemand demand_;
+  std::optional<SkipBudget> budget_;  // if the CPU's price follows the moves
   std::span<const ExpertMove> in_transit_;
   size_t tokens_ = 0;  // since the last round started
   size_t moves_made_ = 0;

@@ -38,11 +38,8 @@ SplitBackend::SplitBackend(gpu::Context& context, cpu::Team& team, const Model& 
              team.run(count, [&](size_t index, size_t /*thread*/) { task(index); });
            }) {
   record_token();
-  const auto has_choice = [&](const LayerSpec& layer) {
-    const size_t frames = placement_.layers[layer.index].frames.size();
-    return frames > 0 && frames < layer.router().experts;
-  };
-  if (std::ranges::any_of(config_.specs, has_choice)) mover_.emplace(model, placement_, gpu_);
+  cpu_.follow_prices(&placement_);
+  if (placement_.moves_experts(config_)) mover_.emplace(model, placement_, gpu_);
   if (streams_weights()) shuttle_.emplace(cpu_, gpu_, placement_);
 }
 

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "gpu/model/footprint.h"
+#include "predictor/selection/row_reads.h"
 #include "runtime/decoder/decoder.h"
 #include "runtime/loading/packed_file.h"
 #include "scheduler/observe/comparison.h"
@@ -12,22 +13,55 @@
 namespace hotrow::test {
 namespace {
 
-// The experts that were most used when the model was packed.
-Placement place_experts(const Model& model, size_t frames) {
-  Placement placement;
+// Follows one batch at a time.
+class PriceObserver final : public ProductObserver {
+ public:
+  PriceObserver(const Model& model, const Placement& placement)
+      : demand(model), budget(model, placement), model_(model), placement_(placement) {}
+
+  void observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) override {
+    const PackedMatrix& matrix = model_.packed(product, expert);
+    const bool missed = placement_.layers[product.layer].rows[product][expert].coarse == 0;
+    size_t bytes = 0;
+    for (const MatrixUse& use : uses) {
+      bytes += matrix.fixed_bytes();
+      for_each_row_read(matrix, model_.packing->lambda, use, [&](const RowRead& read) {
+        if (read.coarse) bytes += matrix.plane_rows(codes::coarse, read.row, read.row + 1).size();
+        if (read.fine) bytes += matrix.plane_rows(codes::fine, read.row, read.row + 1).size();
+      });
+    }
+    (missed ? cpu_bytes : gpu_bytes) += static_cast<double>(bytes);
+    if (product.routed) (missed ? misses : hits) += static_cast<double>(uses.size());
+  }
+  void observe_outputs(const ProductSpec& product, const Handover& handover) override {
+    if (!product.routed || product.to != Port::neurons) return;
+    demand.observe(product.layer, handover.choices.first(tokens * product.uses_per_token));
+    budget.observe(product.layer, handover.choices.first(tokens * product.uses_per_token));
+  }
+
+  size_t tokens = 0;  // in the batch
+  ExpertDemand demand;
+  SkipBudget budget;
+  double cpu_bytes = 0, gpu_bytes = 0, hits = 0, misses = 0;
+
+ private:
+  const Model& model_;
+  const Placement& placement_;
+};
+
+}  // namespace
+
+Placement place_experts(const Model& model, size_t context, size_t frames) {
+  Placement placement = place_share(model, context, 1);
   for (const LayerSpec& layer : model.config.specs) {
-    std::vector<uint32_t> experts(layer.router().experts);
-    std::iota(experts.begin(), experts.end(), 0);
-    std::stable_sort(experts.begin(), experts.end(), [&](size_t a, size_t b) {
-      return model.packed(layer.down(), a).header.use_frequency > model.packed(layer.down(), b).header.use_frequency;
-    });
-    experts.resize(layer.has_router() ? frames : 0);
-    placement.layers.push_back({.frames = experts});
+    LayerPlacement& placed = placement.layers[layer.index];
+    const auto frequency = [&](size_t expert) { return use_frequency(model.matrices(layer.down())[expert]); };
+    std::ranges::stable_sort(placed.frames, std::greater(), frequency);
+    for (; placed.frames.size() > frames; placed.frames.pop_back())
+      placed.set_resident(model, layer.index, placed.frames.back(), false);
   }
   return placement;
 }
-
-}  // namespace
 
 Placement place_share(const Model& model, size_t context, double share, const CostModel& costs) {
   const auto weights =
@@ -92,7 +126,7 @@ ExpertOutcome simulate_experts(const Model& model, std::span<const ExpertChoice>
   const ModelConfig& config = model.config;
   const auto bytes = static_cast<double>(gpu::footprint::frame(model, 0));
   const size_t tokens = trace.size() / config.layers / config.most_experts_used();
-  Placement placement = place_experts(model, frames);
+  Placement placement = place_experts(model, 1, frames);
   ExpertDemand demand(model);
   std::span<const ExpertMove> in_transit;
   double hits = 0, moves = 0, seconds = 0;
@@ -124,6 +158,35 @@ ExpertOutcome simulate_experts(const Model& model, std::span<const ExpertChoice>
   seconds += moves * bytes * (1 / copy_bytes_per_second + 1 / pcie_bytes_per_second);
   return {hits / static_cast<double>(trace.size()), moves / static_cast<double>(tokens),
           seconds / static_cast<double>(tokens)};
+}
+
+PricedOutcome replay_prices(cpu::Team& team, const Model& model, Placement placement, std::span<const Token> tokens,
+                            std::span<const float> reference) {
+  constexpr size_t round = ExpertDemand::round_tokens, transit = ExpertDemand::transit_tokens;
+  const size_t context = placement.capacity.context, size = model.config.vocabulary;
+  cpu::Device device(team, model, context, round);
+  PriceObserver seen(model, placement);
+  device.set_observer(&seen);
+  device.follow_prices(&placement);
+  std::vector<float> logits(round * size);
+  std::span<const ExpertMove> moves;
+  Comparison total;
+  for (size_t first = 0; first < tokens.size(); first += seen.tokens) {
+    const bool in_transit = first % round == 0, is_scored = first % context >= context - scored_tokens(context);
+    seen.tokens = std::min(tokens.size() - first, in_transit ? transit : round - transit);
+    const std::span scored = std::span(logits).first(is_scored ? seen.tokens * size : 0);
+    device.run({.tokens = tokens.subspan(first, seen.tokens), .position = first % context, .logits = scored});
+    total += compare_logits(team, reference.subspan(first * size, scored.size()), scored, size);
+    if (placement.prices.rule == DevicePrices::by_device) placement.prices.cpu = seen.budget.cpu_price();
+    if (!in_transit) moves = seen.demand.plan(placement);
+    for (const ExpertMove& move : moves) {
+      LayerPlacement& placed = placement.layers[move.layer];
+      placed.set_resident(model, move.layer, std::exchange(placed.frames[move.frame], move.expert), in_transit);
+      if (in_transit) seen.cpu_bytes += static_cast<double>(gpu::footprint::frame(model, move.layer));
+    }
+  }
+  const auto count = static_cast<double>(tokens.size());
+  return {total.mean_kl(), seen.cpu_bytes / count, seen.gpu_bytes / count, seen.misses / (seen.hits + seen.misses)};
 }
 
 }  // namespace hotrow::test

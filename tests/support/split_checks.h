@@ -12,6 +12,9 @@ constexpr CostModel free_handovers{.gpu_step_seconds = 0, .handover_seconds = 0}
 // A plan with about this share of the model's weights on the GPU. At 0 the GPU leads one layer and has almost no rows.
 Placement place_share(const Model& model, size_t context, double share, const CostModel& costs = free_handovers);
 
+// All on the card but the experts, of which each layer has the `frames` that were most used when it was packed.
+Placement place_experts(const Model& model, size_t context, size_t frames);
+
 // Any rows, neurons, caches, head and first layer: more than a planner would ever choose.
 Placement random_placement(const Model& model, size_t context, unsigned seed);
 
@@ -28,5 +31,17 @@ struct ExpertOutcome {
 // Time is the CPU's reads and the GPU's, overlapped in each layer, plus every move in full: its copy into pinned
 // memory and its way over PCIe, as if neither overlapped anything.
 ExpertOutcome simulate_experts(const Model& model, std::span<const ExpertChoice> trace, size_t frames, bool moving);
+
+struct PricedOutcome {
+  double kl = 0;
+  double cpu_bytes = 0;  // for each token, of the rows of its experts and of copying those that move
+  double gpu_bytes = 0;  // for each token, of its rows
+  double miss_share = 0;
+};
+
+// Scores a placement's prices on the CPU alone, with experts moving as they do in a split. The text is cut at the
+// placement's context, a multiple of 8. `reference` is its logits, [tokens, vocabulary].
+PricedOutcome replay_prices(cpu::Team& team, const Model& model, Placement placement, std::span<const Token> tokens,
+                            std::span<const float> reference);
 
 }  // namespace hotrow::test

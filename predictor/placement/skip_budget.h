@@ -1,0 +1,39 @@
+#pragma once
+
+#include <vector>
+
+#include "predictor/placement/placement.h"
+
+namespace hotrow {
+
+// Part of a pack's KL comes from the rows that tokens skip. Rows that the card reads in full give their share of that
+// to the CPU, whose bytes cost far more. A row's share is taken to be that of its skipped bytes.
+class SkipBudget {
+ public:
+  // `model` is a pack. Both must outlive this.
+  SkipBudget(const Model& model, const Placement& placement);
+
+  // Follows how often the CPU has a chosen expert. `choices` is [tokens, experts_used].
+  void observe(size_t layer, std::span<const ExpertChoice> choices);
+  // The factor on λ that uses up the budget, under the placement's rule and nudge.
+  float cpu_price() const;
+
+ private:
+  struct MovingExperts {
+    double skipped = 0;  // bytes for each token
+    double misses = 0;   // the share of the recent uses
+  };
+
+  const Model& model_;
+  const Placement& placement_;
+  double skipped_ = 0;                 // bytes for each token, at the pack's λ
+  double still_skipped_ = 0;           // those of them that are not read in full, moving experts aside
+  std::vector<MovingExperts> moving_;  // [layers]
+};
+
+// Packing measures what this nudge costs, with every other expert resident. No residency changes more choices.
+constexpr float trial_nudge = 0.5F;
+// The nudge that is worth its part of the budget, by that KL and the KL of skipping.
+float affordable_nudge(double trial_kl, double skipping_kl);
+
+}  // namespace hotrow
