@@ -7,7 +7,7 @@ namespace hotrow {
 namespace {
 
 // The energy under a threshold grows with its cube at most, if small coefficients are no rarer than larger ones. That
-// is λ^1.5, where Granite measures λ^1.2. A nudge's KL grows with about that power of its size too.
+// is λ^1.5, where Granite measures λ^1.2.
 constexpr double error_exponent = 1.5;
 constexpr double greatest_price = 4;  // further on, too few bytes are saved for the error
 constexpr double nudge_share = 0.15;  // of the budget
@@ -70,11 +70,13 @@ float SkipBudget::cpu_price() const {
   return static_cast<float>(std::min({growth, std::pow(growth, 1 / error_exponent), greatest_price}));
 }
 
-float affordable_nudge(double trial_kl, double skipping_kl) {
+// A pack's own errors already tip the routers' near ties, by an amount that grows with the root of its KL. Up to about
+// that size, a nudge costs its square.
+float affordable_nudge(double kl, double full_kl, FunctionRef<double(float)> nudged_kl) {
+  const double skipping_kl = kl - full_kl, trial = std::min(1.5 * std::sqrt(kl), 1.0);
   if (skipping_kl <= 0) return 0;
-  // A trial that costs less than all the skipping may be lost in the noise.
-  const double share_of_trial = nudge_share * skipping_kl / std::max(trial_kl, skipping_kl);
-  return trial_nudge * static_cast<float>(std::pow(share_of_trial, 1 / error_exponent));
+  const double trial_kl = std::max(nudged_kl(static_cast<float>(trial)) - kl, skipping_kl);  // less may be noise
+  return static_cast<float>(trial * std::sqrt(nudge_share * skipping_kl / trial_kl));
 }
 
 }  // namespace hotrow

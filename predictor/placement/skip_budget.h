@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "predictor/placement/placement.h"
+#include "runtime/base/function_ref.h"
 
 namespace hotrow {
 
@@ -31,9 +32,8 @@ class SkipBudget {
   std::vector<MovingExperts> moving_;  // [layers]
 };
 
-// Packing measures what this nudge costs, with every other expert resident. No residency changes more choices.
-constexpr float trial_nudge = 0.5F;
-// The nudge that is worth its part of the budget, by that KL and the KL of skipping.
-float affordable_nudge(double trial_kl, double skipping_kl);
+// The nudge that is worth its part of the budget, in a pack whose KL is `kl`, or `full_kl` with every row read.
+// `nudged_kl` measures the pack under one larger nudge.
+float affordable_nudge(double kl, double full_kl, FunctionRef<double(float nudge)> nudged_kl);
 
 }  // namespace hotrow

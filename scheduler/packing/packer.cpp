@@ -98,7 +98,7 @@ void pack_in(const Path& folder, cpu::Team& team, const Model& source, uint64_t 
   const double budget = options.max_kl.value_or(packing.baseline_kl);
   report_rounding(source, packing.source_rounding_kl, budget, reporter);
 
-  if (source.config.has_router()) packing.nudge = trial_nudge;  // so that the drafts' sizes count its section
+  if (source.config.has_router()) packing.nudge = 1;  // so that the drafts' sizes count its section
   Draft draft(team, source, survey, packing, folder);
   DraftScorer scorer(team, source, draft, reference, folder);
   Tuner tuner(draft, scorer, options, budget, reporter);
@@ -117,7 +117,7 @@ void pack_in(const Path& folder, cpu::Team& team, const Model& source, uint64_t 
   const double prefill_kl = scorer.prefill_kl();
   packing.prefill_merges_planes = prefill_kl <= tuner.aim();
   if (source.config.has_router())
-    packing.nudge = affordable_nudge(scorer.nudged_kl(trial_nudge) - chosen.kl, chosen.kl - prefill_kl);
+    packing.nudge = affordable_nudge(chosen.kl, prefill_kl, [&](float nudge) { return scorer.nudged_kl(nudge); });
   packing.predictors = predictors.scores();
   reporter.progress("measuring quality", 1, 1);
   write_packed_file(team, draft, packing, counter, target);

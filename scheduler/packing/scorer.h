@@ -19,7 +19,7 @@ class DraftScorer {
   // These go by the draft as it is, which is at `prices`.
   Trial measure(const Prices& prices);
   double prefill_kl();
-  double nudged_kl(float nudge);  // with every other expert favoured
+  double nudged_kl(float nudge);  // for every other expert, since no residency changes more choices
   void observe(ProductObserver& observer);
 
  private:

@@ -164,10 +164,11 @@ TEST_CASE("a plan gets prices where they are faster, and no nudge for many clien
 TEST_CASE("packing measures a nudge for a model with experts, which the file keeps") {
   const PackedTinyModel packed({.experts = 8, .experts_used = 3}, {.max_kl = 0.05});
   CHECK(packed.model.packing->nudge > 0);
-  CHECK(packed.model.packing->nudge < trial_nudge / 3);
+  CHECK(packed.model.packing->nudge < 0.15F);
   CHECK(ragged_dense().model.packing->nudge == 0);
-  CHECK(affordable_nudge(0.08, 0.01) == doctest::Approx(affordable_nudge(0.01, 0.01) / 4));
-  CHECK(affordable_nudge(0.01, -0.001) == 0);
+  const auto nudged_kl = [](float nudge) { return 0.04 + 0.3 * nudge * nudge; };
+  CHECK(nudged_kl(affordable_nudge(0.04, 0.03, nudged_kl)) == doctest::Approx(0.0415));
+  CHECK(affordable_nudge(0.04, 0.041, nudged_kl) == 0);
 }
 
 }  // namespace hotrow::test
