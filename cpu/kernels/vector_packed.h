@@ -78,7 +78,8 @@ HOTROW_INLINE void add_rows(const LevelTables<V, Bits>& tables, const uint8_t* c
                             Finish finish) {
   const size_t lines = (outputs * Bits / 8 + 63) / 64;
   // The hardware's own prefetching would run past the end of a short row, into one that may be skipped.
-  const bool inwards = lines <= 16;
+  // With AVX2 it helps more than it wastes: on Zen 3, going inwards loses a fifth.
+  const bool inwards = V::lanes == 16 && lines <= 16;
   size_t line = 0, later = 0, bytes_ahead = 0;
   const auto prefetch = [&]() __attribute__((always_inline)) {  // four lines for every four that are loaded
     bytes_ahead += V::lanes * Bits;
