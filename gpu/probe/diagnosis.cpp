@@ -17,8 +17,9 @@ struct Cause {
   const char* fix;  // {driver} is the oldest driver that this build runs on
 };
 
-constexpr Cause no_gpu_code{"no_gpu_code", "this build of hotrow has no GPU code",
-                            "build again with scripts/package, which fetches nvcc, or with -DHOTROW_NVCC=/path/to/nvcc"};
+constexpr Cause no_gpu_code{
+    "no_gpu_code", "this build of hotrow has no GPU code",
+    "build again with scripts/package, which fetches nvcc, or with -DHOTROW_NVCC=/path/to/nvcc"};
 constexpr Cause no_card{"no_card", "there is no NVIDIA GPU on this machine",
                         "use --device cpu, or fit or pass through an NVIDIA GPU and install its driver"};
 constexpr Cause no_driver{"no_driver", "the NVIDIA driver is not installed",

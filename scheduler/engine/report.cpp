@@ -186,10 +186,10 @@ ReportLine describe_streaming(const Model& model, const Plan& plan, const gpu::P
 
 ReportLine describe_prices(const DevicePrices& prices) {
   const bool but_experts = prices.rule == DevicePrices::except_experts;
-  std::string text =
-      fmt::format("the gpu reads its rows in full{}, so {} more within the same KL ({:.2g} times the pack's λ)",
-                  but_experts ? " outside the experts" : "",
-                  but_experts ? "the experts and the cpu skip" : "the cpu skips", prices.cpu);
+  std::string text = fmt::format(
+      "the gpu reads its rows in full{}, so {} more within the same KL (planned at {:.2g} times the pack's λ)",
+      but_experts ? " outside the experts" : "", but_experts ? "the experts and the cpu skip" : "the cpu skips",
+      prices.cpu);
   if (prices.nudge > 0) text += fmt::format(", and routers favour resident experts by {:.2g}", prices.nudge);
   return {"prices", text + "; --one-price turns this off"};
 }

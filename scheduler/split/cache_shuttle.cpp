@@ -41,7 +41,7 @@ void CacheShuttle::list_pages(size_t layer, FunctionRef<bool(const Reach&, size_
     }
   }
   std::ranges::sort(pages_);
-  pages_.erase(std::ranges::unique(pages_).begin(), pages_.end());
+  pages_.erase(std::unique(pages_.begin(), pages_.end()), pages_.end());
 }
 
 // The host keeps each head's keys and values apart.

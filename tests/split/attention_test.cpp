@@ -72,8 +72,9 @@ TEST_CASE("in a streamed batch, a layer whose cache is on the host attends on th
            "q_lora_rank": 16, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 16, "v_head_dim": 16,)",
        {}}};
   for (const auto& [settings, types] : cases) {
-    INFO(settings);
-    const RandomModel random(settings + sizes, {.branch_rms = 0.5F, .stored_types = {WeightType::f32}});
+    const std::string config = settings + sizes;
+    INFO(config);
+    const RandomModel random(config, {.branch_rms = 0.5F, .stored_types = {WeightType::f32}});
     const Model& model = random.model();
     Placement placement = place_share(model, 256, 1);
     placement.capacity = {.context = 256, .sequences = 3, .types = types};

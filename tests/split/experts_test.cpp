@@ -1,5 +1,6 @@
 // Experts that the card lacks: handed over to the CPU, or streamed.
 #include <doctest/doctest.h>
+#include <fmt/core.h>
 
 #include "runtime/loading/model_folder.h"
 #include "scheduler/check/random_model.h"
@@ -95,7 +96,8 @@ TEST_CASE("in a streamed batch, one launch takes many experts, and the CPU takes
     const std::vector<Token> tokens = random_tokens(count, model.config.vocabulary, 2);
     const std::vector<Feed> prompt = {{Reading::every_row}};
     for (const auto& [sm, tiled_experts] : {std::pair(61, false), {86, false}, {86, true}}) {
-      INFO("packed ", packed, ", sm_", sm, ", experts in tiles ", tiled_experts);
+      const std::string name = fmt::format("packed {}, sm_{}, experts in tiles {}", packed, sm, tiled_experts);
+      INFO(name);
       const auto gpu = open_gpu({.sm = sm, .sm_count = 2, .seed = static_cast<uint64_t>(sm)});
       const bool library = gpu->facts().sm >= 75;
       gpu::PrefillPath path =

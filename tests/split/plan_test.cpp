@@ -94,12 +94,12 @@ TEST_CASE("for 32B and 70B shapes on 12 and 24 GB, no attention of a long prompt
       CHECK(plan.gpu_bytes <= budget);
       const bool streams = Batch::first_part(4096, placement.largest_batch()) >= path.streams_from;
       const CacheLayout layout(model, placement.capacity);
-      size_t on_cpu = 0;
+      size_t cpu_mixers = 0;
       for (size_t layer = 0; layer < model.config.layers; ++layer) {
         const bool visits = streams && gpu::CacheMemory::is_visitor(layout, placement, layer);
-        on_cpu += placement.layers[layer].attention_on_gpu || visits ? 0 : 1;
+        cpu_mixers += placement.layers[layer].attention_on_gpu || visits ? 0 : 1;
       }
-      CHECK(on_cpu == 0);
+      CHECK(cpu_mixers == 0);
     }
   }
 }
