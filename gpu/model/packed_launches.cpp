@@ -105,7 +105,9 @@ void Launcher::gather(const ProductSpec& product) {
 void Launcher::gemm(const ProductSpec& product) {
   const Uses uses = uses_of(product);
   const bool plain = summing_of(product) == Summing::gemm;
-  const bool merge = plain && reading_ == Reading::every_row && model_.packing->prefill_merges_planes;
+  // With tensor cores a short batch keeps the planes apart, and a prompt's tokens must come out alike in a long one.
+  const bool may_merge = plain && (streams_ || !kernels_.sum_for_8_uses.has_mma());
+  const bool merge = may_merge && reading_ == Reading::every_row && model_.packing->prefill_merges_planes;
   const Coefficients coefficients{work_.coefficients, coefficient_groups(product.inputs), static_cast<uint32_t>(merge)};
   const size_t all_uses = tokens_ * uses.per_token;
   stream_.launch(kernels_.quantize_coefficients,

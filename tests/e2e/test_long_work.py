@@ -75,7 +75,8 @@ def test_each_file_system_is_checked_for_its_own_part(user, own_llama, flag):
     inflate(own_llama, min(room, 10**12))
     user.hub.files["config.json"] = (own_llama / "config.json").read_bytes()
     free_space(user, room * 2)
-    error = user.hotrow.error("pack", "-m", MODEL, flag, other / "never-written", env=user.env)
+    # The default size follows the memory, so its work alone might just fit.
+    error = user.hotrow.error("pack", "-m", MODEL, "--bits", "8", flag, other / "never-written", env=user.env)
     assert f"not enough disk space in {other}" in error and weight_offsets(user.hub) == []
 
 

@@ -38,12 +38,13 @@ TEST_CASE("a machine's rates are measured once and kept, and assumed where they 
   CHECK_FALSE(rates_with(100, 100 * MiB, false).measured);
   const MachineRates first = rates_with(100, GiB, false);
   CHECK(first.measured);
-  CHECK(first.gpu_bytes_per_second == doctest::Approx(100e9).epsilon(0.05));
+  // The stand-in runs each thread to its end, so a plain read fetches a sector for each of the two that share it.
+  CHECK(first.gpu_bytes_per_second == doctest::Approx(100e9 / 2).epsilon(0.05));
   CHECK(first.stream_bytes_per_second == doctest::Approx(0.05e9).epsilon(0.05));
   const MachineRates second = rates_with(200, GiB, false);
   CHECK(second.gpu_bytes_per_second == first.gpu_bytes_per_second);
   CHECK(second.cpu_products_per_second == first.cpu_products_per_second);
-  CHECK(rates_with(200, GiB, true).gpu_bytes_per_second == doctest::Approx(200e9).epsilon(0.05));
+  CHECK(rates_with(200, GiB, true).gpu_bytes_per_second == doctest::Approx(200e9 / 2).epsilon(0.05));
   setenv("XDG_CACHE_HOME", "/dev/null/cache", 1);
   CHECK_FALSE(rates_with(100, GiB, false).measured);
 }
