@@ -11,7 +11,7 @@ constexpr double least_gain = 0.02;
 }  // namespace
 
 void choose_device_prices(const Model& model, bool many_clients, Plan& plan, const CostModel& costs) {
-  if (!model.packing) return;
+  if (!model.packing || plan.cpu_bytes_per_token == 0) return;
   Placement priced = plan.placement;
   const bool moves = priced.moves_experts(model.config);
   priced.prices.rule = moves && many_clients ? DevicePrices::except_experts : DevicePrices::by_device;

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "predictor/placement/observer.h"
-#include "predictor/selection/row_reads.h"
 #include "scheduler/plan/costs.h"
 #include "tests/standin/control.h"
+#include "tests/support/split_checks.h"
 
 // Machines for the stand-in's clock. docs/standin.md has where the figures come from.
 namespace hotrow::test {
@@ -47,7 +47,8 @@ class CpuClock final : public ProductObserver {
     const auto* packed = std::get_if<PackedMatrix>(&matrix);
     const bool selects = packed != nullptr && uses.size() == 1 && model_.packing->lambda > 0;
     const size_t all_bytes = packed != nullptr ? packed->codes.size() : std::get<SourceMatrix>(matrix).bytes();
-    const double bytes = selects ? bytes_read(*packed, split, uses.front()) : share * static_cast<double>(all_bytes);
+    const double bytes =
+        selects ? bytes_selected(model_, *packed, split, uses.front()) : share * static_cast<double>(all_bytes);
     if (product.routed && product.to == Port::neurons) expert_uses += uses.size();
     const double step = std::max(bytes / rates_.cpu_bytes_per_second, products / rates_.cpu_products_per_second);
     standin::control().advance_host(step);
@@ -58,15 +59,6 @@ class CpuClock final : public ProductObserver {
   size_t expert_uses = 0;
 
  private:
-  double bytes_read(const PackedMatrix& matrix, RowSplit split, const MatrixUse& use) const {
-    size_t bytes = 0;
-    for_each_row_read(matrix, model_.packing->lambda, use, [&](const RowRead& read) {
-      if (read.coarse && read.row >= split.coarse) bytes += matrix.rows_from(codes::coarse, read.row).row_bytes;
-      if (read.fine && read.row >= split.fine) bytes += matrix.rows_from(codes::fine, read.row).row_bytes;
-    });
-    return static_cast<double>(bytes);
-  }
-
   const Model& model_;
   const Placement& placement_;
   MachineRates rates_;

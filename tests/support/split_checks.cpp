@@ -22,15 +22,9 @@ class PriceObserver final : public ProductObserver {
   void observe(const ProductSpec& product, size_t expert, std::span<const MatrixUse> uses) override {
     const PackedMatrix& matrix = model_.packed(product, expert);
     const bool missed = placement_.layers[product.layer].rows[product][expert].coarse == 0;
-    size_t bytes = 0;
-    for (const MatrixUse& use : uses) {
-      bytes += matrix.fixed_bytes();
-      for_each_row_read(matrix, model_.packing->lambda, use, [&](const RowRead& read) {
-        if (read.coarse) bytes += matrix.plane_rows(codes::coarse, read.row, read.row + 1).size();
-        if (read.fine) bytes += matrix.plane_rows(codes::fine, read.row, read.row + 1).size();
-      });
-    }
-    (missed ? cpu_bytes : gpu_bytes) += static_cast<double>(bytes);
+    for (const MatrixUse& use : uses)
+      (missed ? cpu_bytes : gpu_bytes) +=
+          static_cast<double>(matrix.fixed_bytes()) + bytes_selected(model_, matrix, {}, use);
     if (product.routed) (missed ? misses : hits) += static_cast<double>(uses.size());
   }
   void observe_outputs(const ProductSpec& product, const Handover& handover) override {
@@ -103,6 +97,15 @@ Placement random_placement(const Model& model, size_t context, unsigned seed) {
     placed.neurons.resize(some_of(spec.all_neurons()));
   }
   return placement;
+}
+
+double bytes_selected(const Model& model, const PackedMatrix& matrix, RowSplit split, const MatrixUse& use) {
+  size_t bytes = 0;
+  for_each_row_read(matrix, model.packing->lambda, use, [&](const RowRead& read) {
+    if (read.coarse && read.row >= split.coarse) bytes += matrix.rows_from(codes::coarse, read.row).row_bytes;
+    if (read.fine && read.row >= split.fine) bytes += matrix.rows_from(codes::fine, read.row).row_bytes;
+  });
+  return static_cast<double>(bytes);
 }
 
 double replayed_divergence(cpu::Team& team, const Model& model, SplitBackend& split, std::span<const Token> tokens) {

@@ -18,6 +18,9 @@ Placement place_experts(const Model& model, size_t context, size_t frames);
 // Any rows, neurons, caches, head and first layer: more than a planner would ever choose.
 Placement random_placement(const Model& model, size_t context, unsigned seed);
 
+// Of the rows that the use reads, those past `split`.
+double bytes_selected(const Model& model, const PackedMatrix& matrix, RowSplit split, const MatrixUse& use);
+
 // Decodes `tokens` on the CPU, and on `split` with the CPU's choices. Returns the mean KL between the two.
 double replayed_divergence(cpu::Team& team, const Model& model, SplitBackend& split, std::span<const Token> tokens);
 
