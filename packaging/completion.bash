@@ -9,7 +9,7 @@ _hotrow() {
   elif [[ $previous == --isa ]]; then
     words="auto scalar avx2 avx512"
   elif [[ $previous == --gemm ]]; then
-    words="auto int8 fp8 fp16"
+    words="auto own int8 fp8 fp16"
   elif [[ $previous =~ ^(-ct|--cache-type-)[kv]$ ]]; then
     words="f16 q8_0 q4_0"
   elif [[ $previous == --remove ]]; then

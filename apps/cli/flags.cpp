@@ -43,10 +43,11 @@ std::string parse_activation(const std::string& text) {
 
 gpu::GemmRequest::Kind parse_gemm(const std::string& text) {
   using enum gpu::GemmRequest::Kind;
-  for (const auto& [name, kind] : {std::pair("auto", automatic), {"int8", int8}, {"fp8", fp8}, {"fp16", fp16}}) {
+  for (const auto& [name, kind] :
+       {std::pair("auto", automatic), {"own", own}, {"int8", int8}, {"fp8", fp8}, {"fp16", fp16}}) {
     if (boost::iequals(text, name)) return kind;
   }
-  throw UsageError(fmt::format("--gemm {} is unknown", text), "use auto, int8, fp8 or fp16");
+  throw UsageError(fmt::format("--gemm {} is unknown", text), "use auto, own, int8, fp8 or fp16");
 }
 
 CacheType parse_cache_type(std::string_view flag, const std::string& text) {
@@ -206,7 +207,8 @@ void Flags::add_engine(EngineRequest& request) {
   add_number("n-gpu-layers", request.devices.gpu_layers, 0, 1 << 24, "or -ngl: the most layers that the GPU may hold");
   add(
       "gemm", "NAME", [&request](const std::string& text) { request.devices.gemm.kind = parse_gemm(text); },
-      "the GPU's numbers for long prompts: auto (default), int8, fp8, or fp16 (which may be bf16)");
+      "the GPU's numbers for long prompts: auto (default), own (without cuBLASLt), int8, fp8, or fp16 (which may be "
+      "bf16)");
   add(
       "algo-cache", "FILE", [&request](const std::string& text) { request.devices.gemm.algorithm_cache = text; },
       "where `hotrow tune` keeps its results (default: HOTROW_ALGO_CACHE, or the user's cache)");

@@ -19,6 +19,10 @@ void tune_command(Flags& flags, Arguments arguments, TerminalReporter& reporter)
   reporter.show(engine.report());
   gpu::Device& device = engine.devices().split()->gpu();
   const gpu::PrefillPath& path = device.prefill_path();
+  if (path.prefers_own) {
+    if (json) return print_json({{"cache", nullptr}, {"type", "int8"}, {"searched", 0}, {"shapes", Json::array()}});
+    return print("hotrow's own kernels multiply this model's prompts, and need no tuning\n");
+  }
   if (!path.library) throw Error("there is nothing to tune: " + path.reason, "hotrow's own kernels need no tuning");
 
   Json shapes = Json::array();

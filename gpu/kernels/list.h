@@ -19,6 +19,7 @@
   X(dot_stored_int8, StoredArgs) \
   X(gemm_stored_int8, StoredArgs) \
   X(gemm_stored_mma, StoredArgs) \
+  X(gemm_stored_prompt, StoredArgs) \
   X(take_host_outputs, StoredArgs) \
   X(dot_neurons_int8, NeuronArgs) \
   X(sum_neurons, NeuronArgs) \

@@ -148,7 +148,7 @@ extern "C" __global__ void __launch_bounds__(block_threads, 2) gemm_stored_int8(
                  first_use = blockIdx.y * stored_tile;
   const UseList list(args.counts, args.lists, args.tokens, expert, args.heads);
   const uint32_t uses = list.size;
-  const StoredPart part = args.views != nullptr ? args.views[expert].parts[blockIdx.z % args.parts] : args.only_part;
+  const StoredPart part = part_of_block(args);
   if (first_use >= uses || first_row >= part.outputs) return;
   // Entries past the end repeat the last, as rows do.
   const auto use_at = [&](uint32_t entry) { return list[min(first_use + entry, uses - 1)]; };

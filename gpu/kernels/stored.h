@@ -52,14 +52,18 @@ struct StoredView {
 // gemm_stored_int8 has [the same / stored_tile, tokens / stored_tile, experts * parts].
 // gemm_stored_mma has [the same / mma_rows, any number that share the uses out, experts * parts], and an MmaStep of
 // dynamic shared memory for each warp. It needs sm_75.
-// take_host_outputs has [stride / block_threads, tokens].
+// gemm_stored_prompt, which does too, has [any number that share the uses out, the same / wide_rows, experts *
+// parts]. take_host_outputs has [stride / block_threads, tokens].
 constexpr uint32_t dot_threads = 128, dot_rows = 16, stored_tile = 64;
 constexpr uint32_t mma_threads = 192, mma_rows = 16, mma_groups = 8, mma_uses = 32;
-// Padded, so that a warp's loads fall in different banks.
-struct alignas(16) MmaStep {
-  int32_t levels[mma_rows][mma_groups * group_inputs / 4 + 8];
-  float scalings[mma_groups][mma_rows + 1][4];  // the halves' scales, then their shifts
+constexpr uint32_t wide_rows = 128, wide_uses = 64;
+// Some groups of rows or of uses, in shared memory. Padded, so that a warp's loads fall in different banks.
+template <uint32_t Rows, uint32_t Groups>
+struct alignas(16) MmaOperand {
+  int32_t levels[Rows][Groups * group_inputs / 4 + 8];
+  float scalings[Groups][Rows + 1][4];  // of a row: the halves' scales, then their shifts
 };
+using MmaStep = MmaOperand<mma_rows, mma_groups>;
 struct StoredArgs {
   const StoredView* views;
   const ExpertChoice* choices;  // [uses]; null if each token uses each of the first `heads` views in turn
@@ -74,7 +78,7 @@ struct StoredArgs {
   const uint32_t* lists;
   const float* host_outputs;  // [tokens, stride]
   unsigned long long* bytes_read;
-  StoredPart only_part;  // for gemm_stored_int8, if `views` is null
+  StoredPart only_part;  // for a GEMM, if `views` is null
 };
 
 // The card's neurons of a NeuronFfn. Row i of each part is that of neuron ids[i]; biases are by neuron. The ids ascend,

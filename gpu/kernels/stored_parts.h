@@ -6,6 +6,11 @@
 // What the kernels for stored weights do before and after their sums.
 namespace hotrow::gpu {
 
+// In a GEMM, whose grid has each expert's parts in z.
+__device__ __forceinline__ StoredPart part_of_block(const StoredArgs& args) {
+  return args.views != nullptr ? args.views[blockIdx.z / args.parts].parts[blockIdx.z % args.parts] : args.only_part;
+}
+
 // The start of a block's rows, while the kernel before is still running.
 __device__ __forceinline__ void prefetch_rows(const StoredPart& part, uint32_t first_row, uint32_t bytes) {
   for (uint32_t offset = 128 * threadIdx.x; offset < min(bytes, 256 * blockDim.x); offset += 128 * blockDim.x) {

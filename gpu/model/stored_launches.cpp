@@ -33,18 +33,24 @@ void Launcher::launch_stored(const StoredArgs& args, size_t part_outputs, bool o
                              size_t experts) {
   const bool has_mma = kernels_.gemm_stored_mma.has_mma() && !only_floats;
   const bool streamed = args.counts != nullptr && streamed_experts_ != nullptr;
-  if (!streamed && (args.tokens <= (has_mma ? 1 : most_dot_tokens) || shares_few_rows(uses, experts))) {
+  const bool has_views = !streamed && args.views != nullptr;  // or its rows have only just been sent
+  if (has_views && (args.tokens <= (has_mma ? 1 : most_dot_tokens) || shares_few_rows(uses, experts))) {
     const Extent grid(divide_up(part_outputs, dot_rows), uses, args.parts);
     return stream_.launch(kernels_.dot_stored_int8, {grid, dot_threads, 0, true}, args);
   }
-  // The warps follow from the matrix alone, so that a token's sums are the same in any batch.
+  // The warps follow from the matrix alone, so that a token's sums are the same in any short batch.
   constexpr size_t most_warps = mma_threads / warp_lanes;
   const size_t blocks = divide_up(part_outputs, mma_rows), steps = divide_up(args.input.count, mma_groups);
   const size_t wanted =
       std::clamp<size_t>(4 * most_warps * multiprocessors_ / (blocks * experts * args.parts), 2, most_warps);
   const size_t warps = divide_up(steps, divide_up(steps, wanted));
   // A popular expert has several times the usual uses.
-  const size_t shares = divide_up(std::min<size_t>(args.tokens, 2 * divide_up(uses, experts)), mma_uses);
+  const size_t most_uses = std::min<size_t>(args.tokens, 2 * divide_up(uses, experts));
+  // Blocks that run together should find their rows and their uses in L2, so few take the same rows.
+  const size_t row_tiles = divide_up(part_outputs, wide_rows), all_row_tiles = row_tiles * experts * args.parts;
+  const size_t use_tiles =
+      std::min(divide_up(most_uses, wide_uses), std::max<size_t>(8, 8 * multiprocessors_ / all_row_tiles));
+  const bool fills_tiles = uses >= std::max<size_t>(wide_uses, mma_uses * experts);
   for_each_run(streamed, experts, [&](uint32_t first, uint32_t count) {
     StoredArgs run = args;
     run.views += first;
@@ -54,8 +60,11 @@ void Launcher::launch_stored(const StoredArgs& args, size_t part_outputs, bool o
       const Extent grid(divide_up(part_outputs, stored_tile), divide_up(args.tokens, stored_tile), count * args.parts);
       return stream_.launch(kernels_.gemm_stored_int8, {grid, block_threads}, run);
     }
-    stream_.launch(kernels_.gemm_stored_mma,
-                   {{blocks, shares, count * args.parts}, warps * warp_lanes, warps * sizeof(MmaStep), !streamed}, run);
+    if (fills_tiles)
+      return stream_.launch(kernels_.gemm_stored_prompt, {{use_tiles, row_tiles, count * args.parts}, block_threads},
+                            run);
+    const Extent grid(blocks, divide_up(most_uses, mma_uses), count * args.parts);
+    stream_.launch(kernels_.gemm_stored_mma, {grid, warps * warp_lanes, warps * sizeof(MmaStep), has_views}, run);
   });
 }
 

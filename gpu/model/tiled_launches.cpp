@@ -65,8 +65,7 @@ void Launcher::stream_stored(const ProductSpec& product, const TiledProduct& til
     for (const StoredPart& part : view.parts) {
       if (part.outputs == 0) continue;
       args.only_part = part;
-      const Extent grid(divide_up(part.outputs, stored_tile), divide_up(tiled.tokens, stored_tile));
-      stream_.launch(kernels_.gemm_stored_int8, {grid, block_threads}, args);
+      launch_stored(args, part.outputs, is_float(part.type), tokens_, 1);
     }
   });
 }

@@ -30,7 +30,31 @@ bool has_tensor_cores(const DeviceFacts& facts) {
   return facts.sm >= 75 && facts.name.find("GTX 16") == std::string::npos;
 }
 
+// Float weights gain nothing from int8.
+bool is_quantised(const Model& model) {
+  size_t all = 0, floats = 0;
+  for (const LayerSpec& layer : model.config.specs) {
+    for (const ProductSpec& product : layer.products) {
+      for (const Matrix& matrix : model.matrices(product)) {
+        for (const SourceMatrix::Part& part : std::get<SourceMatrix>(matrix).parts) {
+          all += part.weights.outputs * part.weights.inputs;
+          floats += is_float(part.weights.type) ? part.weights.outputs * part.weights.inputs : 0;
+        }
+      }
+    }
+  }
+  return 100 * floats < all;
+}
+
 }  // namespace
+
+// A GeForce card sums 16-bit products in f32 at a quarter of its rate for int8. Others do so at half, and cuBLASLt
+// comes nearer to that rate than our kernel does to its own.
+bool prefers_own_kernels(const Model& model, const DeviceFacts& facts, GemmRequest::Kind kind) {
+  if (kind != GemmRequest::automatic) return kind == GemmRequest::own;
+  return !model.packing && has_tensor_cores(facts) && facts.name.find("GeForce") != std::string::npos &&
+         is_quantised(model);
+}
 
 void require_card_for(GemmRequest::Kind kind, const DeviceFacts& facts) {
   if (kind != GemmRequest::fp8 && kind != GemmRequest::fp16) return;
@@ -47,6 +71,11 @@ PrefillPath choose_prefill_path(Context& context, const Model& model, const Gemm
   path.own_instruction = context.kernels().gemm_stored_mma.has_mma() ? "mma" : "dp4a";
   if (facts.sm < kernel_for(Number::int8, true).least_sm) {
     path.reason = "this card has no int8 tensor cores";
+  } else if (prefers_own_kernels(model, facts, request.kind)) {
+    path.reason = request.kind == GemmRequest::own
+                      ? "set by --gemm"
+                      : "they take the weights as stored, and this card is slower in 16 bits";
+    path.prefers_own = true;
   } else {
     try {
       path.library = std::make_unique<BlasLibrary>(

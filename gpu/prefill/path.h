@@ -23,7 +23,7 @@ constexpr TileKernel tile_kernels[] = {{Number::int8, false, 61, 3e-4F},
                                        {Number::bf16, true, 80, 0}};
 
 struct GemmRequest {
-  enum Kind { automatic, int8, fp8, fp16 } kind = automatic;
+  enum Kind { automatic, own, int8, fp8, fp16 } kind = automatic;
   Path algorithm_cache;                // empty for the usual place
   std::vector<std::string> libraries;  // to try in place of the usual ones
 };
@@ -36,6 +36,7 @@ struct PrefillPath {
   std::optional<AlgorithmCache> cache;
   std::string reason;
   bool forced = false;               // by the user, and so not to be given up
+  bool prefers_own = false;          // the library was not looked for
   std::string_view own_instruction;  // with which those GEMMs multiply: "mma" or "dp4a"
 
   // Set by the plan.
@@ -52,6 +53,8 @@ struct PrefillPath {
   bool streams() const { return streams_from != SIZE_MAX; }
 };
 
+// Whether long batches go without the library even if it is there.
+bool prefers_own_kernels(const Model& model, const DeviceFacts& facts, GemmRequest::Kind kind);
 // Refuses a kind that the card lacks, with an Error. It needs no model, so it can come before a download.
 void require_card_for(GemmRequest::Kind kind, const DeviceFacts& facts);
 // The request has passed require_card_for(). A kind that was asked for and cannot be had for another cause is an

@@ -191,8 +191,10 @@ std::string describe_setup(const gpu::Context& context, const std::vector<Weight
 bool wants_self_check() { return environment("HOTROW_SELF_CHECK") != "0"; }
 
 std::optional<std::string> check_kernels_for(const Model& model, gpu::Context& context, cpu::Team& team,
-                                             const gpu::GemmRequest& gemm) {
+                                             const gpu::GemmRequest& request) {
   const std::vector<WeightType> types = stored_types_of(model);
+  gpu::GemmRequest gemm = request;  // a trial's own weights might take another path
+  if (gpu::prefers_own_kernels(model, context.facts(), gemm.kind)) gemm.kind = gpu::GemmRequest::own;
   const std::string setup = describe_setup(context, types, gemm.kind);
   for (const Trial& trial : trials) {
     const Memo passed{.kind = "self-checks", .key = fmt::format("{}: {}", setup, trial.name)};
@@ -209,7 +211,10 @@ std::optional<std::string> check_all_kernels(gpu::Context& context, cpu::Team& t
     if (std::optional<std::string> wrong = run_trial(trial, {}, context, team, {})) return wrong;
   }
   if (std::optional<std::string> wrong = run_trial(trials[0], all_weight_types(), context, team, {})) return wrong;
-  return run_trial(trials[1], {WeightType::q4_k, WeightType::q6_k}, context, team, {});
+  const std::vector<WeightType> usual_types = {WeightType::q4_k, WeightType::q6_k};
+  if (std::optional<std::string> wrong = run_trial(trials[0], usual_types, context, team, {gpu::GemmRequest::own}))
+    return wrong;
+  return run_trial(trials[1], usual_types, context, team, {});
 }
 
 }  // namespace hotrow

@@ -20,7 +20,7 @@ bool wants_self_check();
 // This one takes the kinds of layers and weights that `model` has. A kind that passes is remembered in the user's cache
 // for this program, card and driver, and is not checked again.
 std::optional<std::string> check_kernels_for(const Model& model, gpu::Context& context, cpu::Team& team,
-                                             const gpu::GemmRequest& gemm);
+                                             const gpu::GemmRequest& request);
 std::optional<std::string> check_all_kernels(gpu::Context& context, cpu::Team& team);
 
 }  // namespace hotrow

@@ -98,6 +98,8 @@ TEST_SUITE_BEGIN("standin");
 TEST_CASE("the path follows the card, the model and --gemm, and the report says why") {
   const Model packed = with_threshold(ragged_dense().model), lossless = with_threshold(packed, 1e-4F);
   const Model& stored = stored_models().front();
+  const TinyShape shape{.layers = 1, .width = 64, .neurons = 64, .head_size = 16};
+  const GeneratedModel floats(shape, {.stored_types = {WeightType::f16}}), quantised(shape, {.stored_types = {WeightType::q8_0}});
   const GemmRequest no_library{.libraries = {"libcublasLt.so.absent"}};
   const GemmRequest only_standin{.libraries = {"libcublasLt.so.13"}};  // or the toolkit's own would be tried next
   const struct {
@@ -120,6 +122,11 @@ TEST_CASE("the path follows the card, the model and --gemm, and the report says 
       {lossless, {}, {GemmRequest::fp8}, "adds more error than this pack's quality budget has room for"},
       {stored, {.sm = 75}, {}, "fp16 by fp16"},
       {stored, {}, {}, "bf16 by bf16"},
+      {quantised.model(), {.geforce = true}, {}, "mma, in hotrow's own kernels (they take the weights as stored"},
+      {quantised.model(), {.geforce = true}, {GemmRequest::fp16}, "bf16 by bf16"},
+      {floats.model(), {.geforce = true}, {}, "bf16 by bf16"},
+      {packed, {.geforce = true}, {}, "through cuBLASLt"},
+      {packed, {}, {GemmRequest::own}, "mma, in hotrow's own kernels (set by --gemm)"},
       {stored, {}, {GemmRequest::int8}, "it rounds the stored weights again"},
   };
   for (const auto& each : cases) {

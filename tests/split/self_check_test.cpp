@@ -65,6 +65,7 @@ TEST_CASE("the self-check catches a fault in each family of kernels, and remembe
     bool packed;
     const char* caught_in;
     std::vector<const char*> kernels;
+    bool geforce = false;
   };
   const Case cases[] = {
       {AttentionSpec(),
@@ -74,6 +75,7 @@ TEST_CASE("the self-check catches a fault in each family of kernels, and remembe
         "head_pass_int8", "publish_input"}},
       {AttentionSpec(), true, "experts of a pack", {"score_experts"}},
       {AttentionSpec(), false, "dense layers of a GGUF file", {"dot_stored_int8", "gemm_stored_mma", "unpack_stored"}},
+      {AttentionSpec(), false, "dense layers of a GGUF file", {"gemm_stored_prompt"}, true},
       {DeltaNetSpec(), true, "Gated DeltaNet", {"apply_delta_rule"}},
       {AttentionSpec(), true, "neuron predictors", {"dot_neurons_int8", "sum_neurons"}},
       {AttentionSpec(), true, "residual streams", {"normalize_streams", "mix_streams", "gate_ngrams", "convolve"}},
@@ -96,7 +98,8 @@ TEST_CASE("the self-check catches a fault in each family of kernels, and remembe
     if (contains(tried.caught_in, "predictors")) model.layers.front().neurons.emplace();
     if (contains(tried.caught_in, "streams")) model.config.specs.front().streams.count = 4;
     const auto outcome_without = [&](const char* kernel) {
-      return check_kernels_for(model, *open_gpu({.sm_count = 1, .lost_kernel = kernel}), test_team(), {})
+      return check_kernels_for(model, *open_gpu({.sm_count = 1, .geforce = tried.geforce, .lost_kernel = kernel}),
+                               test_team(), {})
           .value_or("passed");
     };
     for (const char* kernel : tried.kernels) {

@@ -1,7 +1,9 @@
 #include <doctest/doctest.h>
 
+#include "scheduler/observe/comparison.h"
 #include "tests/split/models.h"
 #include "tests/standin/fixture.h"
+#include "tests/support/generated_model.h"
 #include "tests/support/split_checks.h"
 
 namespace hotrow::test {
@@ -23,6 +25,47 @@ TEST_CASE("a model of any one type gives the CPU's logits on the GPU") {
     const std::vector<float> expected = logits_of(model, cpu, text, feeds);
     CHECK(median_divergence(model, expected, logits_of(model, split, text, feeds)) < 5e-4);
     CHECK(split.traffic().gpu_bytes > 0);
+  }
+}
+
+TEST_CASE("a long prompt of stored weights gives what short batches do, in a dense model or experts, streamed or not") {
+  constexpr size_t count = 75;  // a tile of uses, and some
+  const TinyShape dense{.layers = 1, .width = 160, .neurons = 224, .heads = 5, .kv_heads = 5, .head_size = 32};
+  TinyShape wide = dense, experts = dense;
+  wide.width = wide.neurons = 256;
+  wide.heads = wide.kv_heads = 8;
+  experts.experts = 3;
+  experts.experts_used = 2;
+  const std::pair<TinyShape, std::vector<WeightType>> cases[] = {
+      {dense, {WeightType::q4_1, WeightType::f16, WeightType::q8_0}},
+      {experts, {WeightType::q5_0}},
+      {wide, {WeightType::q2_k, WeightType::q4_k, WeightType::q6_k, WeightType::iq2_xs, WeightType::nvfp4}}};
+  for (const auto& each : cases) {
+    const std::vector<WeightType>& types = each.second;
+    const GeneratedModel generated(each.first, {.stored_types = types});
+    const Model& model = generated.model();
+    const std::vector<Token> text = random_tokens(count, model.config.vocabulary, 1);
+    const auto logits_in = [&](size_t batch, bool streams) {
+      const auto gpu = open_gpu({.sm_count = 1});
+      Placement placement = place_share(model, count, 1);
+      placement.max_batch = count;
+      gpu::PrefillPath path;
+      if (streams) {
+        placement.layers.front().rows.front().front().coarse /= 2;
+        path = {.tile_weights = 64 * KiB, .streams_from = 4};
+      }
+      SplitBackend split(*gpu, test_team(), model, placement, std::move(path));
+      std::vector<float> logits = logits_of(model, split, text, {{Reading::every_row, count, batch}});
+      CHECK((split.gpu().bytes_streamed() > 0) == streams);
+      if (standin::Control* standin = standin::find_control())
+        CHECK(standin->take_kernel_costs().contains("gemm_stored_prompt") == (batch == count));
+      return logits;
+    };
+    const std::vector<float> expected = logits_in(15, false);
+    for (const bool streams : {false, true}) {
+      INFO(std::string(name_of(types.front())), ", streams ", streams);
+      CHECK(compare_logits(test_team(), expected, logits_in(count, streams), model.config.vocabulary).kl < 1e-5);
+    }
   }
 }
 

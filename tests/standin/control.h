@@ -31,6 +31,7 @@ struct Settings {
   double call_us = 2;              // the host's time to queue one operation or graph
   double latency_us = 3;           // from queueing to the earliest start
   double kernel_us = 2;            // added to every kernel, copy and memset
+  bool geforce = false;            // by its name
   bool blocking_launches = false;  // as with CUDA_LAUNCH_BLOCKING
   std::string lost_kernel;         // its launches succeed and do nothing
   // To time large shapes, only one in so many of a launch's blocks runs, and cuBLASLt computes nothing. The results

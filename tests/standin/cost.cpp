@@ -23,8 +23,10 @@ std::vector<uint64_t> l2_tags;
 uint64_t launch_stamp;
 
 // With its operands' loads, the scaling of its sums, and stalls. The kernels for a few tokens are fitted to an H100's
-// times. No card has timed gemm_int8, which is charged what its form with dp4a would take.
-uint64_t instructions_for_an_mma(std::string_view kernel) { return kernel == "gemm_int8" ? 45 : 100; }
+// times. No card has timed those for prompts, which are charged what gemm_int8 would take with dp4a.
+uint64_t instructions_for_an_mma(std::string_view kernel) {
+  return kernel == "gemm_int8" || kernel == "gemm_stored_prompt" ? 45 : 100;
+}
 
 double seconds_of(const Tally& block, uint64_t mma_instructions, const Settings& settings) {
   const auto bytes = static_cast<double>(block.l2_sectors * sector_bytes);

@@ -93,8 +93,8 @@ int cuDeviceGet(int* device, int ordinal) {
 }
 
 int cuDeviceGetName(char* name, int size, int device) {
-  return device_call("cuDeviceGetName", device, [&](State&) {
-    std::snprintf(name, size, "Simulated GPU");
+  return device_call("cuDeviceGetName", device, [&](State& state) {
+    std::snprintf(name, size, "Simulated %s", state.settings.geforce ? "GeForce" : "GPU");
     return code::success;
   });
 }
