@@ -23,8 +23,9 @@ size_t most_parts(const Model& model) {
   return most;
 }
 
-ProductLimits product_limits(const ModelConfig& config, size_t rank, size_t parts, size_t tokens) {
-  return {.inputs = std::max(rank, config.max_over_products(&ProductSpec::inputs)),
+// `side_inputs` are those of the widest matrix that is no product, if they may be more.
+ProductLimits product_limits(const ModelConfig& config, size_t side_inputs, size_t parts, size_t tokens) {
+  return {.inputs = std::max(side_inputs, config.max_over_products(&ProductSpec::inputs)),
           .length = config.max_over_products([](const ProductSpec& product) { return padded_length(product.outputs); }),
           .products = config.most_experts(),
           .tokens = tokens,
@@ -75,10 +76,12 @@ Device::Device(Team& team, const Model& model, const Capacity& capacity, size_t 
       model_(model),
       config_(model.config),
       cache_(CacheLayout(model, capacity, max_batch)),
-      limits_(product_limits(config_, model.largest_rank(), most_parts(model), max_batch)),
+      limits_(product_limits(config_, model.mtp_input ? 2 * config_.width : model.largest_rank(), most_parts(model),
+                             max_batch)),
       residual_(max_batch, config_.residual_floats()),
       normed_(max_batch, config_.width),
       routed_(max_batch, config_.width),
+      joined_(model.mtp_input ? max_batch : 0, 2 * config_.width),
       qkv_(max_batch, config_.max_over_layers(&LayerSpec::mixer_input_floats)),
       attended_(max_batch, config_.max_over_layers(mixer_output_floats)),
 
@@ -130,11 +133,36 @@ void Device::run(const Batch& batch) {
   embed();
   const size_t stateless = config_.first_stateless_layer();
   run_layers(model_, *this, 0, stateless);
-  if (batch.logits.empty()) return;
+  if (batch.logits.empty() && batch.hidden.empty()) return;
   // Fewer tokens can take other kernels, which round differently.
-  if (stateless < config_.layers && !batch.batch_invariant) keep_last_tokens(batch.logits.size() / config_.vocabulary);
+  if (stateless < config_.layers && !batch.batch_invariant && batch.hidden.empty())
+    keep_last_tokens(batch.logits.size() / config_.vocabulary);
   run_layers(model_, *this, stateless, config_.layers);
-  predict();
+  give_hidden_states();
+  if (!batch.logits.empty()) predict();
+}
+
+void Device::give_hidden_states() {
+  const size_t count = batch_.hidden.size() / config_.width;
+  if (count == 0) return;
+  const RowsView inputs = head_inputs(count);
+  for (size_t token = 0; token < count; ++token)
+    std::copy_n(inputs[token], config_.width, &batch_.hidden[token * config_.width]);
+}
+
+// After a GPU's fault, a sequence is rebuilt from its tokens alone.
+void Device::join_hidden_states(const MtpInput& input) {
+  const size_t tokens = batch_.tokens.size(), width = config_.width;
+  for_each_token(tokens, [&](size_t token, size_t /*thread*/) {
+    float* hidden = joined_[token] + width;
+    team_.kernels().normalize(residual_[token], norm_of(input.embedding_norm, {}), joined_[token]);
+    if (batch_.earlier_hidden.empty()) {
+      std::fill_n(hidden, width, 0.F);
+    } else {
+      team_.kernels().normalize(&batch_.earlier_hidden[token * width], norm_of(input.hidden_norm, {}), hidden);
+    }
+  });
+  traffic_.other_bytes += stored_.multiply(input.projection, token_uses(joined_, residual_, tokens));
 }
 
 void Device::keep_last_tokens(size_t count) {
@@ -180,6 +208,7 @@ void Device::embed() {
     }
   });
   if (projected) traffic_.other_bytes += stored_.multiply(model_.project_in, token_uses(normed_, residual_, tokens));
+  if (model_.mtp_input) join_hidden_states(*model_.mtp_input);
   if (config_.positions != Positions::learned) return;
   for_each_token(tokens, [&](size_t token, size_t /*thread*/) {
     read_weights(model_.positions, config_.architecture->position_offset + batch_.place(token).position, 0,

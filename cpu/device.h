@@ -50,6 +50,7 @@ class Device final : public Backend, public LayerSteps {
   void embed();
   // The head's inputs for the last `count` tokens, from row 0 on.
   RowsView head_inputs(size_t count);
+  void give_hidden_states();
   void predict();
   // Scales, caps and checks what a head has written. predict() includes it.
   void finish_logits();
@@ -100,6 +101,7 @@ class Device final : public Backend, public LayerSteps {
   void add_branch(const ProductSpec& product);
   void sum_experts(const ProductSpec& down);
   void add_latent_experts(const ProductSpec& down);
+  void join_hidden_states(const MtpInput& input);
   void keep_last_tokens(size_t count);
 
   Team& team_;
@@ -113,6 +115,7 @@ class Device final : public Backend, public LayerSteps {
   // [tokens, width] in a layer with expert norms: the router's input, then the experts', then their sum.
   // The last two also where the experts have a latent space.
   Rows routed_;
+  Rows joined_;    // [tokens, 2 * width] of an MtpInput
   Rows qkv_;       // [tokens, the mixer's inputs]
   Rows attended_;  // [tokens, the mixer's outputs]
   // For each of a layer's FFNs, [uses, outputs of gate_up]; the activation replaces the gate. Or a neuron predictor's

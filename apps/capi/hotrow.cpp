@@ -72,7 +72,7 @@ class CallbackReporter final : public Reporter {
   void* user_;
 };
 
-EngineRequest engine_request(const char* name, const hotrow_load_options& options) {
+EngineRequest engine_request(const char* name, const char* draft_name, const hotrow_load_options& options) {
   using Kind = DeviceRequest::Kind;
   const int device = options.device;
   if (options.threads > max_threads || !(options.max_kl >= 0 && options.max_kl <= 10) || device < 0 || device > 2) {
@@ -81,7 +81,7 @@ EngineRequest engine_request(const char* name, const hotrow_load_options& option
   }
   EngineRequest request{.model = {.model = name, .exact = options.exact},
                         .context = options.context,
-                        .speculate = !options.no_speculation};
+                        .drafts = DraftRequest{!options.no_speculation, draft_name}};
   request.machine.threads = options.threads;
   request.devices.kind = device == HOTROW_DEVICE_CPU    ? Kind::cpu
                          : device == HOTROW_DEVICE_CUDA ? Kind::cuda
@@ -166,9 +166,9 @@ using namespace hotrow;
 
 struct hotrow_model {
  public:
-  hotrow_model(const char* name, const hotrow_load_options& options)
+  hotrow_model(const char* name, const char* draft_name, const hotrow_load_options& options)
       : reporter_(options),
-        engine_(engine_request(name, options), reporter_),
+        engine_(engine_request(name, draft_name, options), reporter_),
         session_(engine_.model(), tokenizer(), engine_.decoder(), engine_.speculation()),
         sampling_(sampling_defaults(engine_.model(), engine_.decoder().context())) {
     std::vector<ReportLine> lines = engine_.report();
@@ -256,11 +256,17 @@ const char* hotrow_version() { return HOTROW_VERSION; }
 const char* hotrow_error_cause() { return error_cause.c_str(); }
 const char* hotrow_error_fix() { return error_fix.c_str(); }
 
-hotrow_status hotrow_load(const char* name, const hotrow_load_options* options, hotrow_model** model) {
+hotrow_status hotrow_load_with_drafter(const char* name, const char* draft_name, const hotrow_load_options* options,
+                                       hotrow_model** model) {
   return guarded([&] {
     *required(model, "the place for the model") = nullptr;
-    *model = new hotrow_model(required(name, "the name"), options != nullptr ? *options : hotrow_load_options{});
+    *model = new hotrow_model(required(name, "the name"), draft_name != nullptr ? draft_name : "",
+                              options != nullptr ? *options : hotrow_load_options{});
   });
+}
+
+hotrow_status hotrow_load(const char* name, const hotrow_load_options* options, hotrow_model** model) {
+  return hotrow_load_with_drafter(name, nullptr, options, model);
 }
 
 void hotrow_free(hotrow_model* model) { delete model; }

@@ -48,6 +48,9 @@ typedef struct {
 
 /* `name` is what -m takes; it is downloaded and packed as needed. `options` may be NULL. */
 hotrow_status hotrow_load(const char* name, const hotrow_load_options* options, hotrow_model** model);
+/* The same, with a small model of the same vocabulary to draft tokens, as -md names it; or NULL for none. */
+hotrow_status hotrow_load_with_drafter(const char* name, const char* draft_name, const hotrow_load_options* options,
+                                       hotrow_model** model);
 /* Takes NULL too. */
 void hotrow_free(hotrow_model* model);
 

@@ -59,8 +59,10 @@ CacheType parse_cache_type(std::string_view flag, const std::string& text) {
 
 // llama.cpp's spellings, which are no short options.
 std::pair<std::string, std::string> parse_abbreviation(const std::string& word) {
-  for (const auto& [brief, name] :
-       {std::pair("-ngl", "n-gpu-layers"), {"-ctk", "cache-type-k"}, {"-ctv", "cache-type-v"}}) {
+  for (const auto& [brief, name] : {std::pair("-ngl", "n-gpu-layers"),
+                                    {"-ctk", "cache-type-k"},
+                                    {"-ctv", "cache-type-v"},
+                                    {"-md", "model-draft"}}) {
     if (word == brief) return {name, ""};
   }
   return {};
@@ -229,10 +231,19 @@ void Flags::add_engine(EngineRequest& request) {
 
 void Flags::add_generating_engine(EngineRequest& request) {
   add_engine(request);
-  request.speculate = true;
+  DraftRequest& drafts = request.drafts.emplace();
+  add_draft_model(drafts.model);
   add(
-      "no-speculation", nullptr, [&request](const std::string&) { request.speculate = false; },
-      "decode one token in each pass, with no draft tokens from the text so far");
+      "no-speculation", nullptr, [&drafts](const std::string&) { drafts.enabled = false; },
+      "decode one token in each pass, with no draft tokens");
+  forbid_together("no-speculation", "model-draft");
+}
+
+void Flags::add_draft_model(std::string& name) {
+  add(
+      "model-draft", "MODEL", [&name](const std::string& text) { name = text; },
+      "or -md: a small model with the same vocabulary, to draft tokens (default: the model's MTP head, if it has one)");
+  forbid_together("exact", "model-draft");
 }
 
 void Flags::forbid_together(const char* first, const char* second) { conflicts_.emplace_back(first, second); }

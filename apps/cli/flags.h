@@ -45,6 +45,7 @@ class Flags {
   void add_planning(EngineRequest& request);           // those, and the context and placement
   void add_engine(EngineRequest& request);             // those, and how the GPU runs it
   void add_generating_engine(EngineRequest& request);  // those, and speculation
+  void add_draft_model(std::string& name);
 
   // By their long names. The second would be ignored.
   void forbid_together(const char* first, const char* second);

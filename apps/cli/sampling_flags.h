@@ -1,5 +1,7 @@
 #pragma once
 
+#include <random>
+
 #include "apps/cli/flags.h"
 #include "runtime/generation/sampling_defaults.h"
 

@@ -254,7 +254,6 @@ void Device::finish_host_mixer(size_t layer) {
         [&] { stream_.copy_to_device(work_.attended, host_.sums, values * sizeof(float)); });
 }
 
-// Those of the last `count` tokens.
 void Device::send_residuals(size_t count) {
   const size_t stride = residual_stride(config_), first = (tokens_ - count) * stride;
   const float* residuals = config_.streams.count > 1 ? work_.streams : work_.residual;
@@ -288,7 +287,7 @@ void Device::end(size_t predictions) {
 void Device::send_logits(size_t predictions) {
   const size_t count = std::min(predictions, head_queries);
   launcher_.predict(tokens_ - predictions, count);
-  if (!model_.packing)
+  if (!model_.has_packed_head())
     stream_.copy_to_host(host_.logits, work_.coarse_logits, count * config_.vocabulary * sizeof(float));
 }
 

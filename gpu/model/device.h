@@ -101,6 +101,8 @@ class Device {
   // Ends the batch. With the head on the GPU, it computes the logits of the last `predictions` tokens, as far as they
   // fit the mailbox. Otherwise it sends their residuals back to where begin() pointed.
   void end(size_t predictions);
+  // Those of the last `count` tokens, to where begin() said.
+  void send_residuals(size_t count);
   // Waits for the batch, and delivers the logits if the head is on the GPU.
   void await_batch(std::span<float> logits);
 
@@ -129,7 +131,6 @@ class Device {
     if (timer_) return timer_->time(name, layer, queue);
     queue();
   }
-  void send_residuals(size_t count);
   void send_logits(size_t predictions);
   void send_counters() { stream_.copy_to_host(host_.counters, work_.counters, sizeof(ByteCounters)); }
   void set_places(const Batch& batch);

@@ -257,7 +257,7 @@ void Launcher::mix(size_t layer) {
 void Launcher::predict(size_t first_token, size_t count) {
   Input input = residual_input(weights_.final_norm(), work_.layer_energy + first_token * energy_size);
   input.values += first_token * input.stride;
-  if (model_.packing) return predict_packed(input, count);
+  if (model_.has_packed_head()) return predict_packed(input, count);
   predict_stored(input, count);
 }
 

@@ -60,7 +60,7 @@ std::optional<std::string> missing_kernel(const Model& model) {
       if (auto missing = std::visit(check, model.matrices(product).front())) return missing;
     }
   }
-  if (model.packing && padded_length(model.config.width) > max_dynamic_shared) {
+  if (model.has_packed_head() && padded_length(model.config.width) > max_dynamic_shared) {
     return fmt::format("no GPU kernel takes a packed model of width {}", model.config.width);
   }
   return std::nullopt;

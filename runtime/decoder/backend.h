@@ -38,6 +38,10 @@ class Backend {
 
   // Adds the tokens to their sequences, takes them through run_layers(), and computes the logits.
   virtual void run(const Batch& batch) = 0;
+  // As SequenceState::fork(), which a backend with a drafter does in both.
+  virtual size_t fork(size_t sequence, size_t source, size_t length) {
+    return cache().sequence(sequence).fork(cache().sequence(source), length);
+  }
 };
 
 }  // namespace hotrow

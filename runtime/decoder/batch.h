@@ -23,6 +23,8 @@ struct Batch {
   std::span<const Place> places;
   // For prefill: a token's result must not depend on where its prompt was cut into batches. Slows stored experts.
   bool batch_invariant = false;
+  std::span<float> hidden;                // [tokens, width] for the head's inputs, or empty
+  std::span<const float> earlier_hidden;  // [tokens, width] for a model with an MtpInput: of the token before each
 
   Place place(size_t token) const {
     if (!places.empty()) return places[token];
@@ -42,7 +44,11 @@ struct Batch {
       part.tokens = rest.tokens.first(count);
       part.logits = rest.logits.first(rest.logits.size() - later_logits);
       part.places = rest.places.first(places.empty() ? 0 : count);
+      part.hidden = rest.hidden.first(hidden.size() / tokens.size() * count);
+      part.earlier_hidden = rest.earlier_hidden.first(earlier_hidden.size() / tokens.size() * count);
       run(part);
+      rest.hidden = rest.hidden.subspan(part.hidden.size());
+      rest.earlier_hidden = rest.earlier_hidden.subspan(part.earlier_hidden.size());
       rest.tokens = rest.tokens.subspan(count);
       rest.position += count;
       rest.logits = rest.logits.last(later_logits);

@@ -22,6 +22,7 @@ struct Capacity {
   size_t sequences = 1;
   size_t pool_tokens = SIZE_MAX;  // in all the sequences together; it is raised to `context`
   CacheTypes types;
+  size_t draft_states = 0;  // of a recurrent model: one for each draft token under way, in all the sequences
 };
 
 static_assert(page_tokens % IndexerSpec::max_block == 0);
@@ -33,6 +34,9 @@ constexpr size_t most_checkpoint_windows = 4;
 constexpr uint64_t most_checkpoint_bytes = uint64_t{256} << 20;
 // Likewise its snapshots of recurrent state. The fewest serve a system message, and three places near a prompt's end.
 constexpr size_t least_snapshots = 4, most_snapshots = 8;
+
+// Each costs a copy of the state, in memory and in time.
+constexpr size_t usual_draft_states = 3;
 
 // The shape of a model's KV cache. Layers with the same window form a group, and share its page numbers. A
 // recurrent layer's pages are empty: it has states instead, whose numbers all such layers share.
@@ -74,7 +78,10 @@ struct CacheLayout {
 
   size_t table_size() const;  // pages in a whole context
   bool is_recurrent() const { return snapshots > 0; }
-  size_t states() const { return is_recurrent() ? capacity.sequences * (1 + snapshots) : 0; }  // in their pool
+  size_t states() const { return is_recurrent() ? capacity.sequences * (1 + snapshots) + capacity.draft_states : 0; }
+  size_t most_draft_tokens() const {
+    return is_recurrent() ? capacity.draft_states : rewind_tokens;
+  }  // under way at once
   size_t pages(size_t layer) const { return layers[layer].owns_pages ? groups[layers[layer].group].pages : 0; }
   uint64_t bytes(size_t layer) const {
     const Layer& shape = layers[layer];

@@ -16,6 +16,7 @@ class Decoder {
   Decoder(const ModelConfig& config, Backend& backend, size_t sequence = 0);
 
   SequenceState& state() const { return backend_.cache().sequence(sequence_); }
+  size_t sequence() const { return sequence_; }
   size_t position() const { return state().size(); }
   size_t context() const { return backend_.context(); }
   Traffic traffic() const { return backend_.traffic(); }

@@ -4,15 +4,34 @@
 
 namespace hotrow {
 
-RecurrentState::RecurrentState(PagePool& pool, size_t limit) : pool_(pool), limit_(limit) { snapshots_.reserve(limit); }
+RecurrentState::RecurrentState(PagePool& pool, size_t limit, size_t most_drafts) : pool_(pool), limit_(limit) {
+  snapshots_.reserve(limit);
+  drafts_.reserve(most_drafts);
+}
 
 RecurrentState::Snapshot RecurrentState::latest_snapshot(size_t length) const {
-  const auto later = std::ranges::upper_bound(snapshots_, length, {}, &Snapshot::length);
-  return later == snapshots_.begin() ? Snapshot{0, no_page} : *std::prev(later);
+  Snapshot latest{0, no_page};
+  for (const auto* kept : {&snapshots_, &drafts_}) {
+    for (const Snapshot& snapshot : *kept) {
+      if (snapshot.length > latest.length && snapshot.length <= length) latest = snapshot;
+    }
+  }
+  return latest;
+}
+
+void RecurrentState::keep_before_draft(size_t length) {
+  if (!drafts_.empty() && drafts_.back().length == length) return;
+  pool_.share(current_);
+  drafts_.push_back({length, current_});
+}
+
+void RecurrentState::drop_drafts() {
+  for (const Snapshot& draft : drafts_) pool_.release(draft.state);
+  drafts_.clear();
 }
 
 void RecurrentState::take_snapshot(size_t length) {
-  if (latest_snapshot(length).length == length) return;
+  if (length == (snapshots_.empty() ? 0 : snapshots_.back().length)) return;
   if (snapshots_.size() == limit_) {
     pool_.release(snapshots_[1].state);
     snapshots_.erase(snapshots_.begin() + 1);
@@ -27,11 +46,10 @@ void RecurrentState::set_current(Page state) {
   current_ = state;
 }
 
-void RecurrentState::restore(size_t length) {
-  set_current(latest_snapshot(length).state);
-  while (!snapshots_.empty() && snapshots_.back().length > length) {
-    pool_.release(snapshots_.back().state);
-    snapshots_.pop_back();
+void RecurrentState::restore(const RecurrentState& source, size_t length) {
+  set_current(source.latest_snapshot(length).state);
+  for (auto* kept : {&snapshots_, &drafts_}) {
+    for (; !kept->empty() && kept->back().length > length; kept->pop_back()) pool_.release(kept->back().state);
   }
 }
 

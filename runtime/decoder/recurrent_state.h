@@ -23,8 +23,8 @@ class RecurrentState {
     Page state;
   };
 
-  // The pool must outlive it, and have 1 + `limit` states for it.
-  RecurrentState(PagePool& pool, size_t limit);
+  // The pool must outlive it, and have 1 + `limit` states for it, and one for each of up to `most_drafts` tokens.
+  RecurrentState(PagePool& pool, size_t limit, size_t most_drafts);
 
   Page current() const { return current_; }
   std::span<const Snapshot> snapshots() const { return snapshots_; }
@@ -33,9 +33,14 @@ class RecurrentState {
 
   // Keeps the current state, which is that of `length` tokens. Past the limit, the second snapshot goes.
   void take_snapshot(size_t length);
+  // Likewise before a draft token, but outside the limit, and only until drop_drafts().
+  void keep_before_draft(size_t length);
+  void drop_drafts();
   // Goes back to latest_snapshot(length).
-  void restore(size_t length);
-  // Shares all that another holds.
+  void restore(size_t length) { restore(*this, length); }
+  // The same after share(), to a snapshot of the source's.
+  void restore(const RecurrentState& source, size_t length);
+  // Shares all that another holds, but for its drafts.
   void share(const RecurrentState& source);
   StateUpdate advance();
 
@@ -46,6 +51,7 @@ class RecurrentState {
   size_t limit_;
   Page current_ = no_page;
   std::vector<Snapshot> snapshots_;  // by ascending length
+  std::vector<Snapshot> drafts_;     // likewise
 };
 
 }  // namespace hotrow

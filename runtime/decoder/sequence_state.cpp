@@ -22,7 +22,7 @@ SequenceState::SequenceState(const CacheLayout& layout, std::span<PagePool> pool
       pools_(pools),
       tables_(pools.size()),
       window_starts_(pools.size()),
-      recurrent_(states, layout.snapshots) {
+      recurrent_(states, layout.snapshots, layout.capacity.draft_states) {
   tokens_.reserve(layout.capacity.context);
   for (std::vector<Page>& table : tables_) table.reserve(layout.table_size());
   checkpoints_.reserve(2 * most_checkpoints);
@@ -51,6 +51,7 @@ size_t SequenceState::reusable(std::span<const Token> prefix) const {
 void SequenceState::cut(size_t length) {
   tokens_.resize(length);
   recurrent_.restore(length);
+  if (length < draft_start_) draft_start_ = SIZE_MAX;
   for (size_t group = 0; group < tables_.size(); ++group) {
     std::vector<Page>& table = tables_[group];
     for (; table.size() > divide_up(length, page_tokens); table.pop_back()) pools_[group].release(table.back());
@@ -63,6 +64,13 @@ size_t SequenceState::truncate(size_t length) {
   length = reachable(length);
   cut(length);
   std::erase_if(checkpoints_, [&](size_t checkpoint) { return checkpoint > length; });
+  return length;
+}
+
+size_t SequenceState::end_draft(size_t length) {
+  length = truncate(length);
+  recurrent_.drop_drafts();
+  draft_start_ = SIZE_MAX;
   return length;
 }
 
@@ -79,7 +87,7 @@ size_t SequenceState::fork(const SequenceState& source, size_t length) {
   tokens_.assign(source.tokens_.begin(), source.tokens_.begin() + length);
   long_rope_ = source.long_rope_;
   recurrent_.share(source.recurrent_);
-  if (length < source.size()) recurrent_.restore(length);
+  if (length < source.size()) recurrent_.restore(source.recurrent_, length);
   for (size_t group = 0; group < tables_.size(); ++group) {
     for (const Page page : source.pages(group).first(divide_up(length, page_tokens))) {
       pools_[group].share(page);
@@ -126,6 +134,7 @@ void SequenceState::expect(size_t length) {
 void SequenceState::append(Token token, std::vector<PageCopy>& copies, std::vector<StateUpdate>& updates) {
   if (layout_.is_recurrent()) {
     if (std::ranges::binary_search(checkpoints_, size())) recurrent_.take_snapshot(size());
+    if (size() >= draft_start_) recurrent_.keep_before_draft(size());
     updates.push_back(recurrent_.advance());
   }
   for (size_t group = 0; group < tables_.size(); ++group) {

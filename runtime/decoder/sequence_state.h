@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -50,6 +51,17 @@ class SequenceState {
   // same prompt comes again, its last `rerun` tokens will be run again.
   void checkpoint_messages(std::span<const Token> prompt, std::span<const Token> message_ends, size_t rerun = 1);
 
+  // The tokens that will come after `length` are a draft, so that each length from there on stays reachable. At most
+  // CacheLayout::most_draft_tokens() may be under way.
+  void begin_draft(size_t length) { draft_start_ = length; }
+  size_t draft_start() const { return draft_start_; }  // SIZE_MAX if there is none
+  // For its next token and a draft after that, if no other sequence has one.
+  size_t room_for_pass() const {
+    return std::min(seamless_length() - std::min(size(), seamless_length()), 1 + layout_.most_draft_tokens());
+  }
+  // As truncate(), after which what is left is no draft.
+  size_t end_draft(size_t length);
+
   // LongRoPE turns all the tokens of a long sequence by other angles, so its pages and a short one's do not mix.
   bool has_long_rope() const { return long_rope_; }
   bool suits(size_t length) const { return long_rope_ == (length > layout_.short_rope_limit); }
@@ -74,6 +86,7 @@ class SequenceState {
   std::vector<size_t> checkpoints_;        // lengths, ascending
   std::vector<size_t> window_starts_;      // [groups] the first page of the window, when pages were last dropped
   RecurrentState recurrent_;
+  size_t draft_start_ = SIZE_MAX;
   bool long_rope_ = false;
 };
 

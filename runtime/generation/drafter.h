@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 
 #include "runtime/base/token.h"
@@ -16,9 +17,15 @@ class Drafter {
  public:
   virtual ~Drafter() = default;
 
-  // Writes the tokens that may follow `history` to the front of `draft`, and returns how many. `history` is the prompt
-  // and the answer so far, so it extends that of the last call.
-  virtual size_t propose(std::span<const Token> history, std::span<DraftToken> draft) = 0;
+  // The token that may follow `text`: the prompt, the answer so far, and the `drafted` tokens that it has just
+  // proposed. A draft starts with none, after a longer answer than the last one did.
+  virtual std::optional<DraftToken> propose(std::span<const Token> text, size_t drafted) = 0;
+  // Of each proposal, in passes of one token.
+  virtual float cost() const { return 0; }
+  // What to expect of a proposal, before paying for it.
+  virtual float usual_chance() const { return 1; }
+  // In place of a draft that was not worth starting.
+  virtual void skip() {}
 };
 
 }  // namespace hotrow

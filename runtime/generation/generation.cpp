@@ -23,25 +23,27 @@ std::vector<std::string> all_stops(const TokenRules& rules, const ChatPrompt& pr
 }  // namespace
 
 Generation::Generation(const TokenRules& rules, const ChatPrompt& prompt, const GenerationOptions& options,
-                       const Speculation& speculation, size_t context)
+                       size_t context)
     : rules_(rules),
       options_(options),
       context_(context),
       prompt_size_(prompt.tokens.size()),
       tokens_(prompt.tokens),
-      sampler_(options.sampling, rules.vocabulary, banned_tokens(rules, options)),
+      sampler_(options.sampling, rules.vocabulary, banned_tokens(rules, options), prompt_size_),
       text_(rules.tokenizer, starts_text(rules.tokenizer, prompt.tokens)),
-      stops_(rules.tokenizer, all_stops(rules, prompt, options)),
-      speculator_(speculation, prompt_size_) {
+      stops_(rules.tokenizer, all_stops(rules, prompt, options)) {
   tokens_.reserve(prompt_size_ + std::min(options.max_tokens, context + 1 - prompt_size_));
-  for (const Token token : prompt.tokens) sampler_.accept(token);
   if (prompt.grammar) constraint_.emplace(rules.trie(), prompt.grammar);
   if (prompt.format) parser_.emplace(prompt, rules.tokenizer);
 }
 
-std::span<const Token> Generation::next_pass(size_t room) {
-  pass_ = speculator_.next_pass(tokens_, room);
-  draft_tokens_ += pass_.size() - 1;
+void Generation::start_drafts(const Speculation& speculation, size_t sequence) {
+  speculator_ = Speculator(speculation, {prompt_size_, sequence, sampler_}, tokens_.capacity());
+}
+
+std::span<const Token> Generation::pass_at(size_t position, const PassSetting& setting) {
+  pass_ = speculator_.next_pass(tokens().first(position + 1), setting);
+  if (position + 1 == tokens_.size()) draft_tokens_ += pass_.size() - 1;
   return pass_;
 }
 
@@ -61,7 +63,7 @@ Piece Generation::sample(std::span<float> logits) {
   const float normalizer = options_.top_logprobs ? log_sum_exp(logits) : 0;
   std::vector<Logprob> top = top_logprobs(rules_.tokenizer, logits, normalizer, options_.top_logprobs.value_or(0));
   if (constraint_) constraint_->mask(logits);
-  const Token token = sampler_.sample(logits);
+  const Token token = sampler_.sample(logits, tokens_);
 
   if (std::ranges::binary_search(rules_.end_tokens, token)) return {.ending = Ending{}};
   if (rules_.tokenizer.is_control(token)) {
@@ -76,7 +78,6 @@ Piece Generation::sample(std::span<float> logits) {
 
 Piece Generation::accept(Token token) {
   tokens_.push_back(token);
-  sampler_.accept(token);
   if (constraint_) constraint_->accept(token);
   Piece piece;
   add_text(parser_ ? parser_->push(token) : Reply{.content = text_.push(token)}, piece);

@@ -21,20 +21,24 @@ struct GenerationOptions {
 };
 
 // One answer: it turns logits into tokens, and those into pieces of text. It runs no model. Its owner prefills the
-// prompt and calls advance() with the last logits; then, until ended(), decodes next_pass() and calls advance() again.
+// prompt and calls advance() with the last logits; then, until ended(), decodes a pass and calls advance() again.
 class Generation {
  public:
   // `rules` must outlive it. The prompt is not empty, and fits the context.
-  Generation(const TokenRules& rules, const ChatPrompt& prompt, const GenerationOptions& options,
-             const Speculation& speculation, size_t context);
+  Generation(const TokenRules& rules, const ChatPrompt& prompt, const GenerationOptions& options, size_t context);
+  Generation(const Generation&) = delete;
+
+  // From now on it drafts, in that sequence of the backend. Called again, it forgets what it has learned.
+  void start_drafts(const Speculation& speculation, size_t sequence);
 
   // The prompt, then the answer so far.
   std::span<const Token> tokens() const { return tokens_; }
   bool ended() const { return ended_; }
 
-  // The last token, then any draft tokens, with at most `room` in all. `room` should not depend on the token limit: a
-  // pass's size changes its rounding, and an answer that is cut short should be the start of the longer one.
-  std::span<const Token> next_pass(size_t room);
+  // The token at `position`, then any draft tokens. That is the last token, unless the passes since start_drafts() are
+  // being run again. The room should not depend on the token limit: a pass's size changes its rounding, and an answer
+  // that is cut short should be the start of the longer one.
+  std::span<const Token> pass_at(size_t position, const PassSetting& setting);
 
   // Samples from logits[tokens of the pass, vocabulary], which it overwrites. It takes a further row for as long as
   // each sample equals the draft token and `emit` returns true, so a draft never changes the distribution.

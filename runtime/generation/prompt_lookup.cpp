@@ -48,14 +48,11 @@ void PromptLookup::index_last_token(std::span<const Token> text) {
   }
 }
 
-size_t PromptLookup::propose(std::span<const Token> history, std::span<DraftToken> draft) {
-  for (; indexed_ < history.size(); ++indexed_) index_last_token(history.first(indexed_ + 1));
-  if (match_.length == 0) return 0;
-  const std::span<const Token> continuation = history.subspan(match_.end);  // if it is too short, it repeats
-  for (size_t i = 0; i < draft.size(); ++i) {
-    draft[i] = {.token = continuation[i % continuation.size()], .chance = hit_rates_[length_class(match_.length + i)]};
-  }
-  return draft.size();
+std::optional<DraftToken> PromptLookup::propose(std::span<const Token> text, size_t drafted) {
+  for (; indexed_ + drafted < text.size(); ++indexed_) index_last_token(text.first(indexed_ + 1));
+  if (match_.length == 0) return std::nullopt;
+  // A match near the end runs on into the draft, and so repeats.
+  return DraftToken{text[match_.end + drafted], hit_rates_[length_class(match_.length + drafted)]};
 }
 
 }  // namespace hotrow

@@ -14,7 +14,7 @@ class PromptLookup final : public Drafter {
   // It learns from the tokens after the prompt, whether or not it was asked to draft them.
   explicit PromptLookup(size_t prompt_size);
 
-  size_t propose(std::span<const Token> history, std::span<DraftToken> draft) override;
+  std::optional<DraftToken> propose(std::span<const Token> text, size_t drafted) override;
 
  private:
   struct Match {

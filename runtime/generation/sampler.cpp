@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "runtime/base/error.h"
+#include "runtime/base/hash.h"
 #include "runtime/base/units.h"
 
 namespace hotrow {
@@ -15,7 +16,8 @@ namespace {
 constexpr float infinity = std::numeric_limits<float>::infinity();
 constexpr float largest = std::numeric_limits<float>::max();
 constexpr size_t max_repeat_last_n = size_t{1} << 24;
-constexpr size_t block = 64;  // scores that are ruled out together
+constexpr size_t block = 64;           // scores that are ruled out together
+constexpr size_t rivals_counted = 16;  // in the confidence of a greedy choice
 constexpr const char* broken_logits_fix = "the weights may be damaged: download or pack the model again";
 
 template <class Value>
@@ -49,64 +51,64 @@ void validate(const SamplerOptions& options) {
           "a number from -2 to 2");
 }
 
-Sampler::Sampler(const SamplerOptions& options, size_t vocabulary, std::vector<Token> banned)
+Sampler::Sampler(const SamplerOptions& options, size_t vocabulary, std::vector<Token> banned, size_t prompt_size)
     : options_(options),
       vocabulary_(vocabulary),
       banned_(std::move(banned)),
-      scores_(round_up(vocabulary, block), -infinity),
-      random_(options.seed) {
+      prompt_size_(prompt_size),
+      seen_(vocabulary),
+      scores_(round_up(vocabulary, block), -infinity) {
   validate(options);
   std::erase_if(banned_, [&](Token token) { return static_cast<size_t>(token) >= vocabulary; });
   std::erase_if(options_.biases, [&](TokenBias entry) { return static_cast<size_t>(entry.token) >= vocabulary; });
-  if (options.presence_penalty != 0 || options.frequency_penalty != 0) sampled_.reserve(vocabulary);
-  recent_.reserve(options.repeat_last_n);
   candidates_.reserve(vocabulary);
 }
 
-void Sampler::accept(Token token) {
-  if (recent_.size() < options_.repeat_last_n) {
-    recent_.push_back(token);
-  } else if (!recent_.empty()) {
-    recent_[oldest_] = token;
-    oldest_ = (oldest_ + 1) % recent_.size();
-  }
-}
-
-Token Sampler::sample(std::span<const float> logits) {
+Token Sampler::choose(std::span<const float> logits, std::span<const Token> text, size_t greedy_candidates) {
   if (logits.size() != vocabulary_) {
     throw std::invalid_argument(fmt::format("sampling: expected {} logits, found {}", vocabulary_, logits.size()));
   }
   const bool greedy = options_.temperature == 0;
-  score(logits);
-  keep_top_k(greedy ? 1 : options_.top_k == 0 ? vocabulary_ : options_.top_k);
+  score(logits, text);
+  keep_top_k(greedy ? greedy_candidates : options_.top_k == 0 ? vocabulary_ : options_.top_k);
   if (candidates_.empty()) throw Error("the model gave no allowed token a finite logit", broken_logits_fix);
-  if (greedy) return tally(candidates_.front().token);
-  keep_top_p_and_min_p();
-  return tally(draw());
+  if (!greedy) {
+    keep_top_p_and_min_p();
+    add_noise(text.size());
+  }
+  return std::min_element(candidates_.begin(), candidates_.end())->token;
 }
 
-Token Sampler::tally(Token token) {
-  if ((options_.presence_penalty == 0 && options_.frequency_penalty == 0) || token == options_.unpenalised)
-    return token;
-  const auto found = std::find_if(sampled_.begin(), sampled_.end(), [&](Tally entry) { return entry.token == token; });
-  ++(found != sampled_.end() ? *found : sampled_.emplace_back(Tally{token, 0})).times;
-  return token;
+Sampler::Choice Sampler::sample_with_confidence(std::span<const float> logits, std::span<const Token> text) {
+  const Token token = choose(logits, text, rivals_counted);
+  const float best = std::min_element(candidates_.begin(), candidates_.end())->score;
+  const float nats = options_.temperature == 0 ? 1 : options_.temperature;  // of logits, in a unit of the scores
+  float total = 0;
+  for (const Candidate& candidate : candidates_) total += std::exp((candidate.score - best) * nats);
+  return {token, 1 / total};
 }
 
-void Sampler::score(std::span<const float> logits) {
+void Sampler::score(std::span<const float> logits, std::span<const Token> text) {
   std::copy(logits.begin(), logits.end(), scores_.begin());
-  for (const Token token : recent_) {
-    if (static_cast<size_t>(token) >= vocabulary_ || token == options_.unpenalised || !std::isfinite(logits[token]))
-      continue;
+  for (const Token token :
+       text.last(options_.repeat_penalty == 1 ? 0 : std::min(text.size(), options_.repeat_last_n))) {
+    if (!is_penalised(token) || !std::isfinite(logits[token])) continue;
     const float logit = logits[token];  // not the score: a token is penalised once, however often it came
     const float penalised = logit > 0 ? logit / options_.repeat_penalty : logit * options_.repeat_penalty;
     scores_[token] = std::clamp(penalised, -largest, largest);
   }
-  for (const Tally& entry : sampled_) {
-    scores_[entry.token] -= options_.presence_penalty + options_.frequency_penalty * static_cast<float>(entry.times);
-  }
+  if (options_.presence_penalty != 0 || options_.frequency_penalty != 0) penalise_answer(text.subspan(prompt_size_));
   for (const TokenBias& entry : options_.biases) scores_[entry.token] += entry.bias;
   for (const Token token : banned_) scores_[token] = -infinity;
+}
+
+void Sampler::penalise_answer(std::span<const Token> answer) {
+  for (const Token token : answer) {
+    if (!is_penalised(token)) continue;
+    scores_[token] -= options_.frequency_penalty + (seen_[token] ? 0 : options_.presence_penalty);
+    seen_[token] = true;
+  }
+  std::fill(seen_.begin(), seen_.end(), false);
 }
 
 // One pass. The threshold is the k-th best score at the last pruning, so nearly every block is skipped whole.
@@ -150,20 +152,14 @@ void Sampler::keep_top_p_and_min_p() {
   candidates_.resize(kept);
 }
 
-Token Sampler::draw() {
+void Sampler::add_noise(size_t position) {
   const float best = candidates_.front().score;
-  const auto weight = [&](const Candidate& candidate) {
-    return std::exp((candidate.score - best) / options_.temperature);
-  };
-  double total = 0;
-  for (const Candidate& candidate : candidates_) total += weight(candidate);
-  // The standard distributions differ between libraries, and a seed should give the same text with each.
-  double remaining = static_cast<double>(random_() >> 11) * 0x1p-53 * total;
-  for (const Candidate& candidate : candidates_) {
-    remaining -= weight(candidate);
-    if (remaining < 0) return candidate.token;
+  for (Candidate& candidate : candidates_) {
+    const uint64_t key[] = {options_.seed, position, static_cast<uint64_t>(candidate.token)};
+    const double uniform = (static_cast<double>(hash_bytes(std::as_bytes(std::span(key))) >> 12) + 0.5) * 0x1p-52;
+    candidate.score =
+        (candidate.score - best) / options_.temperature - static_cast<float>(std::log(-std::log(uniform)));
   }
-  return candidates_.front().token;  // rounding left a sliver
 }
 
 }  // namespace hotrow

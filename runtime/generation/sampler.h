@@ -1,6 +1,6 @@
 #pragma once
 
-#include <random>
+#include <cstdint>
 #include <span>
 #include <vector>
 
@@ -31,15 +31,24 @@ struct SamplerOptions {
 // Throws a UsageError that names the flag.
 void validate(const SamplerOptions& options);
 
-// Picks each next token. Allocates only when it is constructed, so make one for each answer.
+// Picks each next token, by the Gumbel-max trick: the best of the scores, after noise that follows from the seed, the
+// position and the token alone. A drafter that samples with the same Sampler meets the same noise, so it picks the
+// model's token about as often as their distributions allow, and cannot change which that is.
+//
+// It allocates only when it is constructed, so make one for each answer.
 class Sampler {
  public:
-  Sampler(const SamplerOptions& options, size_t vocabulary, std::vector<Token> banned);
+  Sampler(const SamplerOptions& options, size_t vocabulary, std::vector<Token> banned, size_t prompt_size = 0);
 
-  // Records a token of the prompt or the answer for the repeat penalty. sample() does not.
-  void accept(Token token);
-  // logits[vocabulary]. NaN or +infinity is an Error. Of equal logits, the lower id ranks first.
-  Token sample(std::span<const float> logits);
+  // The token after `text`, which is the prompt and the answer so far, from logits[vocabulary]. NaN or +infinity is an
+  // Error. Of equal logits, the lower id ranks first.
+  Token sample(std::span<const float> logits, std::span<const Token> text) { return choose(logits, text, 1); }
+
+  struct Choice {
+    Token token;
+    float confidence;  // up to 1, as it leads the other tokens by more
+  };
+  Choice sample_with_confidence(std::span<const float> logits, std::span<const Token> text);
 
  private:
   struct Candidate {
@@ -51,26 +60,24 @@ class Sampler {
     }
   };
 
-  struct Tally {
-    Token token;
-    uint32_t times;
-  };
-
-  void score(std::span<const float> logits);
+  // It leaves the candidates, with their noise.
+  Token choose(std::span<const float> logits, std::span<const Token> text, size_t greedy_candidates);
+  void score(std::span<const float> logits, std::span<const Token> text);
+  void penalise_answer(std::span<const Token> answer);
   void keep_top_k(size_t k);
   void keep_top_p_and_min_p();
-  Token draw();
-  Token tally(Token token);
+  void add_noise(size_t position);
+  bool is_penalised(Token token) const {
+    return static_cast<size_t>(token) < vocabulary_ && token != options_.unpenalised;
+  }
 
   SamplerOptions options_;
   size_t vocabulary_;
   std::vector<Token> banned_;
-  std::vector<Token> recent_;  // a ring of up to repeat_last_n
-  size_t oldest_ = 0;
-  std::vector<Tally> sampled_;  // kept only under a presence or frequency penalty
-  std::vector<float> scores_;   // [vocabulary], padded with -infinity to whole blocks
+  size_t prompt_size_;
+  std::vector<bool> seen_;     // [vocabulary] all false between calls
+  std::vector<float> scores_;  // [vocabulary], padded with -infinity to whole blocks
   std::vector<Candidate> candidates_;
-  std::mt19937_64 random_;
 };
 
 }  // namespace hotrow

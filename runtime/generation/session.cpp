@@ -17,6 +17,7 @@ Session::Session(const Model& model, const Tokenizer& tokenizer, Decoder& decode
 // again, for its logits.
 size_t Session::reuse_cache(std::span<const Token> prompt) {
   SequenceState& state = decoder_.state();
+  state.end_draft(state.draft_start());  // of a pass that failed
   state.expect(prompt.size());
   state.truncate(state.reusable(prompt.first(prompt.size() - 1)));
   state.checkpoint_messages(prompt, rules_.end_tokens);
@@ -31,8 +32,9 @@ void Session::prefill_batch(std::span<const Token> prompt) {
 
 void Session::decode_pass(Generation& generation, Turn& turn, FunctionRef<bool(Piece)> emit) {
   const size_t position = decoder_.position();
-  const std::span<const Token> pass = generation.next_pass(decoder_.state().seamless_length() - position);
   const double start = now_seconds();
+  const std::span<const Token> pass = generation.pass_at(position, {.room = decoder_.state().room_for_pass()});
+  decoder_.state().begin_draft(position + 1);
   const Traffic before = decoder_.traffic();
   decoder_.feed(pass, Reading::selected, logits_for(pass.size()));
   if (pass.size() > 1) {
@@ -40,7 +42,7 @@ void Session::decode_pass(Generation& generation, Turn& turn, FunctionRef<bool(P
     turn.speculative_bytes += (decoder_.traffic() - before).bytes();
   }
   const size_t kept = generation.advance(logits_for(pass.size()), emit);
-  decoder_.state().truncate(position + kept);
+  decoder_.state().end_draft(position + kept);
   turn.decoded_tokens += kept;
 }
 
@@ -49,7 +51,8 @@ Turn Session::answer(const ChatPrompt& prompt, const GenerationOptions& options,
   const size_t prompt_size = prompt.tokens.size(), context = decoder_.context();
   if (prompt_size == 0) throw UsageError("the prompt has no tokens", "give some text");
   if (prompt_size > context) throw PromptTooLong(fmt::format("{} tokens", prompt_size), context);
-  Generation generation(rules_, prompt, options, speculation_, context);
+  Generation generation(rules_, prompt, options, context);
+  generation.start_drafts(speculation_, decoder_.sequence());
   Piece whole;
   const auto take = [&](const Piece& piece) {
     whole.append(piece);

@@ -3,40 +3,76 @@
 #include <array>
 #include <functional>
 #include <memory>
+#include <vector>
 
 #include "runtime/generation/drafter.h"
+#include "runtime/generation/sampler.h"
 
 namespace hotrow {
 
-// A speculative pass has the last token and 3 or 7 draft tokens, since the kernels take tokens in fours.
-constexpr std::array<size_t, 2> speculative_passes = {4, 8};
-constexpr size_t longest_pass = speculative_passes.back();
+constexpr size_t longest_pass = 8;         // of one answer: its last token, and the draft
+constexpr size_t most_drafted_batch = 16;  // of all answers together; the kernels of decoding take no more
 
-// How long each of those takes, in passes of one token. Constants and never timings, so that a seed repeats its answer.
-using PassCosts = std::array<float, speculative_passes.size()>;
+// How long a batch takes, by its tokens, in passes of one. Never timed during an answer, so that a seed repeats it.
+using PassCosts = std::array<float, most_drafted_batch + 1>;
+
+// The answer that a drafter is made for.
+struct DraftedAnswer {
+  size_t prompt_size;
+  size_t sequence;  // of the model's backend
+  Sampler& sampler;
+};
 
 // How a model's answers speculate. By default they do not.
 struct Speculation {
-  std::function<std::unique_ptr<Drafter>(size_t prompt_size)> make_drafter;
+  std::vector<std::function<std::unique_ptr<Drafter>(const DraftedAnswer&)>> drafters;  // the cheapest first
   PassCosts costs{};
 
-  bool is_on() const { return make_drafter != nullptr; }
+  bool is_on() const { return !drafters.empty(); }
 };
 
 Speculation speculate_by_lookup(const PassCosts& costs);
 
-// Decides, for each pass of one answer, how many of a drafter's tokens are worth checking.
+// The batch that a pass is part of.
+struct PassSetting {
+  size_t room = 1;          // for the pass's tokens
+  size_t other_tokens = 0;  // with `room`, no more than most_drafted_batch
+  size_t answers = 1;
+};
+
+// Decides, for each pass of one answer, which drafter to ask, and how many of its tokens are worth checking.
 class Speculator {
  public:
-  Speculator(const Speculation& speculation, size_t prompt_size);
+  Speculator() = default;  // it drafts nothing
+  // The answer, with its prompt, will have at most `most_tokens`.
+  Speculator(const Speculation& speculation, const DraftedAnswer& answer, size_t most_tokens);
 
-  // The last token of `history`, then any draft tokens, with at most `room` in all. Valid until the next call.
-  std::span<const Token> next_pass(std::span<const Token> history, size_t room);
+  // The last token of `history`, then any draft tokens. Valid until the next call, whose history must extend this one.
+  std::span<const Token> next_pass(std::span<const Token> history, const PassSetting& setting);
 
  private:
-  std::unique_ptr<Drafter> drafter_;  // null if speculation is off
-  PassCosts costs_;
-  std::array<Token, longest_pass> pass_{};
+  // Times are in those of the batch without drafts, divided among its answers.
+  struct Draft {
+    std::array<Token, longest_pass> pass{};
+    size_t size = 1;
+    float tokens = 1;  // expected of the pass
+    float gain = 0;    // the draft's expected tokens, less those that the time for checking it would give otherwise
+  };
+
+  float time_of(float cost) const;
+  float tokens_for_time() const;
+  float checking_time(size_t size) const;
+  bool promises_more(const Drafter& drafter, size_t drafted, float tokens, float all_accepted, const Draft& best) const;
+  // Replaces `best` if it does better. Returns the time that it took.
+  float try_drafter(Drafter& drafter, Draft& best);
+
+  std::vector<std::unique_ptr<Drafter>> drafters_;
+  PassCosts costs_{};
+  std::vector<Token> text_;  // the history, and then the draft under way
+  PassSetting setting_;
+  float mean_tokens_ = 1;  // of recent passes
+  float mean_time_ = 1;
+  Draft chosen_;
 };
 
 }  // namespace hotrow

@@ -60,10 +60,14 @@ double bits_for_tag(std::string_view tag) {
   return bits < 16 ? bits + 1 : bits;
 }
 
-std::vector<FileModel> find_models(const Listing& listing) {
-  static const Pattern part_number = Pattern::regex("-[0-9]{5}-of-[0-9]{5}$");
+std::string_view tag_of(std::string_view stem) {
   static const Pattern quantisation =
       Pattern::regex("(?i)(?<![a-z0-9])(?:UD-)?(?:[IT]?Q[0-9]|B?FP?16|FP?32|(?:MX|NV)FP4)[a-z0-9_]*");
+  return last_match(quantisation, stem);
+}
+
+std::vector<FileModel> find_models(const Listing& listing) {
+  static const Pattern part_number = Pattern::regex("-[0-9]{5}-of-[0-9]{5}$");
   std::map<std::pair<std::string_view, int>, FileModel> found;
   for (const auto& [name, file] : listing) {
     const std::string lower = lower_case(file_name(name));
@@ -72,7 +76,7 @@ std::vector<FileModel> find_models(const Listing& listing) {
     const std::string_view suffix = last_match(part_number, stem);
     const int parts = suffix.empty() ? 0 : std::stoi(std::string(suffix.substr(suffix.size() - 5)));
     if (parts > 0) stem.remove_suffix(suffix.size());
-    const std::string_view tag = last_match(quantisation, stem);
+    const std::string_view tag = tag_of(stem);
     if (tag.empty() && lower.find("imatrix") != lower.npos) continue;  // the statistics behind a quantisation
     found.try_emplace({stem, parts}, FileModel{std::string(stem), parts, std::string(tag)})
         .first->second.files.push_back(name);
@@ -159,6 +163,19 @@ const FileModel& choose_model(const std::vector<FileModel>& models, const ModelN
 }  // namespace
 
 bool has_file_models(const Listing& listing) { return !select(find_models(listing), "").empty(); }
+
+std::string choose_mtp_head(const Listing& listing, const ModelName& model) {
+  static const Pattern mtp = Pattern::regex("(?i)(^|[-_./])mtp[-_./]");
+  const std::vector<FileModel> models = find_models(listing);
+  const double bits = bits_for_tag(choose_model(models, model).tag);
+  const auto distance = [&](const FileModel& head) { return std::abs(bits_for_tag(tag_of(head.stem)) - bits); };
+  const FileModel* best = nullptr;
+  for (const FileModel& each : models) {
+    if (!each.is_draft || last_match(mtp, each.files.front()).empty()) continue;
+    if (best == nullptr || distance(each) < distance(*best)) best = &each;
+  }
+  return best != nullptr ? std::string(best->files.front()) : "";
+}
 
 std::string smaller_gguf_tag(const Listing& listing, uint64_t bytes) {
   const auto distance = [](const std::string& tag) {

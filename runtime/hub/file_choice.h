@@ -21,6 +21,8 @@ bool has_file_models(const Listing& listing);
 // The model that `model.tag` selects, or the only one if that is empty; packs then count only where there is no GGUF
 // model. Otherwise an Error lists the choices.
 FileChoice choose_files(const Listing& listing, const ModelName& model);
+// The file with an MTP head for that model, whose bits are nearest to its own. Empty if there is none.
+std::string choose_mtp_head(const Listing& listing, const ModelName& model);
 // The tag of the model that is nearest to Q4_K_M among those of under `bytes`. Empty if there is none.
 std::string smaller_gguf_tag(const Listing& listing, uint64_t bytes);
 

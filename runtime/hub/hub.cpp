@@ -289,6 +289,15 @@ CachedModel find_cached_model(const HubRequest& request, Reporter& reporter) {
   return hub::find_cached_folder(*snapshot, request.weights, reporter);
 }
 
+std::string find_mtp_head_beside(std::string_view name) {
+  const hub::ModelName model = hub::require_model_name(name);
+  const auto snapshot = hub::Snapshot::find(hub::cache_root(), model);
+  if (!snapshot) return "";
+  const hub::Listing listing = snapshot->recorded_listing().value_or(snapshot->present_files());
+  const std::string file = hub::means_files(model, listing) ? hub::choose_mtp_head(listing, model) : "";
+  return file.empty() ? "" : fmt::format("{}@{}:{}", model.id(), snapshot->commit(), file);
+}
+
 Path download_model(const HubRequest& request, Reporter& reporter) {
   const hub::ModelName model = hub::require_model_name(request.name);
   if (hub::is_offline()) hub::throw_offline(request, reporter);

@@ -51,6 +51,8 @@ struct CachedModel {
 
 // Uses no network.
 CachedModel find_cached_model(const HubRequest& request, Reporter& reporter);
+// The Hub name of an MTP head that lies beside a downloaded GGUF model or pack, or empty. Uses no network.
+std::string find_mtp_head_beside(std::string_view name);
 // Asks the Hub for the revision's commit, downloads what is missing or damaged, and returns the model's path.
 Path download_model(const HubRequest& request, Reporter& reporter);
 

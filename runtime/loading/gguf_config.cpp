@@ -215,7 +215,8 @@ std::string gguf_config_json(const GgufHeader& header, TensorStore& store, std::
                  {"gguf_permuted", architecture.gguf_permutes}};
   add_optional_settings(keys, architecture, config);
   add_layer_settings(keys, architecture, store, layers, config);
-  if (architecture.reads("use_qk_norm")) config["use_qk_norm"] = store.has("blk.0.attn_q_norm");
+  if (architecture.reads("use_qk_norm"))
+    config["use_qk_norm"] = store.has("blk.0.attn_q_norm") || store.has(fmt::format("blk.{}.attn_q_norm", layers));
   if (header.is_powerinfer()) config["hidden_act"] = "relu";
   if (!activation.empty()) config["hidden_act"] = activation;
   return config.dump();

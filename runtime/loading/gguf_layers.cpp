@@ -130,7 +130,9 @@ Json types_by_heads(const GgufKeys& keys, const Architecture& architecture, cons
   Json types;
   for (size_t layer = 0; layer < layers; ++layer) {
     if (architecture.single_blocks && neurons[layer] != 0) {
-      types.push_back(store.has(fmt::format("blk.{}.ffn_gate_inp", layer)) ? "moe" : "mlp");
+      // A file may have only the MTP block, which is like the layers.
+      const size_t present = store.has(fmt::format("blk.{}.attn_norm", layer)) ? layer : layers;
+      types.push_back(store.has(fmt::format("blk.{}.ffn_gate_inp", present)) ? "moe" : "mlp");
     } else {
       types.push_back(kv_heads[layer] != 0 ? "full_attention" : "linear_attention");
     }

@@ -105,7 +105,7 @@ Model open_gguf_documents(const Path& path) {
   return model;
 }
 
-Model open_gguf_model(const Path& path, std::string_view activation) {
+Model open_gguf_model_or_head(const Path& path, std::string_view activation) {
   Model model = open_gguf_documents(path);
   const GgufHeader header(model.files.front()->bytes(), model.path);
   model.documents[gguf_document] = text_of(header.bytes());  // a pack carries this, and must not carry the tensors
@@ -140,6 +140,13 @@ Model open_gguf_model(const Path& path, std::string_view activation) {
     if (layer.neurons) layer.neurons->threshold = sparse_threshold(header);
   }
   return model;
+}
+
+Model open_gguf_model(const Path& path, std::string_view activation) {
+  Model model = open_gguf_model_or_head(path, activation);
+  if (!model.layers.empty()) return model;
+  throw Error(fmt::format("{} holds only an MTP head, which drafts for a model", path.string()),
+              "give that model to -m, and this file to -md");
 }
 
 }  // namespace hotrow

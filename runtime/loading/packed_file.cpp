@@ -306,11 +306,12 @@ SourceMatrix open_mtp_matrix(const Container& container, const ProductSpec& prod
 
 void open_mtp_block(const Container& container, Model& model) {
   const size_t width = model.config.width;
-  MtpBlock& block = model.mtp.emplace(MtpBlock{.specs = model.config.mtp_specs()});
+  MtpBlock& block = model.mtp.emplace();
+  block.specs = model.config.mtp_specs();
   container.require(!block.specs.empty(), mtp_projection_section);
   const auto set_aside = [&](std::string_view /*name*/, Bytes content) {
     model.mtp_bytes += ContainerWriter::stored_size(content.size());
-    model.surrender_pages(content);  // its checksum has read them
+    release_pages(content);  // its checksum has read them, and it may never run
   };
   block.projection = open_with_type(container, mtp_projection_section, {width, 2 * width});
   for (const MtpTensors::Norm& norm : tensor_registry().mtp.norms) {

@@ -116,7 +116,10 @@ class Loader {
     const Names& layer_names = in_source(registry_.layers);
     const std::string_view layers = *std::find_if(layer_names.begin(), layer_names.end() - 1, has_layer);
     const auto prefix_of = [&](size_t layer) { return fmt::format("{}{}.{}.", prefix_, layers, layer); };
-    for (const LayerSpec& spec : config_.specs) model_.layers.push_back(take_layer(prefix_of(spec.index), spec));
+    const bool only_mtp = kind_ == SourceKind::gguf && config_.mtp_blocks > 0 && !has_layer(layers) &&
+                          store_.has(choose(prefix_of(config_.layers), in_source(registry_.mtp.projection)));
+    for (size_t layer = 0; !only_mtp && layer < config_.layers; ++layer)
+      model_.layers.push_back(take_layer(prefix_of(layer), config_.specs[layer]));
 
     const uint64_t bytes_before_mtp = store_.bytes_left();
     if (config_.mtp_blocks > 0) model_.mtp = take_mtp_block(prefix_of(config_.layers), false);
@@ -435,7 +438,8 @@ class Loader {
 
   // Nothing if its projection is not there. Unless the block lies `apart`, its layers have its own prefix.
   std::optional<MtpBlock> take_mtp_block(const std::string& prefix, bool apart) {
-    MtpBlock block{.specs = config_.mtp_specs()};
+    MtpBlock block;
+    block.specs = config_.mtp_specs();
     const std::string projection = choose(prefix, in_source(registry_.mtp.projection));
     if (block.specs.empty() || !store_.has(projection)) return std::nullopt;
     block.projection = take_dense(projection, {config_.width, 2 * config_.width});

@@ -110,16 +110,19 @@ struct Layer {
   bool uses_neurons_for(const ProductSpec& product) const { return neurons && product.branch() == Branch::ffn; }
 };
 
-// A block for multi-token prediction. From a token's hidden state and the next token's embedding, it gives the model's
-// head the input for the token after that:
+// Joins a token's embedding to the hidden state of the token before:
 //
-//   final_norm(layers(projection * [embedding_norm(embedding), hidden_norm(hidden)]))
-//
-// Nothing runs it. Its matrices are SourceMatrix, in a pack too.
-struct MtpBlock {
-  std::vector<float> embedding_norm, hidden_norm, final_norm;  // [width]
-  DenseMatrix projection;                                      // [width, 2 * width]
-  std::vector<LayerSpec> specs;                                // ModelConfig::mtp_specs()
+//   projection * [embedding_norm(embedding), hidden_norm(hidden)]
+struct MtpInput {
+  std::vector<float> embedding_norm, hidden_norm;  // [width]
+  DenseMatrix projection;                          // [width, 2 * width]
+};
+
+// A block for multi-token prediction. From that input, it gives the model's head the input for the token after both.
+// It runs as a model of its own (mtp_head.h). Its matrices are SourceMatrix, in a pack too.
+struct MtpBlock : MtpInput {
+  std::vector<float> final_norm;  // [width]
+  std::vector<LayerSpec> specs;   // ModelConfig::mtp_specs()
   std::vector<Layer> layers;
 };
 
@@ -169,8 +172,9 @@ struct Model {
   std::vector<float> final_norm_bias;              // [width], or empty
   std::vector<Layer> layers;
   std::optional<Packing> packing;
-  std::optional<MtpBlock> mtp;  // the first, if the files have several
-  uint64_t mtp_bytes = 0;       // of the files, in all such blocks
+  std::optional<MtpBlock> mtp;        // the first, if the files have several
+  std::optional<MtpInput> mtp_input;  // if this is such a block
+  uint64_t mtp_bytes = 0;             // of the files, in all such blocks
   // Source weights run as the reference, with everything in float. Without this, quantised ones meet int8 inputs,
   // and the KV cache has 16 bits.
   bool exact = false;
@@ -194,6 +198,7 @@ struct Model {
     return std::get<PackedMatrix>(matrices(product)[expert]);
   }
 
+  bool has_packed_head() const { return std::holds_alternative<PackedVocabulary>(head); }
   StreamMatrices head_streams() const { return {head_streams_down, head_streams_up}; }
 
   // The constants of PerLayerEmbedding, with its division by sqrt(2) taken into them.

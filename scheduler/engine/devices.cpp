@@ -6,6 +6,7 @@
 
 #include "runtime/formats/container.h"
 #include "scheduler/check/machine_rates.h"
+#include "scheduler/plan/draft_planner.h"
 #include "scheduler/plan/host_memory.h"
 #include "scheduler/plan/prefill_planner.h"
 #include "scheduler/plan/pricing.h"
@@ -41,6 +42,21 @@ Devices::Devices(const DeviceRequest& request, bool exact) : request_(request) {
   }
 }
 
+Devices::Devices(const Devices& model, uint64_t budget)
+    : request_{.probe = model.request_.probe,
+               .gemm = {.algorithm_cache = model.request_.gemm.algorithm_cache},
+               .self_check = model.request_.self_check,
+               .device_prices = false},
+      budget_limit_(budget) {
+  if (model.split() == nullptr) {
+    why_no_gpu_ = "as for the model";
+  } else if (budget == 0) {
+    why_no_gpu_ = "the model makes better use of the VRAM";
+  } else {
+    open_gpu();
+  }
+}
+
 void Devices::do_without_gpu(const std::string& problem, const std::string& fix) {
   if (request_.demands_gpu()) throw Error("the GPU cannot be used: " + problem, fix);
   why_no_gpu_ = fmt::format("{}; fix: {}", problem, fix);
@@ -71,6 +87,23 @@ void Devices::set_budget(uint64_t free) {
   budget_ = std::min(free - margin, request_.vram_budget.value_or(UINT64_MAX));
   budget_reason_ = budget_ == request_.vram_budget ? "set by --vram-budget"
                                                    : fmt::format("{} free, less a margin", format_bytes(free));
+  if (budget_limit_ == UINT64_MAX) return;
+  budget_ = std::min(budget_limit_, free - std::min(free, least_margin));  // the model has left the usual margin
+  budget_reason_ = "the drafter's share";
+}
+
+// A drafter's cache grows with the context, which in turn depends on what the drafter leaves.
+void Devices::choose_split_capacity(const Model& model, const CapacityRequest& request, uint64_t memory,
+                                    PlanRequest& split) {
+  const uint64_t whole = split.budget;
+  for (size_t round = 0; round < 2; ++round) {
+    capacity_ = choose_capacity(model, request, memory, &split);
+    split.capacity = capacity_.capacity;
+    if (drafter_ == nullptr || gpu::missing_kernel(*drafter_)) return;
+    split.budget = whole;
+    drafter_budget_ = plan_drafter_budget(model, *drafter_, split);
+    split.budget -= drafter_budget_;
+  }
 }
 
 void Devices::load_split(const Model& model, const CapacityRequest& request, const Machine& machine, cpu::Team& team,
@@ -88,8 +121,7 @@ void Devices::load_split(const Model& model, const CapacityRequest& request, con
     return do_without_gpu(error.what(), error.fix());
   }
   PlanRequest split{.budget = budget_, .split_neurons = request_.split_neurons, .gpu_layers = request_.gpu_layers};
-  capacity_ = choose_capacity(model, request, machine.limits.memory(), &split);
-  split.capacity = capacity_.capacity;
+  choose_split_capacity(model, request, machine.limits.memory(), split);
   try {
     plan_ = plan_with_prefill(model, split, prefill_, [&] {
       return kept_rates(machine.topology.name, *context_, team, budget_, request_.measure_again);
@@ -139,14 +171,14 @@ Backend& Devices::load(const Model& model, const CapacityRequest& request, const
 }
 
 uint64_t Devices::host_bytes(const Model& model) const {
-  const Plan* plan = split() != nullptr ? &*plan_ : nullptr;
-  return host_weight_bytes(model, plan) + host_memory(model, capacity_.capacity, backend().max_batch(), plan).total();
+  return host_weight_bytes(model, plan()) +
+         host_memory(model, capacity_.capacity, backend().max_batch(), plan()).total();
 }
 
 std::vector<ReportLine> Devices::report(const Model& model, const Machine& machine) const {
   std::vector<ReportLine> lines = describe_model(model);
   lines.push_back(describe_cpu(machine));
-  const Plan* plan = split() != nullptr ? &*plan_ : nullptr;
+  const Plan* plan = this->plan();
   if (plan != nullptr) {
     lines.push_back({"gpu", fmt::format("{}: {} of a budget of {} ({})", describe_gpu(facts_),
                                         format_bytes(plan->gpu_bytes), format_bytes(budget_), budget_reason_)});

@@ -39,7 +39,12 @@ class Devices {
   // Probes at once, so that a demand that cannot be met fails before a download or a pack.
   Devices(const DeviceRequest& request, bool exact);
 
+  // For a drafter, with what `model` has left for it when it loaded.
+  static Devices for_drafter(const Devices& model) { return {model, model.drafter_budget_}; }
+
   uint64_t vram_budget() const { return budget_; }
+  // Before load(), which then plans for both.
+  void leave_room_for(const Model& drafter) { drafter_ = &drafter; }
 
   // Binds every operation to a device and a kernel. Everything given must outlive this object. Call it once.
   Backend& load(const Model& model, const CapacityRequest& request, const Machine& machine, cpu::Team& team,
@@ -50,9 +55,13 @@ class Devices {
   std::vector<ReportLine> report(const Model& model, const Machine& machine) const;
   // Null unless the GPU is in use.
   SplitBackend* split() const { return guarded_ ? guarded_->split() : nullptr; }
+  const Plan* plan() const { return split() != nullptr ? &*plan_ : nullptr; }
   const gpu::DeviceFacts& gpu_facts() const { return facts_; }
 
  private:
+  Devices(const Devices& model, uint64_t budget);
+
+  void choose_split_capacity(const Model& model, const CapacityRequest& request, uint64_t memory, PlanRequest& split);
   void do_without_gpu(const std::string& problem, const std::string& fix);
   void open_gpu();
   void set_budget(uint64_t free);
@@ -67,6 +76,9 @@ class Devices {
   gpu::DeviceFacts facts_;
   uint64_t budget_ = 0;
   std::string budget_reason_;
+  uint64_t budget_limit_ = UINT64_MAX;  // a drafter's
+  const Model* drafter_ = nullptr;
+  uint64_t drafter_budget_ = 0;
   CapacityChoice capacity_;
   std::optional<Plan> plan_;
   std::unique_ptr<GuardedBackend> guarded_;

@@ -42,19 +42,21 @@ Engine::Engine(const EngineRequest& request, Reporter& reporter)
   if (devices_.vram_budget() > 0 && request.devices.split_neurons) {
     find_neuron_frequencies(team_, model_, *tokenizer_, request.devices.recount_neurons, reporter);
   }
-  const CapacityRequest capacity{
-      .context = context_for(request, model_.config), .sequences = request.sequences, .types = request.cache_types};
-  backend_ = &devices_.load(model_, capacity, machine_, team_, reporter);
-  if (model_.config.has_router() && devices_.host_bytes(model_) > machine_.limits.memory_left()) {
+  if (request.drafts) drafting_.emplace(*request.drafts, within_memory.model, model_, *tokenizer_, team_, reporter);
+  if (drafting_ && drafting_->drafter() != nullptr) devices_.leave_room_for(*drafting_->drafter());
+  const CapacityRequest capacity{.context = context_for(request, model_.config),
+                                 .sequences = request.sequences,
+                                 .types = request.cache_types,
+                                 .draft_states = drafting_ && drafting_->is_on() ? usual_draft_states : 0};
+  plain_backend_ = &devices_.load(model_, capacity, machine_, team_, reporter);
+  const uint64_t host_bytes = devices_.host_bytes(model_) + (drafting_ ? drafting_->weight_bytes() : 0);
+  if (model_.config.has_router() && host_bytes > machine_.limits.memory_left()) {
     model_.pages_experts = true;
     for (const auto& file : model_.files) file->avoid_huge_pages();
   }
+  backend_ = drafting_ ? &drafting_->load(*plain_backend_, devices_, machine_, team_, reporter) : plain_backend_;
   if (request.trace != nullptr) trace_into(*request.trace);
   decoder_.emplace(model_.config, *backend_);
-  if (request.speculate) {
-    speculation_ = *request.speculate ? plan_speculation(model_, *machine_.kernels, devices_.split() != nullptr)
-                                      : no_speculation("--no-speculation");
-  }
 }
 
 void Engine::trace_into(Trace& trace) {
@@ -68,7 +70,7 @@ void Engine::trace_into(Trace& trace) {
 
 std::vector<ReportLine> Engine::report() const {
   std::vector<ReportLine> lines = devices_.report(model_, machine_);
-  if (speculation_) lines.push_back({"drafts", speculation_->summary});
+  if (drafting_) std::ranges::copy(drafting_->report(machine_), std::back_inserter(lines));
   if (profile_.empty()) return lines;
   lines.push_back({"profile", devices_.split() != nullptr ? "placed by " + profile_
                                                           : profile_ + " changes nothing, since no GPU is in use"});

@@ -2,7 +2,7 @@
 
 #include "runtime/decoder/decoder.h"
 #include "scheduler/engine/devices.h"
-#include "scheduler/engine/speculation.h"
+#include "scheduler/engine/drafting.h"
 #include "scheduler/store/model_source.h"
 
 namespace hotrow {
@@ -19,9 +19,9 @@ struct EngineRequest {
   size_t default_context = 0;  // 0: as much as fits
   size_t sequences = 1;
   CacheTypes cache_types;
-  std::optional<bool> speculate;  // where that pays; unset for a command that generates no text
-  Path profile;                   // whose counts decide the placement; empty for the model's own
-  Trace* trace = nullptr;         // it must outlive the engine
+  std::optional<DraftRequest> drafts;  // unset for a command that generates no text
+  Path profile;                        // whose counts decide the placement; empty for the model's own
+  Trace* trace = nullptr;              // it must outlive the engine
 };
 
 // The context that the request comes to, or 0 for as much as fits. One over the model's limit is an Error.
@@ -44,7 +44,10 @@ class Engine {
   cpu::Team& team() const { return team_; }
   Backend& backend() { return *backend_; }
   Decoder& decoder() { return *decoder_; }
-  Speculation speculation() const { return speculation_ ? speculation_->speculation : Speculation(); }
+  Speculation speculation() const { return drafting_ ? drafting_->speculation() : Speculation(); }
+  const Drafting* drafting() const { return drafting_ ? &*drafting_ : nullptr; }
+  // No drafter follows it.
+  Backend& plain_backend() { return *plain_backend_; }
   Traffic traffic() const { return decoder_->traffic(); }
 
   // What runs where, and why.
@@ -59,10 +62,11 @@ class Engine {
   Devices devices_;  // after the model, which its threads read until they are stopped
   std::optional<Tokenizer> tokenizer_;
   std::string profile_;  // what was applied of it
+  std::optional<Drafting> drafting_;
+  Backend* plain_backend_ = nullptr;
   Backend* backend_ = nullptr;
   std::unique_ptr<Backend> traced_;
   std::optional<Decoder> decoder_;
-  std::optional<SpeculationPlan> speculation_;
 };
 
 }  // namespace hotrow

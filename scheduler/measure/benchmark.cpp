@@ -6,6 +6,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
+#include "runtime/generation/session.h"
 
 namespace hotrow {
 namespace {
@@ -25,18 +26,40 @@ std::string_view enough_of(std::string_view text, size_t tokens) {
   return text.substr(0, text.find_first_of(" \n", tokens * generous_token_bytes));
 }
 
+DraftBenchmark time_drafts(Engine& engine, std::span<const Token> prompt, const BenchmarkOptions& options,
+                           Reporter& reporter) {
+  engine.decoder().state().release();
+  const GenerationOptions generation{
+      .sampling = {.temperature = 0}, .max_tokens = options.decode_tokens + 1, .ignore_end = true};
+  DraftBenchmark result;
+  std::vector<double> with_drafts, without;
+  for (size_t repetition = 0; repetition < options.repetitions; ++repetition) {
+    reporter.progress("benchmarking drafts", repetition, options.repetitions);
+    for (const bool drafts : {false, true}) {
+      Session session(engine.model(), engine.tokenizer(), engine.decoder(),
+                      drafts ? engine.speculation() : Speculation());
+      const Turn turn = session.answer(
+          {.tokens = {prompt.begin(), prompt.end()}}, generation, [](const Reply&) {}, [] { return false; });
+      (drafts ? with_drafts : without).push_back(static_cast<double>(turn.decoded_tokens) / turn.ending.decode_seconds);
+      result = {spread_of(with_drafts), spread_of(without), turn.ending.draft_tokens, turn.ending.accepted_tokens,
+                turn.decoded_tokens};
+    }
+  }
+  reporter.progress("benchmarking drafts", options.repetitions, options.repetitions);
+  return result;
+}
+
 }  // namespace
 
 BenchmarkResult run_benchmark(Engine& engine, std::string_view text, const BenchmarkOptions& options,
                               Reporter& reporter) {
-  const size_t needed = options.context(), depth = options.depth;
-  std::vector<Token> tokens = engine.tokenizer().encode(enough_of(text, needed));
+  const size_t needed = options.context(), longest = std::max(needed, options.draft_prompt()), depth = options.depth;
+  std::vector<Token> tokens = engine.tokenizer().encode(enough_of(text, longest));
   if (tokens.empty()) throw Error("the benchmark's text has no tokens", "give a file with some text in it");
-  for (size_t i = 0; tokens.size() < needed; ++i) {
+  for (size_t i = 0; tokens.size() < longest; ++i) {
     tokens.push_back(tokens[i]);
   }
-  Decoder& decoder = engine.decoder();
-  decoder.state().release();
+  Decoder decoder(engine.model().config, engine.plain_backend());
   decoder.state().expect(needed);
   decoder.state().checkpoint(depth);
   if (depth > 0) decoder.prefill(std::span(tokens).first(depth));
@@ -73,6 +96,8 @@ BenchmarkResult run_benchmark(Engine& engine, std::string_view text, const Bench
     result.disk_bytes_per_token = static_cast<double>(traffic.disk_bytes) / static_cast<double>(traffic.tokens);
     result.bits_read_per_weight = traffic.bits_per_weight(engine.model().config.active_layer_weights());
   }
+  if (engine.speculation().is_on() && options.decode_tokens > 0)
+    result.drafts = time_drafts(engine, std::span(tokens).first(options.draft_prompt()), options, reporter);
   return result;
 }
 

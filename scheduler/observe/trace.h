@@ -50,6 +50,7 @@ class TracedBackend final : public Backend {
   bool streams_weights() const override { return inner_.streams_weights(); }
   Traffic traffic() const override { return inner_.traffic(); }
   void run(const Batch& batch) override;
+  size_t fork(size_t sequence, size_t source, size_t length) override { return inner_.fork(sequence, source, length); }
 
  private:
   Backend& inner_;

@@ -150,10 +150,10 @@ PackedMatrix::Header Allocator::header(const ProductSpec& product, size_t expert
   return choose(found.experts[expert], *found.spread, prices).header;
 }
 
-Forecast Allocator::forecast(const Prices& prices) const {
-  std::vector<Forecast> layers(products_.size());
+TrialForecast Allocator::forecast(const Prices& prices) const {
+  std::vector<TrialForecast> layers(products_.size());
   team_.run(layers.size(), [&](size_t layer, size_t /*thread*/) {
-    Forecast sum;
+    TrialForecast sum;
     for (const Product& product : products_[layer]) {
       for (const Matrix& matrix : product.experts) {
         const Choice choice = choose(matrix, *product.spread, prices);
@@ -165,8 +165,8 @@ Forecast Allocator::forecast(const Prices& prices) const {
     }
     layers[layer] = sum;
   });
-  Forecast all;
-  for (const Forecast& layer : layers)
+  TrialForecast all;
+  for (const TrialForecast& layer : layers)
     all = {all.kl + layer.kl, all.bits_read + layer.bits_read, all.bytes + layer.bytes};
   for (const Table& table : tables_) {
     PackedVocabulary::Header header = table.header;

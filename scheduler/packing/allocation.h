@@ -12,7 +12,7 @@ class Allocator {
   Allocator(cpu::Team& team, const ModelConfig& config, const Survey& survey);
 
   // The bytes are those of the matrices and vocabularies alone.
-  Forecast forecast(const Prices& prices) const;
+  TrialForecast forecast(const Prices& prices) const;
   PackedMatrix::Header header(const ProductSpec& product, size_t expert, const Prices& prices) const;
   Precision embedding(const Prices& prices) const { return precision_of(tables_.front(), prices); }
   Precision head(const Prices& prices) const { return precision_of(tables_.back(), prices); }

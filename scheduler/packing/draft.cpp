@@ -51,8 +51,8 @@ Draft::Draft(cpu::Team& team, const Model& source, const Survey& survey, const P
   other_bytes_ = packed_description_size(model_);
 }
 
-Forecast Draft::forecast(const Prices& prices) const {
-  Forecast forecast = allocator_.forecast(prices);
+TrialForecast Draft::forecast(const Prices& prices) const {
+  TrialForecast forecast = allocator_.forecast(prices);
   forecast.bytes += other_bytes_;
   return forecast;
 }

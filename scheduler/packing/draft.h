@@ -14,7 +14,7 @@ class Draft {
   const Model& model() const { return model_; }
 
   // The bytes are those of the whole file.
-  Forecast forecast(const Prices& prices) const;
+  TrialForecast forecast(const Prices& prices) const;
 
   // Encodes the rows whose precision these prices change, unless the folder has them. `progress` gets the layers done.
   void choose(const Prices& prices, FunctionRef<void(size_t layers)> progress);

@@ -18,14 +18,14 @@ struct Prices {
   bool operator==(const Prices&) const = default;
 };
 
-struct Forecast {
+struct TrialForecast {
   double kl = 0;
   double bits_read = 0;  // for each weight
   uint64_t bytes = 0;
 };
 
 // The same as it was measured.
-struct Trial : Forecast {
+struct Trial : TrialForecast {
   Prices prices;
 };
 
@@ -36,7 +36,7 @@ struct Goal {
   bool must_meet_kl = true;
 };
 
-using Forecaster = FunctionRef<Forecast(const Prices&)>;
+using Forecaster = FunctionRef<TrialForecast(const Prices&)>;
 using Measure = FunctionRef<Trial(const Prices&)>;
 
 constexpr size_t usual_trials = 3;

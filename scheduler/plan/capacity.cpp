@@ -52,8 +52,10 @@ CapacityChoice choose_capacity(const Model& model, const CapacityRequest& reques
     return Capacity{.context = std::min(tokens, longest),
                     .sequences = request.sequences,
                     .pool_tokens = tokens,
-                    .types = request.types};
+                    .types = request.types,
+                    .draft_states = request.draft_states};
   };
+  if (request.pool_tokens > 0) return {holding(request.pool_tokens), "as asked"};
   size_t tokens = request.context > 0 ? longest : std::min(longest, least_default_context);
   const size_t most = request.sequences * longest;
   const CapacityCost least = tokens < most ? cost_of(model, holding(tokens), memory, split) : CapacityCost();

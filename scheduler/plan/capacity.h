@@ -8,6 +8,8 @@ struct CapacityRequest {
   size_t context = 0;  // 0: as much as fits
   size_t sequences = 1;
   CacheTypes types;
+  size_t draft_states = 0;
+  size_t pool_tokens = 0;  // 0: as much as fits. Set only with a context
 };
 
 struct CapacityChoice {

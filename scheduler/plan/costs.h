@@ -14,6 +14,9 @@ struct CostModel {
   // The first rate is for the layers' products. These are for the rest.
   double cpu_cache_bytes_per_second = cpu_bytes_per_second;
   double cpu_head_bytes_per_second = cpu_bytes_per_second;
+  // What each further token of a batch adds to the time of weights that it shares. Both are rough.
+  double cpu_further_token_share = 0.1;
+  double gpu_further_token_share = 0.3;
   double cpu_layer_seconds = 0;  // norms and activations, in a layer that the CPU leads
 };
 

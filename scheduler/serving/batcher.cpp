@@ -38,7 +38,7 @@ Batcher::Batcher(Backend& backend, const TokenRules& rules, Speculation speculat
       slots_(backend),
       unsettled_(slots_.size()),
       added_(slots_.size()),
-      logits_(std::max(slots_.size(), longest_pass) * rules.vocabulary) {}
+      logits_(std::max(slots_.size(), most_drafted_batch) * rules.vocabulary) {}
 
 void Batcher::run() {
   try {
@@ -128,7 +128,7 @@ void Batcher::make_room() {
       if (prefilling(running) && awaits_shared_prefix(running)) continue;
       // A prompt's first token is decoded in the step that ends its prefill.
       const size_t left = running.tokens().size() - computed(running) + (prefilling(running) ? 1 : 0);
-      const size_t drafts = may_speculate() ? longest_pass - 1 : 0;
+      const size_t drafts = speculation_.is_on() ? longest_pass - 1 : 0;
       const size_t count = std::min(left, prefill_alone + replay_tokens + 1) + drafts;
       pages += backend_.cache().pages_to_append(running.slot, std::min(count, backend_.context() - computed(running)));
     }
@@ -147,6 +147,7 @@ void Batcher::change_to_long_rope() {
     if (slots_.state(running.slot).suits(running.tokens().size())) continue;
     slots_.state(running.slot).expect(running.tokens().size());
     running.prefill_size = running.tokens().size() - 1;
+    running.generation->start_drafts(speculation_, running.slot);  // as after a suspension
   }
 }
 
@@ -176,7 +177,7 @@ void Batcher::resume(Sequences::iterator sequence) {
       GenerationOptions options = job.options;
       options.sampling.seed += task.answer % job.answers_each;
       sequence->generation =
-          std::make_unique<Generation>(rules_, job.prompt_of(task.answer), options, speculation_, backend_.context());
+          std::make_unique<Generation>(rules_, job.prompt_of(task.answer), options, backend_.context());
     } catch (...) {
       queue_.fail(task, std::current_exception());
       waiting_.erase(sequence);
@@ -187,6 +188,7 @@ void Batcher::resume(Sequences::iterator sequence) {
   }
   sequence->slot = slots_.claim(sequence->to_prefill(), sequence->tokens().size(), job);
   slots_.state(sequence->slot).checkpoint_messages(sequence->prompt(), rules_.end_tokens, min_prefill);
+  sequence->generation->start_drafts(speculation_, sequence->slot);
   unsettled_[sequence->slot].clear();
   if (sequence->sampled() == 0) sequence->cached_tokens = computed(*sequence);
   queue_.set_running(sequence->task, true);
@@ -256,46 +258,62 @@ void Batcher::prefill() {
       statistics.cached_tokens += running->cached_tokens;
     });
   }
-  advance_each(finishing);
+  for (size_t i = 0; i < finishing.size(); ++i) advance(*finishing[i], logit_rows(i, 1));
 }
 
 // Decodes again some of the tokens that a resumed answer had decoded before. With one slot, an answer is promised the
-// same text under any load. A batch's other tokens change its rounding, so it gets the very batches that it had.
+// same text under any load. A batch's other tokens change its rounding, so it drafts the very passes again.
 void Batcher::replay() {
   const auto behind = std::find_if(running_.begin(), running_.end(), [&](const Sequence& running) {
     return !running.ended && !prefilling(running) && !decoding(running);
   });
   if (behind == running_.end()) return;
   const size_t position = computed(*behind);
-  const auto recorded = behind->speculative_passes.find(position);
-  if (recorded != behind->speculative_passes.end()) {
-    add(*behind, recorded->second.tokens);
-    compute(Reading::selected, 0);
-    slots_.state(behind->slot).truncate(position + recorded->second.kept);
-    return;
+  if (slots_.size() > 1) {
+    add_next(*behind, std::min({replay_tokens, backend_.max_batch(), behind->tokens().size() - 1 - position}));
+    return compute(Reading::selected, 0);
   }
-  const size_t most = slots_.size() == 1 ? 1 : std::min(replay_tokens, backend_.max_batch());
-  add_next(*behind, std::min(most, behind->tokens().size() - 1 - position));
+  add_passes(std::array{&*behind});
+  const auto decoded = behind->tokens().subspan(position, behind->tokens().size() - 1 - position);
+  const auto kept = std::ranges::mismatch(tokens_, decoded).in1 - tokens_.begin();
   compute(Reading::selected, 0);
+  slots_.state(behind->slot).end_draft(position + static_cast<size_t>(kept));
 }
 
-void Batcher::decode_with_drafts(Sequence& running) {
-  const size_t position = computed(running);
-  const size_t room = std::min(slots_.state(running.slot).seamless_length() - position, backend_.max_batch());
-  const std::span<const Token> pass = running.generation->next_pass(room);
-  add(running, pass);
-  compute(Reading::selected, pass.size());
-  queue_.count({&running.job().owner, 1},
-               [&](Statistics& statistics, size_t /*answers*/) { statistics.draft_tokens += pass.size() - 1; });
-  const size_t kept = advance(running, logit_rows(0, pass.size()));
-  slots_.state(running.slot).truncate(position + kept);
-  if (pass.size() > 1 && slots_.size() == 1 && running.job().reuse != Reuse::all) {
-    running.speculative_passes[position] = {{pass.begin(), pass.end()}, kept};
+void Batcher::add_passes(std::span<Sequence* const> batch) {
+  const size_t most_tokens = std::min(most_drafted_batch, backend_.max_batch());
+  size_t drafts_left =
+      std::min(most_tokens - std::min(most_tokens, batch.size()), backend_.cache().layout().most_draft_tokens());
+  pass_sizes_.clear();
+  for (const Sequence* running : batch) {
+    SequenceState& state = slots_.state(running->slot);
+    const size_t later = batch.size() - pass_sizes_.size() - 1, share = divide_up(drafts_left, 1 + later);
+    const std::span<const Token> pass = running->generation->pass_at(
+        state.size(), {std::min(state.room_for_pass(), 1 + share), tokens_.size() + later, batch.size()});
+    state.begin_draft(state.size() + 1);
+    add(*running, pass);
+    pass_sizes_.push_back(pass.size());
+    drafts_left -= pass.size() - 1;
+  }
+}
+
+void Batcher::decode_batch(std::span<Sequence* const> batch) {
+  const double start = now_seconds();
+  add_passes(batch);
+  compute(Reading::selected, tokens_.size(), start);
+  size_t first_row = 0;
+  for (size_t i = 0; i < batch.size(); ++i) {
+    Sequence& running = *batch[i];
+    const size_t size = pass_sizes_[i];
+    queue_.count({&running.job().owner, 1},
+                 [&](Statistics& statistics, size_t /*answers*/) { statistics.draft_tokens += size - 1; });
+    const size_t kept = advance(running, logit_rows(first_row, size));
+    slots_.state(running.slot).end_draft(computed(running) - size + kept);
+    first_row += size;
   }
 }
 
 void Batcher::decode() {
-  if (may_speculate() && decoding(running_.front())) return decode_with_drafts(running_.front());
   std::vector<Sequence*> all;
   for (Sequence& running : running_) {
     // Rounding depends on which answers decode together, and a cached prompt starts decoding sooner. So in a job that
@@ -309,9 +327,7 @@ void Batcher::decode() {
   for (std::span<Sequence* const> left = all; !left.empty();) {
     const auto batch = left.first(std::min(left.size(), backend_.max_batch()));
     left = left.subspan(batch.size());
-    for (const Sequence* running : batch) add_next(*running, 1);
-    compute(Reading::selected, batch.size());
-    advance_each(batch);
+    decode_batch(batch);
   }
 }
 
@@ -349,8 +365,7 @@ std::span<float> Batcher::logit_rows(size_t first, size_t count) const {
 }
 
 // Runs the gathered batch.
-void Batcher::compute(Reading reading, size_t rows_of_logits) {
-  const double start = now_seconds();
+void Batcher::compute(Reading reading, size_t rows_of_logits, double start) {
   backend_.run({.tokens = tokens_,
                 .reading = reading,
                 .logits = logit_rows(0, rows_of_logits),
@@ -374,10 +389,6 @@ void Batcher::compute(Reading reading, size_t rows_of_logits) {
   places_.clear();
   owners_.clear();
   std::fill(added_.begin(), added_.end(), 0);
-}
-
-void Batcher::advance_each(std::span<Sequence* const> batch) {
-  for (size_t i = 0; i < batch.size(); ++i) advance(*batch[i], logit_rows(i, 1));
 }
 
 // Samples and delivers. Returns how many tokens of its pass belong in the KV cache.

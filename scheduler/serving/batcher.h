@@ -1,7 +1,6 @@
 #pragma once
 
 #include <list>
-#include <map>
 
 #include "runtime/base/buffer.h"
 #include "scheduler/serving/fair_share.h"
@@ -27,11 +26,6 @@ class Batcher {
   bool settle();
 
  private:
-  struct SpeculativePass {
-    std::vector<Token> tokens;
-    size_t kept;
-  };
-
   // An answer, with all that is needed to rebuild its KV cache.
   struct Sequence {
     explicit Sequence(Queue::Task its_task);
@@ -39,9 +33,7 @@ class Batcher {
     Queue::Task task;
     size_t prefill_size;                     // the first so many tokens are prefilled, and the others decoded
     std::unique_ptr<Generation> generation;  // null until it first runs
-    // By position, its passes that had draft tokens, rejected ones too. Kept only if it must be recomputed exactly.
-    std::map<size_t, SpeculativePass> speculative_passes;
-    size_t slot = 0;  // while it runs
+    size_t slot = 0;                         // while it runs
     size_t suspensions = 0;
     size_t recomputation = 0;  // tokens that those discarded
     size_t cached_tokens = 0;
@@ -81,15 +73,14 @@ class Batcher {
   void prefill();
   void replay();
   void decode();
-  // Draft tokens pay only in a batch that is nearly empty, and would hold up other answers.
-  bool may_speculate() const { return speculation_.is_on() && running_.size() == 1; }
-  void decode_with_drafts(Sequence& running);
+  // Adds the next pass of each answer, and leaves their sizes in pass_sizes_.
+  void add_passes(std::span<Sequence* const> batch);
+  void decode_batch(std::span<Sequence* const> batch);
   void add(size_t slot, Token token);
   void add(const Sequence& running, std::span<const Token> tokens);
   void add_next(const Sequence& running, size_t count);
-  void compute(Reading reading, size_t rows_of_logits);
+  void compute(Reading reading, size_t rows_of_logits, double start = now_seconds());
   std::span<float> logit_rows(size_t first, size_t count) const;
-  void advance_each(std::span<Sequence* const> batch);
   size_t advance(Sequence& running, std::span<float> logits);
 
   Backend& backend_;
@@ -105,7 +96,8 @@ class Batcher {
   std::vector<Place> places_;
   std::vector<Owner> owners_;  // of its tokens; empty for idle work, which is not counted
   std::vector<size_t> added_;  // [slots] its tokens in each
-  Buffer<float> logits_;       // [slots or longest_pass, vocabulary]
+  std::vector<size_t> pass_sizes_;
+  Buffer<float> logits_;  // [slots or most_drafted_batch, vocabulary]
 };
 
 }  // namespace hotrow::serving

@@ -42,7 +42,7 @@ size_t Slots::borrow(size_t slot, std::span<const Token> prompt, const Job& job)
   for (size_t source = 0; source < size(); ++source) {
     const size_t length = reusable(source, prompt, state(slot).has_long_rope(), job);
     if (length <= state(slot).size()) continue;
-    state(slot).fork(state(source), length);
+    backend_.fork(slot, source, length);
     slots_[slot].prefilled = std::min(prefilled(source), length);
   }
   return state(slot).size() - before;

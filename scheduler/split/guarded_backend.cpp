@@ -46,6 +46,7 @@ void GuardedBackend::rebuild_on_cpu(const Batch& batch) {
     Decoder decoder(model_.config, *cpu_, index);
     if (state.has_long_rope()) decoder.state().expect(SIZE_MAX);
     for (const size_t length : state.checkpoints()) decoder.state().checkpoint(length);
+    decoder.state().begin_draft(state.draft_start());
     decoder.feed(state.tokens().first(lengths[index]), Reading::every_row, {});
   }
 }

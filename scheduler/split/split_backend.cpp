@@ -111,7 +111,7 @@ void SplitBackend::multiply_experts(size_t layer) {
   traced("experts", layer, [&] {
     cpu_.multiply_experts(layer, handover, [&](size_t expert) { return gpu_.leaves_to_cpu(layer, expert); });
   });
-  if (mover_) mover_->observe(layer, handover.choices);
+  if (mover_ && !holds_experts_) mover_->observe(layer, handover.choices);
 }
 
 void SplitBackend::settle_experts() {
@@ -209,8 +209,13 @@ void SplitBackend::run_steps(const Batch& batch) {
   } else {
     queue_gpu_layers(predictions);
   }
+  if (wants_hidden_) gpu_.send_residuals(tokens);
   await_gpu(no_layer, [&] { gpu_.await_batch(batch.logits); });
   if (streams_) shuttle_->finish_return();
+  if (wants_hidden_) {
+    take_residuals(residuals, tokens);
+    cpu_.give_hidden_states();
+  }
   if (predictions == 0) return;
   if (placement_.head_on_gpu) return cpu_.finish_logits();
   take_residuals(residuals, predictions);
@@ -225,6 +230,7 @@ void SplitBackend::run(const Batch& batch) {
 void SplitBackend::run_part(const Batch& batch) {
   cpu_.begin(batch);
   streams_ = gpu_.streams(batch);
+  wants_hidden_ = !batch.hidden.empty();
   if (streams_) shuttle_->start_batch(batch);
   try {
     run_steps(batch);
@@ -245,7 +251,7 @@ void SplitBackend::run_part(const Batch& batch) {
       uncounted_gpu_bytes_ += cache().layout().layers[layer].bytes_seen(batch.place(token).position);
     }
   }
-  if (mover_) traced("move experts", no_layer, [&] { mover_->after_batch(batch.tokens.size()); });
+  if (mover_ && !holds_experts_) traced("move experts", no_layer, [&] { mover_->after_batch(batch.tokens.size()); });
 }
 
 }  // namespace hotrow

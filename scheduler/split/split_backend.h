@@ -32,6 +32,8 @@ class SplitBackend final : public Backend, private LayerSteps {
   size_t experts_moved() const { return mover_ ? mover_->moves_made() : 0; }
   double measure_gpu_bandwidth() { return gpu_.measure_bandwidth(); }
 
+  // While set, batches do not count towards moving experts.
+  void hold_experts(bool holds) { holds_experts_ = holds; }
   // Sees the CPU's share of each product.
   void set_observer(ProductObserver* observer) { cpu_.set_observer(observer); }
   // Decoded tokens take these choices, as they stand at each run(), in place of their own. Null ends that.
@@ -73,7 +75,7 @@ class SplitBackend final : public Backend, private LayerSteps {
   void look_up_ngrams();
   void queue_gpu_layers(size_t predictions);
   size_t end_layer(size_t predictions) const {
-    return predictions > 0 ? config_.layers : config_.first_stateless_layer();
+    return predictions > 0 || wants_hidden_ ? config_.layers : config_.first_stateless_layer();
   }
   size_t first_gpu_layer() const { return streams_ ? 0 : placement_.first_gpu_layer; }
   bool visits_gpu(size_t layer) const {
@@ -88,7 +90,9 @@ class SplitBackend final : public Backend, private LayerSteps {
   Placement placement_;
   bool handovers_;
   bool graphs_;
-  bool streams_ = false;  // in this batch
+  bool streams_ = false;       // in this batch
+  bool wants_hidden_ = false;  // likewise
+  bool holds_experts_ = false;
   cpu::Device cpu_;
   gpu::Device gpu_;
   std::optional<ExpertMover> mover_;

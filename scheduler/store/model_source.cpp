@@ -33,7 +33,8 @@ Model open_packed_file(const Path& path, const ModelRequest& request, size_t thr
 }
 
 Model open_source_or_pack(const Path& path, const ModelRequest& request, size_t threads) {
-  if (is_gguf_file(path)) return open_gguf_model(path, request.activation);
+  if (is_gguf_file(path))
+    return (request.may_be_head ? open_gguf_model_or_head : open_gguf_model)(path, request.activation);
   if (!request.activation.empty()) {
     throw UsageError("--activation is for GGUF files, which do not record theirs",
                      "leave it out: config.json has hidden_act");

@@ -14,6 +14,8 @@ BINARY = Path(os.environ.get("HOTROW_BINARY", Path(__file__).parents[2] / "build
 TIMEOUT = 900  # seconds; only there to end a hang
 STANDIN = {"LD_LIBRARY_PATH": str(BINARY.parent / "standin"), "CUDA_VISIBLE_DEVICES": "0", "STANDIN_SM_COUNT": "2"}
 STANDIN["HOTROW_SELF_CHECK"] = "0"  # it would add seconds to every test; test_gpu.py runs it
+# Measured costs would make the drafts, and so the rounding, depend on the load; test_speculation.py measures them.
+os.environ["HOTROW_DRAFT_COSTS"] = "assume"
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Gives a small model a block for multi-token prediction, laid out as its publisher and llama.cpp's converter do."""
 
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,30 @@ class MtpBlock:
         norms = 1 + 0.2 * torch.randn(3, width, generator=random)
         self.own = [0.1 * torch.randn(width, 2 * width, generator=random), *norms]
 
+    def logits(self, model: torch.nn.Module, ids: list[int], drafted: int) -> torch.Tensor:
+        """After each token from the second on. The last `drafted` go on from the block's own hidden states."""
+        projection, embedding_norm, hidden_norm, final_norm = self.own
+        block = copy.deepcopy(self.donor.model)
+        block.layers = torch.nn.ModuleList(block.layers[layer] for layer in self.donor_layers)
+        for key in ("layer_types", "layers_block_type"):
+            if isinstance(vars(block.config).get(key), list):
+                vars(block.config)[key] = vars(block.config)[key][self.donor_layers.start :]
+        setattr(block, "norm_f" if self.is_nemotron else "norm", torch.nn.Identity())
+        epsilon = getattr(model.config, "layer_norm_epsilon" if self.is_nemotron else "rms_norm_eps")
+
+        def norm(values: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+            return torch.nn.functional.rms_norm(values, weight.shape, weight, epsilon)
+
+        tokens = torch.tensor(ids)
+        with torch.no_grad():
+            hidden = model.model(tokens[None, : -1 - drafted], use_cache=False).last_hidden_state[0]
+            for _ in range(1 + drafted):
+                embeddings = model.get_input_embeddings()(tokens[1 : 1 + len(hidden)])
+                inputs = torch.cat([norm(embeddings, embedding_norm), norm(hidden, hidden_norm)], -1) @ projection.T
+                outputs = norm(block(inputs_embeds=inputs[None], use_cache=False).last_hidden_state[0], final_norm)
+                hidden = torch.cat([hidden, outputs[-1:]])
+            return model.lm_head(outputs)
+
     def folder_tensors(self, scratch: Path) -> dict[str, torch.Tensor]:
         apart = self.is_qwen or self.is_nemotron
         prefix = "mtp." if apart else f"model.layers.{self.first}."
@@ -46,7 +71,7 @@ class MtpBlock:
                     tensors[prefix + (f"layers.{number}." if apart else "") + inside] = values.clone()
         if not apart:
             embedding = saved["model.embed_tokens.weight"]
-            tensors |= {f"{prefix}{copy}.weight": embedding.clone() for copy in ("embed_tokens", "shared_head.head")}
+            tensors |= {f"{prefix}{name}.weight": embedding.clone() for name in ("embed_tokens", "shared_head.head")}
         return tensors
 
     def add_to_folder(self, folder: Path) -> Path:
@@ -69,3 +94,9 @@ class MtpBlock:
                     is_second_norm = prefix + inside in tensors  # Nemotron's two layers become one
                     tensors[prefix + ("post_attention_norm.weight" if is_second_norm else inside)] = values
         return Gguf(content.architecture, content.with_keys(keys).keys, content.tensors | tensors)
+
+    def alone_in_gguf(self, content: Gguf) -> Gguf:
+        """As the converter's --mtp writes it."""
+        whole = self.add_to_gguf(content)
+        kept = ("token_embd", "output", f"blk.{self.first}.")
+        return Gguf(whole.architecture, whole.keys, {n: t for n, t in whole.tensors.items() if n.startswith(kept)})

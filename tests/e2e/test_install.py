@@ -197,8 +197,7 @@ def test_the_library_continues_the_assistants_last_message(library, own_llama):
     library.hotrow_free(model)
 
 
-def test_the_library_speculates_unless_told_not_to(library, smollm_pack, hotrow):
-    can_speculate = hotrow.json("doctor")["cpu"]["isa"] != "scalar"
+def test_the_library_speculates_unless_told_not_to(library, smollm_pack):
     sentence = b" The old fox jumps over a dog."  # eight tokens
     for off in (False, True):
         model, answer, options = c_void_p(), Answer(), library.hotrow_default_options()
@@ -207,8 +206,18 @@ def test_the_library_speculates_unless_told_not_to(library, smollm_pack, hotrow)
         options.temperature, options.max_tokens = 0, 32
         assert library.hotrow_generate(model, sentence * 6, byref(options), byref(answer)) == 0
         assert answer.text == sentence * 4
-        assert (0 < answer.accepted <= answer.guessed) == (can_speculate and not off)
+        assert (0 < answer.accepted <= answer.guessed) == (not off)
         library.hotrow_free(model)
+
+
+def test_the_library_takes_a_draft_model(library, smollm_pack, tiny_packed):
+    model, loading, path = c_void_p(), LoadOptions(context=128, threads=1, device=1), smollm_pack["path"].encode()
+    assert library.hotrow_load_with_drafter(path, bytes(tiny_packed), byref(loading), byref(model)) == 1
+    assert b"another vocabulary" in library.hotrow_error_cause()
+    assert library.hotrow_load_with_drafter(path, path, byref(loading), byref(model)) == 0
+    assert b"drafts   from SmolLM2" in library.hotrow_report(model)
+    assert library.hotrow_generate(model, b"Once", None, None) == 0
+    library.hotrow_free(model)
 
 
 @pytest.mark.parametrize(

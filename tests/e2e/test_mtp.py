@@ -1,12 +1,19 @@
-"""Blocks for multi-token prediction load, change nothing, and are kept by packs."""
+"""Blocks for multi-token prediction load, draft, and are kept by packs."""
 
+import json
+import os
+import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from cli import BINARY, TIMEOUT
+from draft_costs import CHEAP, MEASURED, keep_costs
 from gguf_conversion import convert
 from gguf_files import Type, dequantize
-from logits import MAX_KL, hotrow_logits, mean_kl, transformers_logits
+from logits import MAX_KL, hotrow_logits, mean_kl, token_kl, transformers_logits
+from mock_hub import MODEL
 from mtp_files import MtpBlock
 from packed_files import sections_of
 from tiny_models import byte_tokenizer, edit_json, save, weights_of
@@ -44,6 +51,63 @@ def test_a_block_changes_no_logits(assert_matches, tmp_path, name):
     model, block = model_and_block(name)
     for kind in ("folder", "gguf"):
         assert_matches(write(kind, model, block, tmp_path), model)
+
+
+def draft_logits(hotrow, path: Path, mode: str, ids: list[int], env=None) -> torch.Tensor:
+    output, cache = hotrow.home / "draft logits", {"XDG_CACHE_HOME": str(hotrow.cache.parent)}
+    command = [BINARY.parent / "draft_logits", path, mode, json.dumps(ids), output]
+    subprocess.run(command, check=True, timeout=TIMEOUT, env=os.environ | cache | (env or {}))
+    return torch.frombuffer(bytearray(output.read_bytes()), dtype=torch.float32).view(len(ids) - len(ids) // 2 + 1, -1)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_heads_logits_follow_its_formulas(hotrow, tmp_path, ids, name):
+    model, block = model_and_block(name)
+    expected = block.logits(model, ids, drafted=2)
+    for kind in ("folder", "gguf"):
+        actual = draft_logits(hotrow, write(kind, model, block, tmp_path), "exact", ids)
+        assert token_kl(expected[-len(actual) :], actual).median() < MAX_KL
+        assert token_kl(expected[-2:], actual[-2:]).max() < 10 * MAX_KL
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe_text", "glm4_moe_lite", "nemotron_h"])
+def test_a_packs_head_gives_those_logits_on_each_device(hotrow, gpu, tmp_path, ids, name):
+    model, block = model_and_block(name)
+    hotrow("pack", "-m", write("folder", model, block, tmp_path), "--bits", 32, "-o", tmp_path / "model.hotrow")
+    expected = block.logits(model, ids, drafted=2)
+    for device in ("cpu", "cuda"):
+        actual = draft_logits(hotrow, tmp_path / "model.hotrow", device, ids, gpu)
+        kl, unrelated = (token_kl(expected[-len(actual) :].roll(shift, 0), actual).median() for shift in (0, 1))
+        assert kl < 0.1 * unrelated  # the pack has rounded the hidden states, which tips routers
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_text", "glm4_moe", "nemotron_h"])
+def test_a_head_drafts_by_default_from_inside_the_file_or_beside_it(user, hub, tmp_path, name):
+    model, block = model_and_block(name)
+    inside, alone = write("gguf", model, block, tmp_path), convert(model).save(tmp_path / "m-F32.gguf")
+    head = block.alone_in_gguf(convert(model)).save(tmp_path / "mtp-m-F32.gguf")
+    hub.files = {path.name: path.read_bytes() for path in (alone, head)} | {"mtp-m-Q4_0.gguf": b"further"}
+
+    def answer(*flags, **env):
+        sampling = ("--temp", 50, "--top-k", 0, "--top-p", 1, "--min-p", 0, "-s", 1)  # so that the noise decides
+        run = ("run", *flags, "-p", "Once", "-n", 30, *sampling, "--json")
+        user.hotrow(*run, env=user.env | MEASURED | env)
+        keep_costs(user.hotrow, *CHEAP)
+        result = user.hotrow(*run, env=user.env | MEASURED | env)
+        return json.loads(result.stdout) | {"report": result.stderr}
+
+    drafted = [answer(*flags) for flags in [("-m", inside), ("-m", alone, "-md", head), ("-m", MODEL)]]
+    plain = answer("-m", inside, "--no-speculation")
+    assert "from the model's MTP head" in drafted[0]["report"] and "MTP head mtp-m-F32" in drafted[2]["report"]
+    assert {each["text"] for each in drafted} == {plain["text"]}
+    assert len({each["accepted_tokens"] for each in drafted}) == 1 and drafted[0]["accepted_tokens"] > 10
+    assert set(user.cached_files()) == {alone.name, head.name}
+
+    (user.snapshot / head.name).resolve().unlink()
+    assert "going on without the MTP head" in answer("-m", MODEL, HF_HUB_OFFLINE="1")["report"]
+    assert "holds only an MTP head" in user.hotrow.error("run", "-m", head, "-p", "a")
+    other = convert(VARIANTS[name].model(hidden_size=128)).save(tmp_path / "other.gguf")
+    assert "layers of width 96" in user.hotrow.error("run", "-m", other, "-md", head, "-p", "a")
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_5_moe_text", "glm4_moe"])  # whose blocks its version knows

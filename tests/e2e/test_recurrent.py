@@ -135,10 +135,6 @@ def test_a_served_turn_starts_from_the_last_message_and_answers_as_a_fresh_run(h
     assert second["choices"] == fresh["choices"]
 
 
-def test_the_report_says_why_there_is_no_speculation(hotrow, packed_variant):
-    assert "off: recurrent state" in hotrow("run", "-m", packed_variant("qwen3_5_text"), "-p", "a", "-n", 2).stderr
-
-
 def test_profile_and_bench_go_back_to_a_snapshot(hotrow, packed_variant, texts):
     path = packed_variant("qwen3_5_text")
     for flags in (["--plan-only"], ["-f", texts["prose"], "-n", 200]):

@@ -13,11 +13,19 @@ namespace {
 
 const std::vector<float> four_logits = {std::log(0.2f), std::log(0.4f), std::log(0.1f), std::log(0.3f)};
 
+// Each follows the ones before it, and those follow `prompt`.
+std::vector<Token> draws(const SamplerOptions& options, std::span<const float> logits, size_t count,
+                         std::vector<Token> banned = {}, std::vector<Token> prompt = {}) {
+  const size_t prompt_size = prompt.size();
+  Sampler sampler(options, logits.size(), std::move(banned), prompt_size);
+  for (size_t i = 0; i < count; ++i) prompt.push_back(sampler.sample(logits, prompt));
+  return {prompt.begin() + static_cast<ptrdiff_t>(prompt_size), prompt.end()};
+}
+
 // Whether 10,000 draws from `four_logits` give each token its share of `weights` to within 0.02, and none if that is 0.
 bool draws_in_proportion(const SamplerOptions& options, std::vector<double> weights, std::vector<Token> banned = {}) {
-  Sampler sampler(options, 4, std::move(banned));
   double counts[4] = {};
-  for (int i = 0; i < 10'000; ++i) ++counts[sampler.sample(four_logits)];
+  for (const Token token : draws(options, four_logits, 10'000, std::move(banned))) ++counts[token];
   const double total = weights[0] + weights[1] + weights[2] + weights[3];
   return std::equal(weights.begin(), weights.end(), counts, [&](double weight, double count) {
     return weight == 0 ? count == 0 : std::abs(count / 10'000 - weight / total) < 0.02;
@@ -44,8 +52,8 @@ TEST_CASE("filters apply in the order top-k, top-p, min-p, temperature") {
 
 TEST_CASE("banned tokens are never drawn") {
   CHECK(draws_in_proportion({.temperature = 1, .top_p = 1, .min_p = 0}, {2, 0, 1, 3}, {1, 99}));
-  CHECK(Sampler({.temperature = 0}, 4, {1}).sample(four_logits) == 3);
-  CHECK(contains(error_of([] { Sampler({}, 4, {0, 1, 2, 3}).sample(four_logits); }), "no allowed token"));
+  CHECK(Sampler({.temperature = 0}, 4, {1}).sample(four_logits, {}) == 3);
+  CHECK(contains(error_of([] { Sampler({}, 4, {0, 1, 2, 3}).sample(four_logits, {}); }), "no allowed token"));
 }
 
 TEST_CASE("top-k finds exactly the best of a large ragged vocabulary") {
@@ -53,40 +61,35 @@ TEST_CASE("top-k finds exactly the best of a large ragged vocabulary") {
   logits.back() = 5;
   std::vector<float> sorted = logits;
   std::sort(sorted.rbegin(), sorted.rend());
-  Sampler sampler({.temperature = 100, .top_k = 10, .top_p = 1, .min_p = 0}, logits.size(), {});
   std::vector<bool> drawn(logits.size());
-  for (int i = 0; i < 300; ++i) drawn[sampler.sample(logits)] = true;
+  for (const Token token : draws({.temperature = 100, .top_k = 10, .top_p = 1, .min_p = 0}, logits, 300))
+    drawn[token] = true;
   for (size_t token = 0; token < logits.size(); ++token) CHECK(drawn[token] == (logits[token] >= sorted[9]));
 }
 
 TEST_CASE("greedy takes the lowest id among equals") {
-  CHECK(Sampler({.temperature = 0}, 4, {}).sample(std::vector<float>{1, 7, 7, 7}) == 1);
+  CHECK(Sampler({.temperature = 0}, 4, {}).sample(std::vector<float>{1, 7, 7, 7}, {}) == 1);
 }
 
 TEST_CASE("the repeat penalty lowers a token once, while it is recent") {
   Sampler sampler({.temperature = 0, .repeat_penalty = 2, .repeat_last_n = 2}, 3, {});
-  sampler.accept(0);
-  sampler.accept(0);
-  CHECK(sampler.sample(std::vector<float>{4, 3, 0}) == 1);
-  CHECK(sampler.sample(std::vector<float>{4, 1.5f, 0}) == 0);
-  CHECK(sampler.sample(std::vector<float>{-1, -1.5f, -9}) == 1);
-  sampler.accept(2);
-  CHECK(sampler.sample(std::vector<float>{4, 3, 0}) == 1);
-  sampler.accept(2);
-  CHECK(sampler.sample(std::vector<float>{4, 3, 0}) == 0);
+  const auto after = [&](const std::vector<Token>& text, const std::vector<float>& logits) {
+    return sampler.sample(logits, text);
+  };
+  CHECK(after({0, 0}, {4, 3, 0}) == 1);
+  CHECK(after({0, 0}, {4, 1.5f, 0}) == 0);
+  CHECK(after({0, 0}, {-1, -1.5f, -9}) == 1);
+  CHECK(after({0, 0, 2}, {4, 3, 0}) == 1);
+  CHECK(after({0, 0, 2, 2}, {4, 3, 0}) == 0);
 }
 
 TEST_CASE("the presence penalty counts a sampled token once, and the frequency penalty each time") {
-  const auto draws = [](const SamplerOptions& options) {
-    Sampler sampler(options, 3, {});
-    sampler.accept(0);  // the prompt does not count
-    std::vector<Token> tokens(5);
-    for (Token& token : tokens) token = sampler.sample(std::vector<float>{3, 1.5f, 0.2f});
-    return tokens;
+  const auto five = [](const SamplerOptions& options) {
+    return draws(options, std::vector<float>{3, 1.5f, 0.2f}, 5, {}, {0});  // the prompt does not count
   };
-  CHECK(draws({.temperature = 0, .presence_penalty = 2}) == std::vector<Token>{0, 1, 0, 0, 0});
-  CHECK(draws({.temperature = 0, .frequency_penalty = 1}) == std::vector<Token>{0, 0, 1, 0, 1});
-  CHECK(draws({.temperature = 0, .repeat_penalty = 9, .frequency_penalty = 2, .unpenalised = 0}) ==
+  CHECK(five({.temperature = 0, .presence_penalty = 2}) == std::vector<Token>{0, 1, 0, 0, 0});
+  CHECK(five({.temperature = 0, .frequency_penalty = 1}) == std::vector<Token>{0, 0, 1, 0, 1});
+  CHECK(five({.temperature = 0, .repeat_penalty = 9, .frequency_penalty = 2, .unpenalised = 0}) ==
         std::vector<Token>(5, 0));
 }
 
@@ -96,22 +99,16 @@ TEST_CASE("a bias is added to a logit before the filters") {
 }
 
 TEST_CASE("the seed decides the draws") {
-  const auto draws = [](uint64_t seed) {
-    Sampler sampler({.seed = seed}, 4, {});
-    std::vector<Token> tokens(32);
-    for (Token& token : tokens) token = sampler.sample(four_logits);
-    return tokens;
-  };
-  CHECK(draws(1) == draws(1));
-  CHECK(draws(1) != draws(2));
+  CHECK(draws({.seed = 1}, four_logits, 32) == draws({.seed = 1}, four_logits, 32));
+  CHECK(draws({.seed = 1}, four_logits, 32) != draws({.seed = 2}, four_logits, 32));
 }
 
 TEST_CASE("a NaN or infinite logit is an error that names the token") {
   for (const float broken : {NAN, INFINITY}) {
     std::vector<float> logits(1000);
     logits[700] = broken;
-    CHECK(contains(error_of([&] { Sampler({}, 1000, {}).sample(logits); }), "token 700"));
-    CHECK(contains(error_of([&] { Sampler({.temperature = 0}, 1000, {}).sample(logits); }), "token 700"));
+    CHECK(contains(error_of([&] { Sampler({}, 1000, {}).sample(logits, {}); }), "token 700"));
+    CHECK(contains(error_of([&] { Sampler({.temperature = 0}, 1000, {}).sample(logits, {}); }), "token 700"));
   }
 }
 

@@ -16,7 +16,7 @@ struct Curve {
   double vocabulary_bits = 0;  // that the vocabulary loses at once, at a price of 0.001
   mutable size_t trials = 0;
 
-  Forecast forecast(const Prices& prices) const {
+  TrialForecast forecast(const Prices& prices) const {
     const double stored = std::clamp(4.9 - 0.5 * std::log2(prices.stored / 0.001), 2.0, 8.0);
     const double read = std::min(stored, std::max(0.5, 3.4 - 0.5 * std::log2(prices.read / 0.005)));
     const double bits = stored + (prices.vocabulary < 0.001 ? vocabulary_bits : 0);

@@ -9,6 +9,7 @@
 #include "runtime/base/error.h"
 #include "runtime/model/model.h"
 #include "scheduler/serving/batcher.h"
+#include "tests/support/drafts.h"
 #include "tests/support/hashed_cache.h"
 #include "tests/support/helpers.h"
 #include "tests/support/tiny_model.h"
@@ -20,6 +21,7 @@ using namespace serving;
 using namespace std::chrono_literals;
 
 constexpr size_t vocabulary = 256;
+constexpr size_t hidden_width = 2;  // a token, and its position
 constexpr Token poison = '#';
 
 // Each position holds a hash of its sequence so far, and of which kernels made it. The next token is a letter that
@@ -47,10 +49,22 @@ class HashingBackend final : public Backend {
       batch.logits[(i - first_logits) * vocabulary + 'a' + (hashes[i] >> 32) % letters] =
           batch.tokens[i] == poison ? NAN : 1;
     }
+    for (size_t i = 0; i < batch.hidden.size() / hidden_width; ++i) {
+      batch.hidden[hidden_width * i] = static_cast<float>(batch.tokens[i]);
+      batch.hidden[hidden_width * i + 1] = static_cast<float>((batch.place(i).position + is_head) % 256);
+    }
+    for (size_t i = 0; i < batch.earlier_hidden.size() / hidden_width; ++i) {
+      const auto [sequence, position] = batch.place(i);
+      REQUIRE(batch.earlier_hidden[hidden_width * i + 1] == static_cast<float>(position % 256));
+      if (position > 0)
+        REQUIRE(batch.earlier_hidden[hidden_width * i] ==
+                static_cast<float>(cache().sequence(sequence).tokens()[position - 1]));
+    }
   }
 
   std::vector<size_t> prefills, decodes;  // the size of each batch
   bool broken = false;
+  bool is_head = false;  // it checks that each hidden state is that of the token before
   size_t letters = 26;
   bool rounds_by_batch = false;  // a decoded position also depends on the other tokens of its batch
 
@@ -71,12 +85,11 @@ const TokenRules& byte_rules() {
 // Always sure that the text goes on with the letter a.
 Speculation drafting_a() {
   struct LetterA final : Drafter {
-    size_t propose(std::span<const Token> /*history*/, std::span<DraftToken> draft) override {
-      std::ranges::fill(draft, DraftToken{'a', 1});
-      return draft.size();
+    std::optional<DraftToken> propose(std::span<const Token> /*text*/, size_t /*drafted*/) override {
+      return DraftToken{'a', 1};
     }
   };
-  return {[](size_t /*prompt_size*/) { return std::make_unique<LetterA>(); }, {2, 3}};
+  return {{[](const DraftedAnswer& /*answer*/) { return std::make_unique<LetterA>(); }}, linear_costs(0.05F)};
 }
 
 struct Outcome {
@@ -87,6 +100,14 @@ struct Outcome {
 struct Rig {
   explicit Rig(CacheLayout layout, Speculation speculation = {})
       : backend(std::move(layout)), queue(8), batcher(backend, byte_rules(), std::move(speculation), queue) {}
+  Rig(CacheLayout layout, CacheLayout drafters, bool is_head)
+      : backend(std::move(layout)),
+        drafter(std::in_place, std::move(drafters)),
+        drafted(std::in_place, backend, vocabulary, *drafter, bare_drafter(vocabulary, is_head, hidden_width)),
+        queue(8),
+        batcher(*drafted, byte_rules(), speculate_by_model(*drafted), queue) {
+    drafter->is_head = is_head;
+  }
   explicit Rig(size_t slots) : Rig(bare_layout({.context = 2000, .sequences = slots})) {}
 
   std::unique_ptr<Queue::Ticket> submit(const std::string& prompt, size_t tokens, Reuse reuse = Reuse::prefilled) {
@@ -124,6 +145,8 @@ struct Rig {
   }
 
   HashingBackend backend;
+  std::optional<HashingBackend> drafter;
+  std::optional<DraftedBackend> drafted;
   Queue queue;
   Batcher batcher;
 };
@@ -409,22 +432,30 @@ TEST_CASE("a backend's failure reaches running, waiting and later jobs") {
   CHECK(contains(error_of([&] { rig.submit("three", 5); }), "fell off"));
 }
 
-// With two letters, half of drafting_a()'s first tokens are right.
-struct TwoLetterRig : Rig {
-  explicit TwoLetterRig(CacheLayout layout, Speculation speculation = {})
-      : Rig(std::move(layout), std::move(speculation)) {
-    backend.letters = 2;
-  }
-};
+// With two letters, half of any drafter's first tokens are right.
+template <class... Arguments>
+std::unique_ptr<Rig> two_letter_rig(Arguments... arguments) {
+  auto rig = std::make_unique<Rig>(std::move(arguments)...);
+  rig->backend.letters = 2;
+  if (rig->drafter) rig->drafter->letters = 2;
+  return rig;
+}
 
-TEST_CASE(
-    "drafts change no answer: in a full pool, behind a window, across LongRoPE's limit and at the context's end") {
-  const auto layout = [](size_t slots) {
-    return bare_layout({.context = 512, .sequences = slots, .pool_tokens = 512}, {0, 20}, 200);
-  };
-  TwoLetterRig rig(layout(3), drafting_a());
+// With drafting_a(), then a model that has a window, a recurrent one, and a head.
+std::vector<std::unique_ptr<Rig>> rigs_with_each_drafter(const CacheLayout& layout) {
+  Capacity capacity = layout.capacity;
+  capacity.draft_states = capacity.sequences * usual_draft_states;
+  std::vector<std::unique_ptr<Rig>> rigs;
+  rigs.push_back(two_letter_rig(layout, drafting_a()));
+  rigs.push_back(two_letter_rig(layout, bare_layout(capacity, {0, 30}), false));
+  rigs.push_back(two_letter_rig(layout, bare_layout(capacity, {0, recurrent_layer}), false));
+  rigs.push_back(two_letter_rig(layout, bare_layout(capacity), true));
+  return rigs;
+}
+
+void check_drafts_under_load(Rig& rig, const CacheLayout& alone) {
   std::mt19937 random(3);
-  for (unsigned round = 0; round < 30; ++round) {
+  for (unsigned round = 0; round < 20; ++round) {
     std::vector<std::tuple<std::unique_ptr<Queue::Ticket>, std::string, size_t>> open;
     for (size_t n = 1 + random() % 3; n > 0; --n) {
       const std::string prompt = random_text(60, 0) + random_text(1 + random() % 200, round);
@@ -432,37 +463,59 @@ TEST_CASE(
       open.emplace_back(rig.submit(prompt, tokens), prompt, tokens);
       rig.steps(random() % 60);
     }
-    for (auto& [ticket, prompt, tokens] : open) {
-      CHECK(rig.finish(*ticket).text == TwoLetterRig(layout(1)).answer(prompt, tokens).text);
-    }
+    for (auto& [ticket, prompt, tokens] : open)
+      CHECK(rig.finish(*ticket).text == two_letter_rig(alone)->answer(prompt, tokens).text);
   }
   const Statistics counted = rig.queue.statistics();
-  CHECK((counted.suspensions > 0 && counted.accepted_tokens > 500 && counted.draft_tokens > counted.accepted_tokens));
+  CHECK((counted.suspensions > 0 && counted.draft_tokens > counted.accepted_tokens));
+  CHECK(counted.accepted_tokens > counted.sampled_tokens / 4);
+}
+
+TEST_CASE(
+    "drafts change no answer: in a full pool, behind a window, in a recurrent model, across LongRoPE's limit and at "
+    "the context's end") {
+  for (const size_t window : {size_t{20}, recurrent_layer}) {
+    const auto layout = [&](size_t slots) {
+      return bare_layout({.context = 512, .sequences = slots, .pool_tokens = 512, .draft_states = usual_draft_states},
+                         {0, window}, 200);
+    };
+    for (const auto& rig : rigs_with_each_drafter(layout(3))) check_drafts_under_load(*rig, layout(1));
+  }
 }
 
 TEST_CASE("with drafts and one slot, an answer repeats when it is cached and when it is suspended") {
   const std::string prompt = random_text(50, 1);
-  TwoLetterRig rig(bare_layout({.context = 2000}), drafting_a());
-  rig.backend.rounds_by_batch = true;
-  const std::string first = rig.answer(prompt, 150).text;
-  const Outcome again = rig.answer(prompt, 150);
-  CHECK((again.text == first && again.cached > 0));
-  for (const size_t delay : {1, 10, 25}) {
-    const auto suspended = rig.submit(prompt, 150);
-    for (int times = 0; times < 2; ++times) {
-      rig.steps(delay);
-      rig.answer("a short question", 1);
+  for (const auto& rig : rigs_with_each_drafter(bare_layout({.context = 2000}))) {
+    rig->backend.rounds_by_batch = true;
+    if (rig->drafter) rig->drafter->rounds_by_batch = true;
+    const std::string first = rig->answer(prompt, 150).text;
+    const Outcome again = rig->answer(prompt, 150);
+    CHECK((again.text == first && again.cached > 0));
+    for (const size_t delay : {1, 10, 25}) {
+      const auto suspended = rig->submit(prompt, 150);
+      for (int times = 0; times < 2; ++times) {
+        rig->steps(delay);
+        rig->answer("a short question", 1);
+      }
+      CHECK(rig->finish(*suspended).text == first);
     }
-    CHECK(rig.finish(*suspended).text == first);
+    CHECK(rig->queue.statistics().suspensions == 6);
   }
-  CHECK(rig.queue.statistics().suspensions == 6);
 }
 
-TEST_CASE("an answer has draft tokens only while it runs alone") {
-  TwoLetterRig rig(bare_layout({.context = 2000, .sequences = 4}), drafting_a());
-  const auto brief = rig.submit("one prompt", 11), longer = rig.submit("and another", 99);
-  rig.steps(12);
-  CHECK(rig.backend.decodes == std::vector<size_t>{2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 8, 8});
+TEST_CASE("answers share a batch's room for draft tokens, and take it only while it is cheap") {
+  const auto first_batch = [](size_t answers, const PassCosts& costs) {
+    Speculation speculation = drafting_a();
+    speculation.costs = costs;
+    const auto rig = two_letter_rig(bare_layout({.context = 2000, .sequences = 4}), speculation);
+    const auto ticket = rig->submit_as(0, "a prompt", 99, answers);
+    rig->steps(4);
+    return rig->backend.decodes.back();
+  };
+  CHECK(first_batch(1, linear_costs(0.05F)) == longest_pass);
+  CHECK(first_batch(4, linear_costs(0.05F)) == most_drafted_batch);
+  CHECK(first_batch(1, linear_costs(0.8F)) > 1);
+  CHECK(first_batch(4, linear_costs(0.8F)) == 4);
 }
 
 }  // namespace

@@ -1,5 +1,3 @@
-#include "scheduler/engine/speculation.h"
-
 #include <doctest/doctest.h>
 
 #include <algorithm>
@@ -8,6 +6,7 @@
 #include "runtime/generation/prompt_lookup.h"
 #include "runtime/generation/session.h"
 #include "tests/support/allocations.h"
+#include "tests/support/drafts.h"
 #include "tests/support/hashed_cache.h"
 #include "tests/support/helpers.h"
 #include "tests/support/tiny_model.h"
@@ -18,7 +17,7 @@ namespace {
 using Tokens = std::vector<Token>;
 
 constexpr size_t copier_vocabulary = 256, copy_distance = 40;
-const Speculation by_lookup = speculate_by_lookup({2.1F, 3.6F});
+const Speculation by_lookup = speculate_by_lookup(linear_costs(0.37F));
 
 // Favours the letter that came `copy_distance` places earlier, except at about one place in `slip_period`, where it
 // favours any. Every logit depends on a hash of the whole sequence, so a stale draft token in the cache changes the
@@ -88,10 +87,13 @@ struct CopyRig {
 
 TEST_CASE("a lookup continues the longest match, and a text that runs into itself") {
   const auto drafted = [](std::string_view text) {
-    std::array<DraftToken, 5> draft{};
-    const size_t count = PromptLookup(text.size()).propose(Tokens(text.begin(), text.end()), draft);
+    PromptLookup lookup(text.size());
+    Tokens tokens(text.begin(), text.end());
     std::string letters;
-    for (const DraftToken proposed : std::span(draft).first(count)) letters += static_cast<char>(proposed.token);
+    while (const auto next = letters.size() < 5 ? lookup.propose(tokens, letters.size()) : std::nullopt) {
+      tokens.push_back(next->token);
+      letters += static_cast<char>(next->token);
+    }
     return letters;
   };
   CHECK(drafted("a").empty());
@@ -118,9 +120,9 @@ TEST_CASE("speculation changes no token, greedy or sampled, and saves passes") {
   }
 }
 
-TEST_CASE("text that does not repeat, or a dear batch, gets no drafts") {
-  CHECK(CopyRig(2000, 1).run(by_lookup, 1900).ending.draft_tokens == 0);
-  CHECK(CopyRig().run(speculate_by_lookup({3.9F, 7.9F}), 300).ending.draft_tokens == 0);
+TEST_CASE("text that does not repeat, gets next to no drafts, and a dear batch none") {
+  CHECK(CopyRig(2000, 1).run(by_lookup, 1900).ending.draft_tokens < 10);
+  CHECK(CopyRig().run(speculate_by_lookup(linear_costs(0.98F)), 300).ending.draft_tokens == 0);
 }
 
 TEST_CASE("the chance of a draft token follows how its like have fared") {
@@ -130,9 +132,7 @@ TEST_CASE("the chance of a draft token follows how its like have fared") {
       text.insert(text.end(), {1, 2, 3, fourth_repeats ? 4 : 300 + round, 100 + round, 200 + round});
     }
     text.insert(text.end(), {1, 2, 3});
-    DraftToken next{};
-    REQUIRE(PromptLookup(0).propose(text, {&next, 1}) == 1);
-    return next.chance;
+    return PromptLookup(0).propose(text, 0).value().chance;
   };
   CHECK(chance_after(true) > 0.9F);
   CHECK((chance_after(false) > 0 && chance_after(false) < 0.1F));
@@ -200,12 +200,13 @@ TEST_CASE("speculation on a packed model gives a single token's logits but for r
   text[80] = '.';
   const size_t width = model.config.vocabulary;
   const Buffer<float> logits(longest_pass * width);
-  Speculator speculator(by_lookup, 50);
+  Sampler sampler({}, width, {});
+  Speculator speculator(by_lookup, {50, 1, sampler}, text.size());
   const size_t ready = allocation_count();
   double worst = 0;
   size_t accepted = 0;
   for (size_t position = 50; position < text.size();) {
-    const std::span<const Token> pass = speculator.next_pass(std::span(text).first(position + 1), longest_pass);
+    const std::span<const Token> pass = speculator.next_pass(std::span(text).first(position + 1), {longest_pass});
     drafting.feed(pass, Reading::selected, logits.span().first(pass.size() * width));
     const size_t kept = std::ranges::mismatch(pass, std::span(text).subspan(position)).in1 - pass.begin();
     for (size_t row = 0; row < kept; ++row) {
@@ -231,30 +232,6 @@ TEST_CASE("a stop string ends an answer at the same text and log-probabilities, 
     REQUIRE((turn.logprobs.size() == start && plain.logprobs.size() == start));
     for (size_t i = 0; i < start; ++i) CHECK(turn.logprobs[i].top[1].value == plain.logprobs[i].top[1].value);
   }
-}
-
-TEST_CASE("speculation is off, with its reason, wherever a batch shares too little") {
-  Model model;
-  model.layers.resize(2);
-  const auto reason = [&](const cpu::Kernels& kernels = cpu::avx512_kernels, bool on_gpu = false) {
-    const SpeculationPlan plan = plan_speculation(model, kernels, on_gpu);
-    return plan.speculation.is_on() ? "on" : plan.summary;
-  };
-  CHECK((reason() == "on" && reason(cpu::avx2_kernels) == "on"));
-  CHECK(contains(reason(cpu::scalar_kernels), "scalar"));
-  CHECK(contains(reason(cpu::avx512_kernels, true), "GPU"));
-  const auto with_experts = [&](uint32_t experts) {
-    model.config.specs = {{.ffns = {{.router = RouterRule{.experts = experts, .used = 8}}}}};
-    model.config.specs.front().complete();
-  };
-  with_experts(32);
-  CHECK(reason() == "on");
-  with_experts(128);
-  CHECK(contains(reason(), "8 of 128 experts"));
-  model.layers.back().neurons.emplace();
-  CHECK(contains(reason(), "neuron predictors"));
-  model.exact = true;
-  CHECK(contains(reason(), "--exact"));
 }
 
 }  // namespace

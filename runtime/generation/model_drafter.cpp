@@ -1,0 +1,46 @@
+#include "runtime/generation/model_drafter.h"
+
+#include <algorithm>
+
+namespace hotrow {
+namespace {
+
+constexpr float first_usual_chance = 0.75F;
+constexpr float hit_learning_rate = 1.F / 24;
+// A drafter that is not worth asking learns nothing. So hope comes back, until it is tried again.
+constexpr float recovery_rate = 1.F / 64;
+
+}  // namespace
+
+ModelDrafter::ModelDrafter(DraftedBackend& backend, float step_cost, const DraftedAnswer& answer)
+    : backend_(backend), step_cost_(step_cost), answer_(answer), usual_chance_(first_usual_chance) {
+  for (size_t level = 0; level < levels; ++level)
+    hit_rates_[level] = 0.15F + 0.85F * (static_cast<float>(level) + 0.5F) / levels;
+}
+
+// From every token that was proposed after right ones, whether or not a pass checked it.
+void ModelDrafter::learn(std::span<const Token> history) {
+  for (size_t i = 0; i < last_size_ && last_start_ + i < history.size(); ++i) {
+    const bool hit = last_draft_[i].token == history[last_start_ + i];
+    for (float* rate : {&hit_rates_[last_draft_[i].level], &usual_chance_})
+      *rate += hit_learning_rate * (static_cast<float>(hit) - *rate);
+    if (!hit) break;
+  }
+  last_size_ = 0;
+  last_start_ = history.size();
+}
+
+std::optional<DraftToken> ModelDrafter::propose(std::span<const Token> text, size_t drafted) {
+  if (drafted == 0) learn(text);
+  const std::span<const float> logits = backend_.draft_logits(answer_.sequence, text, drafted);
+  if (logits.empty()) return std::nullopt;
+  const Sampler::Choice choice = answer_.sampler.sample_with_confidence(logits, text);
+  const size_t level = std::min(levels - 1, static_cast<size_t>(choice.confidence * levels));
+  last_draft_[drafted] = {choice.token, level};
+  last_size_ = drafted + 1;
+  return DraftToken{choice.token, hit_rates_[level]};
+}
+
+void ModelDrafter::skip() { usual_chance_ += recovery_rate * std::max(0.F, first_usual_chance - usual_chance_); }
+
+}  // namespace hotrow
