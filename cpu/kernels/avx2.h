@@ -201,10 +201,15 @@ struct Avx2 {
     return a > 0 ? _mm256_srli_epi32(x, a) : a < 0 ? _mm256_slli_epi32(x, -a) : x;
   }
   // Gives each lane, which sums four weights, the value of its group, counting from `first`.
+  // It goes through memory, from which a broadcast is free: on Zen 3 a permutation costs as much as four additions.
   template <size_t Group>
-  static F spread(__m256 values, size_t first) {
-    const auto a = static_cast<int>(first), b = Group == 16 ? a + 1 : a;
-    return _mm256_permutevar8x32_ps(values, _mm256_setr_epi32(a, a, a, a, b, b, b, b));
+  static F spread(const __m256& values, size_t first) {
+    const auto broadcast_at = [&](size_t index) {
+      F all;
+      asm("vbroadcastss %1, %0" : "=x"(all) : "m"(reinterpret_cast<const float*>(&values)[index]));
+      return all;
+    };
+    return Group == 16 ? _mm256_blend_ps(broadcast_at(first), broadcast_at(first + 1), 0xF0) : broadcast_at(first);
   }
   static F from_eight(__m256 values) { return values; }
   static I join(__m256i first, __m256i /*last*/) { return first; }

@@ -31,120 +31,209 @@ size_t select_shared_rows(const float* coefficients, size_t size, const RowFilte
   return passed;
 }
 
+// A group's rows, at one tile of outputs. Each 32-bit lane has four rows' levels for one output.
+template <class V>
+struct LevelTile {
+  typename V::I of[max_shared_group / 4][codes::tile / V::lanes];
+};
+
+// Fetches the next group at the pace of the work on this one, but row after row, which memory serves far faster than
+// columns.
+struct RowPrefetcher {
+  const uint8_t* const* row;
+  const uint8_t* const* end;
+  size_t row_bytes;
+  size_t byte = 0;
+
+  template <size_t Lines>
+  HOTROW_INLINE void fetch() {
+    if (row == end) return;
+    HOTROW_UNROLL
+    for (size_t line = 0; line < Lines; ++line) __builtin_prefetch(*row + byte + 64 * line, 0, 2);
+    if ((byte += 64 * Lines) < row_bytes) return;
+    byte = 0;
+    ++row;
+  }
+};
+
+// One use's coefficients for a group.
+template <class V>
+struct GroupCoefficients {
+  typename V::I start;  // of a run of sums. It cancels codes::level_offset
+  int8_t values[max_shared_group];
+  float scale;
+};
+
+// Without VNNI, a run has two sums of 16 bits for each output: of the first two rows in every four, and of the others.
+// They wrap, so only the final ones must fit. Those of 16 rows always do, and those of a whole group nearly always.
+constexpr size_t safe_run_rows = 16;
+static_assert(safe_run_rows / 2 * 127 * codes::greatest_level <= INT16_MAX);
+
+// Sets the start for `count` values, and returns whether their sums are sure to fit.
+template <class V>
+HOTROW_INLINE bool start_run(GroupCoefficients<V>& use, size_t count) {
+  int sums[2] = {}, sizes[2] = {};
+  for (size_t r = 0; r < count; r += 4) {
+    HOTROW_UNROLL
+    for (size_t i = 0; i < 4; ++i) {
+      sums[i / 2] += use.values[r + i];
+      sizes[i / 2] += __builtin_abs(use.values[r + i]);
+    }
+  }
+  const auto first = static_cast<uint32_t>(-codes::level_offset * sums[0]),
+             second = static_cast<uint32_t>(-codes::level_offset * sums[1]);
+  use.start = V::broadcast_int(static_cast<int32_t>(V::vnni ? first + second : (first & 0xFFFF) | second << 16));
+  constexpr int most = INT16_MAX / codes::greatest_level;
+  return V::vnni || (sizes[0] <= most && sizes[1] <= most);
+}
+
+// `outputs` are a whole tile, or the half that ends a row.
+template <class V, uint32_t Bits, size_t Outputs>
+HOTROW_INLINE void decode_tile(const LevelTables<V, Bits>& tables, const uint8_t* const* rows, size_t count,
+                               size_t first_ring, RowPrefetcher& later, LevelTile<V>& tile) {
+  for (size_t r = 0; r < count; r += 4) {
+    later.fetch<2>();
+    for_each_ring_vector<V>(
+        Outputs, [&](size_t ring, size_t output, size_t run) __attribute__((always_inline)) {
+          const size_t lanes = smaller(run, V::lanes);
+          const Quads<V> quads = load_quads<V, Bits>([&](size_t i) { return rows[r + i]; }, first_ring + ring, lanes);
+          HOTROW_UNROLL
+          for (uint32_t i = 0; i < 8; ++i)
+            V::store_ints(reinterpret_cast<int32_t*>(tile.of[r / 4]) + output + i * run, tables.levels(quads, i),
+                          lanes);
+        });
+  }
+}
+
+// sums[Uses, outputs] += the tile's first `count` rows times each use's coefficients.
+template <class V, size_t Uses>
+[[gnu::noinline]] void add_tile(const LevelTile<V>& tile, size_t count, size_t outputs,
+                                const GroupCoefficients<V>* uses, float* sums, size_t sum_stride,
+                                RowPrefetcher& given) {
+  using I = typename V::I;
+  constexpr uint32_t level_bits = 6;
+  constexpr size_t vectors = 4 * Uses <= V::registers / 2 ? 4 : 2;
+  RowPrefetcher later = given;
+  for (size_t first = 0; first < outputs / V::lanes; first += vectors) {
+    later.fetch<vectors * V::lanes / 8>();
+    I totals[Uses][vectors];
+    HOTROW_UNROLL
+    for (size_t use = 0; use < Uses; ++use) {
+      HOTROW_UNROLL
+      for (I& total : totals[use]) total = uses[use].start;
+    }
+    HOTROW_UNROLL
+    for (size_t r = 0; r < max_shared_group; r += 4) {
+      if (r % pass_rows == 0 && r > 0 && r >= count) break;
+      HOTROW_UNROLL
+      for (size_t use = 0; use < Uses; ++use) {
+        const I weights = broadcast_quad<V>(uses[use].values + r);
+        HOTROW_UNROLL
+        for (size_t v = 0; v < vectors; ++v)
+          totals[use][v] = V::template add_to_run<level_bits>(totals[use][v], tile.of[r / 4][first + v], weights);
+      }
+    }
+    HOTROW_UNROLL
+    for (size_t use = 0; use < Uses; ++use) {
+      const auto scale = V::broadcast(uses[use].scale);
+      HOTROW_UNROLL
+      for (size_t v = 0; v < vectors; ++v) {
+        float* sum = sums + use * sum_stride + (first + v) * V::lanes;
+        V::store(sum, V::fma(V::to_floats(V::template end_run<level_bits>(totals[use][v])), scale, V::load(sum)));
+      }
+    }
+  }
+  given = later;
+}
+
 struct SharedGroup {
   const uint8_t* rows[max_shared_group];
-  const uint8_t* later_rows[2 * max_shared_group];  // a half tile's steps run ahead, by up to as much again
+  const uint8_t* later_rows[max_shared_group];
   size_t size;
   codes::Code code;
   size_t outputs;
   size_t sum_stride;
 };
 
-// A vector of rings from each of four rows yields four pairs of vectors of outputs. There are too few registers for the
-// totals of all of them, so each pass down the rows takes only some pairs. The first pass interleaves the rows, and
-// leaves their quads on the stack.
-template <class V, uint32_t Bits, size_t Uses>
-void add_shared_group(const SharedGroup& group, const CoefficientBlock* blocks, float* sums) {
-  using I = typename V::I;
-  constexpr size_t spare = V::registers - 8, pairs = 8 * Uses < spare ? 4 : 4 * Uses <= spare ? 2 : 1;
+// Each tile is decoded once, into the first cache, and then multiplied for four uses at a time.
+template <class V, uint32_t Bits>
+void add_shared_group(const SharedGroup& group, const GroupCoefficients<V>* blocks, size_t uses, float* sums) {
   const LevelTables<V, Bits> tables(group.code);
-  const size_t size = group.size, sum_stride = group.sum_stride;
-  Quads<V> waiting[max_shared_group / 4];
-  // The next group is prefetched at the same pace, but row after row, which memory serves far faster than columns.
-  constexpr size_t step_bytes = pairs * sizeof(I) * Bits / 4;
-  const size_t row_bytes = group.outputs * Bits / 8;
-  const uint8_t* const* later_row = group.later_rows;
-  size_t later_byte = 0;
-
-  for_each_ring_vector<V>(
-      group.outputs, [&](size_t ring, size_t output, size_t run) __attribute__((always_inline)) {
-        const size_t count = smaller(run, V::lanes);
-        HOTROW_UNROLL
-        for (uint32_t first = 0; first < 4; first += pairs) {
-          I totals[Uses][2 * pairs];
-          HOTROW_UNROLL
-          for (size_t use = 0; use < Uses; ++use) {
-            HOTROW_UNROLL
-            for (I& total : totals[use]) total = V::broadcast_int(blocks[use].offset);
-          }
-          size_t r = 0;
-          do {
-            HOTROW_UNROLL
-            for (size_t line = 0; line < step_bytes; line += 64) __builtin_prefetch(*later_row + later_byte + line);
-            if ((later_byte += step_bytes) >= row_bytes) {
-              later_byte -= row_bytes;
-              ++later_row;
-            }
-            Quads<V> loaded;
-            if (first == 0) {
-              loaded = load_quads<V, Bits>([&](size_t i) { return group.rows[r + i]; }, ring, count);
-              HOTROW_UNROLL
-              for (size_t q = 0; pairs < 4 && q < Bits; ++q) waiting[r / 4].of[q] = loaded.of[q];
-            }
-            const Quads<V>& quads = first == 0 ? loaded : waiting[r / 4];
-            HOTROW_UNROLL
-            for (uint32_t pair = 0; pair < pairs; ++pair) {
-              const I even = tables.levels(quads, 2 * (first + pair)),
-                      odd = tables.levels(quads, 2 * (first + pair) + 1);
-              HOTROW_UNROLL
-              for (size_t use = 0; use < Uses; ++use) {
-                const I weights = broadcast_quad<V>(blocks[use].values + r);
-                totals[use][2 * pair] = V::dot(totals[use][2 * pair], even, weights);
-                totals[use][2 * pair + 1] = V::dot(totals[use][2 * pair + 1], odd, weights);
-              }
-            }
-          } while ((r += 4) < size);
-          HOTROW_UNROLL
-          for (size_t use = 0; use < Uses; ++use) {
-            const auto scale = V::broadcast(blocks[use].scale);
-            HOTROW_UNROLL
-            for (size_t i = 0; i < 2 * pairs; ++i) {
-              float* sum = sums + use * sum_stride + output + (2 * first + i) * run;
-              V::store(sum, V::fma(V::to_floats(totals[use][i]), scale, V::load(sum, count)), count);
-            }
-          }
-        }
-      });
-}
-
-template <class V, size_t Most>
-HOTROW_INLINE void add_shared_group_for(size_t uses, const SharedGroup& group, const CoefficientBlock* blocks,
-                                        float* sums) {
-  if constexpr (Most > 1) {
-    if (uses < Most) return add_shared_group_for<V, Most - 1>(uses, group, blocks, sums);
+  RowPrefetcher later{group.later_rows, group.later_rows + group.size, group.outputs * Bits / 8};
+  LevelTile<V> tile;
+  for (size_t first = 0; first < group.outputs; first += codes::tile) {
+    const size_t outputs = smaller(codes::tile, group.outputs - first), ring = first / codes::ring;
+    if (outputs == codes::tile) {
+      decode_tile<V, Bits, codes::tile>(tables, group.rows, group.size, ring, later, tile);
+    } else {
+      decode_tile<V, Bits, codes::tile / 2>(tables, group.rows, group.size, ring, later, tile);
+    }
+    for (size_t use = 0; use < uses; use += 4) {
+      constexpr decltype(&add_tile<V, 1>) adders[] = {add_tile<V, 1>, add_tile<V, 2>, add_tile<V, 3>, add_tile<V, 4>};
+      adders[smaller(uses - use, 4) - 1](tile, group.size, outputs, blocks + use, sums + use * group.sum_stride + first,
+                                         group.sum_stride, later);
+    }
   }
-  with_bits_of(group.code, [&]<uint32_t Bits>() { add_shared_group<V, Bits, Most>(group, blocks, sums); });
 }
 
 template <class V>
-void sum_shared_rows(const CodeRuns& runs, const SharedRowList& shared, size_t outputs, float* sums,
-                     size_t sum_stride) {
-  constexpr size_t most_uses = V::registers / 4;
+void sum_shared_strip(const CodeRuns& runs, const SharedRowList& shared, size_t outputs, float* sums,
+                      size_t sum_stride) {
   const RowList& list = shared.list;
   for (size_t use = 0; use < shared.uses; ++use) __builtin_memset(sums + use * sum_stride, 0, outputs * sizeof(float));
   SharedGroup group;
   group.outputs = outputs;
   group.sum_stride = sum_stride;
-  CoefficientBlock blocks[max_shared_uses];
-  size_t first = 0;
+  GroupCoefficients<V> blocks[max_shared_uses];
+  const auto add_rows_from = [&](size_t first, size_t count) {
+    group.size = count;
+    for (size_t r = 0; r < count; ++r) {
+      group.rows[r] = listed_row(runs, list, first + r);
+      group.later_rows[r] = listed_row(runs, list, first + count + r);
+    }
+    with_bits_of(group.code, [&]<uint32_t Bits>() { add_shared_group<V, Bits>(group, blocks, shared.uses, sums); });
+  };
+  size_t first = 0, size = 0;
   for (const codes::Code code : codes::all) {
     group.code = code;
-    for (const size_t start = first; first < list.ends[code]; first += group.size) {
-      group.size = group_after(first - start, list.ends[code] - first, max_shared_group);
-      for (size_t r = 0; r < group.size; ++r) {
-        group.rows[r] = listed_row(runs, list, first + r);
-        group.later_rows[r] = group.later_rows[group.size + r] = listed_row(runs, list, first + group.size + r);
-      }
+    for (const size_t start = first; first < list.ends[code]; first += size) {
+      size = group_after(first - start, list.ends[code] - first, max_shared_group);
+      bool fits = true;
       for (size_t use = 0; use < shared.uses; ++use) {
-        const Quantized scaling = quantize_first<V, max_shared_group>(list.coefficients + use * shared.stride + first,
-                                                                      group.size, blocks[use].values);
-        blocks[use].scale = scaling.scale;
-        blocks[use].offset = scaling.offset;
+        blocks[use].scale = quantize_first<V, max_shared_group>(list.coefficients + use * shared.stride + first, size,
+                                                                blocks[use].values)
+                                .scale;
+        fits &= start_run(blocks[use], size);
       }
-      for (size_t use = 0; use < shared.uses; use += most_uses) {
-        add_shared_group_for<V, most_uses>(shared.uses - use, group, blocks + use, sums + use * sum_stride);
+      if (fits) {
+        add_rows_from(first, size);
+        continue;
+      }
+      for (size_t done = 0; done < size; done += safe_run_rows) {
+        const size_t count = smaller(safe_run_rows, size - done);
+        for (size_t use = 0; use < shared.uses; ++use) {
+          __builtin_memmove(blocks[use].values, blocks[use].values + done, count);
+          start_run(blocks[use], count);
+        }
+        add_rows_from(first + done, count);
       }
     }
+  }
+}
+
+// Two groups of a strip's rows and its sums fit the second cache.
+template <class V>
+void sum_shared_rows(const CodeRuns& runs, const SharedRowList& shared, size_t outputs, float* sums,
+                     size_t sum_stride) {
+  constexpr size_t most_outputs = 4096;
+  const size_t strips = (outputs + most_outputs - 1) / most_outputs;
+  const size_t width = (outputs + strips * codes::tile - 1) / (strips * codes::tile) * codes::tile;
+  for (size_t first = 0; first < outputs; first += width) {
+    CodeRuns strip = runs;
+    for (const codes::Code code : codes::all) {
+      if (strip.of[code].codes != nullptr) strip.of[code].codes += first / 8 * codes::bits_of(code);
+    }
+    sum_shared_strip<V>(strip, shared, smaller(width, outputs - first), sums + first, sum_stride);
   }
 }
 

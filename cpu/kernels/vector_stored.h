@@ -185,7 +185,8 @@ template <class V>
 void dot_blocks(const StoredRows& rows, const InputChunk* const* inputs, float* const* outputs, size_t uses) {
   visit_type(rows.type, [&]<WeightType Type>() {
     if (uses > 2) return dot_blocks_of<V, Type, max_dot_uses>(rows, inputs, outputs, uses);
-    for (size_t u = 0; u < uses; ++u) dot_blocks_of<V, Type, 1>(rows, inputs + u, outputs + u, 1);
+    if (uses == 2) return dot_blocks_of<V, Type, 2>(rows, inputs, outputs, uses);
+    dot_blocks_of<V, Type, 1>(rows, inputs, outputs, uses);
   });
 }
 

@@ -5,7 +5,7 @@
 namespace hotrow {
 namespace {
 
-constexpr float first_usual_chance = 0.75F;
+constexpr float first_usual_chance = 0.85F;  // as in code. It is a hope, since only trying corrects it
 constexpr float hit_learning_rate = 1.F / 24;
 // A drafter that is not worth asking learns nothing. So hope comes back, until it is tried again.
 constexpr float recovery_rate = 1.F / 64;

@@ -51,7 +51,7 @@ Devices::Devices(const Devices& model, uint64_t budget)
   if (model.split() == nullptr) {
     why_no_gpu_ = "as for the model";
   } else if (budget == 0) {
-    why_no_gpu_ = "the model makes better use of the VRAM";
+    why_no_gpu_ = "the planner leaves all the VRAM to the model";
   } else {
     open_gpu();
   }

@@ -21,8 +21,9 @@ ExpertReads expert_reads(const Model& model, const Plan* plan, size_t tokens) {
     for (const ProductSpec& product : spec.routed_products()) {
       const std::vector<Matrix>& experts = model.matrices(product);
       for (size_t expert = 0; expert < experts.size(); ++expert) {
-        const double bytes = model.packing ? model.packing->bits_read_per_weight * static_cast<double>(product.weights()) / 8
-                                           : static_cast<double>(std::get<SourceMatrix>(experts[expert]).bytes());
+        const double bytes = model.packing
+                                 ? model.packing->bits_read_per_weight * static_cast<double>(product.weights()) / 8
+                                 : static_cast<double>(std::get<SourceMatrix>(experts[expert]).bytes());
         const double frequency = std::min(1.F, use_frequency(experts[expert]));
         const bool on_gpu = plan != nullptr && plan->placement.layers[spec.index].is_resident(spec, expert);
         const auto device = on_gpu ? &Forecast::Reads::gpu : &Forecast::Reads::cpu;
@@ -78,7 +79,9 @@ uint64_t plan_drafter_budget(const Model& model, const Model& drafter, const Pla
     if (!rest) break;
     const double seconds = seconds_for(model, rest, 1 + usual_draft_tokens, costs) +
                            usual_draft_tokens * seconds_for(drafter, drafters.split(budget), 1, costs);
-    if (seconds >= best_seconds) continue;
+    // As for one model, two that fit go wholly to the GPU, even if the CPU would keep up.
+    const bool both_fit = share == budgets_tried && rest->cpu_bytes_per_token + largest->cpu_bytes_per_token == 0;
+    if (seconds >= best_seconds && !both_fit) continue;
     best = budget;
     best_seconds = seconds;
   }

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import llama_cpp
+import numpy as np
+from llama_cpp.llama_chat_format import Jinja2ChatFormatter
 
 from .results import CHUNK, DECODE_TOKENS, DEEP_TOKENS, DEPTH, PREFILL_TOKENS, SCORED
 
@@ -84,6 +86,45 @@ class Worker:
     def time_decode(self, tokens: list[int]) -> float:
         self._rate(tokens[:4], 1)
         return self._rate(tokens, 1)
+
+    def _logits(self, row: int) -> Any:
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(self.model.ctx, row), (self.model.n_vocab(),))
+
+    def _draft(self, text: list[int], most: int, least_chance: float) -> list[int]:
+        """As llama.cpp's server drafts: greedily, until a token is less likely than that among the best ten."""
+        held = llama_cpp.llama_memory_seq_pos_max(llama_cpp.llama_get_memory(self.model.ctx), 0) + 1
+        pending = text[held:]
+        draft: list[int] = []
+        while len(draft) < most:
+            self._feed(pending)
+            logits = self._logits(-1)
+            if 1 / np.exp(np.partition(logits, -10)[-10:] - logits.max()).sum() < least_chance:
+                break
+            pending = [int(logits.argmax())]
+            draft += pending
+        return draft
+
+    def time_answer(self, question: str, tokens: int, draft_gguf: str, most: int, least_chance: float) -> float:
+        """Tokens a second of a greedy answer, with drafts of up to `most` tokens."""
+        formatter = Jinja2ChatFormatter(self.model.metadata["tokenizer.chat_template"], eos_token="", bos_token="")
+        prompt = formatter(messages=[{"role": "user", "content": question}]).prompt
+        text = self.model.tokenize(prompt.encode(), add_bos=False, special=True)
+        drafter = Worker(draft_gguf, self.model.n_threads, self.model.n_ctx())
+        with contextlib.closing(drafter.model):
+            drafter._feed(text)
+            self._feed(text)
+            text.append(int(self._logits(-1).argmax()))
+            first, start = len(text), time.perf_counter()
+            while len(text) - first < tokens and self.model.token_eos() not in text[first:]:
+                draft = drafter._draft(text, most, least_chance)
+                self._feed([text[-1], *draft], all_logits_from=0)
+                for row, drafted in enumerate([*draft, None]):
+                    text.append(int(self._logits(row).argmax()))
+                    if text[-1] != drafted:
+                        break
+                self._rewind(len(text) - 1)
+                drafter._rewind(len(text) - 1)
+            return (len(text) - first) / (time.perf_counter() - start)
 
     def save_context(self, tokens: list[int], path: str) -> None:
         self._rate(tokens[:DEPTH], CHUNK)

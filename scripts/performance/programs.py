@@ -119,6 +119,10 @@ class LlamaCpp:
     def time_paged_decode(self) -> float:
         return float(self._job("time_decode", len(self.tokens), mapped=True, tokens=self.tokens))
 
+    def time_answer(self, question: str, tokens: int, draft: Path, most: int, least_chance: float) -> float:
+        drafts: dict[str, Any] = {"draft_gguf": str(draft), "most": most, "least_chance": least_chance}
+        return float(self._job("time_answer", CHUNK + tokens, question=question, tokens=tokens, **drafts))
+
     def saved_context(self) -> Path:
         """The KV cache after DEPTH tokens, which takes far longer to compute than the decode that is timed."""
         path = self.file.with_suffix(".context")

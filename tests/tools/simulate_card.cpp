@@ -1,4 +1,4 @@
-// Times the 8B and 35B-A3B shapes on the stand-in's clock. A few layers run, and stand for all of them.
+// Times the 8B, 35B-A3B and 70B shapes on the stand-in's clock. A few layers run, and stand for all of them.
 #include <fmt/core.h>
 
 #include <cmath>
@@ -7,8 +7,10 @@
 #include "cpu/machine/isa.h"
 #include "gpu/kernels/router.h"
 #include "runtime/decoder/decoder.h"
+#include "runtime/generation/speculator.h"
 #include "runtime/loading/gguf_model.h"
 #include "runtime/loading/packed_file.h"
+#include "scheduler/plan/draft_planner.h"
 #include "scheduler/plan/prefill_planner.h"
 #include "scheduler/split/split_backend.h"
 #include "tests/standin/fixture.h"
@@ -51,7 +53,7 @@ class Excerpt {
 size_t rank_of(size_t expert) { return expert * 101 % shape_35b_a3b.experts; }
 
 // Replaces the routers' scores. The busiest quarter of the experts then takes 48% of the uses, and the busiest half
-// 79%.
+// 79%. In a pass with drafts, a token has 18% more of its experts in common with the one before. All are as in Granite.
 class SkewedRouter {
  public:
   bool operator()(std::string_view kernel, const void* arguments) {
@@ -61,7 +63,8 @@ class SkewedRouter {
     const uint32_t experts = args.rule.experts;
     for (size_t at = 0; at < size_t{args.tokens} * experts; ++at) {
       const float rank = (static_cast<float>(rank_of(at % experts)) + 0.5F) / static_cast<float>(experts);
-      args.logits[at] = 1.25F * std::log(1 - rank) + gumbel_(random_);
+      const bool repeats = args.tokens <= longest_pass && at >= experts && repeats_(random_);
+      args.logits[at] = repeats ? args.logits[at - experts] : 1.25F * std::log(1 - rank) + gumbel_(random_);
     }
     return true;
   }
@@ -69,6 +72,7 @@ class SkewedRouter {
  private:
   std::mt19937 random_{1};
   std::extreme_value_distribution<float> gumbel_;
+  std::bernoulli_distribution repeats_{0.18};
 };
 
 std::unique_ptr<gpu::Context> open_simulated(standin::Settings card, bool sampled) {
@@ -167,25 +171,27 @@ Placement with_hottest_experts(const Model& model, size_t context, size_t frames
   return placement;
 }
 
-// Of all the layers, if each has so many frames.
-double token_seconds(const standin::Settings& card, const Excerpt& excerpt, size_t frames, const MachineRates& rates) {
+// Of a pass through all the layers, if each has so many frames.
+double token_seconds(const standin::Settings& card, const Excerpt& excerpt, size_t frames, const MachineRates& rates,
+                     size_t pass = 1) {
   constexpr size_t tokens = 24;
+  const size_t passes = tokens / pass;
   const auto gpu = open_simulated(card, true);
   SplitBackend split(*gpu, team(), excerpt.model, with_hottest_experts(excerpt.model, 64, frames));
   CpuClock cpu_clock(excerpt.model, split.placement(), rates);
   split.set_observer(&cpu_clock);
   Decoder decoder(excerpt.model.config, split);
   const uint64_t waits = standin::control().counters().host_waits;
-  const double seconds = seconds_of(decoder, tokens, Reading::selected, 1);
-  const size_t layers = excerpt.model.config.layers, runs = tokens * layers;
+  const double seconds = seconds_of(decoder, tokens, Reading::selected, pass);
+  const size_t layers = excerpt.model.config.layers, runs = passes * layers;
   fmt::print(
       "  with {} frames: {:.0f} µs a layer, of which the CPU works {:.0f} on {:.1f} experts; {} host waits in {} "
       "layers\n",
       frames, 1e6 * seconds / static_cast<double>(runs), 1e6 * cpu_clock.seconds / static_cast<double>(runs),
       static_cast<double>(cpu_clock.expert_uses) / static_cast<double>(runs),
-      (standin::control().counters().host_waits - waits) / tokens, layers);
+      (standin::control().counters().host_waits - waits) / passes, layers);
   print_profile(seconds);
-  return excerpt.repeats * seconds / tokens;
+  return excerpt.repeats * seconds / static_cast<double>(passes);
 }
 
 // With the experts of 26 layers on the CPU, and all else on the card.
@@ -198,16 +204,25 @@ void simulate_cpu_moe(const standin::Settings& card, const MachineRates& rates) 
              1 / ((26 * on_cpu + 14 * on_card) / 40 + head), 1 / (on_card + head));
 }
 
+size_t mean_frames(const Plan& plan) {
+  size_t frames = 0;
+  for (const LayerPlacement& layer : plan.placement.layers) frames += layer.frames.size();
+  return frames / plan.placement.layers.size();
+}
+
+RandomWeights without_codes() {
+  RandomWeights weights = usual_packing;
+  weights.with_codes = false;
+  return weights;
+}
+
 // As the planner places it. Sampled blocks leave no true activations to choose rows by, so both devices read them all.
 void simulate_moe_pack(const standin::Settings& card, const MachineRates& rates) {
   constexpr size_t prompt = 8192;
   const TemporaryFolder folder;
   Reporter silent;
-  RandomWeights weights = usual_packing;
-  weights.with_codes = false;
-  const GeneratedModel whole(shape_35b_a3b, weights);
-  weights.with_codes = true;
-  Excerpt excerpt(shape_35b_a3b, 4, weights);
+  const GeneratedModel whole(shape_35b_a3b, without_codes());
+  Excerpt excerpt(shape_35b_a3b, 4, usual_packing);
   const Model& model = excerpt.model;
   size_t frames = 0;
   {
@@ -215,8 +230,7 @@ void simulate_moe_pack(const standin::Settings& card, const MachineRates& rates)
     gpu::PrefillPath path = gpu::choose_prefill_path(*gpu, model, {.algorithm_cache = folder.path() / "cache"}, silent);
     const Plan plan =
         plan_with_prefill(whole.model(), {{prompt}, card.vram_mib * MiB - GiB}, path, [&] { return rates; }).value();
-    for (const LayerPlacement& layer : plan.placement.layers) frames += layer.frames.size();
-    frames /= shape_35b_a3b.layers;
+    frames = mean_frames(plan);
     fmt::print("35B-A3B pack of {:.2f} bits: batches of {}, attention or state of {} layers on the card\n",
                whole.model().config.bits_per_parameter(packed_file_size(whole.model())), plan.placement.largest_batch(),
                plan.placement.gpu_attention_layers());
@@ -238,14 +252,110 @@ void simulate_moe_pack(const standin::Settings& card, const MachineRates& rates)
   fmt::print("  decode: {:.1f} tok/s\n", 1 / (layers + head_seconds(card, shape_35b_a3b, true, 1)));
 }
 
+// With a head of Q8_0, three draft tokens, and the published 2.4 tokens a pass.
+void simulate_mtp(const standin::Settings& card, const MachineRates& rates) {
+  constexpr size_t drafts = 3;
+  constexpr double tokens_per_pass = 2.4;
+  const GeneratedModel whole(shape_35b_a3b, without_codes());
+  TinyShape block = shape_35b_a3b;
+  block.layers = 1;
+  block.attention_interval = 1;
+  const Excerpt head(block, 1, RandomWeights{.stored_types = {WeightType::q8_0}});
+  Model whole_head = head.model;
+  whole_head.head = whole.model().head;
+  whole_head.config.vocabulary = shape_35b_a3b.vocabulary;
+
+  PlanRequest request{{.context = 4096, .draft_states = drafts}, card.vram_mib * MiB - GiB};
+  const uint64_t heads_budget = plan_drafter_budget(whole.model(), whole_head, request);
+  const Plan heads_plan = plan_split(whole_head, {request.capacity, heads_budget}).value();
+  request.budget -= heads_budget;
+  Excerpt excerpt(shape_35b_a3b, 4, usual_packing);
+  excerpt.model.packing->lambda = 0;
+  fmt::print("35B-A3B pack, whose MTP head has {}:\n", format_bytes(heads_budget));
+
+  const CacheLayout layout(whole.model(), request.capacity);
+  double state_bytes = 0;  // which the clock does not count
+  for (const CacheLayout::Layer& layer : layout.layers) state_bytes += static_cast<double>(layer.state_bytes);
+  const double pass =
+      token_seconds(card, excerpt, mean_frames(plan_split(whole.model(), request).value()), rates, 1 + drafts) +
+      head_seconds(card, shape_35b_a3b, true, 1 + drafts) + drafts * 2 * state_bytes / (card.vram_gb_s * 1e9);
+  const auto projection_bytes = static_cast<double>(bytes_for(WeightType::q8_0, 2 * block.width * block.width));
+  const double step = token_seconds(card, head, mean_frames(heads_plan), rates) +
+                      projection_bytes / rates.cpu_bytes_per_second +
+                      (heads_plan.placement.head_on_gpu ? head_seconds(card, shape_35b_a3b, true, 1)
+                                                        : head_reads(whole_head, 0) / rates.cpu_bytes_per_second);
+  fmt::print("  a pass takes {:.1f} ms and a draft token {:.1f}: {:.1f} tok/s\n", 1e3 * pass, 1e3 * step,
+             tokens_per_pass / (pass + drafts * step));
+}
+
+// Of passes of 1 to longest_pass tokens, with every row read. The layers have the share of the card that `plan` gives
+// them.
+PassCosts dense_pass_seconds(const standin::Settings& card, const TinyShape& shape, const Model& whole,
+                             const Plan& plan, const MachineRates& rates) {
+  Excerpt excerpt(shape, 1, usual_packing);
+  excerpt.model.packing->lambda = 0;
+  Placement placement = place_share(excerpt.model, 64, 1);
+  for (const ProductSpec& product : excerpt.model.config.specs.front().products) {
+    double share = 0;
+    for (const LayerSpec& layer : whole.config.specs) {
+      const ProductSpec& same = layer.products[&product - excerpt.model.config.specs.front().products.data()];
+      share += plan.placement.layers[layer.index].rows[same].front().coarse /
+               static_cast<double>(RowSplit::all_of(whole.matrices(same).front()).coarse * shape.layers);
+    }
+    RowSplit& rows = placement.layers.front().rows[product].front();
+    rows = {static_cast<uint32_t>(std::lround(share * rows.coarse)),
+            static_cast<uint32_t>(std::lround(share * rows.fine))};
+  }
+  PassCosts seconds{};
+  for (size_t tokens = 1; tokens <= longest_pass; ++tokens)
+    seconds[tokens] = static_cast<float>(head_seconds(card, shape, true, tokens));
+  const auto gpu = open_simulated(card, true);
+  SplitBackend split(*gpu, team(), excerpt.model, placement);
+  CpuClock cpu_clock(excerpt.model, split.placement(), rates);
+  split.set_observer(&cpu_clock);
+  Decoder decoder(excerpt.model.config, split);
+  for (size_t tokens = 1; tokens <= longest_pass; ++tokens)
+    seconds[tokens] += static_cast<float>(excerpt.repeats * seconds_of(decoder, tokens, Reading::selected));
+  return seconds;
+}
+
+// With drafts of a fixed length, each of whose tokens is right as often as SmolLM2-135M's are for SmolLM2-1.7B.
+void simulate_draft_model(const standin::Settings& card, const MachineRates& rates) {
+  const TinyShape shape_1b{16, 2048, 8192, 32, 8, 64, llama3_vocabulary, 8192};
+  const GeneratedModel model(shape_70b, without_codes()), drafter(shape_1b, without_codes());
+  PlanRequest request{{4096}, card.vram_mib * MiB - GiB};
+  const double plain =
+      dense_pass_seconds(card, shape_70b, model.model(), plan_split(model.model(), request).value(), rates)[1];
+  const uint64_t budget = plan_drafter_budget(model.model(), drafter.model(), request);
+  request.budget -= budget;
+  const PassCosts passes =
+      dense_pass_seconds(card, shape_70b, model.model(), plan_split(model.model(), request).value(), rates);
+  const double step = dense_pass_seconds(card, shape_1b, drafter.model(),
+                                         plan_split(drafter.model(), {request.capacity, budget}).value(), rates)[1];
+  fmt::print(
+      "70B pack: {:.2f} tok/s. Its 1B drafter has {}, and takes {:.1f} ms a token; 4 tokens cost {:.2f} times one\n",
+      1 / plain, format_bytes(budget), 1e3 * step, passes[4] / plain);
+  for (const auto& [kind, chance] : {std::pair("code", 0.8), {"chat", 0.6}}) {
+    double best = 0, tokens = 0;
+    for (size_t drafts = 0; drafts < longest_pass; ++drafts) {
+      tokens += std::pow(chance, drafts);
+      best = std::max(best, tokens / (passes[1 + drafts] + static_cast<double>(drafts) * step));
+    }
+    fmt::print("  {}, with {:.0f}% right: {:.2f} tok/s, or {:.2f} times\n", kind, 100 * chance, best, best * plain);
+  }
+}
+
 void simulate_card(const std::vector<std::string>& arguments) {
-  if (arguments[0] != "3060" && arguments[0] != "h100") throw std::invalid_argument("the cards are 3060 and h100");
-  const standin::Settings& card = arguments[0] == "3060" ? rtx_3060 : h100;
+  const std::map<std::string, standin::Settings> cards = {{"3060", rtx_3060}, {"3090", rtx_3090}, {"h100", h100}};
+  if (!cards.contains(arguments[0])) throw std::invalid_argument("the cards are 3060, 3090 and h100");
+  const standin::Settings& card = cards.at(arguments[0]);
   const std::string& job = arguments[1];
   if (job == "cpu-moe") return simulate_cpu_moe(card, desktop_cpu);
   if (job == "split") return simulate_moe_pack(card, desktop_cpu);
+  if (job == "mtp") return simulate_mtp(card, desktop_cpu);
+  if (job == "drafts") return simulate_draft_model(card, desktop_cpu);
   if (job != "decode" && job != "prefill")
-    throw std::invalid_argument("the jobs are decode, prefill, cpu-moe and split");
+    throw std::invalid_argument("the jobs are decode, prefill, cpu-moe, split, mtp and drafts");
   for (const bool packed : {true, false}) {
     if (job == "decode") simulate_dense(card, packed);
     if (job != "prefill") continue;
