@@ -198,9 +198,9 @@ __device__ __forceinline__ float hadamard(float value, uint32_t chunk, float* ex
   return signed_sum(exchange + threadIdx.x - within, warp_lanes, chunk, within);
 }
 
-// Where launches overlap, a multiprocessor keeps the registers for a block of finish_product too. That costs some
-// spills.
-#if __CUDA_ARCH__ >= 900
+// Where launches overlap, a multiprocessor keeps the registers for a block of finish_product too. On sm_120 the
+// loop over rows would spill for that.
+#if __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
 constexpr uint32_t bound_threads = gather_threads + 128;
 #else
 constexpr uint32_t bound_threads = gather_threads;

@@ -6,6 +6,11 @@
 #include "runtime/generation/speculator.h"
 
 namespace hotrow {
+namespace {
+
+constexpr size_t most_caught_up = 256;  // for one pass, which other answers wait for
+
+}  // namespace
 
 DraftedBackend::DraftedBackend(Backend& model, size_t vocabulary, Backend& drafter, const Model& drafters_model)
     : model_(model),
@@ -14,6 +19,7 @@ DraftedBackend::DraftedBackend(Backend& model, size_t vocabulary, Backend& draft
       drafters_vocabulary_(drafters_model.config.vocabulary),
       width_(drafters_model.config.width),
       settled_(model.sequences()),
+      unfollowed_(model.sequences(), SIZE_MAX),
       prefilled_(model.sequences()),
       logits_(std::max(vocabulary, drafters_vocabulary_)) {
   std::ranges::fill(logits_.span(), -INFINITY);  // for the tokens that only the model has
@@ -38,7 +44,8 @@ void DraftedBackend::run(const Batch& batch) {
     const Place place = batch.place(token);
     // The drafter may have taken a pass's first token already.
     settled_[place.sequence] = std::min(settled_[place.sequence], entries_for(place.position + (prefills ? 0 : 1)));
-    prefilled_[place.sequence] = prefills;
+    prefilled_[place.sequence] = prefills && !batch.drafter_waits;
+    if (prefills && batch.drafter_waits) unfollowed_[place.sequence] = std::min(unfollowed_[place.sequence], settled_[place.sequence]);
   }
   if (hidden_) {
     run_for_hidden_states(batch);
@@ -54,13 +61,15 @@ void DraftedBackend::run(const Batch& batch) {
 size_t DraftedBackend::fork(size_t sequence, size_t source, size_t length) {
   length = model_.fork(sequence, source, length);
   settled_[sequence] = drafter_.fork(sequence, source, std::min(settled_[source], entries_for(length)));
+  unfollowed_[sequence] = unfollowed_[source];
   return length;
 }
 
 void DraftedBackend::follow_prefill(size_t sequence, bool batch_invariant) {
   const SequenceState& followed = cache().sequence(sequence);
   SequenceState& state = drafted_state(sequence);
-  settled_[sequence] = state.end_draft(settled_[sequence]);
+  settled_[sequence] = state.end_draft(std::min(settled_[sequence], unfollowed_[sequence]));
+  unfollowed_[sequence] = SIZE_MAX;
   if (!make_room(sequence, entries_for(followed.size()))) return;
   for (const size_t length : followed.checkpoints()) {
     if (entries_for(length) >= state.size()) state.checkpoint(entries_for(length));
@@ -120,6 +129,11 @@ std::span<const float> DraftedBackend::draft_logits(size_t sequence, std::span<c
     settled_[sequence] = state.end_draft(kept);
   }
   if (drafted > drafter_.cache().layout().most_draft_tokens() || !make_room(sequence, entries)) return {};
+  if (entries - state.size() > most_caught_up) {
+    feed(text.first(text.size() - entries + state.size() + most_caught_up), {.reading = Reading::every_row, .sequence = sequence}, false);
+    settled_[sequence] = state.size();
+    return {};
+  }
   const Reading reading = entries - state.size() > most_drafted_batch ? Reading::every_row : Reading::selected;
   feed(text, {.reading = reading, .logits = logits_.span().first(drafters_vocabulary_), .sequence = sequence},
        drafted > 0);

@@ -6,7 +6,7 @@
 namespace hotrow {
 
 // A model's backend, and that of a drafter which follows it: a small model, or the model's MTP head. The drafter has
-// the same sequences. It prefills whenever the model does, and takes decoded tokens when it is next asked for a draft.
+// the same sequences. It prefills when the model does, and takes other tokens when it is next asked for a draft.
 //
 // A head's entry i is made of the model's hidden state i and token i + 1, so its sequences are a token shorter.
 class DraftedBackend final : public Backend {
@@ -22,7 +22,7 @@ class DraftedBackend final : public Backend {
   size_t fork(size_t sequence, size_t source, size_t length) override;
 
   // The drafter's logits after `text`, which is as in Drafter::propose(). The model has all of the answer
-  // but its last token. Empty if the drafter has no room; otherwise valid until the next call.
+  // but its last token. Empty if the drafter has no room, or is still far behind; otherwise valid until the next call.
   std::span<const float> draft_logits(size_t sequence, std::span<const Token> text, size_t drafted);
 
  private:
@@ -41,6 +41,7 @@ class DraftedBackend final : public Backend {
   size_t width_;
   std::optional<HiddenStates> hidden_;  // for a head
   std::vector<size_t> settled_;         // [sequences] the drafter's entries that are of the model's text
+  std::vector<size_t> unfollowed_;  // [sequences] the first of them that it did not prefill with the model, or SIZE_MAX
   std::vector<bool> prefilled_;         // [sequences] in the batch under way
   std::vector<Token> tokens_;           // [the drafter's batch]
   Buffer<float> hidden_rows_;           // [either's batch, width]

@@ -13,10 +13,7 @@ constexpr float recovery_rate = 1.F / 64;
 }  // namespace
 
 ModelDrafter::ModelDrafter(DraftedBackend& backend, float step_cost, const DraftedAnswer& answer)
-    : backend_(backend), step_cost_(step_cost), answer_(answer), usual_chance_(first_usual_chance) {
-  for (size_t level = 0; level < levels; ++level)
-    hit_rates_[level] = 0.15F + 0.85F * (static_cast<float>(level) + 0.5F) / levels;
-}
+    : backend_(backend), step_cost_(step_cost), answer_(answer), usual_chance_(first_usual_chance) {}
 
 // From every token that was proposed after right ones, whether or not a pass checked it.
 void ModelDrafter::learn(std::span<const Token> history) {

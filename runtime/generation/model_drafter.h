@@ -28,7 +28,8 @@ class ModelDrafter final : public Drafter {
   DraftedBackend& backend_;
   float step_cost_;
   DraftedAnswer answer_;
-  std::array<float, levels> hit_rates_;  // running means, by confidence
+  // Running means, by confidence. They start as SmolLM2-135M's are for SmolLM2-1.7B.
+  std::array<float, levels> hit_rates_{0.15F, 0.15F, 0.22F, 0.35F, 0.55F, 0.68F, 0.75F, 0.95F};
   float usual_chance_;
   std::array<Proposal, longest_pass> last_draft_{};
   size_t last_size_ = 0;

@@ -116,9 +116,12 @@ std::vector<ReportLine> Drafting::report(const Machine& machine) const {
            source, costs_.passes[4], step, costs_.origin)}};
   if (!drafter_) return lines;
   for (const ReportLine& line : devices_->report(*drafter_, machine)) {
-    if (line.topic == "gpu" || line.topic == "split" || line.topic == "kernels" || line.topic == "memory")
+    if (line.topic == "gpu" || line.topic == "split" || line.topic == "kernels")
       lines.push_back({"drafter", fmt::format("{}: {}", line.topic, line.text)});
   }
+  uint64_t bytes = devices_->host_bytes(*drafter_) + (drafter_->files.empty() ? model_.mtp_bytes : 0);
+  if (drafter_->mtp_input) bytes += HiddenStates::bytes(drafted_->cache().layout(), drafter_->config.width);
+  lines.push_back({"drafter", fmt::format("memory: up to {} on the host", format_bytes(bytes))});
   return lines;
 }
 

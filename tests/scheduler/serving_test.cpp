@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <future>
+#include <numeric>
 #include <random>
 #include <utility>
 
@@ -501,6 +502,25 @@ TEST_CASE("with drafts and one slot, an answer repeats when it is cached and whe
     }
     CHECK(rig->queue.statistics().suspensions == 6);
   }
+}
+
+TEST_CASE("a drafter prefills with a request that runs alone, and otherwise catches up in steps when it is asked") {
+  const CacheLayout layout = bare_layout({.context = 2000, .sequences = 2});
+  const auto prefilled = [](const Rig& rig) { return std::reduce(rig.drafter->prefills.begin(), rig.drafter->prefills.end()); };
+  const auto alone = two_letter_rig(layout, layout, false), shared = two_letter_rig(layout, layout, false);
+  alone->answer(random_text(600, 1), 1);
+  CHECK(prefilled(*alone) == 600);
+  const auto other = shared->submit("a", 1000), brief = shared->submit(random_text(600, 1), 1);
+  shared->finish(*brief);
+  CHECK(prefilled(*shared) == 0);
+  const auto longer = shared->submit(random_text(600, 1), 50);
+  size_t most_in_a_step = 0;
+  for (size_t step = 0; step < 10; ++step) {
+    const size_t before = prefilled(*shared);
+    shared->steps(1);
+    most_in_a_step = std::max(most_in_a_step, prefilled(*shared) - before);
+  }
+  CHECK((prefilled(*shared) > 600 && most_in_a_step == 256));
 }
 
 TEST_CASE("answers share a batch's room for draft tokens, and take it only while it is cheap") {

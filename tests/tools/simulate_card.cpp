@@ -141,6 +141,7 @@ void simulate_dense(const standin::Settings& card, bool packed) {
   }
   fmt::print("8B {}: {:.0f} tok/s; four tokens cost {:.2f} times one\n", packed ? "pack" : "Q4_K_M", 1 / seconds[1],
              seconds[4] / seconds[1]);
+  print_profile(seconds_of(decoder, 4, Reading::selected));
 }
 
 // Of 512 tokens, wholly on the card.
@@ -335,7 +336,7 @@ void simulate_draft_model(const standin::Settings& card, const MachineRates& rat
   fmt::print(
       "70B pack: {:.2f} tok/s. Its 1B drafter has {}, and takes {:.1f} ms a token; 4 tokens cost {:.2f} times one\n",
       1 / plain, format_bytes(budget), 1e3 * step, passes[4] / plain);
-  for (const auto& [kind, chance] : {std::pair("code", 0.8), {"chat", 0.6}}) {
+  for (const auto& [kind, chance] : {std::pair("code", 0.84), {"chat", 0.66}}) {
     double best = 0, tokens = 0;
     for (size_t drafts = 0; drafts < longest_pass; ++drafts) {
       tokens += std::pow(chance, drafts);
