@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <random>
 
 #include "runtime/base/error.h"
 #include "runtime/base/plain_text.h"

@@ -68,7 +68,8 @@ void run_command(Flags& flags, Arguments arguments, TerminalReporter& reporter) 
   if (!text) throw UsageError("one prompt is needed", "give -p TEXT or -f FILE, or pipe it in");
   std::optional<Trace> trace;
   if (trace_file) {
-    refuse_to_overwrite("--trace", *trace_file, {file.value_or(""), request.model.model, request.drafts->model, request.profile});
+    refuse_to_overwrite("--trace", *trace_file,
+                        {file.value_or(""), request.model.model, request.drafts->model, request.profile});
     request.trace = &trace.emplace(*trace_file);
   }
 

@@ -28,9 +28,11 @@ __device__ __forceinline__ void load_input(const InputGroup& input, Step& step) 
   *reinterpret_cast<float4*>(step.uses.scalings[group][entry]) = *reinterpret_cast<const float4*>(&input.scale);
 }
 
-__device__ __forceinline__ void prefetch_step(const StoredPart& part, uint32_t first_row, uint32_t group, uint32_t groups) {
+__device__ __forceinline__ void prefetch_step(const StoredPart& part, uint32_t first_row, uint32_t group,
+                                              uint32_t groups) {
   const size_t row = first_row + threadIdx.x;
-  if (threadIdx.x < wide_rows && row < part.outputs) prefetch_line(part.rows + row * part.row_bytes + group * (part.row_bytes / groups));
+  if (threadIdx.x < wide_rows && row < part.outputs)
+    prefetch_line(part.rows + row * part.row_bytes + group * (part.row_bytes / groups));
 }
 
 template <bool TwoScales>
@@ -57,7 +59,8 @@ __device__ __forceinline__ void multiply_step(const Step& step, uint32_t groups,
 __device__ __forceinline__ void multiply_tile(const StoredArgs& args, const StoredPart& part, const UseList& list,
                                               uint32_t first_use, uint32_t uses, Step& step) {
   const uint32_t first_row = blockIdx.y * wide_rows, count = args.input.count;
-  const uint32_t first_input = list[first_use + min(threadIdx.x / step_groups, uses - 1)] / args.input.uses_per_row * count;
+  const uint32_t first_input =
+      list[first_use + min(threadIdx.x / step_groups, uses - 1)] / args.input.uses_per_row * count;
   const bool two_scales = fragments::has_two_scales(part.type);
   Sums sums = {};
   for (uint32_t first = 0; first < count; first += step_groups) {

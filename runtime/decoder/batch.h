@@ -23,7 +23,7 @@ struct Batch {
   std::span<const Place> places;
   // For prefill: a token's result must not depend on where its prompt was cut into batches. Slows stored experts.
   bool batch_invariant = false;
-  bool drafter_waits = false;  // in prefill: it takes the tokens only once it is asked for a draft
+  bool drafter_waits = false;             // in prefill: it takes the tokens only once it is asked for a draft
   std::span<float> hidden;                // [tokens, width] for the head's inputs, or empty
   std::span<const float> earlier_hidden;  // [tokens, width] for a model with an MtpInput: of the token before each
 

@@ -45,7 +45,8 @@ void DraftedBackend::run(const Batch& batch) {
     // The drafter may have taken a pass's first token already.
     settled_[place.sequence] = std::min(settled_[place.sequence], entries_for(place.position + (prefills ? 0 : 1)));
     prefilled_[place.sequence] = prefills && !batch.drafter_waits;
-    if (prefills && batch.drafter_waits) unfollowed_[place.sequence] = std::min(unfollowed_[place.sequence], settled_[place.sequence]);
+    if (prefills && batch.drafter_waits)
+      unfollowed_[place.sequence] = std::min(unfollowed_[place.sequence], settled_[place.sequence]);
   }
   if (hidden_) {
     run_for_hidden_states(batch);
@@ -130,7 +131,8 @@ std::span<const float> DraftedBackend::draft_logits(size_t sequence, std::span<c
   }
   if (drafted > drafter_.cache().layout().most_draft_tokens() || !make_room(sequence, entries)) return {};
   if (entries - state.size() > most_caught_up) {
-    feed(text.first(text.size() - entries + state.size() + most_caught_up), {.reading = Reading::every_row, .sequence = sequence}, false);
+    feed(text.first(text.size() - entries + state.size() + most_caught_up),
+         {.reading = Reading::every_row, .sequence = sequence}, false);
     settled_[sequence] = state.size();
     return {};
   }

@@ -42,10 +42,10 @@ class DraftedBackend final : public Backend {
   std::optional<HiddenStates> hidden_;  // for a head
   std::vector<size_t> settled_;         // [sequences] the drafter's entries that are of the model's text
   std::vector<size_t> unfollowed_;  // [sequences] the first of them that it did not prefill with the model, or SIZE_MAX
-  std::vector<bool> prefilled_;         // [sequences] in the batch under way
-  std::vector<Token> tokens_;           // [the drafter's batch]
-  Buffer<float> hidden_rows_;           // [either's batch, width]
-  Buffer<float> heads_own_rows_;        // [the drafter's batch, width]
+  std::vector<bool> prefilled_;     // [sequences] in the batch under way
+  std::vector<Token> tokens_;       // [the drafter's batch]
+  Buffer<float> hidden_rows_;       // [either's batch, width]
+  Buffer<float> heads_own_rows_;    // [the drafter's batch, width]
   size_t last_own_row_ = 0;
   Buffer<float> logits_;  // [the larger vocabulary]
 };

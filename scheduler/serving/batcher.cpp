@@ -366,14 +366,16 @@ std::span<float> Batcher::logit_rows(size_t first, size_t count) const {
 
 // Runs the gathered batch.
 void Batcher::compute(Reading reading, size_t rows_of_logits, double start) {
-  // Among several requests, drafts may never pay. One alone must repeat, so its drafter prefills as the model does.
-  const bool shared = std::ranges::any_of(running_, [&](const Sequence& running) { return running.task.order != running_.front().task.order; });
+  // Among several requests drafts may never pay, and idle work must be brief. A request that runs alone must repeat,
+  // so its drafter prefills as the model does.
+  const bool shared = std::ranges::any_of(
+      running_, [&](const Sequence& running) { return running.task.order != running_.front().task.order; });
   backend_.run({.tokens = tokens_,
                 .reading = reading,
                 .logits = logit_rows(0, rows_of_logits),
                 .places = places_,
                 .batch_invariant = reading == Reading::every_row,
- .drafter_waits = shared});
+                .drafter_waits = shared || running_.empty()});
   const double seconds_per_token = (now_seconds() - start) / static_cast<double>(tokens_.size());
   queue_.count(owners_, [&](Statistics& statistics, size_t tokens) {
     const double seconds = seconds_per_token * static_cast<double>(tokens);

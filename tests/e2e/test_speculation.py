@@ -50,7 +50,9 @@ def test_costs_are_measured_once_and_decide_the_drafts(hotrow, tiny_packed):
     assert run(wish="measure")[0] != "40.00"
     keep_costs(hotrow, 0, -1)
     assert run()[1] == "measured"
-    assert "use measure or assume" in hotrow.error("run", "-m", tiny_packed, "-p", "a", env={"HOTROW_DRAFT_COSTS": "x"}, status=2)
+    assert "use measure or assume" in hotrow.error(
+        "run", "-m", tiny_packed, "-p", "a", env={"HOTROW_DRAFT_COSTS": "x"}, status=2
+    )
 
 
 def test_a_draft_model_leaves_the_answer_as_it_was_in_each_command(hotrow, smollm_pack):

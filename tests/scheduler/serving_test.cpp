@@ -506,7 +506,9 @@ TEST_CASE("with drafts and one slot, an answer repeats when it is cached and whe
 
 TEST_CASE("a drafter prefills with a request that runs alone, and otherwise catches up in steps when it is asked") {
   const CacheLayout layout = bare_layout({.context = 2000, .sequences = 2});
-  const auto prefilled = [](const Rig& rig) { return std::reduce(rig.drafter->prefills.begin(), rig.drafter->prefills.end()); };
+  const auto prefilled = [](const Rig& rig) {
+    return std::reduce(rig.drafter->prefills.begin(), rig.drafter->prefills.end());
+  };
   const auto alone = two_letter_rig(layout, layout, false), shared = two_letter_rig(layout, layout, false);
   alone->answer(random_text(600, 1), 1);
   CHECK(prefilled(*alone) == 600);

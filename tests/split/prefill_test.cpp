@@ -99,7 +99,8 @@ TEST_CASE("the path follows the card, the model and --gemm, and the report says 
   const Model packed = with_threshold(ragged_dense().model), lossless = with_threshold(packed, 1e-4F);
   const Model& stored = stored_models().front();
   const TinyShape shape{.layers = 1, .width = 64, .neurons = 64, .head_size = 16};
-  const GeneratedModel floats(shape, {.stored_types = {WeightType::f16}}), quantised(shape, {.stored_types = {WeightType::q8_0}});
+  const GeneratedModel floats(shape, {.stored_types = {WeightType::f16}}),
+      quantised(shape, {.stored_types = {WeightType::q8_0}});
   const GemmRequest no_library{.libraries = {"libcublasLt.so.absent"}};
   const GemmRequest only_standin{.libraries = {"libcublasLt.so.13"}};  // or the toolkit's own would be tried next
   const struct {

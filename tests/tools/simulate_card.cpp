@@ -253,10 +253,9 @@ void simulate_moe_pack(const standin::Settings& card, const MachineRates& rates)
   fmt::print("  decode: {:.1f} tok/s\n", 1 / (layers + head_seconds(card, shape_35b_a3b, true, 1)));
 }
 
-// With a head of Q8_0, three draft tokens, and the published 2.4 tokens a pass.
+// With a head of Q8_0, whose chance gives the published 2.4 tokens a pass from three draft tokens.
 void simulate_mtp(const standin::Settings& card, const MachineRates& rates) {
-  constexpr size_t drafts = 3;
-  constexpr double tokens_per_pass = 2.4;
+  constexpr double chance = 0.664;
   const GeneratedModel whole(shape_35b_a3b, without_codes());
   TinyShape block = shape_35b_a3b;
   block.layers = 1;
@@ -266,7 +265,7 @@ void simulate_mtp(const standin::Settings& card, const MachineRates& rates) {
   whole_head.head = whole.model().head;
   whole_head.config.vocabulary = shape_35b_a3b.vocabulary;
 
-  PlanRequest request{{.context = 4096, .draft_states = drafts}, card.vram_mib * MiB - GiB};
+  PlanRequest request{{.context = 4096, .draft_states = usual_draft_states}, card.vram_mib * MiB - GiB};
   const uint64_t heads_budget = plan_drafter_budget(whole.model(), whole_head, request);
   const Plan heads_plan = plan_split(whole_head, {request.capacity, heads_budget}).value();
   request.budget -= heads_budget;
@@ -277,16 +276,22 @@ void simulate_mtp(const standin::Settings& card, const MachineRates& rates) {
   const CacheLayout layout(whole.model(), request.capacity);
   double state_bytes = 0;  // which the clock does not count
   for (const CacheLayout::Layer& layer : layout.layers) state_bytes += static_cast<double>(layer.state_bytes);
-  const double pass =
-      token_seconds(card, excerpt, mean_frames(plan_split(whole.model(), request).value()), rates, 1 + drafts) +
-      head_seconds(card, shape_35b_a3b, true, 1 + drafts) + drafts * 2 * state_bytes / (card.vram_gb_s * 1e9);
   const auto projection_bytes = static_cast<double>(bytes_for(WeightType::q8_0, 2 * block.width * block.width));
   const double step = token_seconds(card, head, mean_frames(heads_plan), rates) +
                       projection_bytes / rates.cpu_bytes_per_second +
                       (heads_plan.placement.head_on_gpu ? head_seconds(card, shape_35b_a3b, true, 1)
                                                         : head_reads(whole_head, 0) / rates.cpu_bytes_per_second);
-  fmt::print("  a pass takes {:.1f} ms and a draft token {:.1f}: {:.1f} tok/s\n", 1e3 * pass, 1e3 * step,
-             tokens_per_pass / (pass + drafts * step));
+  const size_t frames = mean_frames(plan_split(whole.model(), request).value());
+  double tokens = 1;
+  for (size_t drafts = 1; drafts <= usual_draft_states; ++drafts) {
+    const auto count = static_cast<double>(drafts);
+    const double pass = token_seconds(card, excerpt, frames, rates, 1 + drafts) +
+                        head_seconds(card, shape_35b_a3b, true, 1 + drafts) +
+                        count * 2 * state_bytes / (card.vram_gb_s * 1e9);
+    tokens += std::pow(chance, count);
+    fmt::print("  {} draft tokens of {:.1f} ms, and a pass of {:.1f}: {:.1f} tok/s\n", drafts, 1e3 * step, 1e3 * pass,
+               tokens / (pass + count * step));
+  }
 }
 
 // Of passes of 1 to longest_pass tokens, with every row read. The layers have the share of the card that `plan` gives
