@@ -131,7 +131,7 @@ DraftCosts predicted_costs(const DraftSetup& setup, std::string_view reason) {
 // Free VRAM differs a little from run to run, so only the tenth of the reads that the CPU is left with counts.
 std::string describe_for_key(const Model& model, const Devices& devices) {
   const Plan* plan = devices.plan();
-  const std::string file = fmt::format("{} {}", model.name, describe_status(model.path));
+  std::string file = fmt::format("{} {}", model.name, describe_status(model.path));
   if (plan == nullptr) return file;
   const double cpu_share = plan->cpu_bytes_per_token / (plan->cpu_bytes_per_token + plan->gpu_bytes_per_token);
   return fmt::format("{} {} {}", file, devices.gpu_facts().name, std::ceil(10 * cpu_share));
