@@ -32,7 +32,7 @@ def test_every_stage_passes_and_reports(gpu, tmp_path):
     code, outcomes, results = gpu_check(tmp_path, gpu | runs_the_program)
     listed = subprocess.run([SCRIPT, "--list"], capture_output=True, text=True, check=True).stdout
     assert code == 0 and outcomes == {line.split()[0]: "passed" for line in listed.splitlines()}
-    for figure in ("Simulated GPU", "the same bits", "Decode in batches of 8", "A hand-over to the CPU", "in fp8"):
+    for figure in ("Simulated GPU", "the same bits", "Decode in batches of 8", "A hand-over to the CPU", "--gemm fp8"):
         assert figure in results
 
 

@@ -225,7 +225,7 @@ def test_the_library_takes_a_draft_model(library, smollm_pack, tiny_packed):
     [
         (["ch"], ["chat"]),
         (["chat", "--sy"], ["--system"]),
-        (["run", "--mo"], ["--model"]),
+        (["run", "--mo"], ["--model", "--model-draft"]),
         (["run", "--isa", "s"], ["scalar"]),
     ],
 )

@@ -76,7 +76,7 @@ def test_a_draft_model_leaves_the_answer_as_it_was_in_each_command(hotrow, smoll
 
     starts = ["one, two, three,", "1, 2, 3,", "a, b, c,"]
     requests = [{"prompt": start, "temperature": 0, "max_tokens": 4} for start in starts]
-    with Server(hotrow, *model, "--parallel", 3, env=MEASURED) as server, ThreadPoolExecutor() as clients:
+    with Server(hotrow, *model[:4], "--parallel", 3, env=MEASURED) as server, ThreadPoolExecutor() as clients:
         answers = clients.map(lambda request: server("/v1/completions", request).json["choices"][0]["text"], requests)
         assert list(answers) == [" four, five,", " 4, ", " d, e,"]
         assert server.metric("accepted_tokens_total") >= 3
