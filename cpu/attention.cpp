@@ -92,8 +92,9 @@ void CachedAttention::start_batch(const Batch& batch) {
   const size_t run_tokens = std::clamp<size_t>(tile_rows / most_sharing_, 1, divide_up(tokens_, wanted_runs));
   runs_.clear();
   for (size_t token = 0; token < tokens_; ++token) {
-    const Place place = batch.place(token);
-    config_.rope_angles(place.position, cache_.sequence(place.sequence).has_long_rope(), angles_[token]);
+    const Place place = loan_ ? loan_->last_seen : batch.place(token);
+    config_.rope_angles(place.position + (loan_ ? 1 : 0), seen_cache().sequence(place.sequence).has_long_rope(),
+                        angles_[token]);
     if (runs_.empty() || runs_.back().tokens == run_tokens || runs_.back().place.sequence != place.sequence) {
       runs_.push_back({.first_token = token, .tokens = 0, .place = place});
     }
@@ -105,7 +106,7 @@ size_t CachedAttention::splits_for(size_t layer) const {
   if (!may_split_) return 1;
   size_t longest = 0;
   for (const Run& run : runs_) {
-    longest = std::max(longest, run.place.position - cache_.layout().layers[layer].first_seen(run.place.position));
+    longest = std::max(longest, run.place.position - shape_of(layer).first_seen(run.place.position));
   }
   if (spec_->indexer.heads > 0) longest = std::min(longest, spec_->indexer.budget);
   const size_t wanted = tasks_per_head(*spec_, team_.threads());
@@ -140,7 +141,7 @@ void CachedAttention::apply_rope_to_queries(const Run& run, size_t kv_head, Rows
 }
 
 void CachedAttention::append(size_t layer, size_t kv_head, CachePart part, RowsView qkv, bool with_rope) const {
-  const CacheLayout::Layer& shape = cache_.layout().layers[layer];
+  const CacheLayout::Layer& shape = shape_of(layer);
   const bool keys = part == CachePart::keys;
   const VectorFormat& format = format_of(shape.head, part);
   const size_t size = keys ? spec_->head_size : spec_->value_size();
@@ -158,7 +159,7 @@ void CachedAttention::append(size_t layer, size_t kv_head, CachePart part, RowsV
 }
 
 void CachedAttention::load_queries(const Tile& tile, RowsView qkv, Scratch& scratch) const {
-  const HeadFormat& format = cache_.layout().layers[tile.layer].head;
+  const HeadFormat& format = shape_of(tile.layer).head;
   for (size_t row = 0; row < tile.run.tokens * sharing(); ++row) {
     const size_t head = tile.kv_head * sharing() + row % sharing();
     const auto position = static_cast<uint32_t>(tile.run.place.position + row / sharing());
@@ -199,14 +200,15 @@ void CachedAttention::add_queries(const Tile& tile, size_t token, Seen seen, Scr
 // For the run's first `tokens`.
 void CachedAttention::attend_span(const Tile& tile, size_t tokens, size_t first_page, size_t end_page,
                                   Scratch& scratch) const {
-  const CacheLayout::Layer& shape = cache_.layout().layers[tile.layer];
-  const std::span<const Page> table = cache_.sequence(tile.run.place.sequence).pages(shape.group);
-  const size_t source = spec_->cache_source.value_or(tile.layer);
+  const CacheLayout::Layer& shape = shape_of(tile.layer);
+  const std::span<const Page> table = seen_cache().sequence(tile.run.place.sequence).pages(shape.group);
+  const size_t source = source_of(tile.layer);
+  const CachePages& pages = seen_pages();
   Attention task{.format = shape.head};
   for (size_t page = first_page; page <= end_page; ++page) {
     const Page held = table[std::min(page, table.size() - 1)];
-    task.keys[page - first_page] = pages_.at(source, CachePart::keys, tile.kv_head, held);
-    if (page < end_page) task.values[page - first_page] = pages_.at(source, CachePart::values, tile.kv_head, held);
+    task.keys[page - first_page] = pages.at(source, CachePart::keys, tile.kv_head, held);
+    if (page < end_page) task.values[page - first_page] = pages.at(source, CachePart::values, tile.kv_head, held);
   }
   const size_t first = first_page * page_tokens;
   for (size_t token = 0; token < tokens; ++token) {
@@ -220,7 +222,7 @@ void CachedAttention::attend_span(const Tile& tile, size_t tokens, size_t first_
 
 // The token's blocks are gathered into pages of their own, which all the heads that share them then read.
 void CachedAttention::attend_selected(const Tile& tile, size_t token, Scratch& scratch) const {
-  const CacheLayout::Layer& shape = cache_.layout().layers[tile.layer];
+  const CacheLayout::Layer& shape = shape_of(tile.layer);
   const std::span<const Page> table = cache_.sequence(tile.run.place.sequence).pages(shape.group);
   const uint32_t* blocks = indexer_.blocks(tile.run.first_token + token);
   const size_t block = shape.indexer.block, all = shape.indexer.selected_positions(tile.run.place.position + token);
@@ -256,7 +258,7 @@ void CachedAttention::attend_tile(const Tile& tile, RowsView qkv, Scratch& scrat
   for (; tokens > 0 && spec_->indexer.selects(position + tokens - 1); --tokens)
     attend_selected(tile, tokens - 1, scratch);
   if (tokens == 0) return;
-  const size_t first = cache_.layout().layers[tile.layer].first_seen(position) / page_tokens;
+  const size_t first = shape_of(tile.layer).first_seen(position) / page_tokens;
   const size_t pages = divide_up(position + tokens, page_tokens) - first;
   const size_t end = first + pages * (tile.split + 1) / tile.splits;
   // Spans end at fixed positions, so that a query's sums do not depend on the other queries in its tile.
@@ -280,12 +282,12 @@ void CachedAttention::save_partials(const Tile& tile, const Scratch& scratch) {
     RunningSoftmax& saved = partial(tile, row, tile.split);
     saved.peak = softmax.peak;
     saved.total = softmax.total;
-    std::copy_n(softmax.mix, cache_.layout().layers[tile.layer].head.values.size, saved.mix);
+    std::copy_n(softmax.mix, shape_of(tile.layer).head.values.size, saved.mix);
   }
 }
 
 void CachedAttention::merge_partials(const Tile& tile, RowsView out) {
-  const size_t size = cache_.layout().layers[tile.layer].head.values.size;
+  const size_t size = shape_of(tile.layer).head.values.size;
   for (size_t row = 0; row < tile.run.tokens * sharing(); ++row) {
     std::array<float, max_attention_head_size> mix{};
     RunningSoftmax merged{.mix = mix.data()};
@@ -304,7 +306,7 @@ void CachedAttention::merge_partials(const Tile& tile, RowsView out) {
 
 void CachedAttention::write_output(const Tile& tile, size_t row, RunningSoftmax& softmax, RowsView out) const {
   const size_t head = tile.kv_head * sharing() + row % sharing(), size = spec_->value_size();
-  const VectorFormat& format = cache_.layout().layers[tile.layer].head.values;
+  const VectorFormat& format = shape_of(tile.layer).head.values;
   const std::vector<float>& null_logits = model_.layers[tile.layer].vectors[Vector::null_logits];
   if (!null_logits.empty()) softmax.total += std::exp(null_logits[head] - softmax.peak);
   if (format.quantized()) team_.kernels().rotate_head(format, softmax.mix);
@@ -364,7 +366,7 @@ uint64_t CachedAttention::attend(size_t layer, RowsView qkv, RowsView out) {
 
   uint64_t bytes = 0;
   for (const Run& run : runs_) {
-    for (size_t i = 0; i < run.tokens; ++i) bytes += cache_.layout().layers[layer].bytes_seen(run.place.position + i);
+    for (size_t i = 0; i < run.tokens; ++i) bytes += shape_of(layer).bytes_seen(run.place.position + i);
   }
   return bytes;
 }

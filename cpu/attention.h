@@ -13,9 +13,18 @@ namespace hotrow::cpu {
 // QK norms, RoPE and causal attention over the KV cache.
 class CachedAttention {
  public:
+  // Another model's cache, which an assistant's token sees up to `last_seen`. Its own position is the next.
+  struct Loan {
+    const KvCache* cache = nullptr;
+    const CachePages* pages = nullptr;
+    std::span<const size_t> layers;  // the lender's, for each of the assistant's
+    Place last_seen;
+  };
+
   // All three must outlive it.
   CachedAttention(Team& team, const Model& model, const KvCache& cache, size_t max_batch);
 
+  void borrow(const Loan& loan) { loan_ = loan; }
   // The batch that the following calls are about. The cache has begun it.
   void start_batch(const Batch& batch);
 
@@ -55,6 +64,11 @@ class CachedAttention {
   };
 
   size_t sharing() const { return spec_->heads_per_kv_head(); }
+  // What a layer attends over.
+  const KvCache& seen_cache() const { return loan_ ? *loan_->cache : cache_; }
+  const CachePages& seen_pages() const { return loan_ ? *loan_->pages : pages_; }
+  size_t source_of(size_t layer) const { return loan_ ? loan_->layers[layer] : spec_->cache_source.value_or(layer); }
+  const CacheLayout::Layer& shape_of(size_t layer) const { return seen_cache().layout().layers[source_of(layer)]; }
   size_t splits_for(size_t layer) const;
   void normalize(size_t layer, float* qkv) const;
   void apply_rope(size_t token, float* head) const {
@@ -80,6 +94,7 @@ class CachedAttention {
   size_t most_sharing_;                  // in any layer
   size_t most_tasks_per_head_;           // likewise
   CachePages pages_;
+  std::optional<Loan> loan_;
   Indexer indexer_;
   Rows angles_;                   // [tokens, angle_count]
   std::vector<Scratch> scratch_;  // [threads]

@@ -23,6 +23,10 @@ size_t most_parts(const Model& model) {
   return most;
 }
 
+size_t widest_side_input(const Model& model) {
+  return std::max({model.largest_rank(), model.mtp_input ? 2 * model.config.width : 0, model.assistant_in.inputs});
+}
+
 // `side_inputs` are those of the widest matrix that is no product, if they may be more.
 ProductLimits product_limits(const ModelConfig& config, size_t side_inputs, size_t parts, size_t tokens) {
   return {.inputs = std::max(side_inputs, config.max_over_products(&ProductSpec::inputs)),
@@ -76,8 +80,7 @@ Device::Device(Team& team, const Model& model, const Capacity& capacity, size_t 
       model_(model),
       config_(model.config),
       cache_(CacheLayout(model, capacity, max_batch)),
-      limits_(product_limits(config_, model.mtp_input ? 2 * config_.width : model.largest_rank(), most_parts(model),
-                             max_batch)),
+      limits_(product_limits(config_, widest_side_input(model), most_parts(model), max_batch)),
       residual_(max_batch, config_.residual_floats()),
       normed_(max_batch, config_.width),
       routed_(max_batch, config_.width),
@@ -135,34 +138,49 @@ void Device::run(const Batch& batch) {
   run_layers(model_, *this, 0, stateless);
   if (batch.logits.empty() && batch.hidden.empty()) return;
   // Fewer tokens can take other kernels, which round differently.
-  if (stateless < config_.layers && !batch.batch_invariant && batch.hidden.empty())
-    keep_last_tokens(batch.logits.size() / config_.vocabulary);
+  if (stateless < config_.layers && !batch.batch_invariant)
+    keep_last_tokens(std::max(batch.logits.size() / config_.vocabulary, batch.hidden_tokens()));
   run_layers(model_, *this, stateless, config_.layers);
   give_hidden_states();
   if (!batch.logits.empty()) predict();
 }
 
 void Device::give_hidden_states() {
-  const size_t count = batch_.hidden.size() / config_.width;
+  const size_t count = batch_.hidden_tokens();
   if (count == 0) return;
-  const RowsView inputs = head_inputs(count);
-  for (size_t token = 0; token < count; ++token)
-    std::copy_n(inputs[token], config_.width, &batch_.hidden[token * config_.width]);
+  const RowsView hidden{batch_.hidden.data(), batch_.hidden_floats};
+  const RowsView states = config_.streams.count > 1 ? last_residuals(count) : head_inputs(count);
+  if (config_.is_assistant()) {
+    traffic_.other_bytes += stored_.multiply(model_.assistant_out, token_uses(states, hidden, count));
+    return;
+  }
+  for (size_t token = 0; token < count; ++token) std::copy_n(states[token], batch_.hidden_floats, hidden[token]);
 }
 
 // After a GPU's fault, a sequence is rebuilt from its tokens alone.
 void Device::join_hidden_states(const MtpInput& input) {
   const size_t tokens = batch_.tokens.size(), width = config_.width;
-  for_each_token(tokens, [&](size_t token, size_t /*thread*/) {
-    float* hidden = joined_[token] + width;
-    team_.kernels().normalize(residual_[token], norm_of(input.embedding_norm, {}), joined_[token]);
-    if (batch_.earlier_hidden.empty()) {
-      std::fill_n(hidden, width, 0.F);
-    } else {
-      team_.kernels().normalize(&batch_.earlier_hidden[token * width], norm_of(input.hidden_norm, {}), hidden);
-    }
-  });
-  traffic_.other_bytes += stored_.multiply(input.projection, token_uses(joined_, residual_, tokens));
+  for (size_t first = 0; first < config_.residual_floats(); first += width) {  // each stream has the embedding
+    const RowsView stream = RowsView(residual_).from_column(first);
+    const Norm hidden_norm{&input.hidden_norm[first], nullptr, width, config_.norm_epsilon};
+    for_each_token(tokens, [&](size_t token, size_t /*thread*/) {
+      float* hidden = joined_[token] + width;
+      team_.kernels().normalize(stream[token], norm_of(input.embedding_norm, {}), joined_[token]);
+      if (batch_.earlier_hidden.empty()) {
+        std::fill_n(hidden, width, 0.F);
+      } else {
+        team_.kernels().normalize(&batch_.earlier_hidden[token * batch_.hidden_floats + first], hidden_norm, hidden);
+      }
+    });
+    traffic_.other_bytes += stored_.multiply(input.projection, token_uses(joined_, stream, tokens));
+  }
+}
+
+void Device::project_assisted_states() {
+  const size_t tokens = batch_.tokens.size();
+  for (size_t token = 0; token < tokens; ++token)
+    token_uses_[token] = {&batch_.earlier_hidden[token * model_.assistant_in.inputs], residual_[token]};
+  traffic_.other_bytes += stored_.multiply(model_.assistant_in, std::span(token_uses_).first(tokens));
 }
 
 void Device::keep_last_tokens(size_t count) {
@@ -199,6 +217,7 @@ std::span<const MatrixUse> Device::token_uses(RowsView inputs, RowsView outputs,
 }
 
 void Device::embed() {
+  if (config_.is_assistant()) return project_assisted_states();
   const size_t tokens = batch_.tokens.size();
   const bool projected = model_.project_in.data != nullptr;
   for_each_token(tokens, [&](size_t token, size_t thread) {
@@ -576,7 +595,7 @@ void Device::add_neurons(size_t layer) {
 RowsView Device::head_inputs(size_t count) {
   const size_t first = batch_.tokens.size() - count;
   if (config_.streams.count > 1) {
-    traffic_.other_bytes += streams_.mix_for_head({residual_[first], RowsView(residual_).stride}, count, normed_);
+    traffic_.other_bytes += streams_.mix_for_head(last_residuals(count), count, normed_);
     return normed_;
   }
   for_each_token(count, [&](size_t i, size_t /*thread*/) {

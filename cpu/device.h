@@ -62,6 +62,10 @@ class Device final : public Backend, public LayerSteps {
   std::span<float> keys_and_values(size_t layer, size_t token) const;
   void restore_cache(size_t layer) { attention_.restore(layer, qkv_); }
   const CachePages& cache_pages() const { return attention_.pages(); }
+  // For an assistant, before each batch of one token.
+  void borrow_cache(const Device& lender, std::span<const size_t> layers, Place last_seen) {
+    attention_.borrow({&lender.cache(), &lender.cache_pages(), layers, last_seen});
+  }
   std::span<float> residual(size_t token) const { return {residual_[token], config_.residual_floats()}; }
   // Writes [tokens, the features of the layer's n-grams].
   void look_up_ngrams(size_t layer, RowsView features) const { ngrams_.look_up(layer, features); }
@@ -102,6 +106,10 @@ class Device final : public Backend, public LayerSteps {
   void sum_experts(const ProductSpec& down);
   void add_latent_experts(const ProductSpec& down);
   void join_hidden_states(const MtpInput& input);
+  void project_assisted_states();
+  RowsView last_residuals(size_t count) const {
+    return {residual_[batch_tokens() - count], RowsView(residual_).stride};
+  }
   void keep_last_tokens(size_t count);
 
   Team& team_;

@@ -23,10 +23,15 @@ struct Batch {
   std::span<const Place> places;
   // For prefill: a token's result must not depend on where its prompt was cut into batches. Slows stored experts.
   bool batch_invariant = false;
-  bool drafter_waits = false;             // in prefill: it takes the tokens only once it is asked for a draft
-  std::span<float> hidden;                // [tokens, width] for the head's inputs, or empty
-  std::span<const float> earlier_hidden;  // [tokens, width] for a model with an MtpInput: of the token before each
+  bool drafter_waits = false;  // in prefill: it takes the tokens only once it is asked for a draft
+  // [n, hidden_floats], for the last n tokens: what an MTP head starts from. That is the input of the model's own head,
+  // or the residual's streams if it has several.
+  std::span<float> hidden;
+  size_t hidden_floats = 0;
+  // For such a head: that of the token before each. An assistant's row starts with the token's embedding.
+  std::span<const float> earlier_hidden;
 
+  size_t hidden_tokens() const { return hidden.empty() ? 0 : hidden.size() / hidden_floats; }
   Place place(size_t token) const {
     if (!places.empty()) return places[token];
     return {static_cast<uint32_t>(sequence), static_cast<uint32_t>(position + token)};
@@ -41,14 +46,15 @@ struct Batch {
     for (Batch rest = *this; !rest.tokens.empty();) {
       const size_t count = first_part(rest.tokens.size(), most);
       const size_t later_logits = std::min(rest.logits.size(), (rest.tokens.size() - count) * vocabulary);
+      const size_t later_hidden = std::min(rest.hidden.size(), (rest.tokens.size() - count) * hidden_floats);
       Batch part = rest;
       part.tokens = rest.tokens.first(count);
       part.logits = rest.logits.first(rest.logits.size() - later_logits);
       part.places = rest.places.first(places.empty() ? 0 : count);
-      part.hidden = rest.hidden.first(hidden.size() / tokens.size() * count);
+      part.hidden = rest.hidden.first(rest.hidden.size() - later_hidden);
       part.earlier_hidden = rest.earlier_hidden.first(earlier_hidden.size() / tokens.size() * count);
       run(part);
-      rest.hidden = rest.hidden.subspan(part.hidden.size());
+      rest.hidden = rest.hidden.last(later_hidden);
       rest.earlier_hidden = rest.earlier_hidden.subspan(part.earlier_hidden.size());
       rest.tokens = rest.tokens.subspan(count);
       rest.position += count;

@@ -60,7 +60,8 @@ CacheLayout::CacheLayout(const Model& model, Capacity its_capacity, size_t max_b
       group.pages = whole_pool ? unshared : divide_up(capacity.pool_tokens, page_tokens);
       continue;
     }
-    const size_t checkpoints = std::clamp<size_t>(most_checkpoint_bytes / window_bytes, 1, most_checkpoint_windows);
+    const size_t affordable = most_checkpoint_bytes / std::max<uint64_t>(window_bytes, 1);  // an assistant keeps none
+    const size_t checkpoints = std::clamp<size_t>(affordable, 1, most_checkpoint_windows);
     group.checkpoint_pages = checkpoints * pages_of_window(group.window);
     const size_t for_each = pages_of_window(group.window) + group.checkpoint_pages + 1;
     const size_t for_batch = divide_up(std::max(max_batch, usual_max_batch), page_tokens);

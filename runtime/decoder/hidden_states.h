@@ -6,7 +6,7 @@
 
 namespace hotrow {
 
-// The input of a model's head at each position, which an MTP head starts from. They lie in pages with the numbers of
+// A model's Batch::hidden at each position, which an MTP head starts from. They lie in pages with the numbers of
 // the KV cache's, so sequences share and take back both alike. The model must have layers without a window.
 class HiddenStates {
  public:

@@ -1,53 +1,29 @@
 #pragma once
 
 #include "runtime/decoder/backend.h"
-#include "runtime/decoder/hidden_states.h"
 
 namespace hotrow {
 
-// A model's backend, and that of a drafter which follows it: a small model, or the model's MTP head. The drafter has
-// the same sequences. It prefills when the model does, and takes other tokens when it is next asked for a draft.
-//
-// A head's entry i is made of the model's hidden state i and token i + 1, so its sequences are a token shorter.
-class DraftedBackend final : public Backend {
+// A model's backend, with a second model that drafts for it.
+class DraftedBackend : public Backend {
  public:
-  // The backends must outlive it. `vocabulary` is the model's.
-  DraftedBackend(Backend& model, size_t vocabulary, Backend& drafter, const Model& drafters_model);
-
-  KvCache& cache() const override { return model_.cache(); }
-  size_t max_batch() const override { return model_.max_batch(); }
-  bool streams_weights() const override { return model_.streams_weights(); }
-  Traffic traffic() const override { return model_.traffic(); }
-  void run(const Batch& batch) override;
-  size_t fork(size_t sequence, size_t source, size_t length) override;
+  KvCache& cache() const final { return model_.cache(); }
+  size_t max_batch() const final { return model_.max_batch(); }
+  bool streams_weights() const final { return model_.streams_weights(); }
+  Traffic traffic() const final { return model_.traffic(); }
 
   // The drafter's logits after `text`, which is as in Drafter::propose(). The model has all of the answer
-  // but its last token. Empty if the drafter has no room, or is still far behind; otherwise valid until the next call.
-  std::span<const float> draft_logits(size_t sequence, std::span<const Token> text, size_t drafted);
+  // but its last token. Empty if the drafter cannot give them now; otherwise valid until the next call.
+  virtual std::span<const float> draft_logits(size_t sequence, std::span<const Token> text, size_t drafted) = 0;
+  // What it keeps on the host beside the two backends, at most.
+  virtual uint64_t host_bytes() const = 0;
+
+ protected:
+  explicit DraftedBackend(Backend& model) : model_(model) {}
+  Backend& model() const { return model_; }
 
  private:
-  size_t entries_for(size_t tokens) const { return tokens - std::min<size_t>(tokens, hidden_ ? 1 : 0); }
-  SequenceState& drafted_state(size_t sequence) const { return drafter_.cache().sequence(sequence); }
-  void run_for_hidden_states(const Batch& batch);
-  void follow_prefill(size_t sequence, bool batch_invariant);
-  bool make_room(size_t sequence, size_t entries);
-  // Gives the drafter what it lacks of `text`, by the reading, sequence and logits of `like`.
-  void feed(std::span<const Token> text, const Batch& like, bool continues_draft);
-
   Backend& model_;
-  Backend& drafter_;
-  size_t vocabulary_;
-  size_t drafters_vocabulary_;
-  size_t width_;
-  std::optional<HiddenStates> hidden_;  // for a head
-  std::vector<size_t> settled_;         // [sequences] the drafter's entries that are of the model's text
-  std::vector<size_t> unfollowed_;  // [sequences] the first of them that it did not prefill with the model, or SIZE_MAX
-  std::vector<bool> prefilled_;     // [sequences] in the batch under way
-  std::vector<Token> tokens_;       // [the drafter's batch]
-  Buffer<float> hidden_rows_;       // [either's batch, width]
-  Buffer<float> heads_own_rows_;    // [the drafter's batch, width]
-  size_t last_own_row_ = 0;
-  Buffer<float> logits_;  // [the larger vocabulary]
 };
 
 }  // namespace hotrow

@@ -27,6 +27,7 @@ constexpr std::pair<const char*, const char*> optional_keys[] = {
     {"expert_shared_feed_forward_length", "shared_expert_intermediate_size"},
     {"expert_weights_scale", "routed_scaling_factor"},
     {"moe_latent_size", "moe_latent_size"},
+    {"embedding_length_out", "backbone_hidden_size"},
     {"expert_group_count", "n_group"},
     {"expert_group_used_count", "topk_group"},
     {"embedding_scale", "embedding_multiplier"},
@@ -85,7 +86,8 @@ const Architecture& find_architecture(const GgufKeys& keys) {
 // What llama.cpp reads for every architecture, and hotrow cannot obey.
 void refuse_unsupported_keys(const GgufKeys& keys, const Architecture& architecture, size_t width, size_t head_size) {
   keys.require("attention.causal", 1);
-  if (keys.number("embedding_length_out") > 0) keys.require("embedding_length_out", static_cast<double>(width));
+  if (keys.number("embedding_length_out") > 0 && !architecture.is_assistant)
+    keys.require("embedding_length_out", static_cast<double>(width));
   if (keys.number("expert_group_count") > 0 && !architecture.reads("n_group")) keys.require("expert_group_count", 1);
   if (keys.number("expert_gating_func") > 0 && architecture.router.score == RouterRule::sigmoid) {
     keys.require("expert_gating_func", sigmoid_gating);

@@ -128,21 +128,15 @@ void amend_gpt_oss(GgufKeys& keys) {
   if (keys.has("rope.freq_base")) keys.require("rope.freq_base_swa", keys.number("rope.freq_base"));
 }
 
-constexpr std::pair<std::string_view, void (*)(GgufKeys&)> amendments[] = {{"llama", amend_llama},
-                                                                           {"mistral3", amend_mistral3},
-                                                                           {"qwen3moe", amend_qwen3moe},
-                                                                           {"granite", amend_granite},
-                                                                           {"granitemoe", amend_granite},
-                                                                           {"phi3", amend_phi3},
-                                                                           {"glm4moe", amend_glm4moe},
-                                                                           {"gemma3", amend_gemma3},
-                                                                           {"gemma4", amend_gemma4},
-                                                                           {"deepseek2", amend_deepseek2},
-                                                                           {"granitehybrid", amend_granite_hybrid},
-                                                                           {"nemotron_h", amend_nemotron_h},
-                                                                           {"nemotron_h_moe", amend_nemotron_h},
-                                                                           {"gpt-oss", amend_gpt_oss},
-                                                                           {"gptoss", amend_gpt_oss}};
+constexpr std::pair<std::string_view, void (*)(GgufKeys&)> amendments[] = {
+    {"llama", amend_llama},           {"mistral3", amend_mistral3},
+    {"qwen3moe", amend_qwen3moe},     {"granite", amend_granite},
+    {"granitemoe", amend_granite},    {"phi3", amend_phi3},
+    {"glm4moe", amend_glm4moe},       {"gemma3", amend_gemma3},
+    {"gemma4", amend_gemma4},         {"gemma4-assistant", amend_gemma4},
+    {"deepseek2", amend_deepseek2},   {"granitehybrid", amend_granite_hybrid},
+    {"nemotron_h", amend_nemotron_h}, {"nemotron_h_moe", amend_nemotron_h},
+    {"gpt-oss", amend_gpt_oss},       {"gptoss", amend_gpt_oss}};
 
 }  // namespace
 

@@ -95,7 +95,7 @@ void add_streams(const GgufKeys& keys, TensorStore& store, size_t layers, Json& 
                  {"indexer_compress_ratio", keys.count("attention.compress_ratios", 1024)},
                  {"output_gate_type", "sigmoid"}});
   add_ngrams(keys, store, layers, config);
-  for (size_t layer = 0; layer < layers; ++layer) {
+  for (size_t layer = 0; layer <= layers; ++layer) {  // with an MTP block
     for (const char* branch : {"attn", "ffn"}) {
       const std::string stem = fmt::format("blk.{}.hc_{}_", layer, branch);
       if (store.has(stem + "down_inject")) store.split(stem + "down_inject", rank, stem + "down", stem + "inject");

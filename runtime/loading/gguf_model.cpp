@@ -10,6 +10,7 @@
 #include "runtime/formats/gguf_types.h"
 #include "runtime/loading/gguf_config.h"
 #include "runtime/loading/gguf_keys.h"
+#include "runtime/loading/mtp_head.h"
 #include "runtime/loading/weight_loader.h"
 #include "runtime/model/documents.h"
 
@@ -144,9 +145,8 @@ Model open_gguf_model_or_head(const Path& path, std::string_view activation) {
 
 Model open_gguf_model(const Path& path, std::string_view activation) {
   Model model = open_gguf_model_or_head(path, activation);
-  if (!model.layers.empty()) return model;
-  throw Error(fmt::format("{} holds only an MTP head, which drafts for a model", path.string()),
-              "give that model to -m, and this file to -md");
+  if (model.layers.empty() || model.config.is_assistant()) refuse_head_as_model(path);
+  return model;
 }
 
 }  // namespace hotrow

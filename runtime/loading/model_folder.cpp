@@ -29,13 +29,13 @@ std::vector<std::string> weight_files(const Path& folder) {
               "download the model's safetensors weights, or give -m a GGUF file itself; .bin files are not supported");
 }
 
-// Buffers that older versions of transformers saved, the scales of an 8-bit KV cache, and the parts of a multimodal
-// model that see and hear.
+// Buffers that older versions of transformers saved, the scales of an 8-bit KV cache, the parts of a multimodal model
+// that see and hear, and the clusters by which an assistant could skip most of its head.
 bool is_unused(std::string_view name) {
   constexpr std::string_view endings[] = {"inv_freq", ".k_scale", ".v_scale", ".attn.bias", ".attn.masked_bias"};
   constexpr std::string_view modules[] = {"vision_tower.",    "multi_modal_projector.", "embed_vision.",
                                           "vision_embedder.", "audio_tower.",           "embed_audio."};
-  constexpr std::string_view starts[] = {"model.visual.", "visual."};
+  constexpr std::string_view starts[] = {"model.visual.", "visual.", "masked_embedding."};
   return std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); }) ||
          std::ranges::any_of(modules, [&](std::string_view part) { return name.find(part) != name.npos; }) ||
          std::ranges::any_of(starts, [&](std::string_view start) { return name.starts_with(start); });

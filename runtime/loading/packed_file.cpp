@@ -43,7 +43,7 @@ struct ModelHeader {
 
 std::string layer_section(size_t layer, std::string_view part) { return fmt::format("{}/{}", layer, part); }
 
-std::string mtp_section(const MtpTensors::Norm& norm) { return fmt::format("mtp/{}", norm.name); }
+std::string mtp_section(std::string_view name) { return fmt::format("mtp/{}", name); }
 
 std::vector<float> read_floats(const Container& container, std::string_view name, size_t count) {
   if (count == 0) return {};
@@ -175,7 +175,9 @@ void list_layer_vectors(const Layer& layer, size_t index, SectionSink add) {
 void list_mtp_description(const MtpBlock& block, SectionSink add) {
   add_with_type(add, mtp_projection_section, block.projection);
   for (const MtpTensors::Norm& norm : tensor_registry().mtp.norms)
-    add_floats(add, mtp_section(norm), block.*norm.values);
+    add_floats(add, mtp_section(norm.name), block.*norm.values);
+  for (const MtpTensors::Side& side : tensor_registry().mtp.side)
+    add_with_type(add, mtp_section(side.name), block.*side.matrix);
 }
 
 void list_mtp_matrix(const std::string& section, const SourceMatrix::Part& matrix, SectionSink add) {
@@ -315,8 +317,10 @@ void open_mtp_block(const Container& container, Model& model) {
   };
   block.projection = open_with_type(container, mtp_projection_section, {width, 2 * width});
   for (const MtpTensors::Norm& norm : tensor_registry().mtp.norms) {
-    block.*norm.values = read_floats(container, mtp_section(norm), width);
+    block.*norm.values = read_floats(container, mtp_section(norm.name), norm.size(model.config));
   }
+  for (const MtpTensors::Side& side : tensor_registry().mtp.side)
+    block.*side.matrix = open_with_type(container, mtp_section(side.name), side.shape(model.config));
   list_mtp_description(block, set_aside);
   for (const LayerSpec& spec : block.specs) {
     Layer& layer = block.layers.emplace_back(open_layer_vectors(container, spec));

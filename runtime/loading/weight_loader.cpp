@@ -96,19 +96,6 @@ class Loader {
         architecture_(*config_.architecture) {}
 
   void take_all() {
-    take_vocabulary();
-    for (const OuterTensor& tensor : registry_.outer) {
-      const auto [outputs, inputs] = tensor.shape(config_);
-      if (outputs == 0) continue;
-      const auto shape = tensor.is_vector ? TensorStore::Shape{inputs} : TensorStore::Shape{outputs, inputs};
-      model_.*tensor.matrix = store_.take(choose(prefix_, in_source(tensor.names)), shape);
-    }
-    if (config_.has_final_norm) {
-      const std::string name = choose(prefix_, in_source(registry_.final_norm));
-      model_.final_norm = take_norm(name, config_.residual_floats());
-      if (architecture_.layer_norm) model_.final_norm_bias = store_.take_floats(name + ".bias", {config_.width});
-    }
-    chosen_.clear();  // a name can mean another tensor inside a layer
     const auto has_layer = [&](std::string_view layers) {
       const VectorTensor& first_norm = registry_.vectors.front();
       return store_.has(choose(fmt::format("{}{}.0.", prefix_, layers), in_source(first_norm.names)));
@@ -118,6 +105,10 @@ class Loader {
     const auto prefix_of = [&](size_t layer) { return fmt::format("{}{}.{}.", prefix_, layers, layer); };
     const bool only_mtp = kind_ == SourceKind::gguf && config_.mtp_blocks > 0 && !has_layer(layers) &&
                           store_.has(choose(prefix_of(config_.layers), in_source(registry_.mtp.projection)));
+    chosen_.clear();
+    take_vocabulary();
+    take_outer_tensors(only_mtp);
+    chosen_.clear();  // a name can mean another tensor inside a layer
     for (size_t layer = 0; !only_mtp && layer < config_.layers; ++layer)
       model_.layers.push_back(take_layer(prefix_of(layer), config_.specs[layer]));
 
@@ -180,6 +171,21 @@ class Loader {
     }
     model_.embedding = embedding;
     model_.head = config_.tied_head ? embedding : head;
+  }
+
+  // A file with only an MTP block may lack them.
+  void take_outer_tensors(bool optional) {
+    for (const OuterTensor& tensor : registry_.outer) {
+      const auto [outputs, inputs] = tensor.shape(config_);
+      const std::string name = choose(tensor.at_root ? "" : prefix_, in_source(tensor.names));
+      if (outputs == 0 || (optional && !store_.has(name))) continue;
+      const auto shape = tensor.is_vector ? TensorStore::Shape{inputs} : TensorStore::Shape{outputs, inputs};
+      model_.*tensor.matrix = store_.take(name, shape);
+    }
+    const std::string name = choose(prefix_, in_source(registry_.final_norm));
+    if (!config_.has_final_norm || (optional && !store_.has(name))) return;
+    model_.final_norm = take_norm(name, config_.residual_floats());
+    if (architecture_.layer_norm) model_.final_norm_bias = store_.take_floats(name + ".bias", {config_.width});
   }
 
   // One part for each of `stacked` experts; or just one, from a tensor without that axis, if `stacked` is 0.
@@ -436,19 +442,36 @@ class Loader {
     return layer;
   }
 
+  DenseMatrix take_mtp_halves(const std::string& prefix) {
+    const size_t width = config_.width;
+    std::vector<float> joined(2 * width * width);
+    for (size_t half = 0; half < 2; ++half) {
+      const DenseMatrix stored =
+          take_dense(prefix + std::string(registry_.mtp.projection_halves[half]), {width, width});
+      for (size_t row = 0; row < width; ++row) read_weights(stored, row, 0, width, &joined[(2 * row + half) * width]);
+    }
+    return {std::as_bytes(std::span(model_.own(std::move(joined)))).data(), WeightType::f32, width, 2 * width};
+  }
+
   // Nothing if its projection is not there. Unless the block lies `apart`, its layers have its own prefix.
   std::optional<MtpBlock> take_mtp_block(const std::string& prefix, bool apart) {
     MtpBlock block;
     block.specs = config_.mtp_specs();
     const std::string projection = choose(prefix, in_source(registry_.mtp.projection));
-    if (block.specs.empty() || !store_.has(projection)) return std::nullopt;
-    block.projection = take_dense(projection, {config_.width, 2 * config_.width});
+    const bool in_halves = store_.has(prefix + std::string(registry_.mtp.projection_halves.front()));
+    if (block.specs.empty() || (!store_.has(projection) && !in_halves)) return std::nullopt;
+    block.projection = in_halves ? take_mtp_halves(prefix) : take_dense(projection, {config_.width, 2 * config_.width});
     block.projection.scale = take_scales(projection, 1).front();
+    for (const MtpTensors::Side& side : registry_.mtp.side) {
+      const auto [outputs, inputs] = side.shape(config_);
+      if (outputs > 0) block.*side.matrix = take_dense(choose(prefix, in_source(side.names)), {outputs, inputs});
+    }
     for (const MtpTensors::Norm& norm : registry_.mtp.norms) {
       const std::string name = choose(prefix, in_source(norm.names));
       // As in llama.cpp, a GGUF file's block may share the model's final norm.
-      const bool shared = norm.values == &MtpBlock::final_norm && kind_ == SourceKind::gguf && !store_.has(name);
-      block.*norm.values = shared ? model_.final_norm : take_norm(name, config_.width);
+      const bool shared = norm.values == &MtpBlock::final_norm && kind_ == SourceKind::gguf && !store_.has(name) &&
+                          !model_.final_norm.empty();
+      block.*norm.values = shared ? model_.final_norm : take_norm(name, norm.size(config_));
     }
     for (const LayerSpec& spec : block.specs) {
       block.layers.push_back(

@@ -26,6 +26,7 @@ Architecture as_gemma4(Architecture type) {
   type.defaults = defaults.dump();
   type.supported_only = R"({"use_bidirectional_attention": "vision", "rope_scaling": {}})";
   type.branch_norms = true;
+  type.has_assistants = !type.is_assistant;
   type.value_norm = true;
   type.layer_scales = true;
   type.qk_norm = QkNorm::each_head;
@@ -417,6 +418,12 @@ std::vector<Architecture> make_architectures() {
       as_gemma4({.name = "gemma4_unified_text",
                  .keys = gemma4,
                  .defaults = R"({"max_position_embeddings": 262144, "sliding_window": 1024})"}),
+      as_gemma4({.name = "gemma4_assistant_text",
+                 .gguf_names = {"gemma4-assistant"},
+                 .keys = join_keys({gemma4, {"backbone_hidden_size"}}),
+                 .defaults = R"({"max_position_embeddings": 131072, "sliding_window": 512,
+                                 "backbone_hidden_size": 1536})",
+                 .is_assistant = true}),
       {.name = "phi3",
        .gguf_names = {"phi3"},
        .keys = join_keys({llama, {"sliding_window", "partial_rotary_factor"}}),
@@ -485,11 +492,15 @@ std::vector<Architecture> make_architectures() {
   };
 }
 
+constexpr auto as_assistant = R"({"model_type": "gemma4_assistant_text"})";
+
 constexpr Multimodal multimodal_table[] = {
     {.name = "gemma3",
      .text_type = "gemma3_text",
      .overrides = R"({"model_type": "gemma3_text", "final_logit_softcapping": null})"},
     {.name = "gemma4", .text_type = "gemma4_text"},
+    {.name = "gemma4_assistant", .overrides = as_assistant, .outer_key = "backbone_hidden_size"},
+    {.name = "gemma4_unified_assistant", .overrides = as_assistant, .outer_key = "backbone_hidden_size"},
     {.name = "gemma4_unified", .text_type = "gemma4_unified_text"},
     {.name = "lfm2_vl", .text_type = "lfm2"},
     {.name = "mistral3", .text_type = "mistral"},

@@ -72,6 +72,8 @@ struct Architecture {
   bool gated_attention = false;
   bool latent_attention = false;
   Recurrence recurrence = Recurrence::none;
+  bool has_assistants = false;
+  bool is_assistant = false;   // it drafts for another model, from that one's hidden state and KV cache
   bool single_blocks = false;  // each layer is a mixer or an FFN, as layer_types says
 
   bool has_experts = false;
@@ -91,6 +93,7 @@ struct Multimodal {
   std::string_view name;
   std::string_view text_type;         // unless text_config names one
   std::string_view overrides = "{}";  // a JSON object: settings that transformers does not take from text_config
+  const char* outer_key = nullptr;    // one that counts although it lies outside text_config
 };
 
 std::span<const Architecture> architectures();

@@ -59,6 +59,7 @@ void read_sizes(const Settings& settings, ModelConfig& config) {
   config.vocabulary = settings.count("vocab_size", 1 << 21);
   config.vocabulary_width = settings.count("word_embed_proj_dim", config.width, config.width);
   config.max_context = settings.count("max_position_embeddings", 1 << 24, 2048);
+  if (config.architecture->is_assistant) config.assisted_width = settings.count("backbone_hidden_size", max_width / 2);
   config.streams = read_streams(settings, config);
   if (!config.architecture->reads("hidden_size_per_layer_input") || !settings.truthy("hidden_size_per_layer_input"))
     return;
@@ -79,7 +80,7 @@ void read_arithmetic(const Settings& settings, ModelConfig& config) {
   config.norms_after = architecture.reads("do_layer_norm_before") && !settings.value("do_layer_norm_before", true);
   config.has_final_norm = !config.norms_after && !settings.value("_remove_final_layer_norm", false);
   config.norm_epsilon = settings.real("rms_norm_eps", 1e-6);
-  config.logit_cap = settings.real_or_zero("final_logit_softcapping");
+  if (!architecture.is_assistant) config.logit_cap = settings.real_or_zero("final_logit_softcapping");
   if (architecture.scales_embedding) config.embedding_scale = std::sqrt(static_cast<float>(config.width));
   if (architecture.has_multipliers) {
     config.embedding_scale = settings.real("embedding_multiplier", 1);
@@ -107,10 +108,7 @@ std::vector<LayerSpec> ModelConfig::mtp_specs() const {
   const auto attending = std::ranges::find_if(specs, &LayerSpec::attends);
   const auto with_ffns = std::ranges::find_if(
       specs, [&](const LayerSpec& spec) { return !spec.ffns.empty() && spec.has_router() == has_router(); });
-  if (!architecture->reads("num_mtp_layers") || streams.count > 1 || attending == specs.end() ||
-      with_ffns == specs.end()) {
-    return {};
-  }
+  if (!architecture->reads("num_mtp_layers") || attending == specs.end() || with_ffns == specs.end()) return {};
   std::vector<LayerSpec> block = {*attending};
   if (architecture->single_blocks) block.push_back(*with_ffns);
   block.back().ffns = with_ffns->ffns;
@@ -123,7 +121,8 @@ std::vector<LayerSpec> ModelConfig::mtp_specs() const {
 
 size_t ModelConfig::mtp_weights() const {
   const ModelConfig block{.specs = mtp_specs()};
-  return block.specs.empty() ? 0 : block.layer_weights() + block.side_weights() + 2 * width * width;
+  const size_t own = 2 * width * width + 2 * streams.rank * residual_floats();
+  return block.specs.empty() ? 0 : block.layer_weights() + block.side_weights() + own;
 }
 
 size_t ModelConfig::layer_weights() const {

@@ -38,6 +38,7 @@ struct ModelConfig {
   size_t width = 0;
   size_t vocabulary = 0;
   size_t vocabulary_width = 0;  // less than the width if embeddings are projected
+  size_t assisted_width = 0;    // of the model that an assistant drafts for; 0 in any other
   size_t max_context = 0;
   std::vector<LayerSpec> specs;  // [layers]
   StreamSpec streams;            // as in every layer
@@ -79,6 +80,7 @@ struct ModelConfig {
     return most;
   }
   size_t residual_floats() const { return streams.count * width; }
+  bool is_assistant() const { return assisted_width > 0; }
   size_t most_experts() const { return max_over_products(&ProductSpec::matrices); }
   size_t most_experts_used() const { return max_over_products(&ProductSpec::uses_per_token); }
   size_t most_neurons() const {

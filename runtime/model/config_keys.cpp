@@ -22,6 +22,8 @@ Json language_model_of(Json document) {
   text.emplace("model_type", type->text_type);
   if (has_value(document, "quantization_config")) text["quantization_config"] = document["quantization_config"];
   text["tie_word_embeddings"] = document.value("tie_word_embeddings", Json(true));
+  if (type->outer_key != nullptr && has_value(document, type->outer_key))
+    text[type->outer_key] = document[type->outer_key];
   text.update(Json::parse(type->overrides));
   return text;
 }
@@ -33,7 +35,9 @@ const Architecture& architecture_of(const Json& document, std::string_view origi
   const auto named = std::ranges::find(table, type, &Architecture::name);
   if (named == table.end()) {
     std::vector<std::string_view> names;
-    for (const Architecture& architecture : table) names.push_back(architecture.name);
+    for (const Architecture& architecture : table) {
+      if (!architecture.is_assistant) names.push_back(architecture.name);
+    }
     settings.refuse(fmt::format("model_type \"{:.40}\" is not supported", type),
                     fmt::format("use a model of one of these types: {}", fmt::join(names, ", ")));
   }

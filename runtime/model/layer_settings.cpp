@@ -156,8 +156,8 @@ AttentionSpec read_attention(const Settings& settings, const ModelConfig& config
   attention.has_null_logits = architecture.null_logits;
   attention.has_output_gate = architecture.gated_attention;
   if (architecture.reads("indexer_budget")) attention.indexer = read_indexer(settings, attention.rope_pairs);
-  if (reads_earlier_cache(settings, config, layer)) {
-    attention.cache_source = find_cache_source(settings, config, attention);
+  if (config.is_assistant() || reads_earlier_cache(settings, config, layer)) {
+    attention.cache_source = config.is_assistant() ? layer : find_cache_source(settings, config, attention);
     return attention;
   }
   attention.has_value_norm = architecture.value_norm;

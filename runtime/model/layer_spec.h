@@ -60,7 +60,8 @@ struct AttentionSpec {
   bool has_output_gate = false;   // qkv ends with a gate for each output, whose sigmoid multiplies it
   bool has_value_norm = false;    // on each head
   bool values_from_keys = false;  // qkv has no values: they are the keys, before their norm and RoPE
-  // An earlier layer of the same shape, whose cache this one reads. qkv then has only the queries.
+  // An earlier layer of the same shape, whose cache this one reads. qkv then has only the queries. An assistant's layer
+  // names itself, and borrows another model's cache.
   std::optional<size_t> cache_source;
   // In a LatentAttentionSpec: the size of the one KV head's values, which are also the rest of its keys. After the
   // values, qkv then has the rest of each query.

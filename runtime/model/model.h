@@ -113,16 +113,20 @@ struct Layer {
 // Joins a token's embedding to the hidden state of the token before:
 //
 //   projection * [embedding_norm(embedding), hidden_norm(hidden)]
+//
+// Where the residual has several streams, so has the hidden state, and each is joined by itself.
 struct MtpInput {
-  std::vector<float> embedding_norm, hidden_norm;  // [width]
-  DenseMatrix projection;                          // [width, 2 * width]
+  std::vector<float> embedding_norm;  // [width]
+  std::vector<float> hidden_norm;     // [the residual's floats]
+  DenseMatrix projection;             // [width, 2 * width]
 };
 
 // A block for multi-token prediction. From that input, it gives the model's head the input for the token after both.
 // It runs as a model of its own (mtp_head.h). Its matrices are SourceMatrix, in a pack too.
 struct MtpBlock : MtpInput {
-  std::vector<float> final_norm;  // [width]
-  std::vector<LayerSpec> specs;   // ModelConfig::mtp_specs()
+  std::vector<float> final_norm;                   // [the residual's floats]
+  DenseMatrix head_streams_down, head_streams_up;  // as in Model
+  std::vector<LayerSpec> specs;                    // ModelConfig::mtp_specs()
   std::vector<Layer> layers;
 };
 
@@ -163,6 +167,9 @@ struct Model {
   DenseMatrix positions;    // [position_offset + max_context, width], if they are learned
   DenseMatrix project_in;   // [width, vocabulary_width], if the two differ
   DenseMatrix project_out;  // [vocabulary_width, width]
+  // An assistant's: from the other model's embedding and hidden state, and back to such a hidden state.
+  DenseMatrix assistant_in;   // [width, 2 * assisted_width]
+  DenseMatrix assistant_out;  // [assisted_width, width]
   // See PerLayerEmbedding.
   DenseMatrix per_layer_table;                     // [tokens, layers * size]
   DenseMatrix per_layer_projection;                // [layers * size, width]

@@ -5,6 +5,14 @@ namespace {
 
 size_t mixed_stream_floats(const LayerSpec& layer) { return layer.has_streams() ? layer.residual_floats() : 0; }
 
+using Shape = std::array<size_t, 2>;
+
+Shape head_streams_down_shape(const ModelConfig& config) { return {config.streams.rank, config.residual_floats()}; }
+
+Shape head_streams_up_shape(const ModelConfig& config) {
+  return config.streams.rank > 0 ? Shape{config.residual_floats(), config.streams.rank} : Shape();
+}
+
 template <auto Group, auto Member>
 DenseMatrix& side_in(Layer& layer) {
   return layer.*Group.*Member;
@@ -55,7 +63,6 @@ std::vector<SideTensor> expert_latent_tensors() {
 }  // namespace
 
 std::vector<OuterTensor> outer_tensors() {
-  using Shape = std::array<size_t, 2>;
   return {
       {.name = "positions",
        .matrix = &Model::positions,
@@ -79,6 +86,22 @@ std::vector<OuterTensor> outer_tensors() {
              return config.vocabulary_width != config.width ? Shape{config.vocabulary_width, config.width} : Shape();
            },
        .names = {.folder = {"project_out"}, .gguf = {"project_out"}}},
+      {.name = "assistant_in",
+       .matrix = &Model::assistant_in,
+       .shape =
+           [](const ModelConfig& config) {
+             return config.is_assistant() ? Shape{config.width, 2 * config.assisted_width} : Shape();
+           },
+       .names = {.folder = {"pre_projection"}, .gguf = {"nextn.pre_projection"}},
+       .at_root = true},
+      {.name = "assistant_out",
+       .matrix = &Model::assistant_out,
+       .shape =
+           [](const ModelConfig& config) {
+             return Shape{config.assisted_width, config.width};
+           },
+       .names = {.folder = {"post_projection"}, .gguf = {"nextn.post_projection"}},
+       .at_root = true},
       {.name = "per_layer_table",
        .matrix = &Model::per_layer_table,
        .shape =
@@ -103,17 +126,11 @@ std::vector<OuterTensor> outer_tensors() {
        .is_vector = true},
       {.name = "head_streams_down",
        .matrix = &Model::head_streams_down,
-       .shape =
-           [](const ModelConfig& config) {
-             return Shape{config.streams.rank, config.residual_floats()};
-           },
+       .shape = head_streams_down_shape,
        .names = {.folder = {"hyper_connection_mixer.input_mix_weight_down"}, .gguf = {"output_hc_down"}}},
       {.name = "head_streams_up",
        .matrix = &Model::head_streams_up,
-       .shape =
-           [](const ModelConfig& config) {
-             return config.streams.rank > 0 ? Shape{config.residual_floats(), config.streams.rank} : Shape();
-           },
+       .shape = head_streams_up_shape,
        .names = {.folder = {"hyper_connection_mixer.input_mix_weight_up"}, .gguf = {"output_hc_up"}}},
   };
 }
@@ -172,16 +189,27 @@ MtpTensors mtp_tensors() {
   return {
       .apart = "mtp.",
       .projection = {.folder = {"fc", "layers.0.eh_proj", "eh_proj"}, .gguf = {"nextn.eh_proj"}},
+      .projection_halves = {"fc_embedding", "fc_hidden"},
       .norms = {{.name = "embedding_norm",
                  .values = &MtpBlock::embedding_norm,
-                 .names = {.folder = {"pre_fc_norm_embedding", "layers.0.enorm", "enorm"}, .gguf = {"nextn.enorm"}}},
+                 .names = {.folder = {"pre_fc_norm_embedding", "layers.0.enorm", "enorm"}, .gguf = {"nextn.enorm"}},
+                 .for_each_stream = false},
                 {.name = "hidden_norm",
                  .values = &MtpBlock::hidden_norm,
                  .names = {.folder = {"pre_fc_norm_hidden", "layers.0.hnorm", "hnorm"}, .gguf = {"nextn.hnorm"}}},
                 {.name = "final_norm",
                  .values = &MtpBlock::final_norm,
-                 .names = {.folder = {"norm", "layers.1.final_layernorm", "shared_head.norm"},
-                           .gguf = {"nextn.shared_head_norm"}}}}};
+                 .names = {.folder = {"norm", "layers.1.final_layernorm", "hyper_connection_mixer.hc_norm",
+                                      "shared_head.norm"},
+                           .gguf = {"nextn.hc_head_norm", "nextn.shared_head_norm"}}}},
+      .side = {{.name = "head_streams_down",
+                .matrix = &MtpBlock::head_streams_down,
+                .shape = head_streams_down_shape,
+                .names = {.folder = {"hyper_connection_mixer.input_mix_weight_down"}, .gguf = {"nextn.hc_head_down"}}},
+               {.name = "head_streams_up",
+                .matrix = &MtpBlock::head_streams_up,
+                .shape = head_streams_up_shape,
+                .names = {.folder = {"hyper_connection_mixer.input_mix_weight_up"}, .gguf = {"nextn.hc_head_up"}}}}};
 }
 
 NgramTensors ngram_tensors() {

@@ -100,6 +100,7 @@ struct OuterTensor {
   std::array<size_t, 2> (*shape)(const ModelConfig&);  // [outputs, inputs], with no outputs if the model has none
   BySource<Names> names;
   bool is_vector = false;  // a source has no axis for its one output
+  bool at_root = false;    // its name has no prefix, like the head's
 };
 
 // A layer's matrix that is no product.
@@ -132,10 +133,21 @@ struct MtpTensors {
     std::string_view name;
     std::vector<float> MtpBlock::*values;
     BySource<Names> names;
+    bool for_each_stream = true;
+
+    size_t size(const ModelConfig& config) const { return for_each_stream ? config.residual_floats() : config.width; }
+  };
+  struct Side {
+    std::string_view name;
+    DenseMatrix MtpBlock::*matrix;
+    std::array<size_t, 2> (*shape)(const ModelConfig&);  // as in OuterTensor
+    BySource<Names> names;
   };
   std::string_view apart;
   BySource<Names> projection;
+  std::array<std::string_view, 2> projection_halves;  // a folder may have these in its place
   std::vector<Norm> norms;
+  std::vector<Side> side;
 };
 
 struct TensorRegistry {

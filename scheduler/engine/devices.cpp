@@ -167,7 +167,7 @@ Backend& Devices::load(const Model& model, const CapacityRequest& request, const
                             format_bytes(needed), format_bytes(machine.limits.memory())),
                 "lower -c, or halve the cache with -ctk q8_0 -ctv q8_0");
   }
-  return guarded_ ? static_cast<Backend&>(*guarded_) : *cpu_;
+  return backend();
 }
 
 uint64_t Devices::host_bytes(const Model& model) const {

@@ -53,6 +53,9 @@ class Devices {
   // After load(): the weights that stay on the host, the KV cache and the activations.
   uint64_t host_bytes(const Model& model) const;
   std::vector<ReportLine> report(const Model& model, const Machine& machine) const;
+  Backend& backend() const { return guarded_ ? static_cast<Backend&>(*guarded_) : *cpu_; }
+  // The CPU's part of it, until the next batch.
+  cpu::Device& host() const { return guarded_ ? guarded_->host() : *cpu_; }
   // Null unless the GPU is in use.
   SplitBackend* split() const { return guarded_ ? guarded_->split() : nullptr; }
   const Plan* plan() const { return split() != nullptr ? &*plan_ : nullptr; }
@@ -67,7 +70,6 @@ class Devices {
   void set_budget(uint64_t free);
   void load_split(const Model& model, const CapacityRequest& request, const Machine& machine, cpu::Team& team,
                   Reporter& reporter);
-  const Backend& backend() const { return guarded_ ? static_cast<Backend&>(*guarded_) : *cpu_; }
 
   DeviceRequest request_;
   std::string why_no_gpu_;

@@ -2,10 +2,12 @@
 
 #include <fmt/core.h>
 
+#include "runtime/generation/followed_backend.h"
 #include "runtime/generation/model_drafter.h"
 #include "runtime/hub/hub.h"
 #include "runtime/loading/mtp_head.h"
 #include "runtime/model/documents.h"
+#include "scheduler/engine/assisted_backend.h"
 #include "scheduler/plan/draft_planner.h"
 #include "scheduler/store/model_locator.h"
 #include "scheduler/store/model_source.h"
@@ -42,13 +44,15 @@ Model open_drafter(const std::string& name, const ModelRequest& like, const Mode
   Model drafter = open_model(
       team, request, [](const ModelConfig&) {}, reporter);
   if (drafter.layers.empty()) return open_mtp_head(model, drafter);
+  if (drafter.config.is_assistant()) layers_lent_to(drafter, model);  // before the model is loaded
   return drafter;
 }
 
 // The user did not ask for it, so the model runs without one that cannot be had.
 std::optional<Model> open_head_beside(const ModelRequest& request, const Model& model, const Tokenizer& tokenizer,
                                       cpu::Team& team, Reporter& reporter) {
-  if (model.config.mtp_specs().empty() || !means_hub(request.model)) return std::nullopt;
+  const bool may_have_one = !model.config.mtp_specs().empty() || model.config.architecture->has_assistants;
+  if (!may_have_one || !means_hub(request.model)) return std::nullopt;
   try {
     const std::string name = find_mtp_head_beside(request.model);
     if (!name.empty()) return open_drafter(name, request, model, tokenizer, team, reporter);
@@ -60,6 +64,14 @@ std::optional<Model> open_head_beside(const ModelRequest& request, const Model& 
 }
 
 }  // namespace
+
+std::unique_ptr<DraftedBackend> join_backends(const Model& model, const Devices& devices, const Model& drafter,
+                                              const Devices& drafters_devices, cpu::Team& team) {
+  if (drafter.config.is_assistant())
+    return std::make_unique<AssistedBackend>(model, devices, drafter, drafters_devices, team);
+  return std::make_unique<FollowedBackend>(devices.backend(), model.config.vocabulary, drafters_devices.backend(),
+                                           drafter);
+}
 
 Drafting::Drafting(const DraftRequest& request, const ModelRequest& like, const Model& model,
                    const Tokenizer& tokenizer, cpu::Team& team, Reporter& reporter)
@@ -84,10 +96,10 @@ Backend& Drafting::load(Backend& backend, const Devices& devices, const Machine&
   if (drafter_) {
     const Capacity capacity = drafter_capacity(*drafter_, backend.cache().layout().capacity);
     devices_ = Devices::for_drafter(devices);
-    Backend& drafters = devices_->load(
-        *drafter_, {capacity.context, capacity.sequences, capacity.types, capacity.draft_states, capacity.pool_tokens},
-        machine, team, reporter);
-    drafted_ = std::make_unique<DraftedBackend>(backend, model_.config.vocabulary, drafters, *drafter_);
+    devices_->load(*drafter_,
+                   {capacity.context, capacity.sequences, capacity.types, capacity.draft_states, capacity.pool_tokens},
+                   machine, team, reporter);
+    drafted_ = join_backends(model_, devices, *drafter_, *devices_, team);
   }
   Backend& whole = drafted_ ? *drafted_ : backend;
   costs_ = find_draft_costs(
@@ -120,7 +132,7 @@ std::vector<ReportLine> Drafting::report(const Machine& machine) const {
       lines.push_back({"drafter", fmt::format("{}: {}", line.topic, line.text)});
   }
   uint64_t bytes = devices_->host_bytes(*drafter_) + (drafter_->files.empty() ? model_.mtp_bytes : 0);
-  if (drafter_->mtp_input) bytes += HiddenStates::bytes(drafted_->cache().layout(), drafter_->config.width);
+  bytes += drafted_->host_bytes();
   lines.push_back({"drafter", fmt::format("memory: up to {} on the host", format_bytes(bytes))});
   return lines;
 }

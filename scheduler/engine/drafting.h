@@ -10,6 +10,10 @@ struct DraftRequest {
   std::string model;    // -md; empty for the model's MTP head, if it has one
 };
 
+// For a model and its drafter that are both loaded. Everything must outlive the result.
+std::unique_ptr<DraftedBackend> join_backends(const Model& model, const Devices& devices, const Model& drafter,
+                                              const Devices& drafters_devices, cpu::Team& team);
+
 // An engine's drafters: prompt lookup, and a small model or an MTP head.
 class Drafting {
  public:

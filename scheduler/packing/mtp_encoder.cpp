@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "runtime/loading/packed_file.h"
+#include "runtime/model/tensors.h"
 #include "scheduler/packing/matrix_encoder.h"
 #include "scheduler/packing/side_matrices.h"
 
@@ -48,6 +49,9 @@ void encode_mtp_block(cpu::Team& team, const MtpBlock& block, ContainerWriter& w
   Buffer<std::byte> storage;
   MtpBlock rounded = block;
   rounded.projection = round_side_matrix(team, block.projection, storage);
+  std::vector<Buffer<std::byte>> side_storage;
+  for (const MtpTensors::Side& side : tensor_registry().mtp.side)
+    rounded.*side.matrix = round_side_matrix(team, block.*side.matrix, side_storage.emplace_back());
   write_mtp_description(writer, rounded);
   for (size_t i = 0; i < block.layers.size(); ++i) {
     write_with_side_matrices(team, block.layers[i], block.specs[i].index, writer);

@@ -6,6 +6,7 @@ namespace hotrow {
 namespace {
 
 constexpr size_t usual_draft_tokens = 3;
+constexpr size_t least_context = 8;  // for an assistant, which runs one token at a time and keeps none
 constexpr size_t budgets_tried = 4;
 constexpr double budget_with_tiles = 1.04;  // prefill keeps some for itself
 
@@ -58,6 +59,7 @@ double pass_seconds(const Model& model, const Plan* plan, size_t tokens, const C
 }
 
 Capacity drafter_capacity(const Model& drafter, Capacity followed) {
+  if (drafter.config.is_assistant()) return {.context = least_context, .types = followed.types};
   followed.context = std::min(followed.context, drafter.config.max_context);
   followed.pool_tokens = std::min(followed.pool_tokens, followed.sequences * followed.context);
   followed.draft_states = followed.sequences * usual_draft_states;  // they are held from one draft to the next

@@ -5,12 +5,11 @@
 
 namespace hotrow {
 
-CacheShuttle::CacheShuttle(const cpu::Device& cpu, gpu::Device& gpu, const Placement& placement)
+CacheShuttle::CacheShuttle(const cpu::Device& cpu, gpu::Device& gpu, uint64_t pinned_bytes)
     : cpu_(cpu),
       gpu_(gpu),
       cache_(cpu.cache()),
-      staged_(gpu.context(), gpu::CacheMemory::visitors_pinned_bytes(cache_.layout(), placement),
-              "streaming the KV cache"),
+      staged_(gpu.context(), pinned_bytes, "streaming the KV cache"),
       copied_(gpu.context()),
       reaches_(cache_.layout().capacity.sequences) {}
 
@@ -71,6 +70,13 @@ void CacheShuttle::for_each_run(size_t layer, std::span<const Page> pages,
   }
 }
 
+// The listed pages, as many at a time as the pinned memory holds.
+void CacheShuttle::for_each_staged_part(size_t layer, FunctionRef<void(std::span<const Page>)> move) const {
+  const size_t room = staged_.size() / cache_.layout().layers[layer].page_bytes();
+  for (size_t first = 0; first < pages_.size(); first += room)
+    move(std::span(pages_).subspan(first, std::min(room, pages_.size() - first)));
+}
+
 void CacheShuttle::send(size_t layer) {
   finish_return();
   const size_t owner = owner_of(layer);
@@ -79,9 +85,7 @@ void CacheShuttle::send(size_t layer) {
   list_pages(layer, [&](const Reach& reach, size_t index) {
     return owner != layer || index * page_tokens < reach.first || (index + 1) * page_tokens > reach.last + 1;
   });
-  const size_t room = staged_.size() / cache_.layout().layers[owner].page_bytes();
-  for (size_t first = 0; first < pages_.size(); first += room) {
-    const auto pages = std::span<const Page>(pages_).subspan(first, std::min(room, pages_.size() - first));
+  for_each_staged_part(owner, [&](std::span<const Page> pages) {
     copied_.synchronize();
     for_each_part(owner, pages,
                   [](uint8_t* host, std::byte* staged, size_t bytes) { std::memcpy(staged, host, bytes); });
@@ -89,25 +93,44 @@ void CacheShuttle::send(size_t layer) {
       gpu_.stream().copy_to_device(card, staged, bytes);
     });
     gpu_.stream().record(copied_);
-  }
+  });
+}
+
+void CacheShuttle::list_written_pages(size_t layer) {
+  list_pages(layer, [](const Reach& reach, size_t index) { return index >= reach.first / page_tokens; });
+}
+
+void CacheShuttle::queue_to_host(size_t layer, std::span<const Page> pages) {
+  for_each_run(layer, pages, [&](uint8_t* card, std::byte* staged, size_t bytes) {
+    gpu_.stream().copy_to_host(staged, card, bytes);
+  });
+  gpu_.stream().record(copied_);
+}
+
+void CacheShuttle::store(size_t layer, std::span<const Page> pages) {
+  copied_.synchronize();
+  for_each_part(layer, pages, [](uint8_t* host, std::byte* staged, size_t bytes) { std::memcpy(host, staged, bytes); });
 }
 
 void CacheShuttle::queue_return(size_t layer) {
   if (owner_of(layer) != layer) return;
-  list_pages(layer, [](const Reach& reach, size_t index) { return index >= reach.first / page_tokens; });
-  for_each_run(layer, pages_, [&](uint8_t* card, std::byte* staged, size_t bytes) {
-    gpu_.stream().copy_to_host(staged, card, bytes);
-  });
-  gpu_.stream().record(copied_);
+  list_written_pages(layer);
+  queue_to_host(layer, pages_);
   returning_layer_ = layer;
 }
 
 void CacheShuttle::finish_return() {
   if (!returning_layer_) return;
-  copied_.synchronize();
-  for_each_part(*returning_layer_, pages_,
-                [](uint8_t* host, std::byte* staged, size_t bytes) { std::memcpy(host, staged, bytes); });
+  store(*returning_layer_, pages_);
   returning_layer_.reset();
+}
+
+void CacheShuttle::mirror(size_t layer) {
+  list_written_pages(layer);
+  for_each_staged_part(layer, [&](std::span<const Page> pages) {
+    queue_to_host(layer, pages);
+    store(layer, pages);
+  });
 }
 
 }  // namespace hotrow

@@ -10,7 +10,7 @@ namespace hotrow {
 class CacheShuttle {
  public:
   // Both must outlive it.
-  CacheShuttle(const cpu::Device& cpu, gpu::Device& gpu, const Placement& placement);
+  CacheShuttle(const cpu::Device& cpu, gpu::Device& gpu, uint64_t pinned_bytes);
 
   // The cache has begun it.
   void start_batch(const Batch& batch);
@@ -19,6 +19,8 @@ class CacheShuttle {
   void queue_return(size_t layer);
   // Waits for the pages that are on their way back, and stores them.
   void finish_return();
+  // For a layer whose cache is on the card: gives the host a copy of the pages that the batch has written.
+  void mirror(size_t layer);
 
  private:
   // A sequence's positions in the batch.
@@ -29,6 +31,10 @@ class CacheShuttle {
 
   size_t owner_of(size_t layer) const;
   void list_pages(size_t layer, FunctionRef<bool(const Reach&, size_t index)> is_wanted);
+  void list_written_pages(size_t layer);
+  void queue_to_host(size_t layer, std::span<const Page> pages);
+  void store(size_t layer, std::span<const Page> pages);
+  void for_each_staged_part(size_t layer, FunctionRef<void(std::span<const Page>)> move) const;
   void for_each_part(size_t layer, std::span<const Page> pages,
                      FunctionRef<void(uint8_t* host, std::byte* staged, size_t bytes)> copy);
   void for_each_run(size_t layer, std::span<const Page> pages,

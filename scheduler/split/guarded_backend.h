@@ -27,6 +27,7 @@ class GuardedBackend final : public Backend {
 
   // Null after a fault.
   SplitBackend* split() const { return split_.get(); }
+  cpu::Device& host() const { return split_ ? split_->cpu() : *cpu_; }
 
  private:
   Backend& current() const { return split_ ? static_cast<Backend&>(*split_) : *cpu_; }

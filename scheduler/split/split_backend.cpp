@@ -40,7 +40,19 @@ SplitBackend::SplitBackend(gpu::Context& context, cpu::Team& team, const Model& 
   record_token();
   cpu_.follow_prices(&placement_);
   if (placement_.moves_experts(config_)) mover_.emplace(model, placement_, gpu_);
-  if (streams_weights()) shuttle_.emplace(cpu_, gpu_, placement_);
+  if (streams_weights())
+    shuttle_.emplace(cpu_, gpu_, gpu::CacheMemory::visitors_pinned_bytes(cache().layout(), placement_));
+}
+
+void SplitBackend::mirror_cache_of(std::span<const size_t> layers) {
+  constexpr size_t staged_pages = 8;
+  uint64_t pinned_bytes = streams_weights() ? gpu::CacheMemory::visitors_pinned_bytes(cache().layout(), placement_) : 0;
+  for (const size_t layer : layers) {
+    if (!placement_.layers[layer].attention_on_gpu) continue;
+    mirrored_layers_.insert(layer);
+    pinned_bytes = std::max(pinned_bytes, staged_pages * cache().layout().layers[layer].page_bytes());
+  }
+  if (!mirrored_layers_.empty()) shuttle_.emplace(cpu_, gpu_, pinned_bytes);
 }
 
 void SplitBackend::record_token() {
@@ -209,11 +221,12 @@ void SplitBackend::run_steps(const Batch& batch) {
   } else {
     queue_gpu_layers(predictions);
   }
-  if (wants_hidden_) gpu_.send_residuals(tokens);
+  if (wants_hidden_) gpu_.send_residuals(batch.hidden_tokens());
   await_gpu(no_layer, [&] { gpu_.await_batch(batch.logits); });
   if (streams_) shuttle_->finish_return();
+  for (const size_t layer : mirrored_layers_) traced("fetch the cache", layer, [&] { shuttle_->mirror(layer); });
   if (wants_hidden_) {
-    take_residuals(residuals, tokens);
+    take_residuals(residuals, batch.hidden_tokens());
     cpu_.give_hidden_states();
   }
   if (predictions == 0) return;
@@ -231,7 +244,7 @@ void SplitBackend::run_part(const Batch& batch) {
   cpu_.begin(batch);
   streams_ = gpu_.streams(batch);
   wants_hidden_ = !batch.hidden.empty();
-  if (streams_) shuttle_->start_batch(batch);
+  if (shuttle_) shuttle_->start_batch(batch);
   try {
     run_steps(batch);
   } catch (...) {

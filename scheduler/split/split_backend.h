@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 
 #include "cpu/device.h"
 #include "gpu/model/device.h"
@@ -32,6 +33,9 @@ class SplitBackend final : public Backend, private LayerSteps {
   size_t experts_moved() const { return mover_ ? mover_->moves_made() : 0; }
   double measure_gpu_bandwidth() { return gpu_.measure_bandwidth(); }
 
+  cpu::Device& cpu() { return cpu_; }
+  // From now on the host has these layers' KV cache too.
+  void mirror_cache_of(std::span<const size_t> layers);
   // While set, batches do not count towards moving experts.
   void hold_experts(bool holds) { holds_experts_ = holds; }
   // Sees the CPU's share of each product.
@@ -97,6 +101,7 @@ class SplitBackend final : public Backend, private LayerSteps {
   gpu::Device gpu_;
   std::optional<ExpertMover> mover_;
   std::optional<CacheShuttle> shuttle_;
+  std::set<size_t> mirrored_layers_;
   std::optional<size_t> owed_experts_;  // the layer for whose experts the GPU's gate is closed
   Trace* trace_ = nullptr;
   uint64_t uncounted_gpu_bytes_ = 0;  // the KV cache and routers, which kernels do not count

@@ -15,7 +15,7 @@ struct ModelRequest {
   uint64_t available_memory = UINT64_MAX;  // a larger pack is not read whole to check it
   std::string activation;                  // for a GGUF file, in place of its architecture's
   bool must_pack = false;                  // a GGUF file too, which otherwise runs as it is unless `pack` has a target
-  bool may_be_head = false;                // a GGUF file with only an MTP block
+  bool may_be_head = false;                // a GGUF file with only an MTP block, or Gemma 4's assistant
   PackOptions pack;
   Path pack_target;               // where to pack; empty for the cache
   std::function<bool()> confirm;  // asks whether to start the long work just announced; if empty, it starts

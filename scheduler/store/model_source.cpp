@@ -8,6 +8,7 @@
 #include "runtime/hub/damage.h"
 #include "runtime/loading/gguf_model.h"
 #include "runtime/loading/model_folder.h"
+#include "runtime/loading/mtp_head.h"
 #include "runtime/loading/packed_file.h"
 #include "runtime/model/documents.h"
 #include "scheduler/store/model_locator.h"
@@ -86,21 +87,26 @@ Container find_or_make_pack(cpu::Team& team, const Model& source, ModelRequest r
 
 Model open_model(cpu::Team& team, const ModelRequest& request, FunctionRef<void(const ModelConfig&)> check,
                  Reporter& reporter) {
+  const auto check_config = [&](const ModelConfig& config) {
+    if (config.is_assistant() && !request.may_be_head) refuse_head_as_model(request.model);
+    check(config);
+  };
   Locator locator(request, team.threads(), reporter, [&](const Path& folder) -> std::optional<PackEstimate> {
     const Model documents = open_folder_documents(folder);
     const ModelConfig config = read_config(documents);
     read_tokenizer(documents);
-    check(config);
-    if (request.exact) return std::nullopt;
+    check_config(config);
+    if (request.exact || config.is_assistant()) return std::nullopt;
     return estimate_pack(team, config, request.pack);
   });
   const auto open = [&] {
     const Locator::Found found = locator.locate(!request.exact && request.pack_target.empty());
     Model model =
         found.pack ? open_packed_model(*found.pack) : open_source_or_pack(found.source, request, team.threads());
-    check(model.config);
+    check_config(model.config);
     if (model.packing) return model;
-    const bool packs = request.will_pack(model.documents.contains(gguf_document));
+    // An assistant cannot run alone, so nothing could calibrate it.
+    const bool packs = request.will_pack(model.documents.contains(gguf_document)) && !model.config.is_assistant();
     model.exact = request.exact || packs;
     if (packs) {
       Model packed = open_packed_model(find_or_make_pack(team, model, request, locator.work(), reporter));

@@ -1,26 +1,23 @@
 """Blocks for multi-token prediction load, draft, and are kept by packs."""
 
 import json
-import os
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
-from cli import BINARY, TIMEOUT
 from draft_costs import CHEAP, MEASURED, keep_costs
 from gguf_conversion import convert
 from gguf_files import Type, dequantize
 from logits import MAX_KL, hotrow_logits, mean_kl, token_kl, transformers_logits
 from mock_hub import MODEL
-from mtp_files import MtpBlock
+from mtp_files import MtpBlock, StreamsBlock, draft_logits
 from packed_files import sections_of
 from tiny_models import byte_tokenizer, edit_json, save, weights_of
 from variants import CONTEXT, VARIANTS
 
 FAMILIES = ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next", "glm4_moe", "glm4_moe_lite", "deepseek_v3", "nemotron_h"]
 FAMILIES += ["nemotron_h, latent experts"]
+FLASH_NEXT = "qwen4_exp_text"
 PACK_TYPES = {0: Type.F32, 7: Type.Q8_0}
 ROUNDING = 0.004  # half a step of Q8_0, for weights of up to 1
 
@@ -28,7 +25,7 @@ ROUNDING = 0.004  # half a step of Q8_0, for weights of up to 1
 def model_and_block(name: str, **sizes):
     """Rows of the width are whole blocks of Q8_0, and an expert's are not."""
     model, donor = (VARIANTS[name].model(hidden_size=96, seed=seed, **sizes) for seed in (0, 1))
-    return model, MtpBlock(donor)
+    return model, (StreamsBlock if name == FLASH_NEXT else MtpBlock)(donor)
 
 
 def write(kind: str, model, block: MtpBlock, folder: Path) -> Path:
@@ -46,21 +43,14 @@ def assert_close(actual: np.ndarray, expected) -> None:
     np.testing.assert_allclose(actual, np.asarray(expected).ravel(), atol=ROUNDING)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, FLASH_NEXT])
 def test_a_block_changes_no_logits(assert_matches, tmp_path, name):
     model, block = model_and_block(name)
     for kind in ("folder", "gguf"):
         assert_matches(write(kind, model, block, tmp_path), model)
 
 
-def draft_logits(hotrow, path: Path, mode: str, ids: list[int], env=None) -> torch.Tensor:
-    output, cache = hotrow.home / "draft logits", {"XDG_CACHE_HOME": str(hotrow.cache.parent)}
-    command = [BINARY.parent / "draft_logits", path, mode, json.dumps(ids), output]
-    subprocess.run(command, check=True, timeout=TIMEOUT, env=os.environ | cache | (env or {}))
-    return torch.frombuffer(bytearray(output.read_bytes()), dtype=torch.float32).view(len(ids) - len(ids) // 2 + 1, -1)
-
-
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [*FAMILIES, FLASH_NEXT])
 def test_a_heads_logits_follow_its_formulas(hotrow, tmp_path, ids, name):
     model, block = model_and_block(name)
     expected = block.logits(model, ids, drafted=2)
@@ -70,7 +60,7 @@ def test_a_heads_logits_follow_its_formulas(hotrow, tmp_path, ids, name):
         assert token_kl(expected[-2:], actual[-2:]).max() < 10 * MAX_KL
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_moe_text", "glm4_moe_lite", "nemotron_h"])
+@pytest.mark.parametrize("name", ["qwen3_5_moe_text", "glm4_moe_lite", "nemotron_h", FLASH_NEXT])
 def test_a_packs_head_gives_those_logits_on_each_device(hotrow, gpu, tmp_path, ids, name):
     model, block = model_and_block(name)
     hotrow("pack", "-m", write("folder", model, block, tmp_path), "--bits", 32, "-o", tmp_path / "model.hotrow")
@@ -81,7 +71,7 @@ def test_a_packs_head_gives_those_logits_on_each_device(hotrow, gpu, tmp_path, i
         assert kl < 0.1 * unrelated  # the pack has rounded the hidden states, which tips routers
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_text", "glm4_moe", "nemotron_h"])
+@pytest.mark.parametrize("name", ["qwen3_5_text", "glm4_moe", "nemotron_h", FLASH_NEXT])
 def test_a_head_drafts_by_default_from_inside_the_file_or_beside_it(user, hub, tmp_path, name):
     model, block = model_and_block(name)
     inside, alone = write("gguf", model, block, tmp_path), convert(model).save(tmp_path / "m-F32.gguf")

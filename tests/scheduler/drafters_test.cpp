@@ -97,7 +97,7 @@ struct ChainRig {
   Model model{.config = {.vocabulary = chain_vocabulary}};
   ChainBackend backend{true_chain};
   ChainBackend drafter;
-  DraftedBackend drafted;
+  FollowedBackend drafted;
   Decoder decoder{model.config, drafted};
   Speculation speculation;
   size_t accepted = 0;

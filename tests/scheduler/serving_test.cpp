@@ -147,7 +147,7 @@ struct Rig {
 
   HashingBackend backend;
   std::optional<HashingBackend> drafter;
-  std::optional<DraftedBackend> drafted;
+  std::optional<FollowedBackend> drafted;
   Queue queue;
   Batcher batcher;
 };

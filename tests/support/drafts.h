@@ -1,5 +1,6 @@
 #pragma once
 
+#include "runtime/generation/followed_backend.h"
 #include "runtime/generation/model_drafter.h"
 
 namespace hotrow::test {
@@ -19,7 +20,7 @@ inline Speculation speculate_by_model(DraftedBackend& backend, float step_cost =
   return {{make}, linear_costs(share)};
 }
 
-// All that a DraftedBackend reads of a drafter's model.
+// All that a FollowedBackend reads of a drafter's model.
 inline Model bare_drafter(size_t vocabulary, bool is_head, size_t width) {
   Model model{.config = {.width = width, .vocabulary = vocabulary}};
   if (is_head) model.mtp_input.emplace();

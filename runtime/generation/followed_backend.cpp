@@ -1,4 +1,4 @@
-#include "runtime/generation/drafted_backend.h"
+#include "runtime/generation/followed_backend.h"
 
 #include <algorithm>
 #include <cmath>
@@ -12,12 +12,12 @@ constexpr size_t most_caught_up = 256;  // for one pass, which other answers wai
 
 }  // namespace
 
-DraftedBackend::DraftedBackend(Backend& model, size_t vocabulary, Backend& drafter, const Model& drafters_model)
-    : model_(model),
+FollowedBackend::FollowedBackend(Backend& model, size_t vocabulary, Backend& drafter, const Model& drafters_model)
+    : DraftedBackend(model),
       drafter_(drafter),
       vocabulary_(vocabulary),
       drafters_vocabulary_(drafters_model.config.vocabulary),
-      width_(drafters_model.config.width),
+      width_(drafters_model.config.residual_floats()),
       settled_(model.sequences()),
       unfollowed_(model.sequences(), SIZE_MAX),
       prefilled_(model.sequences()),
@@ -30,15 +30,18 @@ DraftedBackend::DraftedBackend(Backend& model, size_t vocabulary, Backend& draft
   heads_own_rows_ = Buffer<float>(drafter.max_batch() * width_);
 }
 
-void DraftedBackend::run_for_hidden_states(const Batch& batch) {
+uint64_t FollowedBackend::host_bytes() const { return hidden_ ? HiddenStates::bytes(cache().layout(), width_) : 0; }
+
+void FollowedBackend::run_for_hidden_states(const Batch& batch) {
   Batch with_hidden = batch;
   with_hidden.hidden = hidden_rows_.span().first(batch.tokens.size() * width_);
+  with_hidden.hidden_floats = width_;
   hidden_->before(cache(), batch);
-  model_.run(with_hidden);
+  model().run(with_hidden);
   hidden_->after(cache(), with_hidden);
 }
 
-void DraftedBackend::run(const Batch& batch) {
+void FollowedBackend::run(const Batch& batch) {
   const bool prefills = batch.reading == Reading::every_row;
   for (size_t token = 0; token < batch.tokens.size(); ++token) {
     const Place place = batch.place(token);
@@ -51,7 +54,7 @@ void DraftedBackend::run(const Batch& batch) {
   if (hidden_) {
     run_for_hidden_states(batch);
   } else {
-    model_.run(batch);
+    model().run(batch);
   }
   for (size_t sequence = 0; sequence < prefilled_.size(); ++sequence) {
     if (prefilled_[sequence]) follow_prefill(sequence, batch.batch_invariant);
@@ -59,14 +62,14 @@ void DraftedBackend::run(const Batch& batch) {
   }
 }
 
-size_t DraftedBackend::fork(size_t sequence, size_t source, size_t length) {
-  length = model_.fork(sequence, source, length);
+size_t FollowedBackend::fork(size_t sequence, size_t source, size_t length) {
+  length = model().fork(sequence, source, length);
   settled_[sequence] = drafter_.fork(sequence, source, std::min(settled_[source], entries_for(length)));
   unfollowed_[sequence] = unfollowed_[source];
   return length;
 }
 
-void DraftedBackend::follow_prefill(size_t sequence, bool batch_invariant) {
+void FollowedBackend::follow_prefill(size_t sequence, bool batch_invariant) {
   const SequenceState& followed = cache().sequence(sequence);
   SequenceState& state = drafted_state(sequence);
   settled_[sequence] = state.end_draft(std::min(settled_[sequence], unfollowed_[sequence]));
@@ -81,7 +84,7 @@ void DraftedBackend::follow_prefill(size_t sequence, bool batch_invariant) {
 }
 
 // The model's other sequences may have given pages back, of which the drafter has not heard.
-bool DraftedBackend::make_room(size_t sequence, size_t entries) {
+bool FollowedBackend::make_room(size_t sequence, size_t entries) {
   const SequenceState& state = drafted_state(sequence);
   if (entries > state.seamless_length()) return false;
   const auto fits = [&] {
@@ -95,7 +98,7 @@ bool DraftedBackend::make_room(size_t sequence, size_t entries) {
   return fits();
 }
 
-void DraftedBackend::feed(std::span<const Token> text, const Batch& like, bool continues_draft) {
+void FollowedBackend::feed(std::span<const Token> text, const Batch& like, bool continues_draft) {
   const std::span<const Token> entries = text.last(entries_for(text.size()));
   for (size_t first = drafted_state(like.sequence).size(); first < entries.size(); first += tokens_.size()) {
     tokens_.clear();
@@ -113,6 +116,7 @@ void DraftedBackend::feed(std::span<const Token> text, const Batch& like, bool c
         hidden_->read(cache().sequence(like.sequence), first, earlier);
       }
       batch.earlier_hidden = earlier;
+      batch.hidden_floats = width_;
       if (!batch.logits.empty()) batch.hidden = heads_own_rows_.span().first(earlier.size());
       last_own_row_ = tokens_.size() - 1;
     }
@@ -120,7 +124,7 @@ void DraftedBackend::feed(std::span<const Token> text, const Batch& like, bool c
   }
 }
 
-std::span<const float> DraftedBackend::draft_logits(size_t sequence, std::span<const Token> text, size_t drafted) {
+std::span<const float> FollowedBackend::draft_logits(size_t sequence, std::span<const Token> text, size_t drafted) {
   SequenceState& state = drafted_state(sequence);
   const size_t entries = entries_for(text.size());
   if (drafted == 0) {
