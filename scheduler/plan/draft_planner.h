@@ -12,7 +12,8 @@ double pass_seconds(const Model& model, const Plan* plan, size_t tokens, const C
 // For a drafter that follows a model with that capacity.
 Capacity drafter_capacity(const Model& drafter, Capacity followed);
 
-// How much of the budget to give a drafter, so that a usual draft and its pass take the least time together.
+// How much of the budget to give a drafter, so that an answer with usual drafts ends soonest. None, if the weights
+// that it would push off the card cost more than its drafts gain.
 uint64_t plan_drafter_budget(const Model& model, const Model& drafter, const PlanRequest& request,
                              const CostModel& costs = {});
 

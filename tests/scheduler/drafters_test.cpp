@@ -210,5 +210,13 @@ TEST_CASE("a small drafter goes on the card, even at the cost of the model's row
   CHECK(plan.gpu_bytes_per_token > 4 * plan.cpu_bytes_per_token);
 }
 
+TEST_CASE("a drafter gets no VRAM where the experts that it would displace are worth more") {
+  RandomWeights weights = usual_packing;
+  weights.with_codes = false;
+  const GeneratedModel model(shape_35b_a3b, weights), drafter({16, 1024, 4096, 16, 4, 64, 152064, 8192}, weights);
+  CHECK(plan_drafter_budget(model.model(), drafter.model(), {{4096}, 11 * GiB}) == 0);
+  CHECK(plan_drafter_budget(model.model(), drafter.model(), {{4096}, 40 * GiB}) > 0);
+}
+
 }  // namespace
 }  // namespace hotrow::test

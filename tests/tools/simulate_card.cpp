@@ -266,12 +266,13 @@ void simulate_mtp(const standin::Settings& card, const MachineRates& rates) {
   whole_head.config.vocabulary = shape_35b_a3b.vocabulary;
 
   PlanRequest request{{.context = 4096, .draft_states = usual_draft_states}, card.vram_mib * MiB - GiB};
-  const uint64_t heads_budget = plan_drafter_budget(whole.model(), whole_head, request);
-  const Plan heads_plan = plan_split(whole_head, {request.capacity, heads_budget}).value();
-  request.budget -= heads_budget;
+  const uint64_t planned = plan_drafter_budget(whole.model(), whole_head, request);
+  const Plan heads_plan = plan_split(whole_head, request).value();
+  request.budget -= heads_plan.gpu_bytes;
   Excerpt excerpt(shape_35b_a3b, 4, usual_packing);
   excerpt.model.packing->lambda = 0;
-  fmt::print("35B-A3B pack, whose MTP head has {}:\n", format_bytes(heads_budget));
+  fmt::print("35B-A3B pack. The planner gives its MTP head {}. With all {} of it on the card:\n", format_bytes(planned),
+             format_bytes(heads_plan.gpu_bytes));
 
   const CacheLayout layout(whole.model(), request.capacity);
   double state_bytes = 0;  // which the clock does not count
