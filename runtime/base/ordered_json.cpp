@@ -18,6 +18,14 @@ OrderedJson parse_ordered_json(std::string_view text, std::string_view what, siz
   return builder.take();
 }
 
+std::optional<OrderedJson> try_parse_ordered_json(std::string_view text) {
+  try {
+    return parse_ordered_json(text, "");
+  } catch (const UsageError&) {
+    return std::nullopt;
+  }
+}
+
 const OrderedJson* find_member(const OrderedJson& json, std::string_view key) {
   const auto found = json.find(key);
   return found != json.end() ? &*found : nullptr;

@@ -18,6 +18,8 @@ constexpr size_t usual_max_json_values = 250'000;
 
 // A UsageError that names `what` if the text is not JSON, nests deeper than 64 levels or has too many values.
 OrderedJson parse_ordered_json(std::string_view text, std::string_view what, size_t max_values = usual_max_json_values);
+// The same for text that a model wrote: nothing in place of the error.
+std::optional<OrderedJson> try_parse_ordered_json(std::string_view text);
 
 // Null if `json` is not an object with that key.
 const OrderedJson* find_member(const OrderedJson& json, std::string_view key);

@@ -116,10 +116,10 @@ void shorten_call_ids(Messages& messages) {
   }
 }
 
-void move_preambles_to_thoughts(Messages& messages) {
+void move_preambles_to_thoughts(Messages& messages, bool even_without_one) {
   for (Dict& message : messages) {
     Text thought = text_in(message, "thinking");
-    if (calls_of(message) == nullptr || thought.size() == 0) continue;
+    if (calls_of(message) == nullptr || (thought.size() == 0 && !even_without_one)) continue;
     add_paragraph(thought, text_in(message, "content"));
     for (const char* key : {"thinking", "reasoning_content"}) message.set(key, thought);
     message.set("content", Text());
@@ -206,9 +206,29 @@ void escape_markers(Messages& messages) {
   }
 }
 
+Text as_python_calls(const List& functions) {
+  Text text("[");
+  for (const Value& function : functions) {
+    if (text.size() > 1) text.append(", ");
+    text.append(text_in(*function.as<Dict>(), "name"));
+    text.append("(");
+    std::string_view separator;
+    for (const auto& [name, value] : *function.as<Dict>()->find("arguments")->as<Dict>()) {
+      text.append(std::exchange(separator, ", "));
+      text.append(name.text());
+      text.append("=");
+      text.append(jinja::to_json(value));
+    }
+    text.append(")");
+  }
+  text.append("]");
+  return text;
+}
+
 // The message with its calls in its content, as the model would have written them.
 Dict with_calls_written(const Dict& message, const TemplateTraits& traits) {
-  const bool listed = traits.style == CallStyle::listed;
+  const CallStyle style = traits.calls->style;
+  const bool listed = style == CallStyle::listed || style == CallStyle::python;
   Text content = text_in(message, "content");
   List calls;
   for (const Value& call : *calls_of(message)) {
@@ -220,8 +240,9 @@ Dict with_calls_written(const Dict& message, const TemplateTraits& traits) {
     content.append("\n</tool_call>");
   }
   if (listed) {
-    content.append(traits.call_start);
-    content.append(jinja::to_json(std::move(calls)));
+    content.append(traits.calls->markers.start);
+    content.append(style == CallStyle::python ? as_python_calls(calls) : jinja::to_json(std::move(calls)));
+    content.append(traits.calls->markers.end);
   }
   return make_message(role_of(message), std::move(content));
 }
@@ -275,9 +296,8 @@ void write_out_unknown_parts(Transcript& transcript, const TemplateTraits& trait
 TemplateTraits adapt(TemplateTraits traits, Adaptations adaptations) {
   if (!adaptations[Adaptation::tools_as_text]) return traits;
   traits.knows_tools = false;
-  if (traits.style == CallStyle::harmony) return traits;  // which frames the whole answer, not only its calls
-  traits.style = TemplateTraits().style;
-  traits.call_start = TemplateTraits().call_start;
+  // These frame the whole answer, not only its calls.
+  if (traits.calls->style != CallStyle::harmony && !traits.calls->addresses_parts) traits.calls = &own_call_syntax();
   return traits;
 }
 
@@ -291,7 +311,10 @@ Transcript adapt(Transcript transcript, const TemplateTraits& traits, Adaptation
   if (adaptations[Adaptation::described_parameters]) describe_parameters(transcript.tools);
   if (adaptations[Adaptation::tool_details]) add_tool_details(transcript.tools);
   if (adaptations[Adaptation::short_call_ids]) shorten_call_ids(messages);
-  if (adaptations[Adaptation::preamble_as_thought]) move_preambles_to_thoughts(messages);
+  // Gemma 4's template would put a preamble after the results, and end the turn there.
+  const bool misplaces_preambles = adapt(traits, adaptations).calls->style == CallStyle::braces;
+  if (adaptations[Adaptation::preamble_as_thought] || misplaces_preambles)
+    move_preambles_to_thoughts(messages, misplaces_preambles);
   if (adaptations[Adaptation::single_calls]) messages = with_single_calls(messages);
   if (adaptations[Adaptation::one_system_message]) keep_one_system_message(messages);
   if (adaptations[Adaptation::system_as_user]) give_system_message_to_user(messages);

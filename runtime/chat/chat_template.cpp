@@ -32,6 +32,8 @@ constexpr auto probe_tools = R"([{"type": "function", "function": {"name": "prob
 // The names by which templates take tools. The second is SmolLM3's, for calls in <tool_call> tags.
 constexpr std::string_view tools_variables[] = {"tools", "xml_tools"};
 
+constexpr std::string_view lfm2_call_start = "<|tool_call_start|>";
+
 // From the least to the most.
 constexpr std::string_view effort_levels[] = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
 
@@ -40,15 +42,23 @@ bool has(std::string_view text, std::string_view part) { return text.find(part) 
 // One template, and what trying it has shown.
 class ProbedTemplate {
  public:
-  ProbedTemplate(std::string_view source, const std::string& origin, const TemplateSource& documents)
+  ProbedTemplate(std::string_view source, const std::string& origin, const TemplateSource& documents,
+                 const Tokenizer& tokenizer)
       : source_(without_bom(source)), template_(source_, origin), special_tokens_(documents.special_tokens) {
     const std::string with_system = probe(system_probe), plain = probe(plain_probe);
     const std::string with_tools = find_tools_variable(), with_call = probe(call_probe, probe_tools);
     traits_.shows_calls = has(with_call, "probe_call");
     traits_.knows_developer = has(source_, "'developer'") || has(source_, "\"developer\"");
-    traits_.knows_tools = has(with_tools, "probe_tool") && recognize_calls(with_tools + with_call);
+    shows_tools_ = has(with_tools, "probe_tool");
+    const CallSyntax* syntax = shows_tools_ ? recognize_call_syntax(with_tools + with_call) : nullptr;
+    // The earlier LFM2 templates list tools, and leave it to the model to know how they are called.
+    if (shows_tools_ && syntax == nullptr && tokenizer.find(lfm2_call_start))
+      syntax = recognize_call_syntax(lfm2_call_start);
+    traits_.knows_tools = syntax != nullptr;
+    if (traits_.knows_tools) traits_.calls = syntax;
     traits_.writes_empty_thought = writes_empty_thought();
     known_text_ = source_ + with_system + plain + with_tools + with_call;
+    known_text_.append(traits_.calls->markers.start).append(traits_.calls->markers.end);
     if (!traits_.knows_tools) known_text_ += tool_instructions;
     for (size_t level = 0; level < std::size(effort_levels) && has(source_, "reasoning_effort"); ++level) {
       jinja::Dict variables;
@@ -59,6 +69,13 @@ class ProbedTemplate {
 
   const std::string& source() const { return source_; }
   const std::string& known_text() const { return known_text_; }
+
+  std::string describe_tools() const {
+    if (traits_.knows_tools)
+      return fmt::format("the template's own prompt; calls are read in {}'s format", traits_.calls->family);
+    return fmt::format("hotrow's own prompt, since {}",
+                       shows_tools_ ? "it cannot read this template's calls" : "the template has none");
+  }
 
   Rendering render(const Conversation& conversation, const ChatRequest& request) const {
     jinja::Dict variables;
@@ -130,26 +147,12 @@ class ProbedTemplate {
                                            [&](size_t a, size_t b) { return distance(a) < distance(b); })];
   }
 
-  // Whether `shown` has calls in a style that ReplyParser reads.
-  bool recognize_calls(std::string_view shown) {
-    const auto recognize = [&](bool seen, CallStyle style, std::string_view call_start) {
-      if (seen) std::tie(traits_.style, traits_.call_start) = std::pair(style, call_start);
-      return seen;
-    };
-    return recognize(has(shown, "<|channel|>") && has(shown, "to=functions."), CallStyle::harmony, "") ||
-           recognize(has(shown, "[TOOL_CALLS]"), has(shown, "[ARGS]") ? CallStyle::named : CallStyle::listed,
-                     "[TOOL_CALLS]") ||
-           recognize(has(shown, "<|tool_call|> followed by a JSON list"), CallStyle::listed, "<|tool_call|>") ||
-           recognize(has(shown, R"({"name": "probe", "parameters": {"text")"), CallStyle::bare, "<|python_tag|>") ||
-           recognize(has(shown, "</tool_call>") && !has(shown, "<tool_calls>") && has(shown, "\"arguments\":"),
-                     CallStyle::tagged, "<tool_call>");
-  }
-
   std::string source_;
   jinja::Template template_;
   std::map<std::string, std::string> special_tokens_;
   std::string_view tools_variable_ = tools_variables[0];
   TemplateTraits traits_;
+  bool shows_tools_ = false;
   std::string known_text_;
   std::vector<size_t> accepted_efforts_;  // indices of effort_levels
 };
@@ -166,7 +169,7 @@ size_t shown_bytes(std::span<const Message> messages) {
 }
 
 // The usual one, and then any that is for tools.
-std::vector<ProbedTemplate> read_probed_templates(const Model& model, const Path& file) {
+std::vector<ProbedTemplate> read_probed_templates(const Model& model, const Tokenizer& tokenizer, const Path& file) {
   const TemplateSource source = find_templates(model.documents, model.path);
   const auto named = [&](const std::string& name) {
     const auto found = source.templates.find(name);
@@ -179,7 +182,7 @@ std::vector<ProbedTemplate> read_probed_templates(const Model& model, const Path
                                                         : std::vector{named(file)};
   std::vector<ProbedTemplate> templates;
   for (const std::string& text : texts) {
-    if (!text.empty()) templates.emplace_back(text, origin, source);
+    if (!text.empty()) templates.emplace_back(text, origin, source, tokenizer);
   }
   if (!templates.empty()) return templates;
   const Path& owner = is_file ? file : model.path;
@@ -206,7 +209,11 @@ struct ChatTemplate::State {
 };
 
 ChatTemplate::ChatTemplate(const Model& model, const Tokenizer& tokenizer, const Path& file)
-    : state_(std::make_shared<State>(read_probed_templates(model, file), tokenizer)) {}
+    : state_(std::make_shared<State>(read_probed_templates(model, tokenizer, file), tokenizer)) {}
+
+const std::string& ChatTemplate::source() const { return state_->templates.front().source(); }
+
+std::string ChatTemplate::describe_tools() const { return state_->templates.back().describe_tools(); }
 
 ChatPrompt ChatTemplate::prepare(const ChatRequest& request) const {
   if (request.context) state_->tokenizer.require_room(shown_bytes(request.messages), *request.context);

@@ -47,6 +47,10 @@ class ChatTemplate {
   // A malformed request, one that the template rejects even so, and a schema that cannot be enforced are UsageErrors.
   ChatPrompt prepare(const ChatRequest& request) const;
 
+  const std::string& source() const;
+  // For the report: whose words explain tools to the model, and why.
+  std::string describe_tools() const;
+
  private:
   struct State;
   std::shared_ptr<const State> state_;

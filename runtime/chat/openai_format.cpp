@@ -45,11 +45,7 @@ std::string read_content(const OrderedJson& content, const std::string& place) {
 // Templates take arguments as an object. The API has a string, in which a model may have written anything.
 OrderedJson read_arguments(const OrderedJson* given) {
   if (given == nullptr || (given->is_string() && string_in(*given).empty())) return OrderedJson::object();
-  OrderedJson arguments = *given;
-  try {
-    if (given->is_string()) arguments = parse_ordered_json(string_in(*given), "");
-  } catch (const UsageError&) {  // NOLINT(bugprone-empty-catch): they stay a string
-  }
+  OrderedJson arguments = given->is_string() ? try_parse_ordered_json(string_in(*given)).value_or(*given) : *given;
   if (arguments.is_object()) return arguments;
   OrderedJson wrapped;
   wrapped["arguments"] = std::move(arguments);

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <set>
 #include <string>
 
+#include "runtime/chat/calls/call_reader.h"
 #include "runtime/chat/chat_template.h"
 #include "runtime/chat/conversation.h"
 
@@ -10,17 +10,19 @@ namespace hotrow {
 
 // How one answer marks its parts. A marker that is a control token is spelled as marked_piece() gives it.
 struct ReplyFormat {
-  CallStyle style = CallStyle::tagged;
-  std::set<std::string, std::less<>> tools;         // if there are none, no calls are looked for
-  std::vector<std::string> call_starts, call_ends;  // the ways to write each, the usual one first
-  std::string id_start, arguments_start;            // CallStyle::named
+  CallFormat calls;
+  std::vector<std::string> call_starts, call_ends;  // the ways to write those of a block, the usual one first
   std::string think_start, think_end;               // empty if this answer has no reasoning
   bool starts_thinking = false;                     // the prompt has opened it
-  bool continues =
-      false;  // the prompt ends in a prefill: of the reasoning if it starts thinking, or else of the content
+  // The prompt ends in a prefill: of the reasoning if it starts thinking, or else of the content.
+  bool continues = false;
+  // Where each part of an answer is a message with a header, as in gpt-oss. Empty otherwise.
   struct {
     std::string start, channel, constrain, message, end;
-  } harmony;
+    std::string reasoning, content;  // their usual headers
+  } messages;
+
+  bool has_messages() const { return !messages.message.empty(); }
 };
 
 // `source` is the template, and `prompt` what it rendered.

@@ -18,6 +18,23 @@ bool requires_call(const ChatRequest& request) {
   return request.tool_choice == ToolChoice::required || !request.tool_name.empty();
 }
 
+std::optional<MemberSyntax> member_syntax(const CallFormat& format) {
+  if (format.style() == CallStyle::python)
+    return MemberSyntax{
+        .open = "(", .separator = ", ", .close = ")", .name = {.open = "", .close = "=", .escapes = false}};
+  if (format.style() != CallStyle::elements) return std::nullopt;
+  const CallMarkers<std::string>& markers = format.markers;
+  const std::string pad = format.syntax->pads_values ? "\n" : "";
+  const auto opening = [&](const std::string& flag) { return (flag.empty() ? markers.value_start : ' ' + flag) + pad; };
+  return MemberSyntax{
+      .close = markers.call_end.empty() ? markers.end : markers.call_end,
+      .name = {.open = markers.key_start, .close = markers.key_end, .escapes = false},
+      .string = Quotes{.open = opening(markers.string_flag), .close = pad + markers.value_end, .escapes = false},
+      .value_open = opening(markers.json_flag),
+      .value_close = pad + markers.value_end,
+      .breaks_lines = true};
+}
+
 class ReplyGrammar {
  public:
   // Without `follows_loose_schemas`, the arguments of a tool that is not strict are any object.
@@ -32,7 +49,7 @@ class ReplyGrammar {
     const StateId start = builder_.add_state();
     const bool continues_json = continues_content() && !must_call() && request_.response_schema != nullptr;
     const StateId answer = continues_content() && !continues_json ? start : after_reasoning(start);
-    if (!format_.tools.empty()) add_calls(answer);
+    if (has_tools()) add_calls(answer);
     if (!must_call()) add_content(answer);
     auto grammar = builder_.finish(start, continues_json ? conversation_.prefill().content : "");
     if (!continues_json || can_go_on(grammar)) return grammar;
@@ -42,7 +59,15 @@ class ReplyGrammar {
 
  private:
   bool continues_content() const { return format_.continues && !format_.starts_thinking; }
-  bool is_harmony() const { return format_.style == CallStyle::harmony; }
+  const CallSyntax& syntax() const { return *format_.calls.syntax; }
+  const CallMarkers<std::string>& markers() const { return format_.calls.markers; }
+  CallStyle style() const { return syntax().style; }
+  bool has_tools() const { return !format_.calls.tools.empty(); }
+  bool is_harmony() const { return style() == CallStyle::harmony; }
+  // In an object that also has the name.
+  bool wraps_arguments() const {
+    return style() == CallStyle::tagged || style() == CallStyle::bare || style() == CallStyle::listed;
+  }
   bool must_call() const { return requires_call(request_); }
   StateId after(StateId from, std::string_view text) { return builder_.after_text(from, text); }
 
@@ -59,19 +84,18 @@ class ReplyGrammar {
     return to;
   }
 
-  // Any text up to and including the first of `markers`. Each state stands for the start of one that was just read.
-  StateId after_text_until(StateId from, std::span<const std::string> markers, bool may_end) {
-    const StateId found = builder_.add_state();
-    std::map<std::string, StateId> states;
-    for (const std::string& marker : markers) {
-      states[marker] = found;
+  // Any text up to and including the first marker, which leads to its own state. Each state in between stands for the
+  // start of a marker that was just read.
+  void add_text_until(StateId from, const std::map<std::string, StateId>& markers, bool may_end) {
+    std::map<std::string, StateId> states = markers;
+    for (const auto& [marker, found] : markers) {
       for (size_t size = 0; size < marker.size(); ++size) {
         if (!states.contains(marker.substr(0, size))) states[marker.substr(0, size)] = builder_.add_state();
       }
     }
     builder_.skip(from, states[""]);
     for (const auto& [matched, state] : states) {
-      if (state == found) continue;
+      if (markers.contains(matched)) continue;
       if (may_end) builder_.skip(state, Grammar::end);
       for (int byte = 0; byte < 256; ++byte) {
         std::string text = matched + static_cast<char>(byte);
@@ -79,7 +103,14 @@ class ReplyGrammar {
         builder_.read(state, byte, byte, states[text]);
       }
     }
-    return found;
+  }
+
+  // Those at which the parser would begin a call.
+  std::map<std::string, StateId> call_markers() const {
+    std::map<std::string, StateId> markers;
+    if (!has_tools() || style() == CallStyle::bare || is_harmony()) return markers;
+    for (const std::string& start : format_.call_starts) markers[start] = after_call_start_;
+    return markers;
   }
 
   void add_any_text(StateId from) {
@@ -88,35 +119,34 @@ class ReplyGrammar {
   }
 
   StateId after_reasoning(StateId start) {
-    const StateId answer = builder_.add_state();
-    if (is_harmony()) {
-      const auto& marks = format_.harmony;
-      const StateId thought =
-          format_.starts_thinking ? start : after(start, marks.channel + "analysis" + marks.message);
-      builder_.skip(after(after_text_until(thought, {&marks.end, 1}, false), marks.start + "assistant"), answer);
-      if (!format_.starts_thinking) builder_.skip(start, answer);
+    const StateId answer = builder_.add_state(), closed = builder_.add_state();
+    if (!format_.starts_thinking) builder_.skip(start, answer);
+    if (format_.has_messages()) {
+      const auto& marks = format_.messages;
+      const StateId thought = format_.starts_thinking ? start : after(start, marks.reasoning + marks.message);
+      add_text_until(thought, {{marks.end, closed}}, false);
+      builder_.skip(after(closed, marks.start), answer);
       return answer;
     }
     if (!format_.think_end.empty()) {
-      const StateId thought = format_.starts_thinking ? start : after(after_blank(start), format_.think_start);
-      builder_.skip(builder_.after_optional(after_text_until(thought, {&format_.think_end, 1}, false), "\n"), answer);
+      std::map<std::string, StateId> ends = call_markers();
+      ends[format_.think_end] = closed;
+      add_text_until(format_.starts_thinking ? start : after(after_blank(start), format_.think_start), ends, false);
+      builder_.skip(builder_.after_optional(closed, "\n"), answer);
     }
-    if (!format_.starts_thinking) builder_.skip(start, answer);
     return must_call() ? after_blank(answer) : syntax_.after_space(answer);
   }
 
   void add_content(StateId from) {
-    if (is_harmony() && !continues_content())
-      from = after(from, format_.harmony.channel + "final" + format_.harmony.message);
+    if (format_.has_messages() && !continues_content())
+      from = after(from, format_.messages.content + format_.messages.message);
     if (request_.response_schema != nullptr) {
       const StateId rule = add_schema_rule(syntax_, *request_.response_schema);
       builder_.require_satisfiable(rule, "the schema");
       return builder_.call(from, rule, Grammar::end);
     }
     if (is_harmony()) return add_any_text(from);
-    if (format_.style != CallStyle::bare) {
-      return builder_.skip(after_text_until(from, format_.call_starts, true), after_call_start_);
-    }
+    if (style() != CallStyle::bare) return add_text_until(from, call_markers(), true);
     if (continues_content()) {
       builder_.skip(from, Grammar::end);
       from = syntax_.after_space(from);
@@ -127,19 +157,25 @@ class ReplyGrammar {
     add_any_text(rest);
   }
 
+  // With what closes the call, in the styles that are not JSON.
+  StateId object_rule(const OrderedJson& schema, Strictness strictness = Strictness::strict) {
+    if (members_) return add_members_rule(syntax_, schema, *members_, strictness);
+    return add_schema_rule(style() == CallStyle::braces ? braces_ : syntax_, schema, Types::object, strictness);
+  }
+
   StateId any_object_rule() {
-    if (any_object_ == Grammar::end) any_object_ = add_schema_rule(syntax_, OrderedJson::object(), Types::object);
+    if (any_object_ == Grammar::end) any_object_ = object_rule(OrderedJson::object());
     return any_object_;
   }
 
   // The schema of a tool that is not strict is followed as far as it can be, and only for a call that is required.
   StateId arguments_rule(const Tool& tool) {
     static const OrderedJson none = parse_ordered_json(R"({"properties": {}})", "");
-    if (tool.parameters() == nullptr) return add_schema_rule(syntax_, none, Types::object);
+    if (tool.parameters() == nullptr) return object_rule(none);
     if (!tool.strict && !follows_loose_schemas_) return any_object_rule();
     try {
-      if (tool.strict) return add_schema_rule(syntax_, *tool.parameters(), Types::object);
-      return loose_rules_.emplace_back(add_schema_rule(syntax_, *tool.parameters(), Types::object, Strictness::loose));
+      if (tool.strict) return object_rule(*tool.parameters());
+      return loose_rules_.emplace_back(object_rule(*tool.parameters(), Strictness::loose));
     } catch (const UsageError& error) {
       if (!tool.strict) return any_object_rule();
       throw UsageError(fmt::format("the tool {}: {}", tool.name, error.what()), error.fix());
@@ -149,7 +185,7 @@ class ReplyGrammar {
   // What comes between a call's start and its arguments.
   StateId after_name(StateId from, const std::string& name) {
     if (is_harmony()) {
-      const auto& marks = format_.harmony;
+      const auto& marks = format_.messages;
       const std::string channel = marks.channel + "commentary", recipient = " to=functions." + name;
       const StateId type = builder_.add_state();
       for (const std::string& header : {channel + recipient, recipient + channel}) {
@@ -157,26 +193,25 @@ class ReplyGrammar {
       }
       return after(builder_.after_optional(type, marks.constrain), "json" + marks.message);
     }
-    if (format_.style != CallStyle::named) {
-      const char* key = format_.style == CallStyle::bare ? "parameters" : "arguments";
+    if (wraps_arguments()) {
+      const char* key = style() == CallStyle::bare ? "parameters" : "arguments";
       return syntax_.after_key(after(from, fmt::format(R"({{"name": "{}", )", name)), key);
     }
-    StateId state = after(from, name + format_.id_start);
-    for (size_t i = 0; i < id_characters && !format_.id_start.empty(); ++i) {
+    StateId state = after(from, markers().name_start + name + format_.calls.id_start);
+    for (size_t i = 0; i < id_characters && !format_.calls.id_start.empty(); ++i) {
       const StateId next = builder_.add_state();
       for (const char* range : {"09", "AZ", "az"}) builder_.read(state, range[0], range[1], next);
       state = next;
     }
-    return after(state, format_.arguments_start);
+    return after(state, markers().name_end);
   }
 
   StateId call_rule() {
     const StateId rule = builder_.add_state();
-    const bool is_object = !is_harmony() && format_.style != CallStyle::named;
     for (const Tool& tool : conversation_.tools()) {
       if (!request_.tool_name.empty() && tool.name != request_.tool_name) continue;
       const StateId written = builder_.after_call(after_name(rule, tool.name), arguments_rule(tool));
-      builder_.skip(after(written, is_object ? "}" : ""), Grammar::end);
+      builder_.skip(after(written, wraps_arguments() ? "}" : ""), Grammar::end);
     }
     const std::vector<bool> is_satisfiable = builder_.states_that_can_end();
     for (const StateId loose : loose_rules_) {
@@ -186,29 +221,43 @@ class ReplyGrammar {
     return rule;
   }
 
-  void add_calls(StateId from) {
-    const CallStyle style = format_.style;
-    after_call_start_ = builder_.add_state();
-    if (continues_content()) {
-      from = is_harmony() ? after(from, format_.harmony.end + format_.harmony.start + "assistant") : after_blank(from);
+  // From the start of a part to the start of a block of calls.
+  void add_block_start(StateId from, uint32_t limit = 0) {
+    if (syntax().addresses_parts) {
+      std::vector<std::string> headers;
+      for (const auto& [name, types] : format_.calls.tools) headers.push_back(" to=" + name + format_.messages.message);
+      from = after_any(from, headers);
     }
-    builder_.skip(after_any(from, format_.call_starts), after_call_start_);
-    if (style == CallStyle::bare) builder_.skip(from, after_call_start_);
-    StateId first = after_call_start_;
-    if (style == CallStyle::tagged || style == CallStyle::listed) first = after_blank(first);
-    if (style == CallStyle::listed) first = after_blank(after(first, "["));
+    builder_.skip(after_any(from, format_.call_starts), after_call_start_, limit);
+  }
 
-    StateId done = builder_.after_call(first, call_rule());
-    if (style == CallStyle::tagged) done = after_any(after_blank(done), format_.call_ends);
-    builder_.skip(style == CallStyle::listed ? after(after_blank(done), "]") : done, Grammar::end);
+  StateId after_part(StateId from) {
+    return format_.has_messages() ? after(from, format_.messages.end + format_.messages.start) : after_blank(from);
+  }
+
+  void add_calls(StateId from) {
+    const bool is_list = style() == CallStyle::listed || style() == CallStyle::python;
+    const bool has_tags =
+        style() == CallStyle::tagged || (style() == CallStyle::elements && !markers().name_start.empty());
+    if (continues_content()) from = after_part(from);
+    add_block_start(from);
+    if (style() == CallStyle::bare) builder_.skip(from, after_call_start_);
+    StateId first = has_tags || style() == CallStyle::listed ? after_blank(after_call_start_) : after_call_start_;
+    if (is_list) first = after_blank(after(first, "["));
+
+    const StateId called = builder_.after_call(first, call_rule());
+    StateId done = is_list ? after(after_blank(called), "]") : called;
+    if (has_tags || style() == CallStyle::braces || style() == CallStyle::python)
+      done = after_any(has_tags ? after_blank(done) : done, format_.call_ends);
+    builder_.skip(builder_.after_optional(done, "\n"), Grammar::end);
 
     // Llama's and gpt-oss's templates take back only one call in a turn.
-    if (!request_.parallel_tool_calls || !request_.tool_name.empty() || style == CallStyle::bare || is_harmony())
+    if (!request_.parallel_tool_calls || !request_.tool_name.empty() || style() == CallStyle::bare || is_harmony())
       return;
-    if (style == CallStyle::listed) {
-      builder_.skip(after_blank(after(done, ",")), first, max_calls - 1);
+    if (is_list || syntax().shares_block) {
+      builder_.skip(after_blank(after(called, is_list ? "," : "")), first, max_calls - 1);
     } else {
-      builder_.skip(after_any(after_blank(done), format_.call_starts), after_call_start_, max_calls - 1);
+      add_block_start(after_part(done), max_calls - 1);
     }
   }
 
@@ -218,7 +267,9 @@ class ReplyGrammar {
   bool follows_loose_schemas_;
   GrammarBuilder builder_;
   JsonSyntax syntax_{builder_};
-  StateId after_call_start_ = Grammar::end, any_object_ = Grammar::end;
+  JsonSyntax braces_{builder_, markers().quote};
+  std::optional<MemberSyntax> members_ = member_syntax(format_.calls);
+  StateId after_call_start_ = builder_.add_state(), any_object_ = Grammar::end;
   std::vector<StateId> loose_rules_;
 };
 

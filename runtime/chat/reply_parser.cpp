@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <random>
 
-#include "runtime/base/error.h"
 #include "runtime/chat/reply_format.h"
 #include "runtime/constraint/grammar.h"
 #include "runtime/tokenizer/text_stream.h"
@@ -12,8 +11,6 @@ namespace hotrow {
 namespace {
 
 constexpr size_t npos = std::string::npos;
-constexpr std::string_view spaces = " \t\r\n";
-constexpr size_t max_header_bytes = 256;  // between a call's marker and its JSON
 
 std::string new_call_id() {
   constexpr std::string_view alphabet = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789";
@@ -35,14 +32,7 @@ std::string without_controls(std::string_view text) {
 }
 
 std::string_view without_leading_space(std::string_view text) {
-  return text.substr(std::min(text.find_first_not_of(spaces), text.size()));
-}
-
-// The size of the longest end of `text` that more text could make into `marker`.
-size_t unfinished_marker(std::string_view text, std::string_view marker) {
-  size_t size = std::min(text.size(), marker.size());
-  while (!text.ends_with(marker.substr(0, size))) --size;
-  return size;
+  return text.substr(std::min(text.find_first_not_of(white_space), text.size()));
 }
 
 // `text` without the one of `markers` that it starts with, if any.
@@ -53,28 +43,6 @@ std::string_view after_marker(std::string_view text, const std::vector<std::stri
   return text;
 }
 
-// Finds where a JSON object or array ends, in text that grows.
-class JsonExtent {
- public:
-  // Its size, or npos while it is open.
-  size_t scan(std::string_view text) {
-    while (size_ < text.size()) {
-      const char c = text[size_++];
-      if (std::exchange(escaped_, false)) continue;
-      escaped_ = quoted_ && c == '\\';
-      quoted_ ^= c == '"';
-      if (!quoted_) depth_ += static_cast<int>(c == '{' || c == '[') - static_cast<int>(c == '}' || c == ']');
-      if (depth_ == 0) return size_;
-    }
-    return npos;
-  }
-
- private:
-  size_t size_ = 0;
-  int depth_ = 0;
-  bool quoted_ = false, escaped_ = false;
-};
-
 }  // namespace
 
 // Each mode takes what it can from the front of `text_`, and returns whether another mode should go on.
@@ -82,7 +50,7 @@ class ReplyParser::State {
  public:
   State(const ChatPrompt& prompt, const Tokenizer& tokenizer)
       : format_(prompt.format), tokenizer_(tokenizer), stream_(tokenizer, !format_->continues) {
-    if (is_harmony()) mode_ = format_->continues ? Mode::content : Mode::header;
+    if (format_->has_messages()) mode_ = format_->continues ? Mode::content : Mode::header;
     if (format_->starts_thinking) mode_ = Mode::reasoning;
     skips_space_ = format_->starts_thinking && !format_->continues;
   }
@@ -103,8 +71,14 @@ class ReplyParser::State {
  private:
   enum class Mode { opening, header, reasoning, after_reasoning, content, call, after_call };
 
-  bool is_harmony() const { return format_->style == CallStyle::harmony; }
-  bool expects(CallStyle style) const { return format_->style == style && !format_->tools.empty(); }
+  CallStyle style() const { return format_->calls.style(); }
+  bool has_tools() const { return !format_->calls.tools.empty(); }
+  bool expects(CallStyle kind) const { return style() == kind && has_tools(); }
+  bool has_call_marker() const { return has_tools() && style() != CallStyle::bare && style() != CallStyle::harmony; }
+  bool may_list_calls() const {
+    return style() == CallStyle::tagged || style() == CallStyle::listed || style() == CallStyle::python ||
+           style() == CallStyle::bare;
+  }
   bool may_become(std::string_view text, std::string_view marker) const {
     return !finished_ && text.size() < marker.size() && marker.starts_with(text);
   }
@@ -145,10 +119,13 @@ class ReplyParser::State {
     return true;
   }
 
-  bool begin_call(size_t marker_size) {
+  bool begin_call(size_t marker_size, Mode part) {
     mode_ = Mode::call;
+    calling_part_ = part;
     marker_size_ = marker_size;
-    extent_ = {};
+    reader_.reset();
+    call_id_.clear();
+    sent_ = 0;
     return true;
   }
 
@@ -156,10 +133,10 @@ class ReplyParser::State {
   void emit(size_t size) {
     std::string plain = without_controls(std::string_view(text_).substr(0, size));
     text_.erase(0, size);
-    if (skips_space_) plain.erase(0, plain.find_first_not_of(spaces));
+    if (skips_space_) plain.erase(0, plain.find_first_not_of(white_space));
     skips_space_ &= plain.empty();
     const bool is_reasoning = mode_ == Mode::reasoning;
-    const size_t solid = is_reasoning || !format_->tools.empty() ? plain.find_last_not_of(spaces) + 1 : plain.size();
+    const size_t solid = is_reasoning || has_tools() ? plain.find_last_not_of(white_space) + 1 : plain.size();
     if (solid > 0)
       (is_reasoning ? reply_.reasoning : reply_.content) += std::exchange(held_space_, {}) + plain.substr(0, solid);
     held_space_.append(plain, solid);
@@ -188,37 +165,51 @@ class ReplyParser::State {
       if (may_become(rest, format_->call_starts)) return false;
       rest = without_leading_space(after_marker(rest, format_->call_starts));
       if (may_become(rest, "{")) return false;
-      if (rest.starts_with('{')) return begin_call(text_.size() - rest.size());
+      if (rest.starts_with('{')) return begin_call(text_.size() - rest.size(), Mode::content);
     }
     mode_ = Mode::content;
     return true;
   }
 
-  // A header names the channel, and for a call the function, in either order.
+  // gpt-oss's header names the channel, and for a call the function, in either order.
   bool read_header() {
-    const size_t size = text_.find(format_->harmony.message);
+    const auto& marks = format_->messages;
+    const size_t size = text_.find(marks.message);
     if (size == npos) {
-      if (finished_ && text_.find(format_->harmony.channel) == npos && !text_.starts_with(format_->harmony.start)) {
-        emit(text_.size());
-      }
+      const bool is_cut =
+          text_.find(marks.channel) != npos || text_.starts_with(marks.start) || text_.starts_with(" to=");
+      if (finished_ && !is_cut) emit(text_.size());
       return false;
     }
     const std::string header = text_.substr(0, size);
-    text_.erase(0, size + format_->harmony.message.size());
+    text_.erase(0, size + marks.message.size());
     constexpr std::string_view recipient = "to=functions.";
-    if (const size_t found = header.find(recipient); found != npos) {
+    if (const size_t found = header.find(recipient); found != npos && style() == CallStyle::harmony) {
       const size_t start = found + recipient.size();
       recipient_ = header.substr(start, header.find_first_of(std::string{' ', '<', control_start}, start) - start);
-      return begin_call(0);
+      return begin_call(0, Mode::content);
     }
-    return begin(header.find(format_->harmony.channel + "analysis") != npos ? Mode::reasoning : Mode::content);
+    const bool is_reasoning =
+        style() == CallStyle::harmony ? header.find(marks.reasoning) != npos : header.ends_with(marks.reasoning);
+    return begin(is_reasoning ? Mode::reasoning : Mode::content);
   }
 
-  bool read_reasoning() {
-    const std::string& end = is_harmony() ? format_->harmony.end : format_->think_end;
-    if (emit_until({&end, 1}) == 0) return false;
+  // Of reasoning or content, up to a call or to `end`. Returns true if another mode should go on.
+  bool read_part(const std::string& end, bool may_call, Mode after_end) {
+    std::vector<std::string> markers =
+        may_call && has_call_marker() ? format_->call_starts : std::vector<std::string>();
+    if (!end.empty()) markers.push_back(end);
+    const size_t marker_size = emit_until(markers);
+    if (marker_size == 0) return false;
+    if (end.empty() || !text_.starts_with(end)) return begin_call(marker_size, mode_);
     text_.erase(0, end.size());
-    return begin(is_harmony() ? Mode::header : Mode::after_reasoning);
+    return begin(after_end);
+  }
+
+  // Some models call a tool without closing their reasoning.
+  bool read_reasoning() {
+    if (format_->has_messages()) return read_part(format_->messages.end, false, Mode::header);
+    return read_part(format_->think_end, true, Mode::after_reasoning);
   }
 
   // SmolLM3 sometimes closes its reasoning twice.
@@ -230,81 +221,76 @@ class ReplyParser::State {
     return true;
   }
 
-  bool read_content() {
-    if (is_harmony()) {
-      if (emit_until({&format_->harmony.end, 1}) == 0) return false;
-      text_.erase(0, format_->harmony.end.size());
-      return begin(Mode::header);
-    }
-    const bool has_marker = !format_->tools.empty() && format_->style != CallStyle::bare;
-    const size_t marker_size =
-        emit_until(std::span(format_->call_starts).first(has_marker ? format_->call_starts.size() : 0));
-    return marker_size > 0 && begin_call(marker_size);
-  }
+  bool read_content() { return read_part(format_->messages.end, true, Mode::header); }
 
   bool read_call() {
-    std::string_view rest = std::string_view(text_).substr(marker_size_);
-    if (format_->style == CallStyle::named) {
-      const size_t size = rest.substr(0, max_header_bytes).find(format_->arguments_start);
-      if (size == npos) return (finished_ || rest.size() >= max_header_bytes) && abandon_call();
-      recipient_ = rest.substr(0, format_->id_start.empty() ? size : std::min(size, rest.find(format_->id_start)));
-      rest.remove_prefix(size + format_->arguments_start.size());
+    if (!reader_ && !start_reader()) return finished_ && abandon_call();
+    const CallReader::Status status = reader_->read(std::string_view(text_).substr(marker_size_));
+    const bool is_known = format_->calls.tools.contains(reader_->name());
+    if (status == CallReader::Status::open && !finished_ && (is_known || reader_->name().empty())) {
+      if (is_known) add_delta(false);
+      return false;
     }
-    rest = without_leading_space(rest);
-    if (!rest.empty() && rest[0] != '{' && rest[0] != '[') return abandon_call();
-    const size_t size = extent_.scan(rest);
-    if (size == npos) return finished_ && abandon_call();
-    const std::vector<ToolCall> calls = parse_calls(rest.substr(0, size));
-    if (calls.empty()) return abandon_call();
-    reply_.calls.insert(reply_.calls.end(), calls.begin(), calls.end());
+    const std::optional<OrderedJson> arguments =
+        status == CallReader::Status::complete ? try_parse_ordered_json(reader_->arguments()) : std::nullopt;
+    if (!is_known || !arguments || !arguments->is_object()) return abandon_call();
+    add_delta(true);
+    reply_.calls.push_back({call_id_, reader_->name(), reader_->arguments()});
     has_called_ = true;
-    text_ = std::string(rest.substr(size));
+    text_.erase(0, marker_size_ + reader_->size());
     mode_ = Mode::after_call;
     return true;
   }
 
+  // Once it is clear whether a list of calls begins.
+  bool start_reader() {
+    const size_t first = text_.find_first_not_of(white_space, marker_size_);
+    if (first == npos) return false;
+    if (text_[first] == '[' && may_list_calls()) {
+      in_list_ = true;
+      marker_size_ = first + 1;
+    }
+    reader_ = CallReader::make(format_->calls, std::exchange(recipient_, {}));
+    return true;
+  }
+
+  // A brace that may be the last waits until the call has proved valid.
+  void add_delta(bool completes) {
+    const std::string& arguments = reader_->arguments();
+    const size_t end = arguments.size() - (!completes && arguments.ends_with('}') ? 1 : 0);
+    CallDelta delta{.arguments = arguments.substr(sent_, end - sent_), .completes = completes};
+    sent_ = end;
+    if (call_id_.empty()) {
+      call_id_ = new_call_id();
+      delta.id = call_id_;
+      delta.name = reader_->name();
+    }
+    if (!delta.id.empty() || !delta.arguments.empty()) reply_.append({.call_deltas = {std::move(delta)}});
+  }
+
   bool abandon_call() {
-    mode_ = Mode::content;
+    mode_ = calling_part_;
+    in_list_ = false;
     emit(marker_size_);
     return true;
   }
 
-  // Empty unless all are valid.
-  std::vector<ToolCall> parse_calls(std::string_view text) const {
-    OrderedJson json;
-    try {
-      json = parse_ordered_json(text, "");
-    } catch (const UsageError&) {
-      return {};
-    }
-    std::vector<ToolCall> calls;
-    const auto add = [&](std::string_view name, const OrderedJson* arguments) {
-      if (!format_->tools.contains(name) || (arguments != nullptr && !arguments->is_object())) return false;
-      calls.push_back({new_call_id(), std::string(name), arguments != nullptr ? dump_spaced(*arguments) : "{}"});
-      return true;
-    };
-    if (is_harmony() || format_->style == CallStyle::named) {
-      add(without_leading_space(recipient_), &json);
-      return calls;
-    }
-    if (!json.is_array()) json = OrderedJson::array({std::move(json)});
-    for (const OrderedJson& call : json) {
-      const OrderedJson *name = find_member(call, "name", JsonType::string),
-                        *arguments = find_member(call, "arguments");
-      if (name == nullptr || !add(string_in(*name), arguments != nullptr ? arguments : find_member(call, "parameters")))
-        return {};
-    }
-    return calls;
-  }
-
   bool read_call_end() {
+    text_.erase(0, text_.find_first_not_of(white_space));
+    if (text_.empty() && !finished_) return false;
+    if (in_list_ && text_.starts_with(',')) return begin_call(1, calling_part_);
+    if (std::exchange(in_list_, false) && text_.starts_with(']')) {
+      text_.erase(0, 1);
+      return true;
+    }
+    const std::string& next_call = format_->calls.markers.name_start;
     const std::vector<std::string>& ends = format_->call_ends;
-    const std::string_view rest = without_leading_space(text_);
-    if (may_become(rest, ends)) return false;
-    const bool is_cut_end =
-        std::any_of(ends.begin(), ends.end(), [&](std::string_view end) { return end.starts_with(rest); });
-    text_ = is_cut_end ? "" : std::string(after_marker(rest, ends));
-    mode_ = format_->style == CallStyle::bare ? Mode::opening : Mode::content;
+    if (may_become(text_, ends) || may_become(text_, next_call)) return false;
+    if (style() == CallStyle::elements && !next_call.empty() && text_.starts_with(next_call))
+      return begin_call(0, calling_part_);
+    const bool is_cut_end = std::ranges::any_of(ends, [&](std::string_view end) { return end.starts_with(text_); });
+    text_ = is_cut_end ? "" : std::string(after_marker(text_, ends));
+    mode_ = style() == CallStyle::bare ? Mode::opening : calling_part_;
     skips_space_ = true;
     return true;
   }
@@ -316,9 +302,13 @@ class ReplyParser::State {
   std::string text_;        // not yet given out, with control tokens marked
   std::string held_space_;  // given out only if more text of the same part follows
   bool skips_space_ = false, has_called_ = false, finished_ = false;
-  size_t marker_size_ = 0;  // of the call being read, which is at the front of the text
-  std::string recipient_;
-  JsonExtent extent_;
+  // Of the call being read, which is at the front of the text.
+  size_t marker_size_ = 0;
+  Mode calling_part_ = Mode::content;
+  bool in_list_ = false;
+  std::string recipient_, call_id_;
+  std::unique_ptr<CallReader> reader_;
+  size_t sent_ = 0;  // bytes of its arguments
   Reply reply_;
 };
 

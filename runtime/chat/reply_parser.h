@@ -14,23 +14,37 @@ struct ToolCall {
   std::string arguments;  // a JSON object
 };
 
+// For a stream: more of a call, while it is being written. The pieces of one that turns out malformed, or is cut short,
+// never add up to a JSON object.
+struct CallDelta {
+  std::string id, name;  // only in its first piece
+  std::string arguments;
+  bool completes = false;
+};
+
 // An answer, or a piece of one. All text is valid UTF-8.
 struct Reply {
   std::string content;
   std::string reasoning;
   std::vector<ToolCall> calls;
+  std::vector<CallDelta> call_deltas;
 
-  bool empty() const { return content.empty() && reasoning.empty() && calls.empty(); }
+  bool empty() const { return content.empty() && reasoning.empty() && calls.empty() && call_deltas.empty(); }
   void append(const Reply& piece) {
     content += piece.content;
     reasoning += piece.reasoning;
     calls.insert(calls.end(), piece.calls.begin(), piece.calls.end());
+    for (const CallDelta& delta : piece.call_deltas) {
+      if (call_deltas.empty() || !delta.id.empty()) call_deltas.push_back({delta.id, delta.name});
+      call_deltas.back().arguments += delta.arguments;
+      call_deltas.back().completes = delta.completes;
+    }
   }
 };
 
 // Splits the tokens of one answer into content, reasoning and tool calls as they arrive. The whole answer is the sum
 // of the pieces. Text that may begin a marker is held back, and a call is given once it is complete. What starts like
-// a call but is not a valid call of one of the request's tools is content.
+// a call but is not a valid call of one of the request's tools stays text.
 class ReplyParser {
  public:
   // `tokenizer` must outlive it; `prompt` need not.

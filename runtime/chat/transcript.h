@@ -2,23 +2,14 @@
 
 #include <vector>
 
+#include "runtime/chat/calls/call_syntax.h"
 #include "runtime/chat/jinja/value.h"
 
 namespace hotrow {
 
-// How a model writes a tool call.
-enum class CallStyle {
-  tagged,   // <tool_call>{"name": ..., "arguments": ...}</tool_call>: Hermes, Qwen, Granite 4
-  bare,     // {"name": ..., "parameters": ...} as the whole answer: Llama 3
-  listed,   // a marker and [{"name": ..., "arguments": ...}]: Granite 3, Mistral 7B and Nemo
-  named,    // [TOOL_CALLS]name[ARGS]{...}: later Mistral models
-  harmony,  // a message to=functions.name: gpt-oss
-};
-
 // What a template does with each part of a conversation. As it stands here, it hands all of them over unchanged.
 struct TemplateTraits {
-  CallStyle style = CallStyle::tagged;
-  std::string_view call_start = "<tool_call>";
+  const CallSyntax* calls = &own_call_syntax();
   bool knows_tools = true;  // if not, tools, calls and results are written into the messages, in the tagged style
   bool shows_calls = true;
   bool knows_developer = true;

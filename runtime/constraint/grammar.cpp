@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "runtime/base/error.h"
+#include "runtime/tokenizer/utf8.h"
 
 namespace hotrow {
 namespace {
@@ -47,6 +48,30 @@ void GrammarBuilder::read(StateId from, uint8_t low, uint8_t high, StateId to) {
     }
   }
   add_edge(from, {.kind = Edge::Kind::read, .low = low, .high = high, .to = to});
+}
+
+// Splits the range until, in each part, every byte varies independently of the others.
+void GrammarBuilder::read_characters(StateId from, char32_t low, char32_t high, StateId to) {
+  const auto split_after = [&](char32_t code) {
+    read_characters(from, low, code, to);
+    read_characters(from, code + 1, high, to);
+  };
+  for (const char32_t longest : {0x7F, 0x7FF, 0xFFFF}) {
+    if (low <= longest && high > longest) return split_after(longest);
+  }
+  for (const char32_t tail : {0x3F, 0xFFF, 0x3FFFF}) {
+    if (high < 0x80 || (low | tail) == (high | tail)) break;
+    if ((low & tail) != 0) return split_after(low | tail);
+    if ((high & tail) != tail) return split_after((high & ~tail) - 1);
+  }
+  std::string first, last;
+  append_character(first, low);
+  append_character(last, high);
+  for (size_t i = 0; i < first.size(); ++i) {
+    const StateId next = i + 1 == first.size() ? to : add_state();
+    read(from, first[i], last[i], next);
+    from = next;
+  }
 }
 
 void GrammarBuilder::skip(StateId from, StateId to, uint32_t limit) {

@@ -41,6 +41,8 @@ class GrammarBuilder {
  public:
   StateId add_state();
   void read(StateId from, uint8_t low, uint8_t high, StateId to);
+  // As UTF-8. The range has no surrogates.
+  void read_characters(StateId from, char32_t low, char32_t high, StateId to);
   void skip(StateId from, StateId to, uint32_t limit = 0);
   void call(StateId from, StateId rule, StateId to, uint32_t limit = 0);
 

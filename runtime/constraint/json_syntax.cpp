@@ -1,7 +1,6 @@
 #include "runtime/constraint/json_syntax.h"
 
-#include "runtime/base/ordered_json.h"
-#include "runtime/tokenizer/utf8.h"
+#include <fmt/ranges.h>
 
 namespace hotrow {
 namespace {
@@ -12,12 +11,24 @@ bool is_everything(const CharacterSet& set) { return set.complement().ranges().e
 
 }  // namespace
 
-JsonSyntax::JsonSyntax(GrammarBuilder& builder) : builder_(builder), space_(builder.add_state()) {
+JsonSyntax::JsonSyntax(GrammarBuilder& builder, const std::string& quote)
+    : builder_(builder), space_(builder.add_state()) {
+  if (!quote.empty()) quotes_ = {.open = quote, .close = quote, .escapes = false};
   builder_.read(space_, ' ', ' ', Grammar::end);
   const StateId line = builder_.after_text(space_, "\n"), indent = builder_.add_state();
   builder_.skip(line, Grammar::end);
   builder_.skip(line, indent, max_indent);
   for (const char blank : {' ', '\t'}) builder_.read(indent, blank, blank, line);
+}
+
+std::string JsonSyntax::write(const OrderedJson& value) const {
+  if (!has_bare_names()) return dump_spaced(value);
+  if (value.is_string()) return quotes_.open + value.get<std::string>() + quotes_.close;
+  if (!value.is_structured()) return dump_spaced(value);
+  std::vector<std::string> items;
+  for (const auto& item : value.items())
+    items.push_back((value.is_object() ? item.key() + ':' : "") + write(item.value()));
+  return value.is_object() ? fmt::format("{{{}}}", fmt::join(items, ",")) : fmt::format("[{}]", fmt::join(items, ","));
 }
 
 StateId JsonSyntax::after_space(StateId from) {
@@ -27,7 +38,8 @@ StateId JsonSyntax::after_space(StateId from) {
 }
 
 StateId JsonSyntax::after_key(StateId from, std::string_view name) {
-  return builder_.after_optional(builder_.after_text(from, quote_json(name) + ':'), " ");
+  return builder_.after_optional(
+      builder_.after_text(from, (has_bare_names() ? std::string(name) : quote_json(name)) + ':'), " ");
 }
 
 StateId JsonSyntax::number_rule(const NumberRange& range) {
@@ -37,34 +49,38 @@ StateId JsonSyntax::number_rule(const NumberRange& range) {
 }
 
 // A character is allowed only if the shortest way on from it still fits in the length, so no string gets stuck.
-StateId JsonSyntax::string_rule(const Language& language, uint32_t max_length) {
+StateId JsonSyntax::string_rule(Language language, uint32_t max_length, const Quotes& quotes) {
+  // No text spells a control token.
+  const std::string_view end = std::string_view(quotes.close).substr(quotes.close.starts_with('\n') ? 1 : 0);
+  if (!quotes.escapes && !end.empty() && end.find(control_start) == end.npos)
+    language = language.intersect(Language::without(end, builder_), builder_);
   const StateId rule = builder_.add_state();
   const std::vector<uint32_t> distance = language.distances();
   if (distance[Language::start] == Language::unreachable || distance[Language::start] > max_length) return rule;
   std::vector<StateId> states(distance.size());
   for (StateId& state : states) state = builder_.add_state();
-  builder_.read(rule, '"', '"', states[Language::start]);
-  builder_.read(states[Language::end], '"', '"', Grammar::end);
+  builder_.skip(builder_.after_text(rule, quotes.open), states[Language::start]);
+  builder_.skip(builder_.after_text(states[Language::end], quotes.close), Grammar::end);
   for (size_t from = 0; from < states.size(); ++from) {
     for (const Language::Edge& edge : language.edges[from]) {
       if (!edge.reads) {
         builder_.skip(states[from], states[edge.to]);
       } else if (distance[edge.to] < max_length) {
         const uint32_t limit = max_length == any_length ? 0 : max_length - distance[edge.to];
-        builder_.call(states[from], character_rule(*edge.reads), states[edge.to], limit);
+        builder_.call(states[from], character_rule(*edge.reads, quotes.escapes), states[edge.to], limit);
       }
     }
   }
   return rule;
 }
 
-StateId JsonSyntax::character_rule(const CharacterSet& set) {
-  const auto [known, is_new] = characters_.emplace(set, Grammar::end);
+StateId JsonSyntax::character_rule(const CharacterSet& set, bool escapes) {
+  const auto [known, is_new] = characters_.emplace(std::pair(set, escapes), Grammar::end);
   if (!is_new) return known->second;
   const StateId rule = known->second = builder_.add_state();
-  const CharacterSet escaped({{0, 0x1F}, {'"', '"'}, {'\\', '\\'}});
+  const CharacterSet escaped = escapes ? CharacterSet({{0, 0x1F}, {'"', '"'}, {'\\', '\\'}}) : CharacterSet();
   const CharacterSet as_they_are = set & escaped.complement(), as_escapes = set & escaped;
-  for (const auto& [low, high] : as_they_are.ranges()) add_utf8(rule, low, high);
+  for (const auto& [low, high] : as_they_are.ranges()) builder_.read_characters(rule, low, high, Grammar::end);
 
   std::map<std::string, StateId> starts = {{"", rule}};  // of escapes
   const auto after = [&](const std::string& text) {
@@ -80,35 +96,11 @@ StateId JsonSyntax::character_rule(const CharacterSet& set) {
       builder_.read(after(escape.substr(0, escape.size() - 1)), escape.back(), escape.back(), Grammar::end);
     }
   }
-  if (is_everything(set)) {
+  if (escapes && is_everything(set)) {
     builder_.read(after("\\"), '/', '/', Grammar::end);
     add_unicode_escapes(after("\\u"));
   }
   return rule;
-}
-
-// Splits the range until, in each part, every byte varies independently of the others.
-void JsonSyntax::add_utf8(StateId from, char32_t low, char32_t high) {
-  const auto split_after = [&](char32_t code) {
-    add_utf8(from, low, code);
-    add_utf8(from, code + 1, high);
-  };
-  for (const char32_t longest : {0x7F, 0x7FF, 0xFFFF}) {
-    if (low <= longest && high > longest) return split_after(longest);
-  }
-  for (const char32_t tail : {0x3F, 0xFFF, 0x3FFFF}) {
-    if (high < 0x80 || (low | tail) == (high | tail)) break;
-    if ((low & tail) != 0) return split_after(low | tail);
-    if ((high & tail) != tail) return split_after((high & ~tail) - 1);
-  }
-  std::string first, last;
-  append_character(first, low);
-  append_character(last, high);
-  for (size_t i = 0; i < first.size(); ++i) {
-    const StateId to = i + 1 == first.size() ? Grammar::end : builder_.add_state();
-    builder_.read(from, first[i], last[i], to);
-    from = to;
-  }
 }
 
 // Surrogates come only in pairs.

@@ -115,6 +115,28 @@ Language Language::all_but(std::span<const std::string> words, GrammarBuilder& b
   return language;
 }
 
+Language Language::without(std::string_view marker, GrammarBuilder& budget) {
+  const auto codes = characters_of(marker);
+  Language language;
+  std::vector<StateId> matched = {start};  // by the characters of the marker that were just read
+  while (matched.size() < codes.size()) matched.push_back(language.add_state(budget));
+  for (size_t size = 0; size < matched.size(); ++size) {
+    const CharacterSet others = CharacterSet({{codes[0], codes[0]}, {codes[size], codes[size]}}).complement();
+    std::vector<Edge>& edges = language.edges[matched[size]];
+    edges = {{others, start}, {std::nullopt, end}};
+    if (size + 1 < matched.size()) edges.push_back({CharacterSet::of(codes[size]), matched[size + 1]});
+    if (size > 0) edges.push_back({CharacterSet::of(codes[0]), matched[1]});
+  }
+  return language;
+}
+
+Language Language::plain_names() {
+  const CharacterSet allowed({{'$', '$'}, {'-', '.'}, {'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}});
+  Language language;
+  language.edges[start] = {{allowed, start}, {allowed, end}};
+  return language;
+}
+
 Language Language::intersect(const Language& other, GrammarBuilder& budget) const {
   using Pair = std::pair<StateId, StateId>;
   Language both;

@@ -45,6 +45,10 @@ struct Language {
   static Language at_least(size_t characters, GrammarBuilder& budget);
   static Language only(std::string_view word, GrammarBuilder& budget);
   static Language all_but(std::span<const std::string> words, GrammarBuilder& budget);
+  // All in which `marker` does not occur. Its first character must not recur in it.
+  static Language without(std::string_view marker, GrammarBuilder& budget);
+  // Letters, digits and _-.$, at least one.
+  static Language plain_names();
   Language intersect(const Language& other, GrammarBuilder& budget) const;
 
   StateId add_state(GrammarBuilder& budget);

@@ -110,7 +110,50 @@ std::string unescape(std::string_view text) {
   return step;
 }
 
+// Definitions are often shared, so each is visited once.
+class TypeFinder {
+ public:
+  void add_properties(const Schema& schema, std::map<std::string, unsigned, std::less<>>& types) {
+    if (!visited_.insert(&schema).second) return;
+    for (const auto& [name, property] : schema.properties) types[std::string(name)] |= types_of(*property);
+    for (const Schema::List* list : {&schema.all_of, &schema.any_of, &schema.one_of}) {
+      for (const Schema* part : *list) add_properties(*part, types);
+    }
+  }
+
+ private:
+  unsigned types_of(const Schema& schema) {
+    if (const auto known = types_.find(&schema); known != types_.end()) return known->second;
+    unsigned types = schema.types == Types::all && schema.described != 0 ? schema.described : schema.types;
+    const auto keep_any_of = [&](const auto& options, auto types_of_one) {
+      unsigned any = options.empty() ? Types::all : 0;
+      for (const auto* option : options) any |= types_of_one(*option);
+      types &= any;
+    };
+    for (const auto& values : schema.enums) keep_any_of(values, Types::of);
+    for (const Schema::List* list : {&schema.any_of, &schema.one_of})
+      keep_any_of(*list, [&](const Schema& option) { return types_of(option); });
+    for (const Schema* part : schema.all_of) types &= types_of(*part);
+    types_[&schema] = types;
+    return types;
+  }
+
+  std::set<const Schema*> visited_;
+  std::map<const Schema*, unsigned> types_;
+};
+
 }  // namespace
+
+std::map<std::string, unsigned, std::less<>> property_types(const OrderedJson& root) {
+  std::map<std::string, unsigned, std::less<>> types;
+  try {
+    GrammarBuilder budget;
+    TypeFinder().add_properties(SchemaDocument(root, Strictness::loose, budget).root(), types);
+  } catch (const UsageError&) {
+    return {};
+  }
+  return types;
+}
 
 unsigned Types::of(const OrderedJson& value) {
   if (const std::optional<double> amount = number_in(value)) return *amount == std::floor(*amount) ? whole : fraction;

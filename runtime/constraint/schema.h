@@ -79,4 +79,7 @@ class SchemaDocument {
   std::map<const Schema*, size_t> heights_;
 };
 
+// The Types that each named property of an object may have. None are named if `root` cannot be read.
+std::map<std::string, unsigned, std::less<>> property_types(const OrderedJson& root);
+
 }  // namespace hotrow

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <functional>
 #include <numeric>
 
 #include "runtime/base/error.h"
@@ -23,6 +24,12 @@ struct Demands {
   std::vector<const Schema::List*> choices;
 
   bool operator<(const Demands& other) const { return std::tie(parts, choices) < std::tie(other.parts, other.choices); }
+  bool has(const Schema& part) const { return std::ranges::count(parts, &part) > 0; }
+  Demands with(const Schema& part) const {
+    Demands more = *this;
+    more.parts.push_back(&part);
+    return more;
+  }
   unsigned types() const {
     unsigned allowed = Types::all;
     for (const Schema* part : parts) allowed &= part->types;
@@ -40,12 +47,16 @@ void add_once(std::vector<T>& list, T item) {
 
 class Compiler {
  public:
-  Compiler(JsonSyntax& syntax, Strictness strictness)
-      : syntax_(syntax), builder_(syntax.builder()), is_strict_(strictness == Strictness::strict) {}
+  // With `members`, the outermost value is written so.
+  Compiler(JsonSyntax& syntax, Strictness strictness, const MemberSyntax* members = nullptr)
+      : syntax_(syntax), builder_(syntax.builder()), strictness_(strictness), members_(members) {}
 
-  StateId compile(const Schema::List& schemas) {
+  StateId compile(const OrderedJson& schema, unsigned types) {
+    const SchemaDocument document(schema, strictness_, builder_);
+    outermost_.types = types;
     Demands demands;
-    for (const Schema* schema : schemas) add(demands, schema);
+    add(demands, &document.root());
+    add(demands, &outermost_);
     const StateId root = rule_for(demands);
     while (!unbuilt_.empty()) {
       const auto& [next, rule] = *unbuilt_.back();
@@ -114,7 +125,9 @@ class Compiler {
     if ((types & Types::number) != 0) builder_.skip(rule, syntax_.number_rule(number_range(demands)));
     if ((types & Types::string) != 0) builder_.skip(rule, string_rule(demands));
     if ((types & Types::array) != 0) add_array(demands, rule);
-    if ((types & Types::object) != 0) add_object(demands, rule);
+    if ((types & Types::object) == 0) return;
+    if (members_ != nullptr && demands.has(outermost_)) return add_members(demands, rule);
+    add_object(demands, rule);
   }
 
   void add_choice(const Demands& demands, StateId rule) {
@@ -185,13 +198,26 @@ class Compiler {
     return values;
   }
 
+  const Quotes& quotes_for(const Demands& demands) const {
+    return demands.has(member_string_) ? *members_->string : syntax_.quotes();
+  }
+
+  std::string write(const OrderedJson& value, const Demands& demands) const {
+    if (members_ != nullptr && demands.has(outermost_)) {
+      throw UsageError("the schema's \"enum\" or \"const\" of all the arguments cannot be enforced for this model",
+                       "give it for each property");
+    }
+    if (!demands.has(member_string_)) return syntax_.write(value);
+    return members_->string->open + value.get<std::string>() + members_->string->close;
+  }
+
   // Values that start alike share states, so that a long list is not as many readings.
   void add_values(const Demands& demands, const Values& values, StateId rule) {
     std::map<std::pair<StateId, char>, StateId> trie;
     for (const OrderedJson* value : values) {
       if (!satisfies(*value, demands)) continue;
       StateId state = rule;
-      for (const char byte : dump_spaced(*value)) {
+      for (const char byte : write(*value, demands)) {
         const auto [child, is_new] = trie.try_emplace({state, byte});
         if (is_new) child->second = builder_.after_text(state, {&byte, 1});
         state = child->second;
@@ -261,7 +287,7 @@ class Compiler {
   }
 
   StateId string_rule(const Demands& demands) {
-    std::string key;  // so that many dates share one rule
+    std::string key = quotes_for(demands).open;  // so that many dates share one rule
     for (const Schema* part : demands.parts) {
       if ((part->described & Types::string) == 0) continue;
       key += fmt::format("{} {} {} {};", part->min_length, part->max_length, quote_json(part->pattern.value_or("")),
@@ -269,7 +295,7 @@ class Compiler {
     }
     builder_.spend(key.size());
     const auto [known, is_new] = strings_.emplace(key, Grammar::end);
-    if (is_new) known->second = syntax_.string_rule(string_language(demands), max_length(demands));
+    if (is_new) known->second = syntax_.string_rule(string_language(demands), max_length(demands), quotes_for(demands));
     return known->second;
   }
 
@@ -299,7 +325,7 @@ class Compiler {
     builder_.call(after_mark(more, ","), item_rule(distinct), state);
   }
 
-  static std::vector<std::string> property_names(const Demands& demands) {
+  std::vector<std::string> property_names(const Demands& demands) const {
     std::vector<std::string> names;
     std::set<std::string_view> seen;
     const auto add_all = [&](const auto& list) {
@@ -309,22 +335,32 @@ class Compiler {
     };
     for (const Schema* part : demands.parts) add_all(part->property_order);
     for (const Schema* part : demands.parts) add_all(part->required);
+    if (syntax_.has_bare_names()) std::ranges::sort(names);
     return names;
   }
 
+  // Each of these goes from a state to the one that it returns.
+  struct ObjectSteps {
+    std::function<StateId(StateId)> open, separate;
+    std::function<StateId(StateId, bool is_empty)> close;
+    std::function<StateId(StateId, const std::string&)> name;
+    std::function<StateId(StateId, Language)> other_name;
+    std::function<StateId(StateId, const Demands&)> value;
+  };
+
   // Two chains of states run through the properties: `empty` before any is written, and `filled` after.
-  void add_object(const Demands& demands, StateId rule) {
+  void add_properties(const Demands& demands, StateId rule, const ObjectSteps& after) {
     for (const Schema* part : demands.parts) builder_.spend(part->properties.size() + part->required.size());
     const std::vector<std::string> names = property_names(demands);
-    StateId empty = after_mark(rule, "{"), filled = builder_.add_state();
+    StateId empty = after.open(rule), filled = builder_.add_state();
     const auto start_member = [&] {
-      const StateId member = after_mark(filled, ",");
+      const StateId member = builder_.add_state();
+      builder_.skip(after.separate(filled), member);
       builder_.skip(empty, member);
       return member;
     };
     for (const std::string& name : names) {
-      const StateId written =
-          builder_.after_call(syntax_.after_key(start_member(), name), rule_for(of_property(demands, name)));
+      const StateId written = after.value(after.name(start_member(), name), of_property(demands, name));
       const StateId still_empty = builder_.add_state();
       if (!demands.require(name)) {
         builder_.skip(empty, still_empty);
@@ -333,8 +369,8 @@ class Compiler {
       empty = still_empty;
       filled = written;
     }
-    add_closing(empty, '}');
-    add_closing(syntax_.after_space(filled), '}');
+    builder_.skip(after.close(empty, true), Grammar::end);
+    builder_.skip(after.close(filled, false), Grammar::end);
 
     bool lists = false, invites = false;
     for (const Schema* part : demands.parts) {
@@ -343,14 +379,72 @@ class Compiler {
     }
     const Demands others = inside(demands, [](const Schema& part) { return part.additional_properties; });
     if ((lists && !invites) || others.types() == 0) return;
-    const StateId name = syntax_.string_rule(Language::all_but(names, builder_), JsonSyntax::any_length);
-    const StateId colon = builder_.after_text(builder_.after_call(start_member(), name), ":");
-    builder_.call(builder_.after_optional(colon, " "), rule_for(others), filled);
+    builder_.skip(after.value(after.other_name(start_member(), Language::all_but(names, builder_)), others), filled);
+  }
+
+  StateId after_bare_name(StateId from, const Language& names, const Quotes& quotes) {
+    constexpr uint32_t max_name_length = 128;
+    const Language plain = names.intersect(Language::plain_names(), builder_);
+    return builder_.after_call(from, syntax_.string_rule(plain, max_name_length, quotes));
+  }
+
+  void add_object(const Demands& demands, StateId rule) {
+    const auto other_name = [&](StateId from, Language names) {
+      const StateId written =
+          syntax_.has_bare_names()
+              ? after_bare_name(from, names, {.open = "", .close = "", .escapes = false})
+              : builder_.after_call(from, syntax_.string_rule(std::move(names), JsonSyntax::any_length, {}));
+      return builder_.after_optional(builder_.after_text(written, ":"), " ");
+    };
+    add_properties(
+        demands, rule,
+        {.open = [&](StateId from) { return after_mark(from, "{"); },
+         .separate = [&](StateId from) { return after_mark(from, ","); },
+         .close = [&](StateId from,
+                      bool is_empty) { return builder_.after_text(is_empty ? from : syntax_.after_space(from), "}"); },
+         .name = [&](StateId from, const std::string& name) { return syntax_.after_key(from, name); },
+         .other_name = other_name,
+         .value = [&](StateId from, const Demands& value) { return builder_.after_call(from, rule_for(value)); }});
+  }
+
+  StateId after_break(StateId from) { return members_->breaks_lines ? builder_.after_optional(from, "\n") : from; }
+
+  StateId after_member_value(StateId from, const Demands& value) {
+    const MemberSyntax& members = *members_;
+    if (!members.string) return builder_.after_call(from, rule_for(value));
+    if (members.value_open.starts_with('<') || members.value_open.starts_with(control_start)) from = after_break(from);
+    const StateId to = builder_.after_call(from, rule_for(value.with(member_string_)));
+    const StateId opened = builder_.after_text(from, members.value_open);
+    const StateId written = builder_.after_call(opened, rule_for(value.with(member_of_other_type_)));
+    builder_.skip(builder_.after_text(written, members.value_close), to);
+    return to;
+  }
+
+  void add_members(const Demands& demands, StateId rule) {
+    const MemberSyntax& members = *members_;
+    const auto name = [&](StateId from, const std::string& text) {
+      return builder_.after_text(after_break(from), members.name.open + text + members.name.close);
+    };
+    add_properties(
+        demands, rule,
+        {.open = [&](StateId from) { return builder_.after_text(from, members.open); },
+         .separate = [&](StateId from) { return builder_.after_text(from, members.separator); },
+         .close = [&](StateId from,
+                      bool /*is_empty*/) { return builder_.after_text(after_break(from), members.close); },
+         .name = name,
+         .other_name = [&](StateId from,
+                           const Language& names) { return after_bare_name(after_break(from), names, members.name); },
+         .value = [&](StateId from, const Demands& value) { return after_member_value(from, value); }});
   }
 
   JsonSyntax& syntax_;
   GrammarBuilder& builder_;
-  bool is_strict_;
+  Strictness strictness_;
+  bool is_strict_ = strictness_ == Strictness::strict;
+  const MemberSyntax* members_;
+  // These limit a value's types, and tell where it stands.
+  Schema outermost_;
+  const Schema member_string_{.types = Types::string}, member_of_other_type_{.types = Types::all & ~Types::string};
   std::map<Demands, StateId> rules_;
   std::vector<const std::pair<const Demands, StateId>*> unbuilt_;
   std::set<const Schema::List*> exclusive_;  // the choices that are a "oneOf"
@@ -360,9 +454,12 @@ class Compiler {
 }  // namespace
 
 StateId add_schema_rule(JsonSyntax& syntax, const OrderedJson& schema, unsigned types, Strictness strictness) {
-  const SchemaDocument document(schema, strictness, syntax.builder());
-  const Schema limit{.types = types};
-  return Compiler(syntax, strictness).compile({&document.root(), &limit});
+  return Compiler(syntax, strictness).compile(schema, types);
+}
+
+StateId add_members_rule(JsonSyntax& syntax, const OrderedJson& schema, const MemberSyntax& members,
+                         Strictness strictness) {
+  return Compiler(syntax, strictness, &members).compile(schema, Types::object);
 }
 
 std::shared_ptr<const Grammar> compile_parsed_schema(const OrderedJson& schema) {
