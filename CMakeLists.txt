@@ -51,12 +51,15 @@ add_subdirectory(gpu)
 hotrow_folder(scheduler hotrow_cpu hotrow_gpu)
 
 file(GLOB_RECURSE app_sources CONFIGURE_DEPENDS apps/*.cpp)
-list(FILTER app_sources EXCLUDE REGEX "/apps/capi/[^/]+$")
+list(FILTER app_sources EXCLUDE REGEX "/apps/(capi|api)/[^/]+$")
+file(GLOB api_sources CONFIGURE_DEPENDS apps/api/*.cpp)
+add_library(hotrow_api STATIC ${api_sources})
+target_link_libraries(hotrow_api PUBLIC hotrow_runtime)
 add_executable(hotrow ${app_sources})
-target_link_libraries(hotrow PRIVATE hotrow_scheduler PkgConfig::Edit Boost::program_options)
-file(GLOB page_files CONFIGURE_DEPENDS apps/profile/page/*)
-set_source_files_properties(apps/profile/profile_page.cpp PROPERTIES OBJECT_DEPENDS "${page_files}"
-  COMPILE_DEFINITIONS "HOTROW_PAGE_FOLDER=\"${PROJECT_SOURCE_DIR}/apps/profile/page\"")
+target_link_libraries(hotrow PRIVATE hotrow_api hotrow_scheduler PkgConfig::Edit Boost::program_options)
+file(GLOB page_files CONFIGURE_DEPENDS apps/*/page/*)
+set_source_files_properties(apps/profile/profile_page.cpp apps/server/chat_page.cpp PROPERTIES
+  OBJECT_DEPENDS "${page_files}" COMPILE_DEFINITIONS "HOTROW_APPS_FOLDER=\"${PROJECT_SOURCE_DIR}/apps\"")
 
 # Only these files may use more than baseline x86-64, so one binary runs everywhere. GCC 12 warns about the
 # undefined vectors in its own AVX-512 header, and drops vector types' alignment from template arguments.

@@ -20,7 +20,8 @@ struct Command {
 constexpr Command commands[] = {
     {"run", "Continue a prompt.", run_command},
     {"chat", "Talk with a model through its chat template.", chat_command},
-    {"serve", "Answer HTTP requests in the format of OpenAI's API.", serve_command},
+    {"serve", "Answer HTTP requests in OpenAI's, Anthropic's and llama.cpp's formats, and show a chat page.",
+     serve_command},
     {"pack", "Write a .hotrow file. The other commands do this on first use of a model.", pack_command},
     {"perplexity", "Score a text, and compare with the source weights.", perplexity_command},
     {"bench", "Measure prefill and decode speed.", bench_command},
@@ -44,8 +45,8 @@ void dispatch(Arguments arguments) {
   if (name == "--version") return print("hotrow " HOTROW_VERSION "\n");
   for (const Command& command : commands) {
     if (command.name != name) continue;
-    Flags flags(std::string(name), command.summary);
     TerminalReporter reporter;
+    Flags flags(std::string(name), command.summary, reporter);
     return command.run(flags, arguments.subspan(1), reporter);
   }
   throw UsageError(fmt::format("\"{}\" is not a command", name), "see `hotrow --help`");

@@ -306,6 +306,7 @@ void Device::multiply_share(const ProductSpec& product, const Handover& handover
 void Device::multiply_experts(size_t layer, const ExpertHandover& handover, FunctionRef<bool(size_t)> is_ours) {
   const LayerSpec& spec = config_.specs[layer];
   const size_t per_token = spec.router().used, width = spec.down().outputs;
+  if (observer_ != nullptr) observer_->observe_choices(layer, handover.choices);
   taken_uses_.clear();
   for (uint32_t use = 0; use < handover.choices.size(); ++use) {
     if (!is_ours(handover.choices[use].expert)) continue;
@@ -493,6 +494,7 @@ void Device::route(size_t layer) {
     }
     if (!shared_gate.empty()) shared_weights_[token] = weight_shared_expert(shared_gate, normed_[token]);
   });
+  if (observer_ != nullptr) observer_->observe_choices(layer, std::span(choices_).first(tokens * rule.used));
 }
 
 void Device::activate(const ProductSpec& gate_up) {

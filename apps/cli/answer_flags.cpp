@@ -2,8 +2,10 @@
 
 #include <fmt/core.h>
 
-#include "apps/server/logprobs_json.h"
+#include "apps/api/logprobs_json.h"
+#include "apps/cli/user_files.h"
 #include "runtime/base/json.h"
+#include "runtime/constraint/gbnf.h"
 #include "runtime/constraint/schema_rule.h"
 
 namespace hotrow::app {
@@ -32,6 +34,17 @@ AnswerFlags::AnswerFlags(Flags& flags) : sampling_(flags) {
   flags.add_texts("reverse-prompt,r", stops_, "the same, as llama.cpp calls it");
   const auto store_schema = [this](const std::string& text) { schema_ = parse_schema(text); };
   flags.add("json-schema", "JSON", store_schema, "make each answer JSON that satisfies this schema");
+  flags.add(
+      "grammar", "GBNF", [this](const std::string& text) { gbnf_ = text; }, "make each answer follow this grammar");
+  const auto store_file = [this](const std::string& path) {
+    gbnf_ = read_prompt(path);
+    if (gbnf_.empty())
+      throw UsageError(fmt::format("{} is empty", path), "write a grammar with a rule named root in it");
+  };
+  flags.add("grammar-file", "FILE", store_file, "the same, from a file");
+  for (const auto& [first, second] :
+       {std::pair("json-schema", "grammar"), {"json-schema", "grammar-file"}, {"grammar", "grammar-file"}})
+    flags.forbid_together(first, second);
   flags.add("json", json_, "print each answer and its figures as a line of JSON, once it is complete");
   const auto store_logprobs = [this](const std::string& text) {
     top_logprobs_ = static_cast<size_t>(Flags::parse_number("logprobs", text, 0, max_top_logprobs, true));
@@ -45,6 +58,7 @@ void AnswerFlags::check() {
 }
 
 void AnswerFlags::resolve(Engine& engine, TerminalReporter& reporter) {
+  if (!gbnf_.empty()) grammar_ = compile_gbnf(gbnf_, engine.tokenizer());
   reporter.show(engine.report());
   reporter.show({sampling_.resolve(engine)});
 }

@@ -20,8 +20,9 @@ class AnswerFlags {
   // Without --seed, each call has a new one.
   GenerationOptions options() const;
   size_t max_tokens() const { return static_cast<size_t>(max_tokens_); }
-  // Both are null without --json-schema.
+  // Each is null or empty without its flag. The last comes from either of the others.
   const std::shared_ptr<const OrderedJson>& schema() const { return schema_; }
+  const std::string& gbnf() const { return gbnf_; }
   const std::shared_ptr<const Grammar>& grammar() const { return grammar_; }
   bool json() const { return json_; }
 
@@ -30,6 +31,7 @@ class AnswerFlags {
   int64_t max_tokens_ = -1;
   std::vector<std::string> stops_;
   std::shared_ptr<const OrderedJson> schema_;
+  std::string gbnf_;
   std::shared_ptr<const Grammar> grammar_;
   std::optional<size_t> top_logprobs_;
   bool json_ = false;

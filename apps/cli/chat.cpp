@@ -67,8 +67,11 @@ class Chat {
   size_t context() const { return engine_.decoder().context(); }
 
   ChatPrompt prompt_from(size_t first_exchange, const std::string& question) const {
-    ChatRequest request{
-        .response_schema = flags_.schema(), .variables = settings_.variables, .now = started_, .context = context()};
+    ChatRequest request{.response_schema = flags_.schema(),
+                        .grammar = flags_.gbnf(),
+                        .variables = settings_.variables,
+                        .now = started_,
+                        .context = context()};
     if (settings_.system) request.messages.push_back({Speaker::system, settings_.system});
     for (const Exchange& exchange : std::span(exchanges_).subspan(first_exchange)) {
       request.messages.push_back({Speaker::user, exchange.question});
@@ -173,10 +176,7 @@ void chat_command(Flags& flags, Arguments arguments, TerminalReporter& reporter)
   flags.add_text("system", settings.system, "the system message");
   flags.add("chat-template", "FILE", settings.chat_template,
             "a Jinja template in place of the model's own, or the name of another that it has");
-  const auto store_variables = [&](const std::string& text) {
-    settings.variables = parse_ordered_json(text, "--chat-template-kwargs");
-  };
-  flags.add("chat-template-kwargs", "JSON", store_variables, R"(its variables, such as {"enable_thinking": false})");
+  flags.add_template_variables(settings.variables);
   flags.add("history", "FILE", settings.history, "keep typed lines in this file (default: only until the end)");
   flags.forbid_together("prompt", "history");
   flags.forbid_together("file", "history");

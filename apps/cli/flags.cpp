@@ -9,6 +9,7 @@
 #include <cmath>
 #include <sstream>
 
+#include "apps/cli/llama_flags.h"
 #include "apps/cli/terminal.h"
 #include "runtime/base/error.h"
 #include "runtime/base/plain_text.h"
@@ -57,19 +58,8 @@ CacheType parse_cache_type(std::string_view flag, const std::string& text) {
   throw UsageError(fmt::format("--{} {} is unknown", flag, text), "use f16, q8_0 or q4_0");
 }
 
-// llama.cpp's spellings, which are no short options.
-std::pair<std::string, std::string> parse_abbreviation(const std::string& word) {
-  for (const auto& [brief, name] : {std::pair("-ngl", "n-gpu-layers"),
-                                    {"-ctk", "cache-type-k"},
-                                    {"-ctv", "cache-type-v"},
-                                    {"-md", "model-draft"}}) {
-    if (word == brief) return {name, ""};
-  }
-  return {};
-}
-
 // A negative one asks for the default, as it does of PowerInfer.
-std::optional<uint64_t> parse_budget(const std::string& text) {
+std::optional<uint64_t> parse_budget(const std::string& text, std::string_view flag) {
   constexpr std::pair<std::string_view, double> units[] = {{"", GiB},    {"G", GiB}, {"GiB", GiB}, {"M", MiB},
                                                            {"MiB", MiB}, {"K", KiB}, {"KiB", KiB}, {"GB", 1e9},
                                                            {"MB", 1e6},  {"B", 1}};
@@ -81,13 +71,14 @@ std::optional<uint64_t> parse_budget(const std::string& text) {
     if (valid && boost::iequals(boost::trim_copy(std::string(end)), name))
       return static_cast<uint64_t>(std::ceil(number * bytes));
   }
-  throw UsageError(fmt::format("--vram-budget cannot be \"{}\"", text),
+  throw UsageError(fmt::format("--{} cannot be \"{}\"", flag, text),
                    "give a number of GiB, or one with a unit such as 96MiB");
 }
 
 }  // namespace
 
-Flags::Flags(std::string command, std::string summary) : command_(std::move(command)), summary_(std::move(summary)) {}
+Flags::Flags(std::string command, std::string summary, Reporter& reporter)
+    : command_(std::move(command)), summary_(std::move(summary)), reporter_(reporter) {}
 
 void Flags::add(const char* names, const char* placeholder, std::function<void(const std::string&)> store,
                 std::string help) {
@@ -127,6 +118,11 @@ void Flags::add_texts(const char* names, std::vector<std::string>& values, const
   };
   add(names, "TEXT", store, help);
   flags_.back().repeats = true;
+}
+
+void Flags::add_size(const char* name, std::optional<uint64_t>& bytes, const char* help) {
+  add(
+      name, "SIZE", [name, &bytes](const std::string& text) { bytes = parse_budget(text, name); }, help);
 }
 
 void Flags::add_list(const char* names, const char* placeholder, std::vector<std::string>& values, const char* help) {
@@ -246,6 +242,16 @@ void Flags::add_draft_model(std::string& name) {
   forbid_together("exact", "model-draft");
 }
 
+void Flags::add_template_variables(OrderedJson& variables) {
+  const auto store = [&variables](const std::string& text) {
+    const OrderedJson given = parse_ordered_json(text, "--chat-template-kwargs");
+    if (!given.is_object()) throw UsageError("the template's variables are not an object", "give a JSON object");
+    for (const auto& variable : given.items()) variables[variable.key()] = variable.value();
+  };
+  add("chat-template-kwargs", "JSON", store, R"(the template's variables, such as {"enable_thinking": false})");
+  flags_.back().repeats = true;
+}
+
 void Flags::forbid_together(const char* first, const char* second) { conflicts_.emplace_back(first, second); }
 
 void Flags::add_machine(EngineRequest& request) {
@@ -256,10 +262,9 @@ void Flags::add_machine(EngineRequest& request) {
   add(
       "device", "NAME", [&request](const std::string& text) { request.devices.kind = parse_device(text); },
       "auto (default: the GPU if it works, else the CPU, saying why), cpu or cuda");
-  add(
-      "vram-budget", "SIZE", [&request](const std::string& text) { request.devices.vram_budget = parse_budget(text); },
-      "all that may be allocated on the GPU, in GiB or with a unit such as 96MiB (default: what is free, less a "
-      "margin)");
+  add_size("vram-budget", request.devices.vram_budget,
+           "all that may be allocated on the GPU, in GiB or with a unit such as 96MiB (default: what is free, less a "
+           "margin)");
 }
 
 bool Flags::parse(Arguments arguments) const {
@@ -282,15 +287,23 @@ bool Flags::parse(Arguments arguments) const {
     }
     description.add_options()(flag.names, flag.required ? value->required() : value, flag.help.c_str());
   }
+  const auto own = [&](std::string_view spelling) -> std::optional<bool> {
+    for (const Flag& flag : flags_) {
+      const std::string_view names = flag.names;
+      const bool is_short =
+          spelling.size() == 2 && spelling[0] == '-' && names.ends_with(fmt::format(",{}", spelling[1]));
+      if (is_short || spelling == long_name(names)) return flag.placeholder != nullptr;
+    }
+    return std::nullopt;
+  };
   try {
     // No guessing at abbreviations: a later flag would break them.
     const int style = po::command_line_style::unix_style & ~po::command_line_style::allow_guessing;
     po::variables_map values;
-    po::store(po::command_line_parser(std::vector<std::string>(arguments.begin(), arguments.end()))
+    po::store(po::command_line_parser(translate_llama_flags(arguments, own, reporter_))
                   .options(description)
                   .positional({})
                   .style(style)
-                  .extra_parser(parse_abbreviation)
                   .run(),
               values);
     if (values.count("help") > 0) {

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/base/ordered_json.h"
 #include "scheduler/engine/engine.h"
 
 namespace hotrow::app {
@@ -15,7 +16,7 @@ using Arguments = std::span<const char* const>;
 // A command's flags. `names` is "long" or "long,s". Values are stored by parse().
 class Flags {
  public:
-  Flags(std::string command, std::string summary);
+  Flags(std::string command, std::string summary, Reporter& reporter);
 
   void add(const char* names, bool& value, const char* help);
   void add(const char* names, const char* placeholder, std::optional<std::string>& value, const char* help);
@@ -24,6 +25,8 @@ class Flags {
   void add_text(const char* names, std::optional<std::string>& value, const char* help);
   // The same, not empty, and it may be repeated.
   void add_texts(const char* names, std::vector<std::string>& values, const char* help);
+  // In GiB, or with a unit.
+  void add_size(const char* name, std::optional<uint64_t>& bytes, const char* help);
   // Takes several values, and may be repeated.
   void add_list(const char* names, const char* placeholder, std::vector<std::string>& values, const char* help);
 
@@ -46,6 +49,7 @@ class Flags {
   void add_engine(EngineRequest& request);             // those, and how the GPU runs it
   void add_generating_engine(EngineRequest& request);  // those, and speculation
   void add_draft_model(std::string& name);
+  void add_template_variables(OrderedJson& variables);
 
   // By their long names. The second would be ignored.
   void forbid_together(const char* first, const char* second);
@@ -68,6 +72,7 @@ class Flags {
 
   std::string command_;
   std::string summary_;
+  Reporter& reporter_;
   std::vector<Flag> flags_;
   std::vector<std::pair<const char*, const char*>> conflicts_;
 };

@@ -18,6 +18,8 @@ class SamplingFlags {
       };
       flags.add(parameter.flag, parameter.is_whole() ? "N" : "X", store, parameter.help);
     }
+    flags.add_texts("dry-sequence-breaker", dry_breakers_,
+                    R"(text that ends a run for DRY, or none; may be repeated (default: a line break, :, " and *))");
     flags.add_number("seed,s", seed_, -1, 9e18, "default -1: a new one each time");
   }
   SamplingFlags(const SamplingFlags&) = delete;
@@ -34,6 +36,8 @@ class SamplingFlags {
   // Without --seed, each call has a new one.
   SamplerOptions options() const {
     SamplerOptions options = defaults_.options;
+    if (!dry_breakers_.empty()) options.dry_breakers = dry_breakers_;
+    std::erase(options.dry_breakers, "none");
     options.seed = seeded() ? static_cast<uint64_t>(seed_) : std::random_device()();
     return options;
   }
@@ -41,6 +45,7 @@ class SamplingFlags {
  private:
   SamplingValues given_;
   SamplingDefaults defaults_;
+  std::vector<std::string> dry_breakers_;
   int64_t seed_ = -1;
 };
 

@@ -25,6 +25,10 @@ struct Settings {
   size_t queue = 64;
   http::Limits limits;
   std::optional<std::string> aliases, chat_template, hosts, origins, key, key_file, metrics_key_file;
+  OrderedJson template_variables = OrderedJson::object();
+  std::optional<Pooling> pooling;
+  int64_t max_tokens = -1;
+  bool no_page = false;
 };
 
 void add_flags(Flags& flags, Settings& settings, EngineRequest& request) {
@@ -32,7 +36,19 @@ void add_flags(Flags& flags, Settings& settings, EngineRequest& request) {
   flags.add_number("port", settings.port, 0, 65535, "default 8080; 0 picks a free one");
   flags.add_number("parallel", request.sequences, 1, 64, "answers at once, each with a context of -c (default 4)");
   flags.add_number("queue", settings.queue, 0, 1 << 16, "requests that may wait; further ones get 429 (default 64)");
-  flags.add("alias,a", "NAMES", settings.aliases, "what clients call the model, separated by commas");
+  flags.add("alias,a", "NAMES", settings.aliases,
+            "the name to list the model by, or the first of several; clients may send any");
+  flags.add_number("n-predict,n", settings.max_tokens, -1, 1 << 30,
+                   "the most tokens in an answer, unless its request says (default -1: no limit)");
+  flags.add_template_variables(settings.template_variables);
+  const auto store_pooling = [&settings](const std::string& text) {
+    if (text != "last" && text != "mean")
+      throw UsageError(fmt::format("--pooling {} is not supported", text), "use last or mean");
+    settings.pooling = text == "last" ? Pooling::last : Pooling::mean;
+  };
+  flags.add("pooling", "NAME", store_pooling,
+            "last or mean: how /v1/embeddings pools a text (default: the model's rule)");
+  flags.add("no-webui", settings.no_page, "serve no page at /");
   flags.add("chat-template", "FILE", settings.chat_template,
             "a Jinja template in place of the model's own, or the name of another that it has");
   flags.add("api-key", "KEYS", settings.key,
@@ -101,16 +117,26 @@ void open_port(const Settings& settings, Step step) {
 }
 
 // A model whose own template is missing or unreadable still serves the endpoints that need none.
-void load_chat_template(const Settings& settings, const Engine& engine, ServedModel& served, Reporter& reporter) {
+void load_chat_template(const Settings& settings, const Engine& engine, ServedModel& served,
+                        TerminalReporter& reporter) {
   try {
     served.chat.emplace(engine.model(), engine.tokenizer(), settings.chat_template.value_or(""));
+    reporter.show({{"tools", served.chat->describe_tools()}});
   } catch (const Error& error) {
     if (settings.chat_template) throw;
-    reporter.note(fmt::format("/v1/chat/completions is off: {}; fix: {}", error.what(), error.fix()));
+    reporter.note(fmt::format("chat is off: {}; fix: {}", error.what(), error.fix()));
     served.why_no_chat =
         "this model has no usable chat template; use /v1/completions, or start the server with "
         "--chat-template";
   }
+}
+
+std::vector<ReportLine> device_lines(const Engine& engine) {
+  std::vector<ReportLine> lines = engine.report();
+  std::erase_if(lines, [](const ReportLine& line) {
+    return line.topic != "cpu" && line.topic != "gpu" && line.topic != "split" && line.topic != "kernels";
+  });
+  return lines;
 }
 
 // While it lives, SIGTERM and SIGINT stop the server. A second signal ends the program.
@@ -174,13 +200,19 @@ void serve_command(Flags& flags, Arguments arguments, TerminalReporter& reporter
   reporter.show(engine.report());
   reporter.show({sampling.resolve(engine)});
   const TokenRules rules(engine.model(), engine.tokenizer());
+  const std::vector<std::string> aliases = split_list(settings.aliases);
   ServedModel served{.rules = rules,
                      .context = engine.backend().context(),
-                     .names = split_list(settings.aliases),
+                     .slots = request.sequences,
+                     .name = aliases.empty() ? engine.model().name : aliases.front(),
+                     .template_variables = settings.template_variables,
+                     .pooling = settings.pooling ? settings.pooling : read_pooling(engine.model()),
                      .sampling = sampling.options(),
+                     .max_tokens = static_cast<size_t>(settings.max_tokens),
                      .has_repeat_penalty = sampling.has_repeat_penalty(),
                      .seeded = sampling.seeded()};
-  served.names.insert(served.names.end(), {engine.model().name, request.model.model});
+  if (served.pooling && engine.model().config.streams.count > 1)
+    throw UsageError("a model with several residual streams gives no embeddings", "leave out --pooling");
   load_chat_template(settings, engine, served, reporter);
   if (access.keys.empty() && !server->on_loopback()) {
     reporter.note("warning: anybody who can reach this address can use the model; --api-key restricts that");
@@ -189,11 +221,16 @@ void serve_command(Flags& flags, Arguments arguments, TerminalReporter& reporter
   // By default this threshold rises with each large block that is freed, and every thread's heap then keeps its own.
   mallopt(M_MMAP_THRESHOLD, 128 * KiB);
   serving::Queue queue(request.sequences + settings.queue);
-  serving::Batcher batcher(engine.backend(), rules, engine.speculation(), queue);
-  Service service(served, std::move(access), queue);
+  serving::Activity activity(engine.model(), engine.devices(), access.keys.size() <= 1);
+  // An MTP head would take the final states for itself.
+  Backend& backend = served.pooling ? engine.plain_backend() : engine.backend();
+  const Speculation speculation = served.pooling ? engine.lookup_speculation() : engine.speculation();
+  serving::Batcher batcher(backend, rules, speculation, queue, &activity);
+  const PageSource page{activity, device_lines(engine)};
+  Service service(served, std::move(access), queue, settings.no_page ? std::nullopt : std::optional(page));
   const StopSignals signals(*server);
   open_port(settings, [&] { server->listen(); });
-  reporter.note(fmt::format("serving {} at {}", served.names.front(), server->url()));
+  reporter.note(fmt::format("serving {} at {}", served.name, server->url()));
   serve(*server, service, batcher, queue);
 }
 

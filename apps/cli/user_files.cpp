@@ -16,7 +16,7 @@ constexpr uint64_t max_text_file_bytes = 512 * MiB;
 
 bool is_model_file_name(const std::string& name) {
   const std::vector<const char*> documents = folder_document_names(false);
-  return name.ends_with(".safetensors") || name.ends_with(".index.json") || is_extra_template_file(name) ||
+  return name.ends_with(".safetensors") || name.ends_with(".index.json") || is_extra_document_file(name) ||
          std::find(documents.begin(), documents.end(), name) != documents.end();
 }
 

@@ -219,8 +219,29 @@ Json describe_outcome(const Outcome& outcome) {
           {"cpu_bytes_per_token", std::round(outcome.forecast.cpu_bytes_per_token)},
           {"gpu_bytes_per_token", std::round(outcome.forecast.gpu_bytes_per_token)},
           {"predicted_tok_s", 1 / outcome.forecast.seconds},
+          {"predicted_prefill_tok_s", outcome.prefill_rate},
+          {"predicted_deep_tok_s", outcome.deep_rate},
+          {"predicted_parallel_tok_s", outcome.parallel_rate},
+          {"predicted_drafted_tok_s", outcome.drafted_rate},
+          {"fits", outcome.fits},
           {"layers_led_by_gpu", placement.layers.size() - placement.first_gpu_layer},
           {"head_on_gpu", placement.head_on_gpu}};
+}
+
+// "Will it run on my PC?"
+std::string verdict(const Study& study) {
+  const Outcome& outcome = study.chosen.split;
+  const std::string devices = study.target.budget ? "with " + study.target.name : "on the CPU";
+  if (outcome.fits) {
+    const double rate = 1 / outcome.forecast.seconds;
+    return fmt::format("Yes: {} it fits in {} of RAM, and should write {:.{}f} tokens a second and read {:.0f}.",
+                       devices, format_bytes(study.ram), rate, rate < 10 ? 1 : 0, outcome.prefill_rate);
+  }
+  return fmt::format("{}: {} it needs {} of free RAM, and there is {} in all. {}",
+                     study.model.config.has_router() ? "Only with experts read from disk, slowly" : "No", devices,
+                     format_bytes(outcome.host_bytes), format_bytes(study.ram),
+                     study.bits_that_fit ? fmt::format("A pack with --bits {:.1f} would fit.", *study.bits_that_fit)
+                                         : "No pack of it would fit.");
 }
 
 // The share of each layer's reads that is the GPU's, and then the head's.
@@ -389,6 +410,10 @@ Json describe_study(const Study& study, bool with_rows) {
                    {"model", describe_model_fields(study)},
                    {"measured", study.profile ? describe_measurement(study, layer_bytes) : Json()},
                    {"bits_read_per_weight", 8 * layer_bytes / study.model.config.active_layer_weights()},
+                   {"verdict", verdict(study)},
+                   {"ram_bytes", study.ram},
+                   {"bits_that_fit", study.bits_that_fit ? Json(*study.bits_that_fit) : Json()},
+                   {"parallel", study.capacity.sequences},
                    {"context", study.capacity.context},
                    {"cache_bytes", CacheLayout(study.model, study.capacity).bytes()},
                    {"depth", study.workload.position},
@@ -406,6 +431,7 @@ Json describe_study(const Study& study, bool with_rows) {
                    {"gpu_share_by_layer", gpu_shares(study.chosen.split)},
                    {"cpu_only", describe_outcome(study.cpu_only)},
                    {"whole_layers", describe_outcome(study.chosen.whole_layers)},
+                   {"experts_by_layer", study.experts_by_layer ? describe_outcome(*study.experts_by_layer) : Json()},
                    {"without_profile", study.without_profile ? describe_outcome(*study.without_profile) : Json()},
                    {"cards", Json::array()},
                    {"quality", study.quality ? describe_quality(study) : Json()},

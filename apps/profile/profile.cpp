@@ -26,8 +26,9 @@ std::string percent(const Json& object, const char* key, int digits = 0) {
   return object.contains(key) ? fmt::format("{:.{}f}%", 100 * object[key].get<double>(), digits) : "-";
 }
 
-std::string speed(const Json& outcome) {
-  const double rate = outcome["predicted_tok_s"];
+std::string speed(const Json& outcome, const char* key = "predicted_tok_s") {
+  if (!outcome.value("fits", true)) return "-";
+  const double rate = outcome[key];
   return fmt::format("{:.{}f}", rate, rate < 10 ? 2 : rate < 100 ? 1 : 0);
 }
 
@@ -56,15 +57,23 @@ std::string matrix_table(const Json& matrices) {
 }
 
 std::string plan_table(const Json& study) {
-  constexpr auto row = "{:22}{:>11}{:>11}{:>11}{:>11}{:>8}\n";
-  std::string text = fmt::format(row, "predicted", "VRAM", "host", "CPU reads", "GPU reads", "tok/s");
+  constexpr auto row = "{:22}{:>11}{:>11}{:>11}{:>11}{:>8}{:>10}{:>8}{:>8}";
+  const size_t clients = study["parallel"];
+  const auto last_column = [&](const std::string& cell) { return clients > 1 ? fmt::format("{:>12}\n", cell) : "\n"; };
+  std::string text = fmt::format(row, "predicted", "VRAM", "host", "CPU reads", "GPU reads", "tok/s",
+                                 fmt::format("at {}", study["context"].get<size_t>()), "drafts", "prompt") +
+                     last_column(fmt::format("{} clients", clients));
   const auto add = [&](std::string_view name, const Json& outcome) {
     text += fmt::format(row, name, bytes(outcome["vram_bytes"]), bytes(outcome["host_bytes"]),
-                        bytes(outcome["cpu_bytes_per_token"]), bytes(outcome["gpu_bytes_per_token"]), speed(outcome));
+                        bytes(outcome["cpu_bytes_per_token"]), bytes(outcome["gpu_bytes_per_token"]), speed(outcome),
+                        speed(outcome, "predicted_deep_tok_s"), speed(outcome, "predicted_drafted_tok_s"),
+                        speed(outcome, "predicted_prefill_tok_s")) +
+            last_column(speed(outcome, "predicted_parallel_tok_s"));
   };
   add("CPU only", study["cpu_only"]);
   if (study["gpu"]["budget_bytes"] > 0) {
     add("whole layers", study["whole_layers"]);
+    if (!study["experts_by_layer"].is_null()) add("as --n-cpu-moe", study["experts_by_layer"]);
     if (!study["without_profile"].is_null()) add("split, no profile", study["without_profile"]);
     add(study["measured"].is_null() ? "split" : "split, with profile", study);
     return text;
@@ -114,7 +123,8 @@ std::string summary(const Json& study) {
   } else if (!study["cards"].empty()) {
     lines.push_back({"gpu", "none; plan for one with --gpu or --vram-budget"});
   }
-  std::string text = format_report(lines) + "\n\n" + matrix_table(study["matrices"]) + '\n' + plan_table(study);
+  std::string text = study["verdict"].get<std::string>() + "\n\n" + format_report(lines) + "\n\n" +
+                     matrix_table(study["matrices"]) + '\n' + plan_table(study);
   if (!study["quality"].is_null()) text += '\n' + quality_table(study["quality"]);
   text += "\nassumed:\n";
   for (const Json& assumption : study["assumptions"]) text += fmt::format("- {}\n", assumption.get<std::string>());
@@ -143,6 +153,8 @@ void profile_command(Flags& flags, Arguments arguments, TerminalReporter& report
   flags.add_number("gpu-bandwidth", request.gpu_gb_per_second, 1, 1e5, "the card's peak, in GB/s");
   flags.add_number("cpu-bandwidth", request.cpu_gb_per_second, 0.1, 1e5,
                    "what the CPU's kernels read, in GB/s (default: timed on this machine)");
+  flags.add_size("ram", request.ram, "the RAM of the machine to plan for, in GiB or with a unit (default: this one's)");
+  flags.add_number("parallel", request.clients, 1, 64, "plan for so many answers at once, each with a context of -c");
   flags.add_number("depth,d", request.position, 0, 1 << 24,
                    "predict speed with this many tokens in the context (default 64, the middle of `hotrow bench`)");
   flags.add_number("kl-tokens", request.quality_tokens, 0, most_quality_tokens,

@@ -1,6 +1,6 @@
 #include "apps/server/reading_turns.h"
 
-#include "apps/server/http.h"
+#include "apps/http/http.h"
 #include "runtime/base/units.h"
 
 namespace hotrow::app {

@@ -6,11 +6,12 @@
 #include <algorithm>
 #include <boost/algorithm/string/predicate.hpp>
 
+#include "apps/api/llama_server.h"
+#include "apps/api/openai.h"
 #include "apps/server/api_keys.h"
-#include "apps/server/responder.h"
+#include "apps/server/chat_page.h"
 #include "runtime/base/error.h"
 #include "runtime/base/units.h"
-#include "runtime/tokenizer/prompt_limit.h"
 
 namespace hotrow::app {
 namespace {
@@ -20,6 +21,11 @@ using http::Refusal;
 constexpr std::chrono::milliseconds disconnect_check(50);
 constexpr unsigned client_left_status = 499;  // as in nginx's logs
 constexpr std::string_view one_model = "/v1/models/";
+constexpr double keep_alive_seconds = 10;
+constexpr auto ignored_header = "X-Hotrow-Ignored";
+constexpr size_t max_list_bytes = 2000;  // proxies limit the size of headers
+// How a container calls its host. No site can have these names, since nobody can register under .internal.
+constexpr std::string_view own_names[] = {"localhost", "host.docker.internal", "host.containers.internal"};
 
 bool lists(const std::vector<std::string>& allowed, std::string_view name) {
   return std::any_of(allowed.begin(), allowed.end(),
@@ -30,14 +36,30 @@ std::string without_port(std::string_view host) {
   return std::string(host.starts_with('[') ? host.substr(1, host.find(']') - 1) : host.substr(0, host.find(':')));
 }
 
-std::string percent_decode(const std::string& text) {
-  int size = 0;
-  const std::unique_ptr<char, void (*)(void*)> decoded(curl_easy_unescape(nullptr, text.c_str(), 0, &size), curl_free);
-  if (!decoded) throw std::bad_alloc();
-  return {decoded.get(), static_cast<size_t>(size)};
+// Names are the client's own text, which must stay one word in a header.
+std::string list_for_header(const std::vector<std::string>& names) {
+  std::string list;
+  for (const std::string& name : names) {
+    const std::unique_ptr<char, void (*)(void*)> encoded(
+        curl_easy_escape(nullptr, name.data(), static_cast<int>(name.size())), curl_free);
+    if (!encoded) throw std::bad_alloc();
+    if (list.size() < max_list_bytes) list += fmt::format("{}{}", list.empty() ? "" : ", ", encoded.get());
+  }
+  return list;
 }
 
-std::string explain(const Error& error) { return fmt::format("{}; {}", error.what(), error.fix()); }
+// Whatever went wrong, as an error response.
+Refusal current_refusal() {
+  try {
+    throw;
+  } catch (const Refusal& refusal) {
+    return refusal;
+  } catch (const Error& error) {
+    return {500, explain(error)};
+  } catch (const std::exception& error) {
+    return {500, error.what()};
+  }
+}
 
 }  // namespace
 
@@ -60,35 +82,48 @@ struct Service::Visit {
   void fail(const Refusal& refusal) {
     status = refusal.status;
     if (status == 429 || status == 503) headers.emplace_back("Retry-After", "1");
-    if (!streaming) return respond(error_body(refusal));
-    exchange.send(event(error_body(refusal)));
-    exchange.end_stream();
+    respond(error_body(exchange.path(), refusal));
   }
 };
 
-Service::Service(const ServedModel& served, Access access, serving::Queue& queue)
-    : served_(served), access_(std::move(access)), queue_(queue), started_(std::time(nullptr)) {}
+Service::Service(const ServedModel& served, Access access, serving::Queue& queue, std::optional<PageSource> page)
+    : served_(served),
+      access_(std::move(access)),
+      queue_(queue),
+      page_(std::move(page)),
+      started_(std::time(nullptr)) {}
 
 // Any web page can send requests to this machine. The browser then names the page in Origin, or, if the page's own
 // name has been made to resolve to this machine, gives that name as the Host.
 void Service::check_source(Visit& visit) const {
-  const std::string host = without_port(visit.exchange.header("Host").value_or(""));
-  if (!boost::iequals(host, "localhost") && !http::is_ip_address(host) && !lists(access_.hosts, host)) {
+  const std::string_view authority = visit.exchange.header("Host").value_or("");
+  const std::string host = without_port(authority);
+  const bool is_own = std::ranges::any_of(own_names, [&](std::string_view name) { return boost::iequals(host, name); });
+  if (!is_own && !http::is_ip_address(host) && !lists(access_.hosts, host)) {
     throw Refusal(403, fmt::format("the Host \"{:.200}\" is not allowed; start the server with --allow-host", host));
   }
   const auto origin = visit.exchange.header("Origin");
   if (!origin) return;
+  // The server's own page. With any Host allowed, a rebound name would look the same.
+  const bool is_named =
+      is_own || http::is_ip_address(host) ||
+      std::ranges::any_of(access_.hosts, [&](const std::string& name) { return boost::iequals(name, host); });
+  if (page_ && is_named && origin->ends_with(fmt::format("://{}", authority))) return;
   if (!lists(access_.origins, *origin)) {
     throw Refusal(403,
                   fmt::format("the Origin \"{:.200}\" is not allowed; start the server with --allow-origin", *origin));
   }
-  visit.headers = {{"Access-Control-Allow-Origin", std::string(*origin)}, {"Vary", "Origin"}};
+  visit.headers = {{"Access-Control-Allow-Origin", std::string(*origin)},
+                   {"Vary", "Origin"},
+                   {"Access-Control-Expose-Headers", ignored_header}};
 }
 
 void Service::check_key(Visit& visit) const {
   const std::string_view scheme = "Bearer ", given = visit.exchange.header("Authorization").value_or("");
   if (access_.keys.empty()) return;
   if (boost::istarts_with(given, scheme)) visit.owner = find_key(access_.keys, given.substr(scheme.size()));
+  if (const auto key = visit.exchange.header("X-Api-Key"); key && !visit.owner)
+    visit.owner = find_key(access_.keys, *key);
   if (visit.owner) return;
   visit.headers.emplace_back("WWW-Authenticate", "Bearer");
   throw Refusal(401, "the API key is missing or wrong; send the header Authorization: Bearer KEY", "",
@@ -104,71 +139,95 @@ void Service::route(Visit& visit) {
                                exchange.header("Access-Control-Request-Headers").value_or("*"));
     return exchange.respond(visit.status = 204, visit.headers, "");
   }
+  const auto require = [&](std::string_view method) {
+    const bool is_open =
+        visit.endpoint.ends_with("/health") || visit.endpoint == "/";  // the page asks for a key itself
+    if (!is_open) check_key(visit);
+    if (exchange.method() == method || (exchange.method() == "HEAD" && method == "GET")) return;
+    visit.headers.emplace_back("Allow", method);
+    throw Refusal(405, fmt::format("{} takes {} requests", visit.endpoint, method));
+  };
   const auto is = [&](std::string_view method, std::string_view endpoint) {
     if (endpoint == one_model ? !exchange.path().starts_with(endpoint) : exchange.path() != endpoint) return false;
     visit.endpoint = endpoint;
-    if (endpoint != "/health") check_key(visit);
-    if (exchange.method() == method || (exchange.method() == "HEAD" && method == "GET")) return true;
-    visit.headers.emplace_back("Allow", method);
-    throw Refusal(405, fmt::format("{} takes {} requests", endpoint, method));
+    require(method);
+    return true;
   };
-  if (is("GET", "/health")) return visit.respond(R"({"status":"ok"})");
-  if (is("POST", "/v1/chat/completions")) return generate(visit, Dialect::chat);
-  if (is("POST", "/v1/completions")) return generate(visit, Dialect::completion);
-  if (is("POST", "/completion")) return generate(visit, Dialect::powerinfer);
-  if (is("GET", "/metrics")) return visit.respond(metrics(visit), "text/plain; version=0.0.4");
-  if (is("GET", "/v1/models")) return visit.respond(model_list_body(served_.names.front(), started_));
-  if (is("GET", one_model)) {
-    served_.require_name(percent_decode(std::string(exchange.path().substr(one_model.size()))));
-    return visit.respond(model_body(served_.names.front(), started_));
+  if (is("GET", "/health") || is("GET", "/v1/health")) return visit.respond(R"({"status":"ok"})");
+  if (const Endpoint* endpoint = find_endpoint(exchange.path())) {
+    visit.endpoint = endpoint->path;
+    require("POST");
+    return answer(visit, *endpoint);
   }
-  throw Refusal(
-      404,
-      "there is no such endpoint; use /v1/chat/completions, /v1/completions, /completion, /v1/models, /health "
-      "or /metrics",
-      "", "unknown_url");
+  if (is("GET", "/metrics")) return visit.respond(metrics(visit), "text/plain; version=0.0.4");
+  if (is("GET", "/v1/models") || is("GET", "/models")) return visit.respond(model_list_body(served_.name, started_));
+  if (is("GET", one_model)) return visit.respond(model_body(served_.name, started_));
+  if (is("GET", "/props")) return visit.respond(props_body(served_));
+  if (page_ && is("GET", "/")) {
+    visit.headers.emplace_back("Content-Security-Policy", "frame-ancestors 'none'");  // the rest is in the page
+    return visit.respond(chat_page(), "text/html; charset=utf-8");
+  }
+  if (page_ && is("GET", "/activity")) {
+    visit.headers.emplace_back("Cache-Control", "no-store");
+    return visit.respond(activity_body(served_.name, page_->devices, page_->activity.view(visit.owner.value_or(0))));
+  }
+  std::string known;
+  for (const Endpoint& endpoint : endpoints()) known += fmt::format("{}, ", endpoint.path);
+  throw Refusal(404, fmt::format("there is no such endpoint; use {}/v1/models, /props, /health or /metrics", known), "",
+                "unknown_url");
 }
 
-Call Service::read(Visit& visit, Dialect dialect) {
+Call Service::read(Visit& visit, const Endpoint& endpoint) {
   const std::string body = visit.exchange.read_body();
   const ReadingTurns::Turn turn(reading_turns_, body.size());
   if (visit.exchange.client_left()) throw http::Disconnected();
-  try {
-    return read_call(served_, dialect, body);
-  } catch (const PromptTooLong& error) {
-    throw Refusal(400, explain(error), dialect == Dialect::chat ? "messages" : "prompt", "context_length_exceeded");
-  } catch (const Error& error) {
-    throw Refusal(400, explain(error));
-  }
+  std::vector<std::string> ignored;
+  Call call = read_call(served_, endpoint, body, ignored);
+  if (!ignored.empty()) visit.headers.emplace_back(ignored_header, list_for_header(ignored));
+  return call;
 }
 
-void Service::generate(Visit& visit, Dialect dialect) {
-  Call call = read(visit, dialect);
+void Service::answer(Visit& visit, const Endpoint& endpoint) {
+  Call call = read(visit, endpoint);
+  if (!call.responder) return visit.respond(std::move(call.response));
   call.job.owner = visit.owner.value_or(0);
   const std::unique_ptr<serving::Queue::Ticket> ticket = queue_.submit(std::move(call.job));
   if (!ticket) throw Refusal(429, "the queue is full; try again, or raise --queue", "", "queue_full");
-  const bool stream = call.style.stream;
-  Responder responder(served_, ticket->job(), std::move(call.style));
-  if (stream) {
-    visit.headers.insert(visit.headers.end(), {{"Content-Type", "text/event-stream"},
-                                               {"Cache-Control", "no-cache"},
-                                               {"X-Accel-Buffering", "no"}});  // for nginx
-    visit.exchange.start_stream(visit.headers);
-    visit.streaming = true;
+  const std::unique_ptr<Responder> responder = call.responder(ticket->job());
+  if (!call.stream) {
+    generate(visit, *responder, *ticket);
+    return visit.respond(responder->finish());
   }
-  while (!ticket->finished()) {
+  visit.headers.insert(visit.headers.end(), {{"Content-Type", "text/event-stream"},
+                                             {"Cache-Control", "no-cache"},
+                                             {"X-Accel-Buffering", "no"}});  // for nginx
+  visit.exchange.start_stream(visit.headers);
+  visit.streaming = true;
+  try {
+    visit.exchange.send(responder->begin());
+    generate(visit, *responder, *ticket);
+    visit.exchange.send(responder->finish());
+  } catch (const std::exception&) {
+    const Refusal refusal = current_refusal();
+    visit.status = refusal.status;
+    visit.exchange.send(responder->fail(refusal));
+  }
+  visit.exchange.end_stream();
+}
+
+void Service::generate(Visit& visit, Responder& responder, serving::Queue::Ticket& ticket) const {
+  for (double last_sent = now_seconds(); !ticket.finished();) {
     if (visit.exchange.client_left()) throw http::Disconnected();
     std::string events;
-    for (const Piece& piece : ticket->collect(disconnect_check)) {
+    for (const Piece& piece : ticket.collect(disconnect_check)) {
       if (!visit.first_piece_seconds) visit.first_piece_seconds = now_seconds() - visit.started;
       events += responder.add(piece);
     }
-    if (stream) visit.exchange.send(events);
+    if (!visit.streaming || (events.empty() && now_seconds() - last_sent < keep_alive_seconds)) continue;
+    visit.exchange.send(events.empty() ? responder.keep_alive() : events);
+    last_sent = now_seconds();
   }
   visit.usage = responder.usage();
-  if (!stream) return visit.respond(responder.finish());
-  visit.exchange.send(responder.finish());
-  visit.exchange.end_stream();
 }
 
 void Service::handle(http::Exchange& exchange) {
@@ -176,12 +235,8 @@ void Service::handle(http::Exchange& exchange) {
   try {
     try {
       route(visit);
-    } catch (const Refusal& refusal) {
-      visit.fail(refusal);
-    } catch (const Error& error) {
-      visit.fail(Refusal(500, explain(error)));
-    } catch (const std::exception& error) {
-      visit.fail(Refusal(500, error.what()));
+    } catch (const std::exception&) {
+      visit.fail(current_refusal());
     }
   } catch (const http::Disconnected&) {
     visit.status = client_left_status;
@@ -208,7 +263,9 @@ void Service::record(const Visit& visit) {
     add_to(counts_[std::nullopt]);
     if (visit.owner) add_to(counts_[visit.owner]);
   }
-  if (visit.status == 200 && (visit.endpoint == "/health" || visit.endpoint == "/metrics")) return;
+  if (visit.status == 200 &&
+      (visit.endpoint.ends_with("/health") || visit.endpoint == "/metrics" || visit.endpoint == "/activity"))
+    return;
   std::string line = fmt::format("{} {} {:.3f} s", visit.status, visit.endpoint, now_seconds() - visit.started);
   if (const auto& usage = visit.usage) {
     line += fmt::format("; prompt {} tokens ({} cached), answer {}", usage->prompt_tokens, usage->cached_tokens,

@@ -54,11 +54,15 @@ struct ChatRequest {
   std::string tool_name;  // if not empty, the answer is one call of this tool
   bool parallel_tool_calls = true;
   std::shared_ptr<const OrderedJson> response_schema;  // a JSON Schema for the content; null for free text
+  bool has_loose_schema = false;                       // its keywords that cannot be enforced are left out
+  std::string grammar;                                 // or one in GBNF
   OrderedJson variables = OrderedJson::object();       // further ones for the template, such as enable_thinking
   std::optional<std::time_t> now;                      // what the template's strftime_now sees, in place of the clock
   std::string reasoning_effort;   // OpenAI's level, or empty. The template gets the nearest one that it accepts
   std::optional<size_t> context;  // as in EncodeOptions: a far longer conversation throws PromptTooLong
   bool allows_prefill = true;     // if not, a last message of the assistant's is a finished turn
+
+  bool constrains_content() const { return response_schema != nullptr || !grammar.empty(); }
 };
 
 }  // namespace hotrow

@@ -224,10 +224,10 @@ ChatPrompt ChatTemplate::prepare(const ChatRequest& request) const {
   const Prefill prefill = write_prefill(conversation.prefill(), traits, format, text);
   return {.text = std::string(text.bytes()),
           .tokens = state_->encoder.encode(text, request.context),
-          .grammar = reply_grammar(format, conversation, request),
+          .grammar = reply_grammar(format, conversation, request, state_->tokenizer),
           .format = std::make_shared<ReplyFormat>(std::move(format)),
           .prefill = prefill,
-          .has_schema = request.response_schema != nullptr};
+          .has_schema = request.constrains_content()};
 }
 
 }  // namespace hotrow

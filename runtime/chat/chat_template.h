@@ -26,7 +26,7 @@ struct ChatPrompt {
   std::shared_ptr<const Grammar> grammar;     // if not null, the answer must be sampled under a Constraint
   std::shared_ptr<const ReplyFormat> format;  // for ReplyParser
   Prefill prefill;                            // in the prompt, so ReplyParser gives only what follows it
-  bool has_schema = false;                    // the grammar makes the content JSON
+  bool has_schema = false;                    // a schema or GBNF decides where the content ends
 };
 
 // For text that is continued without a template. `schema` is from compile_json_schema(), or null.

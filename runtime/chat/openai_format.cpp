@@ -42,21 +42,12 @@ std::string read_content(const OrderedJson& content, const std::string& place) {
   return joined;
 }
 
-// Templates take arguments as an object. The API has a string, in which a model may have written anything.
-OrderedJson read_arguments(const OrderedJson* given) {
-  if (given == nullptr || (given->is_string() && string_in(*given).empty())) return OrderedJson::object();
-  OrderedJson arguments = given->is_string() ? try_parse_ordered_json(string_in(*given)).value_or(*given) : *given;
-  if (arguments.is_object()) return arguments;
-  OrderedJson wrapped;
-  wrapped["arguments"] = std::move(arguments);
-  return wrapped;
-}
-
 PastCall read_function(const OrderedJson* function, const std::string& place) {
   if (function == nullptr || find_member(*function, "name", JsonType::string) == nullptr) {
     throw UsageError(place + " has a call without a function's name", calls_fix);
   }
-  return {.name = string_member(*function, "name"), .arguments = read_arguments(find_present(*function, "arguments"))};
+  return {.name = string_member(*function, "name"),
+          .arguments = read_call_arguments(find_present(*function, "arguments"))};
 }
 
 // With the call of a message in OpenAI's older form.
@@ -77,7 +68,7 @@ std::vector<PastCall> read_calls(const OrderedJson& message, const std::string& 
 }
 
 // As in transformers, null fields are left out.
-Message read_message(const OrderedJson& given, const std::string& place) {
+Message read_openai_message(const OrderedJson& given, const std::string& place) {
   Message message{.role = read_role(string_member(given, "role"), place)};
   const OrderedJson* content = find_present(given, "content");
   if (content == nullptr) content = find_member(given, "refusal", JsonType::string);
@@ -118,6 +109,15 @@ Tool read_tool(const OrderedJson& definition, const std::string& place) {
 
 }  // namespace
 
+OrderedJson read_call_arguments(const OrderedJson* given) {
+  if (given == nullptr || (given->is_string() && string_in(*given).empty())) return OrderedJson::object();
+  OrderedJson arguments = given->is_string() ? try_parse_ordered_json(string_in(*given)).value_or(*given) : *given;
+  if (arguments.is_object()) return arguments;
+  OrderedJson wrapped;
+  wrapped["arguments"] = std::move(arguments);
+  return wrapped;
+}
+
 Speaker read_role(std::string_view name, const std::string& place) {
   if (name == "function") return Speaker::tool;
   const auto* found = std::ranges::find(role_names, name);
@@ -129,7 +129,7 @@ std::vector<Message> read_openai_messages(const OrderedJson& messages) {
   std::vector<Message> all;
   if (!messages.is_array()) return all;  // a request without any is refused
   for (const OrderedJson& message : messages) {
-    all.push_back(read_message(message, fmt::format("messages[{}]", all.size())));
+    all.push_back(read_openai_message(message, fmt::format("messages[{}]", all.size())));
   }
   return all;
 }

@@ -12,5 +12,7 @@ Speaker read_role(std::string_view name, const std::string& place);
 std::vector<Message> read_openai_messages(const OrderedJson& messages);
 
 std::vector<Tool> read_openai_tools(const OrderedJson& tools);
+// Templates take them as an object. The API has a string, in which a model may have written anything.
+OrderedJson read_call_arguments(const OrderedJson* given);
 
 }  // namespace hotrow

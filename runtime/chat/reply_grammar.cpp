@@ -6,6 +6,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/constraint/constraint.h"
+#include "runtime/constraint/gbnf.h"
 #include "runtime/constraint/schema_rule.h"
 
 namespace hotrow {
@@ -39,21 +40,22 @@ class ReplyGrammar {
  public:
   // Without `follows_loose_schemas`, the arguments of a tool that is not strict are any object.
   ReplyGrammar(const ReplyFormat& format, const Conversation& conversation, const ChatRequest& request,
-               bool follows_loose_schemas)
+               const Tokenizer& tokenizer, bool follows_loose_schemas)
       : format_(format),
         conversation_(conversation),
         request_(request),
+        tokenizer_(tokenizer),
         follows_loose_schemas_(follows_loose_schemas) {}
 
   std::shared_ptr<const Grammar> build() {
     const StateId start = builder_.add_state();
-    const bool continues_json = continues_content() && !must_call() && request_.response_schema != nullptr;
+    const bool continues_json = continues_content() && !must_call() && request_.constrains_content();
     const StateId answer = continues_content() && !continues_json ? start : after_reasoning(start);
     if (has_tools()) add_calls(answer);
     if (!must_call()) add_content(answer);
     auto grammar = builder_.finish(start, continues_json ? conversation_.prefill().content : "");
     if (!continues_json || can_go_on(grammar)) return grammar;
-    throw UsageError("the last message is the assistant's, and is not the start of JSON that the schema allows",
+    throw UsageError("the last message is the assistant's, and is not the start of what the schema or grammar allows",
                      "end with a message from the user, or start the JSON with the schema's first property");
   }
 
@@ -132,8 +134,10 @@ class ReplyGrammar {
       std::map<std::string, StateId> ends = call_markers();
       ends[format_.think_end] = closed;
       add_text_until(format_.starts_thinking ? start : after(after_blank(start), format_.think_start), ends, false);
-      builder_.skip(builder_.after_optional(closed, "\n"), answer);
+      const StateId broken = builder_.after_optional(closed, "\n");
+      builder_.skip(request_.grammar.empty() ? broken : builder_.after_optional(broken, "\n"), answer);
     }
+    if (!request_.grammar.empty()) return answer;  // which decides on white space too
     return must_call() ? after_blank(answer) : syntax_.after_space(answer);
   }
 
@@ -141,10 +145,12 @@ class ReplyGrammar {
     if (format_.has_messages() && !continues_content())
       from = after(from, format_.messages.content + format_.messages.message);
     if (request_.response_schema != nullptr) {
-      const StateId rule = add_schema_rule(syntax_, *request_.response_schema);
+      const StateId rule = add_schema_rule(syntax_, *request_.response_schema, Types::all,
+                                           request_.has_loose_schema ? Strictness::loose : Strictness::strict);
       builder_.require_satisfiable(rule, "the schema");
       return builder_.call(from, rule, Grammar::end);
     }
+    if (!request_.grammar.empty()) return add_gbnf(builder_, request_.grammar, tokenizer_, from);
     if (is_harmony()) return add_any_text(from);
     if (style() != CallStyle::bare) return add_text_until(from, call_markers(), true);
     if (continues_content()) {
@@ -264,6 +270,7 @@ class ReplyGrammar {
   const ReplyFormat& format_;
   const Conversation& conversation_;
   const ChatRequest& request_;
+  const Tokenizer& tokenizer_;
   bool follows_loose_schemas_;
   GrammarBuilder builder_;
   JsonSyntax syntax_{builder_};
@@ -276,17 +283,18 @@ class ReplyGrammar {
 }  // namespace
 
 std::shared_ptr<const Grammar> reply_grammar(const ReplyFormat& format, const Conversation& conversation,
-                                             const ChatRequest& request) {
+                                             const ChatRequest& request, const Tokenizer& tokenizer) {
   const std::span<const Tool> tools = conversation.tools();
   const bool limits_calls = requires_call(request) || !request.parallel_tool_calls ||
                             std::any_of(tools.begin(), tools.end(), [](const Tool& tool) { return tool.strict; });
-  if (request.response_schema == nullptr && (tools.empty() || !limits_calls)) return nullptr;
+  if (!request.constrains_content() && (tools.empty() || !limits_calls)) return nullptr;
   try {
-    return ReplyGrammar(format, conversation, request, requires_call(request)).build();
+    return ReplyGrammar(format, conversation, request, tokenizer, requires_call(request)).build();
   } catch (const UsageError&) {
     if (!requires_call(request)) throw;
   }
-  return ReplyGrammar(format, conversation, request, false).build();  // the loose schemas may have been too large
+  return ReplyGrammar(format, conversation, request, tokenizer, false)
+      .build();  // the loose schemas may have been too large
 }
 
 }  // namespace hotrow

@@ -12,7 +12,7 @@ using Edge = Grammar::Edge;
 
 constexpr size_t max_states = 500'000;  // a property takes about 20
 constexpr size_t max_steps = 5'000'000;
-constexpr auto size_fix = "use a smaller schema: fewer alternatives, shorter patterns, lower minimum lengths";
+constexpr auto size_fix = "use a smaller one: fewer alternatives, shorter patterns, lower minimum lengths";
 
 }  // namespace
 
@@ -23,7 +23,7 @@ std::string marked_piece(const Tokenizer& tokenizer, Token token) {
 
 StateId GrammarBuilder::add_state() {
   if (grammar_.edges.size() == max_states) {
-    throw UsageError(fmt::format("the schema is too large: it needs more than {} states", max_states), size_fix);
+    throw UsageError(fmt::format("the {} is too large: it needs more than {} states", name_, max_states), size_fix);
   }
   grammar_.edges.emplace_back();
   return static_cast<StateId>(grammar_.edges.size() - 1);
@@ -31,7 +31,8 @@ StateId GrammarBuilder::add_state() {
 
 void GrammarBuilder::spend(size_t steps) {
   if ((steps_ += steps) <= max_steps) return;
-  throw UsageError(fmt::format("the schema is too large: it needs more than {} steps to compile", max_steps), size_fix);
+  throw UsageError(fmt::format("the {} is too large: it needs more than {} steps to compile", name_, max_steps),
+                   size_fix);
 }
 
 void GrammarBuilder::add_edge(StateId from, Edge edge) {

@@ -39,6 +39,9 @@ std::string marked_piece(const Tokenizer& tokenizer, Token token);
 // A grammar past the size limit is a UsageError.
 class GrammarBuilder {
  public:
+  // In errors, in place of "schema".
+  void call_it(std::string_view name) { name_ = name; }
+
   StateId add_state();
   void read(StateId from, uint8_t low, uint8_t high, StateId to);
   // As UTF-8. The range has no surrogates.
@@ -66,6 +69,7 @@ class GrammarBuilder {
 
   Grammar grammar_{.edges = {{}}};
   size_t steps_ = 0;
+  std::string_view name_ = "schema";
 };
 
 }  // namespace hotrow

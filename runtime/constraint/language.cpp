@@ -137,6 +137,23 @@ Language Language::plain_names() {
   return language;
 }
 
+Language Language::complement() const {
+  Language other = *this;
+  const auto anything = static_cast<StateId>(edges.size());
+  for (StateId state = 0; state < anything; ++state) {
+    if (state == end) continue;
+    std::vector<Edge>& ways = other.edges[state];
+    const bool ended = std::erase_if(ways, [](const Edge& edge) { return !edge.reads; }) > 0;
+    std::vector<CharacterSet::Range> taken;
+    for (const Edge& edge : ways)
+      std::ranges::copy(edge.reads.value_or(CharacterSet()).ranges(), std::back_inserter(taken));
+    ways.push_back({CharacterSet(std::move(taken)).complement(), anything});
+    if (!ended) ways.push_back({std::nullopt, end});
+  }
+  other.edges.push_back({{CharacterSet::all(), anything}, {std::nullopt, end}});
+  return other;
+}
+
 Language Language::intersect(const Language& other, GrammarBuilder& budget) const {
   using Pair = std::pair<StateId, StateId>;
   Language both;

@@ -49,6 +49,8 @@ struct Language {
   static Language without(std::string_view marker, GrammarBuilder& budget);
   // Letters, digits and _-.$, at least one.
   static Language plain_names();
+  // It must have one reading of each text, and reach its end only by edges that read nothing.
+  Language complement() const;
   Language intersect(const Language& other, GrammarBuilder& budget) const;
 
   StateId add_state(GrammarBuilder& budget);

@@ -17,7 +17,6 @@ constexpr uint32_t max_step = 1000;
 // Any keyword that is neither read nor here is an annotation, as the standard says.
 constexpr std::string_view unenforced[] = {"$dynamicRef",
                                            "$recursiveRef",
-                                           "additionalItems",
                                            "contains",
                                            "dependencies",
                                            "dependentRequired",
@@ -27,7 +26,6 @@ constexpr std::string_view unenforced[] = {"$dynamicRef",
                                            "minProperties",
                                            "not",
                                            "patternProperties",
-                                           "propertyNames",
                                            "unevaluatedItems",
                                            "unevaluatedProperties",
                                            "uniqueItems"};
@@ -38,8 +36,7 @@ void expect(bool valid, std::string_view keyword, std::string_view what) {
 }
 
 bool has_no_effect(std::string_view keyword, const OrderedJson& value) {
-  return (keyword == "uniqueItems" && value == false) || (keyword == "minProperties" && value == 0) ||
-         (keyword == "propertyNames" && dump_spaced(value) == R"({"type": "string"})");
+  return (keyword == "uniqueItems" && value == false) || (keyword == "minProperties" && value == 0);
 }
 
 uint32_t read_count(std::string_view keyword, const OrderedJson& value) {
@@ -182,7 +179,7 @@ const Schema* SchemaDocument::schema_at(const OrderedJson& json) {
   constexpr size_t schema_cost = 50;
   if (!json.is_object() && !json.is_boolean()) {
     throw UsageError(fmt::format("the schema has {:.60} where a schema should be", dump_spaced(json)),
-                     "write an object there; for a list of items by position, use \"prefixItems\"");
+                     "write an object there");
   }
   const auto [entry, is_new] = schemas_.try_emplace(&json);
   if (is_new) {
@@ -227,19 +224,39 @@ void SchemaDocument::read(const OrderedJson& json) {
     }
   }
   // "additionalProperties" does not apply to the names that the patterns match.
-  if (find_member(json, "patternProperties") != nullptr) schema.additional_properties = nullptr;
+  if (find_member(json, "patternProperties") != nullptr && !schema.name_pattern) schema.additional_properties = nullptr;
+}
+
+// Those that pydantic and zod write with keywords which cannot be enforced in general, or which mean another thing
+// today.
+bool SchemaDocument::read_special_form(const OrderedJson& json, Schema& schema, std::string_view keyword,
+                                       const OrderedJson& value) {
+  if (keyword == "not" && value.is_object() && value.empty()) {
+    schema.all_of.push_back(schema_at(nothing_));
+  } else if (keyword == "items" && value.is_array()) {
+    schema.described |= read_array_keyword(schema, "prefixItems", value);
+  } else if (keyword == "additionalItems") {
+    if (find_member(json, "items", JsonType::array) != nullptr) schema.items = schema_at(value);
+  } else if (keyword == "patternProperties" && value.is_object() && value.size() == 1 && !json.contains("properties") &&
+             !json.contains("required") && json.value("additionalProperties", OrderedJson(false)).is_boolean()) {
+    schema.described |= Types::object;
+    schema.name_pattern = value.begin().key();
+    schema.additional_properties = schema_at(value.front());
+  } else {
+    return keyword == "additionalProperties" && schema.name_pattern;
+  }
+  return true;
 }
 
 void SchemaDocument::read_keyword(const OrderedJson& json, std::string_view keyword, const OrderedJson& value) {
+  Schema& schema = schemas_.at(&json);
+  if (read_special_form(json, schema, keyword, value)) return;
   const bool moves_references = keyword == "$id" && &json != &root_ && !string_in(value).starts_with('#');
   if (moves_references ||
       (std::count(std::begin(unenforced), std::end(unenforced), keyword) > 0 && !has_no_effect(keyword, value))) {
     throw UsageError(fmt::format("the schema's \"{}\" cannot be enforced", keyword),
                      "remove that keyword, and check for it after the answer");
   }
-  const bool is_draft_7_tuple = keyword == "items" && value.is_array();
-  if (is_draft_7_tuple && strictness_ == Strictness::loose) keyword = "prefixItems";
-  Schema& schema = schemas_.at(&json);
   schema.described |= read_number_keyword(schema.range, keyword, value) | read_string_keyword(schema, keyword, value) |
                       read_array_keyword(schema, keyword, value) | read_object_keyword(schema, keyword, value);
   read_general_keyword(schema, keyword, value);
@@ -272,6 +289,8 @@ unsigned SchemaDocument::read_object_keyword(Schema& schema, std::string_view ke
     }
   } else if (keyword == "additionalProperties") {
     schema.additional_properties = schema_at(value);
+  } else if (keyword == "propertyNames") {
+    schema.names = schema_at(value);
   } else {
     return 0;
   }

@@ -35,7 +35,9 @@ struct Schema {
   std::map<std::string_view, const Schema*> properties;
   std::set<std::string_view> required;
   const Schema* additional_properties = nullptr;
-  List all_of;  // with the target of "$ref"
+  const Schema* names = nullptr;                 // "propertyNames"
+  std::optional<std::string_view> name_pattern;  // all its properties are written to match it
+  List all_of;                                   // with the target of "$ref"
   List any_of, one_of;
 
   bool says_nothing_itself() const { return types == Types::all && described == 0 && enums.empty(); }
@@ -65,6 +67,7 @@ class SchemaDocument {
   const OrderedJson& resolve(const OrderedJson& reference);
   void read(const OrderedJson& json);
   void read_keyword(const OrderedJson& json, std::string_view keyword, const OrderedJson& value);
+  bool read_special_form(const OrderedJson& json, Schema& schema, std::string_view keyword, const OrderedJson& value);
   // Each returns the types that the keyword is about, or 0 if it is not one of its keywords.
   unsigned read_array_keyword(Schema& schema, std::string_view keyword, const OrderedJson& value);
   unsigned read_object_keyword(Schema& schema, std::string_view keyword, const OrderedJson& value);
@@ -72,6 +75,7 @@ class SchemaDocument {
   size_t height(const Schema& schema, size_t depth);
 
   const OrderedJson& root_;
+  const OrderedJson nothing_ = false;
   Strictness strictness_;
   GrammarBuilder& budget_;
   std::map<const OrderedJson*, Schema> schemas_;

@@ -278,7 +278,9 @@ class Compiler {
     };
     for (const Schema* part : demands.parts) {
       narrow_by(part->pattern, language_of_pattern);
-      narrow_by(part->format, language_of_format);
+      // zod names many formats of its own, and gives the pattern of each.
+      if (!part->pattern || (part->format && is_known_format(*part->format)))
+        narrow_by(part->format, language_of_format);
     }
     if (!language || language->distances()[Language::start] < min_length) {
       narrow(Language::at_least(min_length, builder_));
@@ -360,7 +362,8 @@ class Compiler {
       return member;
     };
     for (const std::string& name : names) {
-      const StateId written = after.value(after.name(start_member(), name), of_property(demands, name));
+      const StateId member = allows_name(demands, name) ? start_member() : builder_.add_state();
+      const StateId written = after.value(after.name(member, name), of_property(demands, name));
       const StateId still_empty = builder_.add_state();
       if (!demands.require(name)) {
         builder_.skip(empty, still_empty);
@@ -379,7 +382,37 @@ class Compiler {
     }
     const Demands others = inside(demands, [](const Schema& part) { return part.additional_properties; });
     if ((lists && !invites) || others.types() == 0) return;
-    builder_.skip(after.value(after.other_name(start_member(), Language::all_but(names, builder_)), others), filled);
+    const Language other_names = allowed_names(demands, Language::all_but(names, builder_));
+    builder_.skip(after.value(after.other_name(start_member(), other_names), others), filled);
+  }
+
+  // Those of `names` that "propertyNames" and a name pattern allow.
+  Language allowed_names(const Demands& demands, Language names) {
+    for (const Schema* part : demands.parts) {
+      if (part->name_pattern) names = names.intersect(language_of_pattern(*part->name_pattern, builder_), builder_);
+    }
+    const Demands of_name = inside(demands, [](const Schema& part) { return part.names; });
+    if (of_name.parts.empty() && of_name.choices.empty()) return names;
+    if (!of_name.choices.empty() && is_strict_)
+      throw UsageError("the schema's \"propertyNames\" cannot be enforced with alternatives",
+                       "use one pattern or enum");
+    if ((of_name.types() & Types::string) == 0) return {};
+    if (const uint32_t most = max_length(of_name); most != JsonSyntax::any_length)
+      names = names.intersect(Language::at_least(most + size_t{1}, builder_).complement(), builder_);
+    if (const std::optional<Values> values = listed_values(of_name)) {
+      std::vector<std::string> words;
+      for (const OrderedJson* value : *values) {
+        if (value->is_string()) words.push_back(value->get<std::string>());
+      }
+      names = names.intersect(Language::all_but(words, builder_).complement(), builder_);
+    }
+    return names.intersect(string_language(of_name), builder_);
+  }
+
+  bool allows_name(const Demands& demands, const std::string& name) {
+    const auto limits_names = [](const Schema* part) { return part->names != nullptr || part->name_pattern; };
+    return std::ranges::none_of(demands.parts, limits_names) ||
+           allowed_names(demands, Language::only(name, builder_)).distances()[Language::start] != Language::unreachable;
   }
 
   StateId after_bare_name(StateId from, const Language& names, const Quotes& quotes) {
@@ -462,10 +495,10 @@ StateId add_members_rule(JsonSyntax& syntax, const OrderedJson& schema, const Me
   return Compiler(syntax, strictness, &members).compile(schema, Types::object);
 }
 
-std::shared_ptr<const Grammar> compile_parsed_schema(const OrderedJson& schema) {
+std::shared_ptr<const Grammar> compile_parsed_schema(const OrderedJson& schema, Strictness strictness) {
   GrammarBuilder builder;
   JsonSyntax syntax(builder);
-  const StateId start = builder.add_state(), rule = add_schema_rule(syntax, schema);
+  const StateId start = builder.add_state(), rule = add_schema_rule(syntax, schema, Types::all, strictness);
   builder.require_satisfiable(rule, "the schema");
   builder.call(syntax.after_space(start), rule, Grammar::end);
   return builder.finish(start);

@@ -23,6 +23,7 @@ StateId add_members_rule(JsonSyntax& syntax, const OrderedJson& schema, const Me
 
 // The two halves of compile_json_schema().
 std::shared_ptr<const OrderedJson> parse_schema(std::string_view text);
-std::shared_ptr<const Grammar> compile_parsed_schema(const OrderedJson& schema);
+std::shared_ptr<const Grammar> compile_parsed_schema(const OrderedJson& schema,
+                                                     Strictness strictness = Strictness::strict);
 
 }  // namespace hotrow

@@ -305,9 +305,30 @@ std::map<std::string_view, std::string> format_patterns() {
 
 }  // namespace
 
-Language language_of_pattern(std::string_view pattern, GrammarBuilder& budget) {
+namespace {
+
+// The first of `marks` that is in no group or class, and is not escaped.
+size_t find_outside_groups(std::string_view pattern, std::string_view marks) {
+  size_t depth = 0;
+  bool in_class = false;
+  for (size_t i = 0; i < pattern.size(); ++i) {
+    const char byte = pattern[i];
+    if (byte == '\\') {
+      ++i;
+    } else if (in_class || byte == '[') {
+      in_class = byte != ']';
+    } else if (depth == 0 && marks.find(byte) != marks.npos) {
+      return i;
+    } else if (byte == '(' || byte == ')') {
+      depth += byte == '(' ? 1 : -1;
+    }
+  }
+  return pattern.npos;
+}
+
+Language language_without_lookahead(std::string_view pattern, bool needs_one_reading, GrammarBuilder& budget) {
   PatternAutomaton automaton(pattern, budget);
-  const bool is_short = automaton.characters <= max_ambiguous_characters;
+  const bool is_short = automaton.characters <= max_ambiguous_characters && !needs_one_reading;
   std::optional<Language> plain =
       determinize(automaton.language, automaton.copies, is_short ? max_steps_if_short : max_steps_if_long, budget);
   if (plain) return std::move(*plain);
@@ -316,8 +337,41 @@ Language language_of_pattern(std::string_view pattern, GrammarBuilder& budget) {
                    "anchor it with ^ and $, lower its counts, or make each repeated part end unlike its start");
 }
 
-Language language_of_format(std::string_view format, GrammarBuilder& budget) {
+const std::map<std::string_view, std::string>& known_formats() {
   static const std::map<std::string_view, std::string> patterns = format_patterns();
+  return patterns;
+}
+
+// pydantic's names for strings that may be anything.
+constexpr std::string_view free_formats[] = {"binary", "directory-path", "file-path", "password", "path"};
+
+}  // namespace
+
+// zod's addresses and pydantic's decimals start as ^(?!...).
+Language language_of_pattern(std::string_view pattern, GrammarBuilder& budget) {
+  std::vector<Language> conditions;
+  std::string_view rest =
+      pattern.starts_with('^') && find_outside_groups(pattern, "|") == pattern.npos ? pattern.substr(1) : "";
+  while (rest.starts_with("(?!") || rest.starts_with("(?=")) {
+    const size_t size = find_outside_groups(rest.substr(3), ")");
+    if (size == rest.npos || find_outside_groups(rest.substr(3, size), "|") != rest.npos) break;
+    const std::string_view ahead = rest.substr(3, size);
+    const Language found =
+        language_without_lookahead(fmt::format("{}{}", ahead.starts_with('^') ? "" : "^", ahead), true, budget);
+    conditions.push_back(rest[2] == '!' ? found.complement() : found);
+    rest.remove_prefix(size + 4);
+  }
+  if (conditions.empty()) return language_without_lookahead(pattern, false, budget);
+  Language language = language_without_lookahead(fmt::format("^{}", rest), false, budget);
+  for (const Language& condition : conditions) language = language.intersect(condition, budget);
+  return language;
+}
+
+bool is_known_format(std::string_view format) { return known_formats().contains(format); }
+
+Language language_of_format(std::string_view format, GrammarBuilder& budget) {
+  if (std::ranges::count(free_formats, format) > 0) return Language::at_least(0, budget);
+  const auto& patterns = known_formats();
   if (const auto found = patterns.find(format); found != patterns.end()) {
     return PatternAutomaton("^(" + found->second + ")$", budget).language;
   }

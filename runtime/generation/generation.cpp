@@ -29,7 +29,8 @@ Generation::Generation(const TokenRules& rules, const ChatPrompt& prompt, const 
       context_(context),
       prompt_size_(prompt.tokens.size()),
       tokens_(prompt.tokens),
-      sampler_(options.sampling, rules.vocabulary, banned_tokens(rules, options), prompt_size_),
+      sampler_(options.sampling, rules.vocabulary, banned_tokens(rules, options), prompt_size_,
+               DryPenalty(options.sampling, rules.tokenizer, rules.vocabulary, context + longest_pass)),
       text_(rules.tokenizer, starts_text(rules.tokenizer, prompt.tokens)),
       stops_(rules.tokenizer, all_stops(rules, prompt, options)) {
   tokens_.reserve(prompt_size_ + std::min(options.max_tokens, context + 1 - prompt_size_));
@@ -65,14 +66,15 @@ Piece Generation::sample(std::span<float> logits) {
   if (constraint_) constraint_->mask(logits);
   const Token token = sampler_.sample(logits, tokens_);
 
-  if (std::ranges::binary_search(rules_.end_tokens, token)) return {.ending = Ending{}};
+  const Logprob sampled{token, logits[token] - normalizer};
+  if (std::ranges::binary_search(rules_.end_tokens, token)) {
+    if (options_.scores_end) held_logprobs_.push_back({stops_.pushed(), {sampled, std::move(top)}});
+    return {.ending = Ending{}};
+  }
   if (rules_.tokenizer.is_control(token)) {
     if (const std::optional<size_t> stop = stops_.find(token)) return {.ending = stopped_by(*stop)};
   }
-  if (options_.top_logprobs) {
-    const Logprob sampled{token, logits[token] - normalizer};
-    held_logprobs_.push_back({stops_.pushed(), {sampled, std::move(top)}});
-  }
+  if (options_.top_logprobs) held_logprobs_.push_back({stops_.pushed(), {sampled, std::move(top)}});
   return accept(token);
 }
 
@@ -106,12 +108,14 @@ Piece Generation::conclude(Piece piece) {
   if (!piece.ending) return piece;
   ended_ = true;
   piece.ending->tokens = answer_size();
+  piece.ending->reasoning_tokens = reasoning_tokens_;
   piece.ending->draft_tokens = draft_tokens_;
   piece.ending->accepted_tokens = accepted_tokens_;
   return piece;
 }
 
 void Generation::add_text(Reply reply, Piece& piece) {
+  if (!reply.reasoning.empty()) reasoning_tokens_ = answer_size();
   reply.content = stops_.push(reply.content);
   piece.reply.append(reply);
 }

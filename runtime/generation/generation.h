@@ -18,6 +18,7 @@ struct GenerationOptions {
   std::vector<std::string> stops;      // valid UTF-8. In a chat they end only the content
   bool ignore_end = false;             // nothing of the model's own ends the answer
   std::optional<size_t> top_logprobs;  // if set, each token comes with its log-probability and this many of the best
+  bool scores_end = false;             // an end token has one too
 };
 
 // One answer: it turns logits into tokens, and those into pieces of text. It runs no model. Its owner prefills the
@@ -75,6 +76,7 @@ class Generation {
   std::deque<HeldLogprobs> held_logprobs_;
   Speculator speculator_;
   std::span<const Token> pass_;  // the last one, in speculator_
+  size_t reasoning_tokens_ = 0;
   size_t draft_tokens_ = 0;
   size_t accepted_tokens_ = 0;
   bool ended_ = false;

@@ -20,8 +20,9 @@ enum class StopReason {
 
 struct Ending {
   StopReason reason = StopReason::end_of_text;
-  std::string stop;   // the string, if that is the reason
-  size_t tokens = 0;  // without an end token
+  std::string stop;             // the string, if that is the reason
+  size_t tokens = 0;            // without an end token
+  size_t reasoning_tokens = 0;  // of those, up to the last that gave reasoning
   size_t draft_tokens = 0;
   size_t accepted_tokens = 0;  // of those
 
@@ -37,11 +38,18 @@ struct Piece {
   Reply reply;
   std::vector<TokenLogprobs> logprobs;
   std::optional<Ending> ending;  // in an answer's last piece
+  // In its first, if they were asked for.
+  std::vector<TokenLogprobs> prompt_logprobs;  // of each token but the first
+  std::vector<float> embedding;                // not yet scaled
 
-  bool empty() const { return reply.empty() && logprobs.empty() && !ending; }
+  bool empty() const {
+    return reply.empty() && logprobs.empty() && !ending && prompt_logprobs.empty() && embedding.empty();
+  }
   void append(const Piece& next) {
     reply.append(next.reply);
     logprobs.insert(logprobs.end(), next.logprobs.begin(), next.logprobs.end());
+    prompt_logprobs.insert(prompt_logprobs.end(), next.prompt_logprobs.begin(), next.prompt_logprobs.end());
+    embedding.insert(embedding.end(), next.embedding.begin(), next.embedding.end());
     ending = next.ending;
   }
 };

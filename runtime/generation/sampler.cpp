@@ -51,11 +51,13 @@ void validate(const SamplerOptions& options) {
           "a number from -2 to 2");
 }
 
-Sampler::Sampler(const SamplerOptions& options, size_t vocabulary, std::vector<Token> banned, size_t prompt_size)
+Sampler::Sampler(const SamplerOptions& options, size_t vocabulary, std::vector<Token> banned, size_t prompt_size,
+                 DryPenalty dry)
     : options_(options),
       vocabulary_(vocabulary),
       banned_(std::move(banned)),
       prompt_size_(prompt_size),
+      dry_(std::move(dry)),
       seen_(vocabulary),
       scores_(round_up(vocabulary, block), -infinity) {
   validate(options);
@@ -73,7 +75,9 @@ Token Sampler::choose(std::span<const float> logits, std::span<const Token> text
   keep_top_k(greedy ? greedy_candidates : options_.top_k == 0 ? vocabulary_ : options_.top_k);
   if (candidates_.empty()) throw Error("the model gave no allowed token a finite logit", broken_logits_fix);
   if (!greedy) {
+    if (options_.typical_p < 1) keep_typical();
     keep_top_p_and_min_p();
+    exclude_top_choices(text.size());
     add_noise(text.size());
   }
   return std::min_element(candidates_.begin(), candidates_.end())->token;
@@ -98,6 +102,7 @@ void Sampler::score(std::span<const float> logits, std::span<const Token> text) 
     scores_[token] = std::clamp(penalised, -largest, largest);
   }
   if (options_.presence_penalty != 0 || options_.frequency_penalty != 0) penalise_answer(text.subspan(prompt_size_));
+  dry_.apply(text, scores_);
   for (const TokenBias& entry : options_.biases) scores_[entry.token] += entry.bias;
   for (const Token token : banned_) scores_[token] = -infinity;
 }
@@ -135,11 +140,31 @@ void Sampler::keep_top_k(size_t k) {
   if (candidates_.size() > k) prune();
 }
 
+double Sampler::total_weight(float best) const {
+  double total = 0;
+  for (const Candidate& candidate : candidates_) total += std::exp(candidate.score - best);
+  return total;
+}
+
+// A token's surprise equals the entropy where its score equals the expected score.
+void Sampler::keep_typical() {
+  const float best = std::min_element(candidates_.begin(), candidates_.end())->score;
+  const double total = total_weight(best);
+  double expected = 0;
+  for (const Candidate& candidate : candidates_) expected += std::exp(candidate.score - best) / total * candidate.score;
+  std::ranges::sort(candidates_, {}, [&](const Candidate& candidate) {
+    return std::pair(std::abs(candidate.score - expected), candidate.token);
+  });
+  size_t kept = 0;
+  for (double mass = 0; kept < candidates_.size() && mass <= options_.typical_p * total; ++kept)
+    mass += std::exp(candidates_[kept].score - best);
+  candidates_.resize(kept);
+}
+
 // Each keeps a prefix of the ranking, so min-p can go first and spare most of the sort, once top-p has its total.
 void Sampler::keep_top_p_and_min_p() {
   const float best = std::min_element(candidates_.begin(), candidates_.end())->score;
-  double total = 0;
-  for (const Candidate& candidate : candidates_) total += std::exp(candidate.score - best);
+  const double total = total_weight(best);
   const float lowest = best + std::log(options_.min_p);
   std::erase_if(candidates_, [&](const Candidate& candidate) { return candidate.score < lowest; });
   std::sort(candidates_.begin(), candidates_.end());
@@ -152,13 +177,27 @@ void Sampler::keep_top_p_and_min_p() {
   candidates_.resize(kept);
 }
 
+double Sampler::uniform(size_t position, Token token) const {
+  const uint64_t key[] = {options_.seed, position, static_cast<uint64_t>(token)};
+  return (static_cast<double>(hash_bytes(std::as_bytes(std::span(key))) >> 12) + 0.5) * 0x1p-52;
+}
+
+// The candidates are sorted.
+void Sampler::exclude_top_choices(size_t position) {
+  constexpr Token no_token = -1;
+  if (options_.xtc_probability == 0 || uniform(position, no_token) >= options_.xtc_probability) return;
+  const float best = candidates_.front().score;
+  const double least = options_.xtc_threshold * total_weight(best);
+  const auto unlikely = std::ranges::find_if(
+      candidates_, [&](const Candidate& candidate) { return std::exp(candidate.score - best) < least; });
+  if (unlikely != candidates_.begin()) candidates_.erase(candidates_.begin(), unlikely - 1);
+}
+
 void Sampler::add_noise(size_t position) {
   const float best = candidates_.front().score;
   for (Candidate& candidate : candidates_) {
-    const uint64_t key[] = {options_.seed, position, static_cast<uint64_t>(candidate.token)};
-    const double uniform = (static_cast<double>(hash_bytes(std::as_bytes(std::span(key))) >> 12) + 0.5) * 0x1p-52;
-    candidate.score =
-        (candidate.score - best) / options_.temperature - static_cast<float>(std::log(-std::log(uniform)));
+    const double noise = -std::log(-std::log(uniform(position, candidate.token)));
+    candidate.score = (candidate.score - best) / options_.temperature + static_cast<float>(noise);
   }
 }
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "runtime/base/token.h"
+#include "runtime/generation/dry_penalty.h"
 
 namespace hotrow {
 
@@ -13,7 +13,7 @@ struct TokenBias {
   float bias;  // added to its logit; -infinity bans it
 };
 
-// They apply in llama.cpp's order: penalties and biases, top-k, top-p, min-p, temperature.
+// They apply in llama.cpp's order: penalties and biases, DRY, top-k, typical, top-p, min-p, XTC, temperature.
 struct SamplerOptions {
   float temperature = 0.8f;  // 0 is greedy
   int top_k = 40;            // 0 keeps all
@@ -26,6 +26,16 @@ struct SamplerOptions {
   float frequency_penalty = 0;  // the same, for each time
   Token unpenalised = -1;       // no penalty applies to this one
   std::vector<TokenBias> biases;
+  float typical_p = 1;  // the share to keep, of the tokens whose surprise is nearest to the entropy
+  // "Exclude top choices": so often, of the tokens that reach the threshold, only the least likely stays.
+  float xtc_probability = 0;
+  float xtc_threshold = 0.1F;
+  // See DryPenalty.
+  float dry_multiplier = 0;
+  float dry_base = 1.75F;
+  size_t dry_allowed_length = 2;
+  size_t dry_last_n = SIZE_MAX;                                    // tokens that it looks at
+  std::vector<std::string> dry_breakers = {"\n", ":", "\"", "*"};  // a token with one is in no run, and loses nothing
 };
 
 // Throws a UsageError that names the flag.
@@ -38,7 +48,8 @@ void validate(const SamplerOptions& options);
 // It allocates only when it is constructed, so make one for each answer.
 class Sampler {
  public:
-  Sampler(const SamplerOptions& options, size_t vocabulary, std::vector<Token> banned, size_t prompt_size = 0);
+  Sampler(const SamplerOptions& options, size_t vocabulary, std::vector<Token> banned, size_t prompt_size = 0,
+          DryPenalty dry = {});
 
   // The token after `text`, which is the prompt and the answer so far, from logits[vocabulary]. NaN or +infinity is an
   // Error. Of equal logits, the lower id ranks first.
@@ -65,7 +76,11 @@ class Sampler {
   void score(std::span<const float> logits, std::span<const Token> text);
   void penalise_answer(std::span<const Token> answer);
   void keep_top_k(size_t k);
+  double total_weight(float best) const;
+  void keep_typical();
   void keep_top_p_and_min_p();
+  void exclude_top_choices(size_t position);
+  double uniform(size_t position, Token token) const;
   void add_noise(size_t position);
   bool is_penalised(Token token) const {
     return static_cast<size_t>(token) < vocabulary_ && token != options_.unpenalised;
@@ -75,6 +90,7 @@ class Sampler {
   size_t vocabulary_;
   std::vector<Token> banned_;
   size_t prompt_size_;
+  DryPenalty dry_;
   std::vector<bool> seen_;     // [vocabulary] all false between calls
   std::vector<float> scores_;  // [vocabulary], padded with -infinity to whole blocks
   std::vector<Candidate> candidates_;

@@ -34,7 +34,15 @@ constexpr SamplingKey sampling_keys[] = {{"temp", "temp"},
                                          {"penalty_present", "presence-penalty"},
                                          {"presence_penalty", "presence-penalty"},
                                          {"penalty_freq", "frequency-penalty"},
-                                         {"frequency_penalty", "frequency-penalty"}};
+                                         {"frequency_penalty", "frequency-penalty"},
+                                         {"typ_p", "typical-p"},
+                                         {"typical_p", "typical-p"},
+                                         {"xtc_probability", "xtc-probability"},
+                                         {"xtc_threshold", "xtc-threshold"},
+                                         {"dry_multiplier", "dry-multiplier"},
+                                         {"dry_base", "dry-base"},
+                                         {"dry_allowed_length", "dry-allowed-length"},
+                                         {"dry_penalty_last_n", "dry-penalty-last-n"}};
 
 // Ways to choose tokens that hotrow lacks. Each is off at this number, and when it is null or an empty list.
 struct MissingSampler {
@@ -44,7 +52,6 @@ struct MissingSampler {
 constexpr MissingSampler missing_samplers[] = {{"bad_words_ids"},
                                                {"begin_suppress_tokens"},
                                                {"dola_layers"},
-                                               {"dry_multiplier", 0},
                                                {"encoder_no_repeat_ngram_size", 0},
                                                {"encoder_repetition_penalty", 1},
                                                {"epsilon_cutoff", 0},
@@ -62,10 +69,7 @@ constexpr MissingSampler missing_samplers[] = {{"bad_words_ids"},
                                                {"penalty_alpha", 0},
                                                {"sequence_bias"},
                                                {"top_h"},
-                                               {"typ_p", 1},
-                                               {"typical_p", 1},
-                                               {"watermarking_config"},
-                                               {"xtc_probability", 0}};
+                                               {"watermarking_config"}};
 
 // The general.sampling.* keys, as generation_config.json would hold them.
 Json gguf_sampling_keys(const GgufHeader& header) {
@@ -195,7 +199,7 @@ SamplingDefaults sampling_defaults(const Model& model, size_t context, const Sam
       from_flags.push_back(set_parameter(defaults.options, parameter, &flags.at(flag), context));
     } else if (written.values.contains(flag)) {
       from_model.push_back(set_parameter(defaults.options, parameter, &written.values.at(flag), context));
-    } else if (!flag.starts_with("repeat") && !flag.ends_with("penalty")) {  // the penalties are off
+    } else if (flag == "temp" || flag.starts_with("top") || flag == "min-p") {  // the others are off
       built_in.push_back(set_parameter(defaults.options, parameter, nullptr, context));
     }
   }

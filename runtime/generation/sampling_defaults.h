@@ -31,7 +31,16 @@ constexpr SamplingParameter sampling_parameters[] = {
     {"presence-penalty", &SamplerOptions::presence_penalty, -2, 2,
      "taken from the logit of each token that the answer has used (default: the model's, or 0)"},
     {"frequency-penalty", &SamplerOptions::frequency_penalty, -2, 2,
-     "the same, for each use (default: the model's, or 0)"}};
+     "the same, for each use (default: the model's, or 0)"},
+    {"typical-p", &SamplerOptions::typical_p, 0, 1, "locally typical sampling; 1 is none (default: the model's, or 1)"},
+    {"xtc-probability", &SamplerOptions::xtc_probability, 0, 1,
+     "how often to exclude the top choices (default: the model's, or 0)"},
+    {"xtc-threshold", &SamplerOptions::xtc_threshold, 0, 1, "the probability from which a token is one (default 0.1)"},
+    {"dry-multiplier", &SamplerOptions::dry_multiplier, 0, 100,
+     "the penalty for repeating a run of tokens (default: the model's, or 0)"},
+    {"dry-base", &SamplerOptions::dry_base, 1, 100, "its growth with each further token of the run (default 1.75)"},
+    {"dry-allowed-length", &SamplerOptions::dry_allowed_length, 0, 1 << 24, "the run at which it starts (default 2)"},
+    {"dry-penalty-last-n", &SamplerOptions::dry_last_n, -1, 1 << 24, "tokens that it looks at (default -1: all)"}};
 
 using SamplingValues = std::map<std::string_view, double>;  // by SamplingParameter::flag, and within its range
 

@@ -30,6 +30,7 @@ std::vector<Token> ids_without_tokens(const Tokenizer& tokenizer, size_t vocabul
 TokenRules::TokenRules(const Model& model, const Tokenizer& its_tokenizer)
     : tokenizer(its_tokenizer),
       vocabulary(model.config.vocabulary),
+      width(model.config.vocabulary_width),
       end_tokens(hotrow::end_tokens(model, tokenizer)),
       end_strings(written_stop_strings(model)),
       padding(ids_without_tokens(tokenizer, vocabulary)) {}

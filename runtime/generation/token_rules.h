@@ -22,6 +22,7 @@ class TokenRules {
 
   const Tokenizer& tokenizer;
   const size_t vocabulary;                     // logits for each position
+  const size_t width;                          // floats in its final state
   const std::vector<Token> end_tokens;         // ascending
   const std::vector<std::string> end_strings;  // the model's own stop strings
   const std::vector<Token> padding;            // ids that have a logit but no token, and must never be sampled

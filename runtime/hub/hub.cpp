@@ -85,7 +85,7 @@ CachedModel find_cached_folder(const Snapshot& snapshot, bool with_weights, Repo
     if (snapshot.has(name) || !snapshot.is_known_absent(name)) names.emplace_back(name);
   }
   for (const auto& [name, file] : snapshot.present_files()) {
-    if (is_extra_template_file(name)) names.push_back(name);
+    if (is_extra_document_file(name)) names.push_back(name);
   }
   const bool is_sharded = with_weights && !snapshot.has(weights_file) && snapshot.has(index_file);
   if (with_weights) names.emplace_back(is_sharded ? index_file : weights_file);
@@ -158,10 +158,10 @@ class Download {
     if (!listing_.contains(config_file)) throw Error(fmt::format("{} has no {}", id_, config_file), fix);
   }
 
-  // The extra templates come first, since a snapshot counts as complete without them.
+  // The extra documents come first, since a snapshot counts as complete without them.
   void fetch_small_files() {
     for (const auto& [name, file] : listing_) {
-      if (is_extra_template_file(name) && is_plain_path(name)) fetch_document(name);
+      if (is_extra_document_file(name) && is_plain_path(name)) fetch_document(name);
     }
     for (const char* name : folder_document_names(listing_.contains(tokenizer_file))) {
       if (listing_.contains(name)) {

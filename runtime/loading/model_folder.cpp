@@ -90,20 +90,20 @@ std::string folder_name(const Path& folder) {
   return snapshot ? repository.substr(repository.rfind("--") + 2) : path.filename().string();
 }
 
-void read_extra_templates(Model& model) {
+void read_extra_documents(Model& model) {
   const auto read = [](const Path& path) {
     std::string text = read_file(path, max_document_bytes);
     refuse_lfs_pointer(bytes_of(text), path);
     require_utf8(text, path.native());
     return text;
   };
-  if (const Path path = model.path / processor_template_document; exists(path)) {
-    model.documents[processor_template_document] = model.own(read(path));
+  for (const char* name : {processor_template_document, pooling_document}) {
+    if (exists(model.path / name)) model.documents[name] = model.own(read(model.path / name));
   }
   if (!is_directory(model.path / named_templates_folder)) return;
   Json templates = Json::object();
   for (const Path& path : std::filesystem::directory_iterator(model.path / named_templates_folder)) {
-    if (is_extra_template_file((named_templates_folder / path.filename()).native()))
+    if (is_extra_document_file((named_templates_folder / path.filename()).native()))
       templates[path.stem()] = read(path);
   }
   model.documents[named_templates_document] = model.own(dump_json(templates));
@@ -111,15 +111,15 @@ void read_extra_templates(Model& model) {
 
 }  // namespace
 
-bool is_extra_template_file(std::string_view name) {
+bool is_extra_document_file(std::string_view name) {
   const Path path = name;
   const bool is_hidden = path.filename().native().starts_with('.');  // such as the ._NAME files of macOS
-  return name == processor_template_document ||
+  return name == processor_template_document || name == pooling_document ||
          (path.parent_path() == named_templates_folder && path.extension() == ".jinja" && !is_hidden);
 }
 
-void copy_extra_templates(const Model& source, Model& packed) {
-  for (const char* name : {named_templates_document, processor_template_document}) {
+void copy_extra_documents(const Model& source, Model& packed) {
+  for (const char* name : {named_templates_document, processor_template_document, pooling_document}) {
     packed.documents.erase(name);
     if (source.documents.contains(name)) packed.documents[name] = packed.own(std::string(source.documents.at(name)));
   }
@@ -145,7 +145,7 @@ Model open_folder_documents(const Path& folder) {
     }
     model.documents[name] = text_of(content);
   }
-  read_extra_templates(model);
+  read_extra_documents(model);
   return model;
 }
 

@@ -11,11 +11,11 @@ constexpr uint64_t max_document_bytes = 256 * MiB;
 // tokenizer.json.
 std::vector<const char*> folder_document_names(bool has_tokenizer_json);
 
-// Whether a file, named from the folder, is one of the chat templates that only some models have. These are not among
-// Model::files, so they are no part of the model's fingerprint.
-bool is_extra_template_file(std::string_view name);
-// Gives `packed` the extra templates that its source has now.
-void copy_extra_templates(const Model& source, Model& packed);
+// Whether a file, named from the folder, is a chat template or pooling rule that only some models have. These are not
+// among Model::files, so they are no part of the model's fingerprint.
+bool is_extra_document_file(std::string_view name);
+// Gives `packed` the extra documents that its source has now.
+void copy_extra_documents(const Model& source, Model& packed);
 
 // The small files of a Hugging Face folder, and its name: a Model with no config or weights.
 Model open_folder_documents(const Path& folder);

@@ -8,6 +8,7 @@ constexpr auto gguf_document = "header.gguf";
 // A folder's additional_chat_templates/NAME.jinja, as a JSON object by name: a pack's section names are short.
 constexpr auto named_templates_document = "additional_chat_templates.json";
 constexpr auto processor_template_document = "chat_template.json";
+constexpr auto pooling_document = "1_Pooling/config.json";
 
 // What a model's documents describe. A missing document is an Error.
 namespace hotrow {

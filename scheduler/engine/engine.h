@@ -48,6 +48,9 @@ class Engine {
   const Drafting* drafting() const { return drafting_ ? &*drafting_ : nullptr; }
   // No drafter follows it.
   Backend& plain_backend() { return *plain_backend_; }
+  Speculation lookup_speculation() const {
+    return drafting_ && drafting_->is_on() ? speculate_by_lookup(drafting_->costs().passes) : Speculation();
+  }
   Traffic traffic() const { return decoder_->traffic(); }
 
   // What runs where, and why.

@@ -7,8 +7,8 @@ namespace {
 
 constexpr size_t usual_draft_tokens = 3;
 constexpr size_t least_context = 8;  // for an assistant, which runs one token at a time and keeps none
-constexpr double usual_chance =
-    0.664;  // of each; three then give the 2.4 tokens a pass that is published for MTP heads
+// Of each draft token. Three then give the 2.4 tokens a pass that is published for MTP heads.
+constexpr double usual_chance = 0.664;
 constexpr size_t budgets_tried = 4;
 constexpr double budget_with_tiles = 1.04;  // prefill keeps some for itself
 
@@ -38,22 +38,6 @@ ExpertReads expert_reads(const Model& model, const Plan* plan, size_t tokens) {
   return reads;
 }
 
-double seconds_for(const Model& model, const std::optional<Plan>& plan, size_t tokens, const CostModel& costs) {
-  return pass_seconds(model, plan ? &*plan : nullptr, tokens, costs);
-}
-
-// For each token of an answer, with the best length of draft.
-double drafted_seconds(const Model& model, const std::optional<Plan>& plan, double step_seconds,
-                       const CostModel& costs) {
-  double best = seconds_for(model, plan, 1, costs), tokens = 1;
-  for (size_t drafts = 1; drafts <= usual_draft_tokens; ++drafts) {
-    tokens += std::pow(usual_chance, drafts);
-    best = std::min(
-        best, (seconds_for(model, plan, 1 + drafts, costs) + static_cast<double>(drafts) * step_seconds) / tokens);
-  }
-  return best;
-}
-
 }  // namespace
 
 double pass_seconds(const Model& model, const Plan* plan, size_t tokens, const CostModel& costs) {
@@ -70,6 +54,16 @@ double pass_seconds(const Model& model, const Plan* plan, size_t tokens, const C
              costs.cpu_bytes_per_second +
          further_bytes(gpu_bytes, experts.of_one.gpu, experts.of_union.gpu, costs.gpu_further_token_share) /
              costs.gpu_bytes_per_second;
+}
+
+double drafted_seconds(const Model& model, const Plan* plan, double step_seconds, const CostModel& costs) {
+  double best = pass_seconds(model, plan, 1, costs), tokens = 1;
+  for (size_t drafts = 1; drafts <= usual_draft_tokens; ++drafts) {
+    tokens += std::pow(usual_chance, drafts);
+    best = std::min(
+        best, (pass_seconds(model, plan, 1 + drafts, costs) + static_cast<double>(drafts) * step_seconds) / tokens);
+  }
+  return best;
 }
 
 Capacity drafter_capacity(const Model& drafter, Capacity followed) {
@@ -93,7 +87,9 @@ uint64_t plan_drafter_budget(const Model& model, const Model& drafter, const Pla
     const auto budget = static_cast<uint64_t>(all * static_cast<double>(share) / budgets_tried);
     const std::optional<Plan> rest = models.split(request.budget - budget, request.gpu_layers);
     if (!rest) break;
-    const double seconds = drafted_seconds(model, rest, seconds_for(drafter, drafters.split(budget), 1, costs), costs);
+    const std::optional<Plan> own = drafters.split(budget);
+    const double seconds =
+        drafted_seconds(model, &*rest, pass_seconds(drafter, own ? &*own : nullptr, 1, costs), costs);
     // As for one model, two that fit go wholly to the GPU, even if the CPU would keep up.
     const bool both_fit = share == budgets_tried && rest->cpu_bytes_per_token + largest->cpu_bytes_per_token == 0;
     if (seconds >= best_seconds && !both_fit) continue;

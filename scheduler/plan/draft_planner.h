@@ -9,6 +9,9 @@ namespace hotrow {
 // experts. A null plan means that the CPU runs everything.
 double pass_seconds(const Model& model, const Plan* plan, size_t tokens, const CostModel& costs = {});
 
+// For each token of an answer, with the best length of usual drafts, whose tokens take `step_seconds` each.
+double drafted_seconds(const Model& model, const Plan* plan, double step_seconds, const CostModel& costs = {});
+
 // For a drafter that follows a model with that capacity.
 Capacity drafter_capacity(const Model& drafter, Capacity followed);
 

@@ -398,13 +398,14 @@ Plan Planner::empty_plan(uint64_t budget) const {
 }
 
 // Fills what is left of the budget, in a plan that so far holds only the fixed costs.
-Plan Planner::fill(Plan plan, uint64_t budget, bool with_neurons, bool with_head) const {
+Plan Planner::fill(Plan plan, uint64_t budget, bool with_neurons, bool with_head, size_t first_expert_layer) const {
   const size_t first_gpu_layer = plan.placement.first_gpu_layer;
   Loads loads = no_loads(model_);
   for (const Item& item : items_->list) {
     StageLoad& load = loads[item.layer][item.stage];
     const bool allowed = item.layer >= first_gpu_layer && (item.kind != Item::neurons || with_neurons) &&
-                         (item.kind != Item::head || with_head);
+                         (item.kind != Item::head || with_head) &&
+                         (item.kind != Item::frame || item.layer >= first_expert_layer);
     if (allowed && plan.gpu_bytes + item.bytes <= budget && place(item, *items_, model_, plan.placement)) {
       plan.gpu_bytes += item.bytes;
       plan.gpu_weight_bytes += item.kind == Item::cache ? 0 : item.bytes;
@@ -453,6 +454,19 @@ std::optional<Plan> Planner::whole_layers(uint64_t budget) const {
     if (plan.placement.first_gpu_layer < layers) return fill(std::move(plan), budget, true, with_head);
   }
   return std::nullopt;
+}
+
+std::optional<Plan> Planner::experts_by_layer(uint64_t budget) const {
+  size_t first = model_.config.layers;
+  Plan plan = empty_plan(budget);
+  plan.placement.first_gpu_layer = 0;
+  for (size_t layer = 0; layer < first; ++layer) plan.gpu_bytes += gpu::footprint::layer(model_, layer);
+  uint64_t used = plan.gpu_bytes;
+  std::vector<uint64_t> expert_bytes(first);
+  for (const Item& item : items_->list) (item.kind == Item::frame ? expert_bytes[item.layer] : used) += item.bytes;
+  if (used > budget) return std::nullopt;
+  for (; first > 0 && used + expert_bytes[first - 1] <= budget; --first) used += expert_bytes[first - 1];
+  return fill(std::move(plan), budget, true, true, first);
 }
 
 Forecast forecast(const Model& model, const Placement& placement, const Workload& workload, const CostModel& costs) {

@@ -68,12 +68,14 @@ class Planner {
   std::optional<Plan> split(uint64_t budget, size_t most_layers = SIZE_MAX) const;
   // As llama.cpp splits: the head if it fits, and as many of the last layers as fit whole with their KV cache.
   std::optional<Plan> whole_layers(uint64_t budget) const;
+  // As its --n-cpu-moe splits: all but the experts, and all the experts of as many of the last layers as fit.
+  std::optional<Plan> experts_by_layer(uint64_t budget) const;
 
   struct Items;
 
  private:
   Plan empty_plan(uint64_t budget) const;
-  Plan fill(Plan plan, uint64_t budget, bool with_neurons, bool with_head) const;
+  Plan fill(Plan plan, uint64_t budget, bool with_neurons, bool with_head, size_t first_expert_layer = 0) const;
 
   const Model& model_;
   Capacity capacity_;

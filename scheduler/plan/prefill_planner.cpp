@@ -93,17 +93,30 @@ struct HostWork {
     return seconds;
   }
 
+  double unstreamed_seconds(size_t tokens, const MachineRates& rates) const {
+    const auto products = [&](const HostRows& rows, double uses) {
+      return uses * static_cast<double>(tokens) * rows.weights / rates.cpu_products_per_second;
+    };
+    double seconds = products(dense, 1);
+    for (const Expert& expert : experts) seconds += products(expert.rows, expert.frequency);
+    return seconds;
+  }
+
   HostRows dense;
   HostRows all_experts;
   std::vector<Expert> experts;
   bool attends = false;
 };
 
+double gpu_seconds(const Model& model, size_t tokens, const MachineRates& rates) {
+  return static_cast<double>(tokens * model.config.active_layer_weights()) /
+         (gpu_products_for_each_byte * rates.gpu_bytes_per_second);
+}
+
 double usual_request_seconds(const Model& model, const Plan& plan, const MachineRates& rates) {
   const size_t context = plan.placement.capacity.context, prompt = std::min(usual_prompt, context);
   const size_t batch = Batch::first_part(prompt, plan.placement.largest_batch());
-  const double on_gpu = static_cast<double>(batch * model.config.active_layer_weights()) /
-                        (gpu_products_for_each_byte * rates.gpu_bytes_per_second);
+  const double on_gpu = gpu_seconds(model, batch, rates);
   const double on_host = HostWork(model, plan.placement).streamed_seconds(batch, rates);
   const CostModel costs{.cpu_bytes_per_second = rates.cpu_bytes_per_second,
                         .gpu_bytes_per_second = rates.gpu_bytes_per_second};
@@ -197,6 +210,15 @@ std::optional<Plan> plan_with_prefill(const Model& model, const PlanRequest& req
   if (path.forced) throw Error(problem, "raise --vram-budget or -c, or use --gemm auto");
   path = {.reason = problem, .own_instruction = path.own_instruction};
   return plain;
+}
+
+double prefill_rate(const Model& model, const Placement& placement, size_t batch, const MachineRates& rates) {
+  const auto tokens = static_cast<double>(batch);
+  if (placement.first_gpu_layer == model.config.layers)
+    return rates.cpu_products_per_second / static_cast<double>(model.config.active_layer_weights());
+  const HostWork work(model, placement);
+  const double on_host = std::min(work.streamed_seconds(batch, rates), work.unstreamed_seconds(batch, rates));
+  return tokens / std::max(gpu_seconds(model, batch, rates), on_host);
 }
 
 }  // namespace hotrow

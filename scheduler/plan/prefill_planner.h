@@ -12,4 +12,7 @@ namespace hotrow {
 std::optional<Plan> plan_with_prefill(const Model& model, const PlanRequest& request, gpu::PrefillPath& path,
                                       FunctionRef<MachineRates()> find_rates);
 
+// Tokens a second for a prompt that is taken in batches of that size, by the faster of streaming and not.
+double prefill_rate(const Model& model, const Placement& placement, size_t batch, const MachineRates& rates);
+
 }  // namespace hotrow

@@ -18,7 +18,7 @@ constexpr size_t samples_in_batch = batch_tokens / sample_every;
 
 // At 4 bits each, more than the largest desktop caches hold.
 constexpr size_t timed_weights = 400'000'000;
-constexpr size_t longest_timed_history = 512;
+constexpr size_t longest_timed_history = 512, timed_prompt_tokens = 256;
 constexpr size_t warm_up_passes = 3, least_passes = 9, most_passes = 41;
 constexpr double timing_seconds = 0.3;
 
@@ -169,6 +169,24 @@ void measure_cpu_rates(cpu::Team& team, const Model& model, std::span<const Toke
   costs.cpu_cache_bytes_per_second = median(results[attention]);
   costs.cpu_head_bytes_per_second = median(results[head]);
   costs.cpu_layer_seconds = median(results[other]);
+}
+
+double measure_prefill_products(cpu::Team& team, const Model& model, std::span<const Token> tokens) {
+  ModelConfig timed = model.config;
+  timed.layers = layers_to_time(model.config);
+  timed.specs.resize(timed.layers);
+  std::vector<Token> prompt(std::min(timed_prompt_tokens, timed.max_context));
+  for (size_t i = 0; i < prompt.size(); ++i) prompt[i] = tokens[i % tokens.size()];
+  double fastest = INFINITY;
+  for (int pass = 0; pass < 2; ++pass) {
+    cpu::Device device(team, model, prompt.size(), prompt.size());
+    device.cache().sequence(0).expect(prompt.size());
+    const auto unwatched = [](const CpuStep& /*step*/, FunctionRef<void()> work) { work(); };
+    const double start = now_seconds();
+    WatchedSteps(device, unwatched).run({prompt, 0}, timed.layers);
+    fastest = std::min(fastest, now_seconds() - start);
+  }
+  return static_cast<double>(timed.active_layer_weights() * prompt.size()) / fastest;
 }
 
 bool has_quality_dial(const Model& model) { return model.packing || model.largest_rank() > 0; }

@@ -44,6 +44,9 @@ size_t layers_to_time(const ModelConfig& config);
 void measure_cpu_rates(cpu::Team& team, const Model& model, std::span<const Token> tokens, size_t position,
                        CostModel& costs);
 
+// Of weights by tokens, with all else that those layers do for a prompt.
+double measure_prefill_products(cpu::Team& team, const Model& model, std::span<const Token> tokens);
+
 // One setting of the dial between speed and quality.
 struct QualityPoint {
   double setting = 0;  // λ of a pack, or else what is added to the neuron predictors' threshold

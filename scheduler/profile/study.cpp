@@ -10,7 +10,10 @@
 #include "runtime/base/error.h"
 #include "runtime/loading/packed_file.h"
 #include "runtime/model/documents.h"
+#include "scheduler/packing/size_limit.h"
+#include "scheduler/plan/draft_planner.h"
 #include "scheduler/plan/host_memory.h"
+#include "scheduler/plan/prefill_planner.h"
 #include "scheduler/profile/sketch.h"
 #include "scheduler/store/model_locator.h"
 #include "scheduler/store/neuron_counts.h"
@@ -20,6 +23,11 @@ namespace {
 
 constexpr double typical_gpu_gb_per_second = 400;
 constexpr size_t sweep_steps = 40;
+constexpr size_t predicted_prompt = 2048;
+constexpr double usual_cpu_products_for_each_byte = 40;  // eight cores, beside two channels of memory
+
+// The rest is left to other programs.
+uint64_t usable_ram(uint64_t ram) { return ram - std::min(ram / 8, GiB); }
 
 uint64_t stored_bytes(const Model& model) {
   if (model.packing) return packed_file_size(model);
@@ -79,9 +87,11 @@ class Researcher {
   Study run() && {
     request_.plan_only ? sketch() : measure();
     study_.model_bytes = stored_bytes(study_.model);
+    study_.ram = request_.ram.value_or(study_.machine.limits.memory());
     study_.cpu_only = outcome(std::nullopt, study_.costs);
     study_.chosen = {0, study_.cpu_only, study_.cpu_only};
     if (!no_gpu_kernel_) plan();
+    if (!study_.chosen.split.fits) find_size_that_fits();
     if (!sample_.empty()) trade_quality();
     state_assumptions();
     return std::move(study_);
@@ -90,6 +100,7 @@ class Researcher {
  private:
   void settle_context() {
     study_.capacity = {.context = context_for(request_.engine, study_.model.config),
+                       .sequences = request_.clients,
                        .types = request_.engine.cache_types};
     study_.workload.position = std::min(request_.position, study_.capacity.context - 1);
     no_gpu_kernel_ = gpu::missing_kernel(study_.model);
@@ -112,6 +123,13 @@ class Researcher {
     return costs;
   }
 
+  void find_cpu_rates(FunctionRef<Model()> make_model) {
+    std::optional<Model> timed;
+    study_.costs = costs_for([&] { return timed.emplace(make_model()); });
+    study_.cpu_products_per_second = timed ? measure_prefill_products(team_, *timed, timing_tokens_)
+                                           : usual_cpu_products_for_each_byte * study_.costs.cpu_bytes_per_second;
+  }
+
   void sketch() {
     Sketch sketch = sketch_model(request_.engine.model, reporter_);
     study_.model = placing_ = std::move(sketch.model);
@@ -119,7 +137,7 @@ class Researcher {
     settle_context();
     timing_tokens_.resize(std::min<size_t>(256, study_.model.config.vocabulary));
     std::iota(timing_tokens_.begin(), timing_tokens_.end(), 0);
-    study_.costs = costs_for(sketch.to_time);
+    find_cpu_rates(sketch.to_time);
   }
 
   void keep_for_quality(std::span<const Token> tokens) {
@@ -193,7 +211,7 @@ class Researcher {
     timing_tokens_ = tokenizer.encode(calibration_passages().front());
     require_in_vocabulary(model.config, timing_tokens_);
     if (timing_tokens_.empty()) timing_tokens_ = {0};
-    study_.costs = costs_for([&] { return model; });
+    find_cpu_rates([&] { return model; });
   }
 
   Outcome outcome(const std::optional<Plan>& plan, const CostModel& costs) const {
@@ -208,7 +226,45 @@ class Researcher {
         std::min(study_.model_bytes, study_.model.ngram_table_bytes() + (plan ? plan->gpu_weight_bytes : 0)) +
         host_memory(model, study_.capacity, result.placement.max_batch, plan ? &*plan : nullptr).total();
     result.forecast = forecast(model, result.placement, study_.workload, costs);
+    result.fits = result.host_bytes <= usable_ram(study_.ram);
+    predict_other_speeds(result, costs);
     return result;
+  }
+
+  size_t prompt_tokens() const { return std::min(predicted_prompt, study_.capacity.context); }
+
+  void predict_other_speeds(Outcome& result, const CostModel& costs) const {
+    const Model& model = study_.model;
+    const auto at = [&](size_t position) {
+      Workload workload = study_.workload;
+      workload.position = position;
+      return Plan{forecast(model, result.placement, workload, costs), result.placement};
+    };
+    result.deep_rate = 1 / at(study_.capacity.context - 1).seconds;
+    result.prefill_rate =
+        prefill_rate(model, result.placement, prompt_tokens(),
+                     {study_.cpu_products_per_second, costs.cpu_bytes_per_second, costs.gpu_bytes_per_second});
+
+    // Clients share the weights, but each reads its own cache.
+    const Plan weights = at(0);
+    const auto clients = static_cast<double>(request_.clients);
+    result.parallel_rate = clients / (pass_seconds(model, &weights, request_.clients, costs) +
+                                      clients * (result.forecast.seconds - weights.seconds));
+
+    // An MTP head is a layer and the head.
+    const Plan token{result.forecast, result.placement};
+    const double all = token.cpu_bytes_per_token + token.gpu_bytes_per_token;
+    const double head = token.layers.back().cpu + token.layers.back().gpu;
+    const double step_share = (head + (all - head) / static_cast<double>(model.config.layers)) / all;
+    result.drafted_rate = 1 / drafted_seconds(model, &token, step_share * token.seconds, costs);
+  }
+
+  void find_size_that_fits() {
+    const ModelConfig& config = study_.model.config;
+    const uint64_t excess = study_.chosen.split.host_bytes - usable_ram(study_.ram);
+    const uint64_t room = study_.model_bytes - std::min(excess, study_.model_bytes);
+    if (room >= smallest_pack_bytes(config) * 21 / 20)
+      study_.bits_that_fit = std::floor(10 * config.bits_per_parameter(room)) / 10;
   }
 
   // As in a run, the plans do not depend on the speed of either device.
@@ -226,6 +282,10 @@ class Researcher {
                   "raise --vram-budget");
     }
     if (budget) study_.chosen = at_budget(*budget, study_.costs);
+    if (budget && placing_.config.has_router()) {
+      if (const std::optional<Plan> by_layer = planner.experts_by_layer(*budget))
+        study_.experts_by_layer = outcome(by_layer, study_.costs);
+    }
     if (as_shipped_) {
       study_.without_profile =
           outcome(plan_split(*as_shipped_, {study_.capacity, *budget, split_neurons}), study_.costs);
@@ -318,10 +378,11 @@ class Researcher {
         list.emplace_back("Experts stay where they are first placed, though in a run they move with demand.");
       }
     }
-    if (const uint64_t ram = study_.machine.limits.memory(); study_.cpu_only.host_bytes > ram) {
-      list.push_back(fmt::format("The host's part fits in RAM. This machine has {}, and would read the rest from disk.",
-                                 format_bytes(ram)));
-    }
+    list.push_back(
+        fmt::format("A prompt has {} tokens and is one batch. Drafts cost what an MTP head's do, and two in three are "
+                    "right. Of {} of "
+                    "RAM, other programs take {}.",
+                    prompt_tokens(), format_bytes(study_.ram), format_bytes(study_.ram - usable_ram(study_.ram))));
   }
 
   const StudyRequest& request_;

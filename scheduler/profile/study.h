@@ -19,6 +19,8 @@ struct StudyRequest {
   const Card* card = nullptr;
   double gpu_gb_per_second = 0;  // 0: the card's
   double cpu_gb_per_second = 0;  // 0: measured
+  std::optional<uint64_t> ram;   // none: this machine's
+  size_t clients = 1;            // that decode at once, each with a whole context
   bool with_sweep = false;
 };
 
@@ -28,6 +30,12 @@ struct Outcome {
   uint64_t vram_bytes = 0;
   uint64_t host_bytes = 0;
   Forecast forecast;
+  bool fits = true;  // in RAM; the speeds hold only if it does
+  // In tokens a second.
+  double prefill_rate = 0;
+  double deep_rate = 0;      // at the end of the context
+  double parallel_rate = 0;  // of all the clients together
+  double drafted_rate = 0;
 };
 
 // A budget too small to use leaves the CPU alone.
@@ -58,12 +66,16 @@ struct Study {
   Capacity capacity;
   Workload workload;
   CostModel costs;
+  double cpu_products_per_second = 0;  // in prefill
   bool cpu_measured = false;
+  uint64_t ram = 0;
+  std::optional<double> bits_that_fit;  // if the chosen split does not fit and a smaller pack would
   Target target;
 
   Outcome cpu_only;
   BudgetOutcomes chosen;
-  std::optional<Outcome> without_profile;  // at the chosen budget, as the model places itself
+  std::optional<Outcome> experts_by_layer;  // at the chosen budget, as --n-cpu-moe splits
+  std::optional<Outcome> without_profile;   // at the chosen budget, as the model places itself
   // Both are empty for a model that no GPU can run.
   std::vector<BudgetOutcomes> by_card;  // [cards]
   std::vector<BudgetOutcomes> sweep;    // from no VRAM to all that the model can use, if it was asked for

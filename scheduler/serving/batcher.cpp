@@ -28,13 +28,15 @@ size_t cut(size_t left, size_t most) {
 
 }  // namespace
 
-Batcher::Sequence::Sequence(Queue::Task its_task) : task(std::move(its_task)), prefill_size(prompt().size()) {}
+Batcher::Sequence::Sequence(Queue::Task its_task)
+    : task(std::move(its_task)), prefill_size(prompt().size()), readout(job(), prompt()) {}
 
-Batcher::Batcher(Backend& backend, const TokenRules& rules, Speculation speculation, Queue& queue)
+Batcher::Batcher(Backend& backend, const TokenRules& rules, Speculation speculation, Queue& queue, Activity* activity)
     : backend_(backend),
       rules_(rules),
       speculation_(std::move(speculation)),
       queue_(queue),
+      activity_(activity),
       slots_(backend),
       unsettled_(slots_.size()),
       added_(slots_.size()),
@@ -233,12 +235,15 @@ void Batcher::prefill() {
     if (prefilling(running) && !awaits_shared_prefix(running)) ready.push_back(&running);
   }
   if (ready.empty()) return;
+  const Readout readout = ready.front()->job().readout;  // a batch gives one kind of row
+  std::erase_if(ready, [&](const Sequence* running) { return running->job().readout != readout; });
 
   // Even shares, and what a short prompt leaves goes to the longer ones.
   const auto rest = [&](const Sequence* running) { return running->prefill_size - computed(*running); };
   std::stable_sort(ready.begin(), ready.end(), [&](auto* a, auto* b) { return rest(a) < rest(b); });
   const bool one_is_short = rest(ready.front()) <= prefill_beside_decoding && rest(ready.back()) > prefill_alone;
-  const size_t alone = backend_.streams_weights() ? SIZE_MAX : prefill_alone;
+  const size_t plain = backend_.streams_weights() ? SIZE_MAX : prefill_alone;
+  const size_t alone = readout == Readout::logprobs ? prefill_beside_decoding : plain;  // logits take much room
   size_t room = std::min(others_decode || one_is_short ? prefill_beside_decoding : alone, backend_.max_batch());
   for (size_t i = 0; i < ready.size(); ++i) {
     const size_t share = std::max(2 * min_prefill, room / (ready.size() - i));
@@ -250,8 +255,18 @@ void Batcher::prefill() {
     add_next(*ready[i], needs_logits ? count - 1 : count);
   }
   for (const Sequence* running : finishing) add_next(*running, 1);  // logits are for a batch's last tokens
+  const size_t batch_size = tokens_.size();
 
-  compute(Reading::every_row, finishing.size());
+  if (readout == Readout::none) {
+    compute({.reading = Reading::every_row, .logits = logit_rows(0, finishing.size())});
+  } else {
+    read_out(ready, readout);
+  }
+  if (readout == Readout::logprobs) {
+    const std::span<const float> last = readout_rows_.span().subspan(
+        (batch_size - finishing.size()) * rules_.vocabulary, finishing.size() * rules_.vocabulary);
+    std::ranges::copy(last, logits_.data());
+  }
   for (Sequence* running : finishing) {
     running->prefill_seconds = now_seconds() - running->started;
     queue_.count({&running->job().owner, 1}, [&](Statistics& statistics, size_t /*answers*/) {
@@ -259,6 +274,21 @@ void Batcher::prefill() {
     });
   }
   for (size_t i = 0; i < finishing.size(); ++i) advance(*finishing[i], logit_rows(i, 1));
+}
+
+// Runs the gathered batch, which has tokens of some of these answers, for a row from each token.
+void Batcher::read_out(std::span<Sequence* const> batch, Readout readout) {
+  const size_t size = readout == Readout::logprobs ? rules_.vocabulary : rules_.width;
+  if (readout_rows_.size() < tokens_.size() * size) readout_rows_ = Buffer<float>(tokens_.size() * size);
+  const std::span<float> rows = readout_rows_.span().first(tokens_.size() * size);
+  const std::vector<Place> places = places_;
+  compute(readout == Readout::logprobs ? Batch{.reading = Reading::every_row, .logits = rows}
+                                       : Batch{.reading = Reading::every_row, .hidden = rows, .hidden_floats = size});
+  for (size_t token = 0; token < places.size(); ++token) {
+    Sequence& running = **std::ranges::find(batch, places[token].sequence, &Sequence::slot);
+    if (running.readout.wants(places[token].position))
+      running.readout.take(rows.subspan(token * size, size), rules_.tokenizer);
+  }
 }
 
 // Decodes again some of the tokens that a resumed answer had decoded before. With one slot, an answer is promised the
@@ -271,12 +301,12 @@ void Batcher::replay() {
   const size_t position = computed(*behind);
   if (slots_.size() > 1) {
     add_next(*behind, std::min({replay_tokens, backend_.max_batch(), behind->tokens().size() - 1 - position}));
-    return compute(Reading::selected, 0);
+    return compute({.reading = Reading::selected});
   }
   add_passes(std::array{&*behind});
   const auto decoded = behind->tokens().subspan(position, behind->tokens().size() - 1 - position);
   const auto kept = std::ranges::mismatch(tokens_, decoded).in1 - tokens_.begin();
-  compute(Reading::selected, 0);
+  compute({.reading = Reading::selected});
   slots_.state(behind->slot).end_draft(position + static_cast<size_t>(kept));
 }
 
@@ -300,7 +330,7 @@ void Batcher::add_passes(std::span<Sequence* const> batch) {
 void Batcher::decode_batch(std::span<Sequence* const> batch) {
   const double start = now_seconds();
   add_passes(batch);
-  compute(Reading::selected, tokens_.size(), start);
+  compute({.reading = Reading::selected, .logits = logit_rows(0, tokens_.size())}, start);
   size_t first_row = 0;
   for (size_t i = 0; i < batch.size(); ++i) {
     Sequence& running = *batch[i];
@@ -340,7 +370,7 @@ bool Batcher::settle() {
     if (backend_.cache().free_pages() < divide_up(count, page_tokens) + 1) continue;
     slots_.state(slot).truncate(first);
     for (const Token token : whole.subspan(first, count)) add(slot, token);
-    compute(Reading::every_row, 0);
+    compute({.reading = Reading::every_row});
     return true;
   }
   return false;
@@ -364,18 +394,22 @@ std::span<float> Batcher::logit_rows(size_t first, size_t count) const {
   return logits_.span().subspan(first * rules_.vocabulary, count * rules_.vocabulary);
 }
 
-// Runs the gathered batch.
-void Batcher::compute(Reading reading, size_t rows_of_logits, double start) {
+// Runs the gathered tokens, with the reading and the outputs of `batch`.
+void Batcher::compute(Batch batch, double start) {
+  const Reading reading = batch.reading;
   // Among several requests drafts may never pay, and idle work must be brief. A request that runs alone must repeat,
   // so its drafter prefills as the model does.
   const bool shared = std::ranges::any_of(
       running_, [&](const Sequence& running) { return running.task.order != running_.front().task.order; });
-  backend_.run({.tokens = tokens_,
-                .reading = reading,
-                .logits = logit_rows(0, rows_of_logits),
-                .places = places_,
-                .batch_invariant = reading == Reading::every_row,
-                .drafter_waits = shared || running_.empty()});
+  batch.tokens = tokens_;
+  batch.places = places_;
+  batch.batch_invariant = reading == Reading::every_row;
+  batch.drafter_waits = shared || running_.empty();
+  if (activity_ != nullptr && reading == Reading::selected) {
+    activity_->watch(owners_, [&] { backend_.run(batch); });
+  } else {
+    backend_.run(batch);
+  }
   const double seconds_per_token = (now_seconds() - start) / static_cast<double>(tokens_.size());
   queue_.count(owners_, [&](Statistics& statistics, size_t tokens) {
     const double seconds = seconds_per_token * static_cast<double>(tokens);
@@ -406,6 +440,11 @@ size_t Batcher::advance(Sequence& running, std::span<float> logits) {
       if (follows_draft) ++statistics.accepted_tokens;
     });
     follows_draft = true;
+    if (running.job().readout != Readout::none) {
+      Piece first = running.readout.finish();
+      first.append(piece);
+      piece = std::move(first);
+    }
     piece.answer = running.task.answer;
     if (piece.ending) {
       running.ended = true;

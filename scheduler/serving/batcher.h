@@ -3,7 +3,9 @@
 #include <list>
 
 #include "runtime/base/buffer.h"
+#include "scheduler/serving/activity.h"
 #include "scheduler/serving/fair_share.h"
+#include "scheduler/serving/prompt_readout.h"
 #include "scheduler/serving/queue.h"
 #include "scheduler/serving/slots.h"
 
@@ -13,8 +15,9 @@ namespace hotrow::serving {
 // empty.
 class Batcher {
  public:
-  // `backend`, `rules` and `queue` must outlive it.
-  Batcher(Backend& backend, const TokenRules& rules, Speculation speculation, Queue& queue);
+  // `backend`, `rules`, `queue` and any `activity` must outlive it.
+  Batcher(Backend& backend, const TokenRules& rules, Speculation speculation, Queue& queue,
+          Activity* activity = nullptr);
 
   // Works until the queue is closed. If the backend fails, it closes the queue with that failure and throws it.
   void run();
@@ -33,7 +36,8 @@ class Batcher {
     Queue::Task task;
     size_t prefill_size;                     // the first so many tokens are prefilled, and the others decoded
     std::unique_ptr<Generation> generation;  // null until it first runs
-    size_t slot = 0;                         // while it runs
+    PromptReadout readout;
+    size_t slot = 0;  // while it runs
     size_t suspensions = 0;
     size_t recomputation = 0;  // tokens that those discarded
     size_t cached_tokens = 0;
@@ -71,6 +75,7 @@ class Batcher {
   bool awaits_shared_prefix(const Sequence& running) const;
   void share_prefixes();
   void prefill();
+  void read_out(std::span<Sequence* const> batch, Readout readout);
   void replay();
   void decode();
   // Adds the next pass of each answer, and leaves their sizes in pass_sizes_.
@@ -79,7 +84,7 @@ class Batcher {
   void add(size_t slot, Token token);
   void add(const Sequence& running, std::span<const Token> tokens);
   void add_next(const Sequence& running, size_t count);
-  void compute(Reading reading, size_t rows_of_logits, double start = now_seconds());
+  void compute(Batch batch, double start = now_seconds());
   std::span<float> logit_rows(size_t first, size_t count) const;
   size_t advance(Sequence& running, std::span<float> logits);
 
@@ -87,6 +92,7 @@ class Batcher {
   const TokenRules& rules_;
   Speculation speculation_;
   Queue& queue_;
+  Activity* activity_;
   Slots slots_;
   Sequences running_;                          // oldest first
   Sequences waiting_;                          // suspended answers, then the next answer of each job
@@ -97,7 +103,8 @@ class Batcher {
   std::vector<Owner> owners_;  // of its tokens; empty for idle work, which is not counted
   std::vector<size_t> added_;  // [slots] its tokens in each
   std::vector<size_t> pass_sizes_;
-  Buffer<float> logits_;  // [slots or most_drafted_batch, vocabulary]
+  Buffer<float> logits_;        // [slots or most_drafted_batch, vocabulary]
+  Buffer<float> readout_rows_;  // [a batch, vocabulary or width], once a job has wanted them
 };
 
 }  // namespace hotrow::serving

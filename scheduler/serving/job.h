@@ -16,6 +16,14 @@ enum class Reuse {
 // Who asks: the index of an API key. Owners share no cached tokens and no statistics.
 using Owner = size_t;
 
+// What is wanted of a prompt's own tokens. They are then all computed, whatever the cache holds.
+enum class Readout {
+  none,
+  logprobs,
+  last_state,  // for an embedding, as is the next
+  mean_state,
+};
+
 // What is asked of a server, whatever the protocol.
 struct Job {
   std::vector<ChatPrompt> prompts;  // one without a format is plain text to continue
@@ -23,6 +31,7 @@ struct Job {
   GenerationOptions options;
   Reuse reuse = Reuse::all;
   Owner owner = 0;
+  Readout readout = Readout::none;  // it needs Reuse::none
 
   size_t answers() const { return prompts.size() * answers_each; }
   const ChatPrompt& prompt_of(size_t answer) const { return prompts[answer / answers_each]; }

@@ -110,7 +110,7 @@ Model open_model(cpu::Team& team, const ModelRequest& request, FunctionRef<void(
     model.exact = request.exact || packs;
     if (packs) {
       Model packed = open_packed_model(find_or_make_pack(team, model, request, locator.work(), reporter));
-      copy_extra_templates(model, packed);
+      copy_extra_documents(model, packed);
       return packed;
     }
     refresh_fingerprint(team, model, reporter);

@@ -29,6 +29,7 @@ const say = (id, ...sentences) => (byId(id).textContent = sentences.filter(Boole
 function showHeader() {
   document.title = `${model.name} · hotrow profile`;
   say("name", model.name);
+  say("verdict", study.verdict);
   const [unit, letter] = model.parameters < 1e9 ? [1e6, "M"] : [1e9, "B"];
   const facts = [
     `${+(model.parameters / unit).toPrecision(3)}${letter} parameters`,
@@ -48,8 +49,10 @@ function showTiles() {
   const tile = (title, [value, unit = ""], detail) => element("div", "tile",
     element("p", "", title), element("strong", "", value, element("small", "", unit)), element("p", "", detail));
   byId("tiles").replaceChildren(
-    tile("Predicted speed", [speed(split), "tok/s"],
-      gpu > 0 ? `${gain(split)} the CPU, with ${study.gpu.name}` : "on the CPU alone"),
+    split.fits
+      ? tile("Predicted speed", [speed(split), "tok/s"],
+        gpu > 0 ? `${gain(split)} the CPU, with ${study.gpu.name}` : "on the CPU alone")
+      : tile("Predicted speed", ["Too big"], `for ${bytes(study.ram_bytes)} of RAM`),
     tile("Reads from the GPU", [percent(gpu / (cpu + gpu))], `using ${bytes(split.vram_bytes)} of VRAM`),
     tile("CPU reads per token", bytesApart(cpu), `from ${bytes(split.host_bytes)} of RAM`),
     tile(measured ? "Weights skipped" : "Weights skipped, assumed", [percent(matrices.all.skipped)],
@@ -127,8 +130,14 @@ function showSpeed() {
     const at = closest(sweep, (point) => point.budget_bytes - along * most);
     return `${bytes(at.budget_bytes)}: ${speed(at.split)} tok/s, or ${speed(at.whole_layers)} by whole layers`;
   });
-  say("speed-note", `With ${bytes(budget)} on ${study.gpu.name} (${count(study.gpu.gb_s)} GB/s): ${speed(split)} tok/s,`,
-    `against ${speed(whole)} by whole layers and ${speed(study.cpu_only)} on the CPU alone.`);
+  say("speed-note", !split.fits && `These speeds need ${bytes(split.host_bytes)} of free RAM.`,
+    `With ${bytes(budget)} on ${study.gpu.name} (${count(study.gpu.gb_s)} GB/s): ${speed(split)} tok/s,`,
+    `against ${speed(whole)} by whole layers and ${speed(study.cpu_only)} on the CPU alone.`,
+    study.experts_by_layer && `At ${bytes(study.gpu.budget_bytes)}, as --n-cpu-moe splits: ${speed(study.experts_by_layer)}.`,
+    `At the end of a context of ${count(study.context)}: ${figure(split.predicted_deep_tok_s)}.`,
+    `With drafts: ${figure(split.predicted_drafted_tok_s)}.`,
+    study.parallel > 1 && `${study.parallel} clients together: ${figure(split.predicted_parallel_tok_s)}.`,
+    `Prompts: ${figure(split.predicted_prefill_tok_s)}.`);
 }
 
 function showSplit() {
@@ -209,7 +218,7 @@ function showCards() {
       element(card.name === study.gpu.name ? "b" : "span", "", card.name),
       element("span", "soft number", card === alone ? "" : `${card.size_bytes / 2 ** 30} GB`),
       element("span", "", bar),
-      element("b", "number", speed(card.split)),
+      element("b", "number", card.split.fits ? speed(card.split) : "too big"),
       element("span", "soft number", gain(card.split)),
     );
   }

@@ -6,17 +6,18 @@
 #include <optional>
 #include <set>
 
-#include "apps/server/http.h"
+#include "apps/http/http.h"
 #include "runtime/base/ordered_json.h"
 
 namespace hotrow::app {
 
-// An object in a request. It remembers which members were read, so that the others can be refused and not ignored.
+// An object in a request. It remembers which members were read, so that none of the others is dropped in silence.
 // A null is the same as no member.
 class Fields {
  public:
-  // `object` must outlive it.
-  explicit Fields(const OrderedJson& object, std::string prefix = {}) : object_(object), prefix_(std::move(prefix)) {}
+  // `object` and `ignored` must outlive it.
+  Fields(const OrderedJson& object, std::vector<std::string>& ignored, std::string prefix = {})
+      : object_(object), ignored_(ignored), prefix_(std::move(prefix)) {}
 
   [[noreturn]] void refuse(std::string_view name, std::string_view problem) const {
     const std::string parameter = fmt::format("{}{:.100}", prefix_, name);
@@ -28,6 +29,8 @@ class Fields {
     const auto found = object_.find(name);
     return found == object_.end() || found->is_null() ? nullptr : &*found;
   }
+
+  bool has(const char* name) { return find(name) != nullptr; }
 
   const OrderedJson* find(const char* name, JsonType type) {
     const OrderedJson* value = find(name);
@@ -41,12 +44,29 @@ class Fields {
   Fields object(const char* name) {
     const OrderedJson* value = find(name, JsonType::object);
     if (value == nullptr) refuse(name, "is required");
-    return Fields{*value, fmt::format("{}{}.", prefix_, name)};
+    return {*value, ignored_, fmt::format("{}{}.", prefix_, name)};
+  }
+
+  std::vector<Fields> objects(const char* name) {
+    const OrderedJson* list = find(name, JsonType::array);
+    if (list == nullptr) refuse(name, "is required");
+    std::vector<Fields> all;
+    for (const OrderedJson& item : *list) {
+      if (!item.is_object()) refuse(name, "must be a list of objects");
+      all.emplace_back(item, ignored_, fmt::format("{}{}[{}].", prefix_, name, all.size()));
+    }
+    return all;
   }
 
   std::string string(const char* name) {
     const OrderedJson* value = find(name, JsonType::string);
     return value != nullptr ? value->get<std::string>() : "";
+  }
+
+  std::string required_string(const char* name) {
+    std::string value = string(name);
+    if (value.empty()) refuse(name, "is required");
+    return value;
   }
 
   bool flag(const char* name, bool otherwise) {
@@ -64,23 +84,21 @@ class Fields {
     refuse(name, fmt::format("must be a {}number from {} to {}", std::is_integral_v<T> ? "whole " : "", low, high));
   }
 
-  // For what is not implemented: only the value that turns it off is accepted.
-  void allow_only(const char* name, const OrderedJson& neutral, std::string_view advice = "leave it out") {
-    const OrderedJson* value = find(name);
-    if (value != nullptr && *value != neutral) refuse(name, fmt::format("is not supported; {}", advice));
-  }
-
   // For what cannot change the answer.
   void skip(std::initializer_list<const char*> names) { read_.insert(names.begin(), names.end()); }
 
-  void refuse_unread() const {
-    for (auto member = object_.begin(); member != object_.end(); ++member) {
-      if (!member->is_null() && !read_.contains(member.key())) refuse(member.key(), "is not supported; leave it out");
-    }
-  }
+  // For what has no effect, though the client may expect one.
+  void ignore(std::string_view name) const;
+  // Of the members that were not read, refuses together those that would change the answer and those that are nearly
+  // the name of one that was. It ignores the rest.
+  void settle_unread() const;
 
  private:
+  // Empty if it can be accepted.
+  std::string problem_with(const std::string& name, const OrderedJson& value) const;
+
   const OrderedJson& object_;
+  std::vector<std::string>& ignored_;
   std::string prefix_;
   std::set<std::string_view> read_;
 };

@@ -1,4 +1,4 @@
-#include "apps/server/logprobs_json.h"
+#include "apps/api/logprobs_json.h"
 
 #include <fmt/core.h>
 

@@ -1,4 +1,4 @@
-#include "apps/server/http.h"
+#include "apps/http/http.h"
 
 #include <poll.h>
 #include <sys/eventfd.h>
