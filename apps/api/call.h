@@ -38,6 +38,9 @@ struct Call {
   std::string response;
 };
 
+// A function, since GCC 12 destroys `job` twice if an initialiser of `response` throws.
+inline Call answered_call(std::string response) { return {.response = std::move(response)}; }
+
 // It throws a Refusal that names the parameter, or an Error. `served` must outlive the result.
 using ReadCall = Call (*)(const ServedModel& served, Fields& fields);
 

@@ -165,8 +165,8 @@ Call read_tokenize(const ServedModel& served, Fields& fields) {
     if (!list.empty()) list += ',';
     list += with_pieces ? dump_json({{"id", token}, {"piece", piece_json(tokenizer, token)}}) : std::to_string(token);
   }
-  return {.response =
-              fmt::format(R"({{"tokens":[{}],"count":{},"max_model_len":{}}})", list, tokens.size(), served.context)};
+  return answered_call(
+      fmt::format(R"({{"tokens":[{}],"count":{},"max_model_len":{}}})", list, tokens.size(), served.context));
 }
 
 Call read_detokenize(const ServedModel& served, Fields& fields) {
@@ -185,7 +185,7 @@ Call read_detokenize(const ServedModel& served, Fields& fields) {
       fields.refuse("tokens", fmt::format("spell over {}; send fewer", format_bytes(max_text_bytes)));
   }
   text += stream.finish();
-  return {.response = dump_json({{"content", text}, {"prompt", text}})};
+  return answered_call(dump_json({{"content", text}, {"prompt", text}}));
 }
 
 std::string props_body(const ServedModel& served) {

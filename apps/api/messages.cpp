@@ -226,7 +226,7 @@ Call read_message(const ServedModel& served, Fields& fields) {
 
 Call count_message_tokens(const ServedModel& served, Fields& fields) {
   JobReader reader(served, fields);
-  return {.response = dump_json({{"input_tokens", reader.count_tokens(read_anthropic_request(reader, fields))}})};
+  return answered_call(dump_json({{"input_tokens", reader.count_tokens(read_anthropic_request(reader, fields))}}));
 }
 
 std::string anthropic_error_body(const http::Refusal& refusal) {

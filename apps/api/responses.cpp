@@ -323,7 +323,7 @@ Call count_response_tokens(const ServedModel& served, Fields& fields) {
   JobReader reader(served, fields);
   ToolOrigins origins;
   const size_t tokens = reader.count_tokens(read_response_request(reader, fields, origins));
-  return {.response = dump_json({{"object", "response.input_tokens"}, {"input_tokens", tokens}})};
+  return answered_call(dump_json({{"object", "response.input_tokens"}, {"input_tokens", tokens}}));
 }
 
 }  // namespace hotrow::app

@@ -116,11 +116,15 @@ class Compiler {
     unsigned types = demands.types(), described = 0;
     for (const Schema* part : demands.parts) described |= part->described;
     if (types == Types::all && described != 0) types = described;  // "properties" alone means an object
-    const auto add_word = [&](const char* word) { builder_.skip(builder_.after_text(rule, word), Grammar::end); };
-    if ((types & Types::null) != 0) add_word("null");
+    // Templates that write each argument by itself often spell it as Python does.
+    const auto add_word = [&](const char* word, const char* in_python) {
+      builder_.skip(builder_.after_text(rule, word), Grammar::end);
+      if (members_ != nullptr) builder_.skip(builder_.after_text(rule, in_python), Grammar::end);
+    };
+    if ((types & Types::null) != 0) add_word("null", "None");
     if ((types & Types::boolean) != 0) {
-      add_word("true");
-      add_word("false");
+      add_word("true", "True");
+      add_word("false", "False");
     }
     if ((types & Types::number) != 0) builder_.skip(rule, syntax_.number_rule(number_range(demands)));
     if ((types & Types::string) != 0) builder_.skip(rule, string_rule(demands));

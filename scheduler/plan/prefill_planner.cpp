@@ -68,7 +68,11 @@ struct HostWork {
       const LayerPlacement& placed = placement.layers[spec.index];
       attends |= gpu::CacheMemory::is_visitor(layout, placement, spec.index);
       for (const ProductSpec& product : spec.products) {
-        if (!product.routed) dense.add(product, model.matrices(product).front(), placed.rows[product].front());
+        if (model.matrices(product).empty()) {  // predicted neurons
+          dense.weights += static_cast<double>(product.weights());
+        } else if (!product.routed) {
+          dense.add(product, model.matrices(product).front(), placed.rows[product].front());
+        }
       }
       for (size_t index = 0; spec.has_router() && index < spec.router().experts; ++index) {
         if (placed.is_resident(spec, index)) continue;
@@ -217,7 +221,8 @@ double prefill_rate(const Model& model, const Placement& placement, size_t batch
   if (placement.first_gpu_layer == model.config.layers)
     return rates.cpu_products_per_second / static_cast<double>(model.config.active_layer_weights());
   const HostWork work(model, placement);
-  const double on_host = std::min(work.streamed_seconds(batch, rates), work.unstreamed_seconds(batch, rates));
+  const double on_host = std::min(model.largest_rank() == 0 ? work.streamed_seconds(batch, rates) : INFINITY,
+                                  work.unstreamed_seconds(batch, rates));
   return tokens / std::max(gpu_seconds(model, batch, rates), on_host);
 }
 

@@ -18,7 +18,7 @@ PROGRAM = next((path for path in FOUND if not path.startswith("/snap/")), None)
 COMMAND = (
     'exec "$0" --headless --no-sandbox --disable-gpu --disable-dev-shm-usage --remote-debugging-pipe "$@" '
     "--no-first-run --disable-background-networking --disable-component-update --no-proxy-server "
-    "'--host-resolver-rules=MAP * ~NOTFOUND' 3<&0 4>&1 </dev/null >/dev/null 2>&1"
+    "'--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1' 3<&0 4>&1 </dev/null >/dev/null 2>&1"
 )
 
 
@@ -60,12 +60,12 @@ class Browser:
     def seen(self, method: str) -> list[dict]:
         return [event["params"] for event in self.events if event["method"] == method]
 
-    def open(self, page: Path, width=1200, scheme="light", scale=1) -> None:
+    def open(self, page: Path | str, width=1200, scheme="light", scale=1) -> None:
         metrics = {"width": width, "height": 900, "deviceScaleFactor": scale, "mobile": width < 600}
         self.call("Emulation.setDeviceMetricsOverride", **metrics)
         self.call("Emulation.setEmulatedMedia", features=[{"name": "prefers-color-scheme", "value": scheme}])
         self.events.clear()
-        self.call("Page.navigate", url=page.as_uri())
+        self.call("Page.navigate", url=page.as_uri() if isinstance(page, Path) else page)
         while not self.seen("Page.loadEventFired"):
             self.receive()
 
@@ -83,6 +83,12 @@ class Browser:
         place = {"x": box["x"] + along * box["width"], "y": box["y"] + down * box["height"]}
         for kind in ("mousePressed", "mouseReleased"):
             self.call("Input.dispatchMouseEvent", type=kind, button="left", clickCount=1, **place)
+
+    def type(self, selector: str, text: str) -> None:
+        """And presses Enter."""
+        self.click(selector)
+        self.call("Input.insertText", text=text)
+        self.call("Input.dispatchKeyEvent", type="keyDown", key="Enter", windowsVirtualKeyCode=13, text="\r")
 
     def requests(self) -> list[str]:
         urls = [sent["request"]["url"] for sent in self.seen("Network.requestWillBeSent")]

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
+from browser import PROGRAM, Browser
 from cli import STANDIN, Hotrow
 from hub_user import User
 from huggingface_hub import constants, try_to_load_from_cache
@@ -138,3 +139,12 @@ def assert_matches(hotrow, texts, ids):
             assert mean_kl(expected, actual) < MAX_KL
 
     return check
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    if PROGRAM is None:
+        pytest.skip("needs Chromium or Google Chrome, not as a snap")
+    browser = Browser(tmp_path_factory.mktemp("chromium"))
+    yield browser
+    browser.close()

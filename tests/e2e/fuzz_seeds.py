@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 import torch
 import transformers
-from chat_seeds import chat_seeds, schema_seeds, template_seeds
+from chat_seeds import chat_seeds, gbnf_seeds, request_seeds, schema_seeds, template_seeds
 from cli import Hotrow
 from eight_bit_files import FP8, INT8, write_copies
 from gguf_conversion import convert
@@ -227,6 +227,8 @@ TARGETS = {
     "template": template_seeds,
     "schema": schema_seeds,
     "chat": chat_seeds,
+    "gbnf": gbnf_seeds,
+    "request": request_seeds,
 }
 
 

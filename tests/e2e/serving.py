@@ -40,13 +40,14 @@ class Response:
 
     @property
     def events(self) -> list:
-        lines = [line.removeprefix("data: ") for line in self.text.split("\n\n")[:-1]]
+        lines = [event.rpartition("\n")[2].removeprefix("data: ") for event in self.text.split("\n\n")[:-1]]
         return [json.loads(line) for line in lines if line != "[DONE]"]
 
     def error(self, status: int) -> str:
-        """Checks the status and OpenAI's shape, and returns the message."""
+        """Checks the status and the shape, OpenAI's or Anthropic's, and returns the message."""
         assert self.status == status, self.text
-        assert self.json["error"].keys() == {"message", "type", "param", "code"}
+        details = set() if self.json.get("type") == "error" else {"param", "code"}
+        assert self.json["error"].keys() == {"message", "type"} | details
         return self.json["error"]["message"]
 
 

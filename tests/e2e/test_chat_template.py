@@ -271,7 +271,7 @@ def test_a_control_token_that_a_normalizer_would_make_is_refused(folder):
         "no tools": {"tool_choice": "required"},
         "cannot be set": {"variables": {"messages": []}},
         'tool f: the schema\'s "not"': {
-            "tools": [{"function": {"name": "f", "strict": True, "parameters": {"not": {}}}}]
+            "tools": [{"function": {"name": "f", "strict": True, "parameters": {"not": {"type": "string"}}}}]
         },
     }.items(),
 )
@@ -328,12 +328,11 @@ def test_a_tool_that_is_not_strict_is_held_to_what_can_be_enforced_and_never_ref
 
     # A schema, and the part of it that is enforced.
     for whole, kept in [
-        ({"type": "string", "format": "email", "pattern": "^(?!x)"}, {"type": "string", "pattern": "@"}),
+        ({"type": "string", "format": "email", "pattern": r"^(x)\1"}, {"type": "string", "pattern": "@"}),
         ({"type": "string", "format": "emoji", "maxLength": 2}, {"type": "string", "maxLength": 2}),
         ({"items": {"const": 1}, "uniqueItems": True}, {"type": "array", "items": {"const": 1}}),
-        ({"items": [{"const": 1}], "minItems": 1, "maxItems": 1}, {"const": [1]}),
         ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, {"type": "number"}),
-        ({"type": "boolean", "required": True, "not": {}, "$ref": "other.json"}, {"type": "boolean"}),
+        ({"type": "boolean", "required": True, "not": {"const": 1}, "$ref": "other.json"}, {"type": "boolean"}),
     ]:
         parameters = {"properties": {"x": whole}, "required": ["x"]}
         assert "the tool f" in walks(parameters, strict=True)["error"]

@@ -117,7 +117,7 @@ def test_each_command_has_help(hotrow, command):
         ("run -m MODEL -p a stray", "positional"),
         ("run -m MODEL -p a -n 1.5", "whole number"),
         ("run -m MODEL -p a --temp nan", "--temp"),
-        ("run -m MODEL -p a -t 0", "--threads"),
+        ("run -m MODEL -p a -t -2", "--threads"),
         ("run -m MODEL -p a --isa neon", "neon"),
         ("pack -m MODEL --exact", "--exact"),
         ("pack -m MODEL -ngl 3", "n-gpu-layers"),

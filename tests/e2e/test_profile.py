@@ -7,7 +7,6 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from browser import PROGRAM, Browser
 from gguf_conversion import convert
 from gguf_files import Type
 from powerinfer_files import Reference, make_powerinfer, save_powerinfer
@@ -76,15 +75,6 @@ def powerinfer(tmp_path_factory):
 def relu(tmp_path_factory):
     """Its pack has packed rows in one layer's FFN, and a neuron predictor in the other's."""
     return save(relu_model("opt", [False, True]), tmp_path_factory.mktemp("models") / "relu")
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    if PROGRAM is None:
-        pytest.skip("needs Chromium or Google Chrome, not as a snap")
-    browser = Browser(tmp_path_factory.mktemp("chromium"))
-    yield browser
-    browser.close()
 
 
 def cpu_bytes_in(bench):
@@ -257,10 +247,45 @@ def test_a_header_alone_is_planned_like_its_file(profile, shared_hotrow, stored,
         assert "predicted" in summary and "were timed on this machine" in summary
 
 
+PLANNED_PC = ("--plan-only", "--gpu", "rtx4090")
+
+
+def test_the_first_line_says_whether_it_runs_and_names_a_size_that_would(profile, shared_hotrow, browser, write):
+    config = write("70b.json", json.dumps(LLAMA_70B))
+    page = config.with_suffix(".html")
+    small = profile(config, *PLANNED_PC, "--ram", 8, "--html", page)
+    assert not small["fits"] and small["verdict"].startswith("No: with RTX 4090 it needs")
+    browser.open(page)
+    assert browser.text("#verdict") == small["verdict"] and browser.text(".tile strong") == "Too big"
+    bits = small["bits_that_fit"]
+    assert f"--bits {bits} would fit" in small["verdict"]
+    fitting = [profile(config, *PLANNED_PC, "--ram", 8, "--bits", size)["fits"] for size in (bits, bits + 0.3)]
+    assert fitting == [True, False]
+    assert "No pack of it would fit" in profile(config, "--plan-only", "--device", "cpu", "--ram", 8)["verdict"]
+    summary = shared_hotrow("profile", "-m", config, *PLANNED_PC, "--ram", 64, "--cpu-bandwidth", 40).stdout
+    assert summary.startswith("Yes: with RTX 4090 it fits in 64.00 GiB of RAM")
+
+
+def test_prompts_depth_clients_and_drafts_are_predicted_beside_experts_by_layer(profile, write):
+    shape = {"hidden_size": 2048, "num_hidden_layers": 48, "num_attention_heads": 32, "num_key_value_heads": 4}
+    experts = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "intermediate_size": 6144}
+    rest = {"model_type": "qwen3_moe", "head_dim": 128, "vocab_size": 151936, "max_position_embeddings": 40960}
+    config = write("30b.json", json.dumps(shape | experts | rest))
+    study = profile(config, "--plan-only", "--gpu", "rtx3060", "--ram", 64, "-c", 8192, "--parallel", 4)
+    rate, alone = study["predicted_tok_s"], study["cpu_only"]
+    assert study["predicted_deep_tok_s"] < rate < study["predicted_parallel_tok_s"] < 4 * rate
+    assert rate <= study["predicted_drafted_tok_s"] * 1.001 < 2.4 * rate
+    assert study["predicted_prefill_tok_s"] > alone["predicted_prefill_tok_s"] > alone["predicted_tok_s"]
+    by_layer = study["experts_by_layer"]
+    assert by_layer["layers_led_by_gpu"] == 48 and by_layer["vram_bytes"] <= study["gpu"]["budget_bytes"]
+    assert by_layer["cpu_bytes_per_token"] < study["whole_layers"]["cpu_bytes_per_token"]
+    assert study["cache_bytes"] >= 4 * 8192 * 48 * 2 * 512 * 2
+
+
 def test_the_page_works_offline_and_keeps_a_name_as_text(profile, browser, write, tmp_path):
     name = "<script>alert(1)<!--<img src=x> {data} &amp;"
     page = tmp_path / "page.html"
-    study = profile(write(f"{name}.json", json.dumps(LLAMA_70B)), "--plan-only", "--gpu", "rtx4090", "--html", page)
+    study = profile(write(f"{name}.json", json.dumps(LLAMA_70B)), *PLANNED_PC, "--ram", 64, "--html", page)
     assert page.stat().st_size < 3e6
     browser.open(page)
     assert browser.text("h1") == name and browser.evaluate("document.scripts.length + document.images.length") == 2

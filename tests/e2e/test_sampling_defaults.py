@@ -55,8 +55,8 @@ def test_what_cannot_be_applied_is_named_and_the_rest_is_used(hotrow, own_llama,
     off = {"num_beams": 1, "bad_words_ids": [], "top_h": None, "max_length": 20}
     edit_json(own_llama / "generation_config.json", top_k=-1, top_p=7, min_p="low", typical_p=0.5, **off)
     assert summary(own_llama) == (
-        "from the model: top-k 0; by default: temp 0.8, top-p 0.95, min-p 0.05; "
-        'in the model but not supported: top_p 7, min_p "low", typical_p 0.5'
+        "from the model: top-k 0, typical-p 0.5; by default: temp 0.8, top-p 0.95, min-p 0.05; "
+        'in the model but not supported: top_p 7, min_p "low"'
     )
     keys = {"top_k": "many", "mirostat": 2, "xtc_probability": 0.0, "sequence": "temperature;top_k"}
     assert summary(save_gguf(tmp_path / "model.gguf", keys)).endswith(

@@ -94,12 +94,10 @@ def complete(server, prompt, **options):
     return whole
 
 
-def test_the_model_is_listed_and_another_is_refused(server):
+def test_the_model_is_listed_and_answers_to_any_name(server):
     assert [model.id for model in server.client.models.list()] == ["SmolLM2-135M-Instruct"]
     assert server.client.models.retrieve("smollm2-135m-instruct").id == server.model
-    with pytest.raises(openai.NotFoundError, match="SmolLM2-135M-Instruct.*--alias") as refusal:
-        ask(server, CAPITAL, model="gpt-4o")
-    assert refusal.value.code == "model_not_found"
+    assert ask(server, CAPITAL, model="gpt-4o").model == server.model
 
 
 def test_a_chat_answer_ends_by_itself_or_at_the_limit(server, tokenizer):
@@ -302,8 +300,7 @@ def test_powerinfer_completion(server, tokenizer):
         {"modalities": ["text", "audio"]},
         {"web_search_options": {}},
         {"reasoning_effort": 3},
-        {"verbosity": "low"},
-        {"store": True},
+        {"extra_body": {"guided_json": {"type": "object"}}},
         {"functions": [TOOLS[0]["function"]]},
         {"tool_choice": "always"},
         {"response_format": {"type": "yaml"}},
@@ -320,7 +317,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(server, options):
 
 
 def test_other_refusals_say_why(server):
-    for options in ({"suffix": "end"}, {"best_of": 2}, {"echo": True, "logprobs": 1}, {"prompt": ""}):
+    for options in ({"suffix": "end"}, {"best_of": 2}, {"prompt": ""}):
         with pytest.raises(openai.BadRequestError, match=next(iter(options))):
             complete(server, **{"prompt": "a"} | options)
     with pytest.raises(openai.BadRequestError, match="not text"):
@@ -328,7 +325,7 @@ def test_other_refusals_say_why(server):
     with pytest.raises(openai.BadRequestError, match="dependentSchemas"):
         schema = {"type": "object", "dependentSchemas": {"a": WEATHER}}
         ask(server, CAPITAL, response_format={"type": "json_schema", "json_schema": {"name": "it", "schema": schema}})
-    harmless = {"user": "me", "store": False, "stop": None, "metadata": {"a": "b"}, "reasoning_effort": "high"}
+    harmless = {"user": "me", "store": True, "stop": None, "verbosity": "low", "reasoning_effort": "high"}
     assert "Paris" in say(server, CAPITAL, **harmless)
 
 

@@ -14,7 +14,7 @@ from serving import Server
 from test_chat_template import PLAIN, STYLES, user
 from tiny_models import byte_tokenizer, make_model
 
-CONTEXT = 1024
+CONTEXT = 2048
 ARGUMENTS = '{"city": "Oslo"}'
 GRANITE_CALL = f'<tool_call>[{{"name": "get_weather", "arguments": {ARGUMENTS}}}]'
 HARMONY_CALL = (

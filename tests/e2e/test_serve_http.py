@@ -25,6 +25,9 @@ ENDLESS = {"prompt": "hello", "max_tokens": -1}  # for as long as a test lasts, 
 PATIENT = SHORT | {"max_tokens": 100}  # too long to be let past another request
 LONG_CONTEXT = 200_000
 MAX_BODY = 100_000
+POSTED = [COMPLETIONS, "/v1/chat/completions", "/v1/responses", "/v1/responses/input_tokens", "/v1/embeddings"]
+POSTED += ["/v1/messages", "/v1/messages/count_tokens", "/completion", "/infill", "/tokenize", "/detokenize"]
+FETCHED = ["/metrics", "/v1/models", "/v1/models/long", "/props", "/activity"]
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +57,7 @@ def chunked(*parts: bytes) -> bytes:
 def test_it_listens_on_loopback_and_knows_its_endpoints(server):
     assert server.url.startswith("http://127.0.0.1:")
     assert server("/health?x=1").json == {"status": "ok"}
-    assert "/v1/chat/completions" in server("/chat/completions", {}).error(404)
+    assert "/v1/chat/completions" in server("/v2/chat/completions", {}).error(404)
     assert "POST" in server(COMPLETIONS).error(405)
     assert "--chat-template" in server("/v1/chat/completions", {"messages": []}).error(400)
     assert server.client.models.retrieve("a/b c").id == "a/b c"
@@ -93,11 +96,15 @@ def test_a_cached_prefix_does_not_change_what_stored_experts_compute(hotrow, tmp
 
 
 def test_host_and_origin_are_checked(server):
-    for host in ("localhost:1", "LOCALHOST", "127.0.0.1:80", "[::1]:80", "llm.example:443"):
+    for path in (*POSTED, *FETCHED, "/"):
+        server(path, SHORT if path in POSTED else None, Host="other.example").error(403)
+        server(path, SHORT if path in POSTED else None, Origin="http://other.example").error(403)
+    for host in ("localhost:1", "LOCALHOST", "127.0.0.1:80", "[::1]:80", "llm.example:443", "host.docker.internal:1"):
         assert server("/health", Host=host).status == 200
-    for host in ("other.example", "localhost.example", "127.0.0.1.example", None):
+    for host in ("other.example", "localhost.example", "127.0.0.1.example", "host.docker.internal.example", None):
         assert "--allow-host" in server(COMPLETIONS, SHORT, Host=host).error(403)
-    for origin in ("http://other.example", "http://page.example:3001", "null"):
+    assert server(COMPLETIONS, SHORT, Host="localhost:1", Origin="http://localhost:1").status == 200  # its own page
+    for origin in ("http://other.example", "http://page.example:3001", "http://localhost:1", "null"):
         refused = server(COMPLETIONS, SHORT, Origin=origin)
         assert "--allow-origin" in refused.error(403) and "Access-Control-Allow-Origin" not in refused.headers
     page = "http://page.example:3000"
@@ -113,8 +120,9 @@ def test_a_key_guards_everything_but_health(serve, tmp_path, source):
     with serve(*flags, env=None if flags else {"HOTROW_API_KEY": "sesame"}) as server:
         assert server("/health").status == 200
         for given in (None, "Bearer ", "Bearer sesam", "Bearer sesame1", "sesame"):
-            for path in ("/metrics", "/v1/models", "/v1/models/long", COMPLETIONS, "/completion"):
-                server(path, Authorization=given).error(401)
+            for path in (*POSTED, *FETCHED):
+                server(path, SHORT if path in POSTED else None, Authorization=given).error(401)
+        assert [server("/props", X_Api_Key=key).status for key in ("sesame", "sesam")] == [200, 401]
         with pytest.raises(openai.AuthenticationError):
             server.client.models.list()
         assert server.client.with_options(api_key="sesame").completions.create(model="long", **SHORT).choices
@@ -182,8 +190,8 @@ def test_the_log_holds_nothing_that_a_client_wrote(serve):
     with serve() as server:
         server(COMPLETIONS + "?secret", SHORT | {"prompt": "secret"}, Authorization="Bearer secret")
         server(COMPLETIONS, b'{"prompt": "secret').error(400)
-        server(COMPLETIONS, SHORT | {"secret": 1}).error(400)
-        server("/v1/models/secret").error(404)
+        server(COMPLETIONS, SHORT | {"secret": 1, "temprature": "secret"}).error(400)
+        server("/v1/models/secret", Authorization="Bearer secret")
         server("/secret", method="SECRET").error(404)
     log = "".join(server.log)
     assert "200 /v1/completions" in log and "prompt 6 tokens" in log and "secret" not in log.lower()
@@ -210,7 +218,10 @@ def test_bodies_and_headers_are_limited(server):
     assert server(COMPLETIONS, full).status == server.exchange(chunked(full[:9], full[9:])).status == 200
     for data in (wire(COMPLETIONS, full + b" "), wire(COMPLETIONS, full * 50), chunked(full, b" ")):
         assert str(MAX_BODY) in server.exchange(data).error(413)
-    server(COMPLETIONS, b"", Content_Length=10**15).error(413)
+    for path in POSTED:
+        server(path, b"", Content_Length=10**15).error(413)
+        server(path, b"[" * 50_000).error(400)
+        assert server(path, {f"f{i}": 1 for i in range(2000)}).status == 400
     assert server("/health", Padding="a" * 30_000).status == 200
     server("/health", Padding="a" * 70_000).error(431)
     server("/health", **{f"H{i}": "a" * 50 for i in range(1000)}).error(431)
@@ -348,26 +359,44 @@ def test_a_second_signal_ends_it_at_once(serve):
 
 
 @pytest.mark.parametrize("weights", ["exact", "packed"])
-def test_32_unruly_clients_get_their_own_answers_in_flat_memory(shared_hotrow, tiny_llama, tiny_packed, weights):
+def test_32_unruly_clients_get_their_own_answers_in_flat_memory(hotrow, tiny_llama, tiny_packed, tmp_path, weights):
     """HOTROW_SOAK_SECONDS=600 makes this a soak test."""
     seconds = float(os.environ.get("HOTROW_SOAK_SECONDS", 3))
     flags = ["-m", tiny_llama, "--exact"] if weights == "exact" else ["-m", tiny_packed]
     flags += ["--queue", 12, "--max-body", MAX_BODY, "--timeout", 600]  # a busy machine may stall a client
+    (tmp_path / "bare.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
+    flags += ["--chat-template", tmp_path / "bare.jinja"]
 
     # Each client may say only its own two letters, and with source weights, batching does not change which it says.
     def letters(client):
         return [2 * client, 2 * client + 1]
 
-    def request(client, variant):
+    def request(client, variant, stream=False) -> bytes:
         prompt = "The start that all share. " * (variant % 3) + f"Client {client}, request {variant}."
-        biases = dict.fromkeys(letters(client), 100)
-        return {"prompt": prompt, "max_tokens": 24, "seed": client, "temperature": 2, "logit_bias": biases}
+        either = " | ".join(f"<[{token}]>" for token in letters(client))
+        biased = {"logit_bias": dict.fromkeys(letters(client), 100)}
+        path, fields = [
+            (COMPLETIONS, {"prompt": prompt} | biased),
+            ("/v1/responses", {"input": prompt} | biased),
+            ("/v1/messages", {"messages": [{"role": "user", "content": prompt}]} | biased),
+            ("/completion", {"prompt": prompt, "grammar": f"root ::= ({either}){{30}}"}),
+        ][variant]
+        return wire(path, {"max_tokens": 24, "seed": client, "temperature": 2, "stream": stream} | fields)
+
+    def text_of(response, variant, stream=False) -> str:
+        if variant == 1:
+            return (response.events[-1]["response"] if stream else response.json)["output"][0]["content"][0]["text"]
+        parts = response.events if stream else [response.json]
+        if variant == 2:
+            blocks = [part.get("delta", {}) for part in parts] if stream else parts[0]["content"]
+            return "".join(block.get("text", "") for block in blocks)
+        return "".join(part["content"] if variant == 3 else part["choices"][0]["text"] for part in parts)
 
     def run(client):
         rng, answered = random.Random(client), 0
         while time.monotonic() < end:
             variant, stream, action = rng.randrange(4), rng.random() < 0.5, rng.random()
-            data = wire(COMPLETIONS, request(client, variant) | {"stream": stream})
+            data = request(client, variant, stream)
             if action < 0.2:
                 with server.send(data[: rng.choice([len(data), rng.randrange(len(data))])]) as connection:
                     time.sleep(rng.random() * 0.01)
@@ -377,8 +406,7 @@ def test_32_unruly_clients_get_their_own_answers_in_flat_memory(shared_hotrow, t
                 status, bad = rng.choice(refused)
                 server.exchange(bad).error(status)
             elif (response := server.exchange(data)).status != 429:
-                parts = response.events if stream else [response.json]
-                text = "".join(part["choices"][0]["text"] for part in parts)
+                text = text_of(response, variant, stream)
                 assert len(text) == 24 and set(text) <= {chr(ord("!") + token) for token in letters(client)}
                 assert weights == "packed" or text == expected[client, variant]
                 answered += 1
@@ -390,12 +418,15 @@ def test_32_unruly_clients_get_their_own_answers_in_flat_memory(shared_hotrow, t
         (400, wire(COMPLETIONS, b'{"prompt": [1, 2')),
         (400, wire(COMPLETIONS, {"prompt": "long " * 10_000})),
         (413, wire(COMPLETIONS, b" " * 3 * MAX_BODY)),
+        (400, wire("/completion", {"prompt": "a", "grammar": "root ::= root"})),
+        (400, wire("/v1/responses", {"input": [{"type": "item_reference"}]})),
+        (400, wire("/v1/messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]})),
         (413, chunked(*[b" " * 9000] * 20)),
         (431, wire("/health", Padding="a" * 50_000)),
     ]
-    with Server(shared_hotrow, *flags) as server, ThreadPoolExecutor(32) as pool:
+    with Server(hotrow, *flags) as server, ThreadPoolExecutor(32) as pool:
         keys = [(client, variant) for client in range(32) for variant in range(4)]
-        expected = {key: server(COMPLETIONS, request(*key)).json["choices"][0]["text"] for key in keys}
+        expected = {key: text_of(server.exchange(request(*key)), key[1]) for key in keys}
         end, resident = time.monotonic() + seconds, []
         answers = pool.map(run, range(32))
         for _ in range(10):

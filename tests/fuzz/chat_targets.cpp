@@ -6,11 +6,14 @@
 #include <cmath>
 #include <random>
 
+#include "apps/api/endpoints.h"
+#include "apps/api/responder.h"
 #include "runtime/base/error.h"
 #include "runtime/chat/jinja/template.h"
 #include "runtime/chat/openai_format.h"
 #include "runtime/chat/reply_parser.h"
 #include "runtime/constraint/constraint.h"
+#include "runtime/constraint/gbnf.h"
 #include "runtime/model/model.h"
 #include "runtime/tokenizer/utf8.h"
 #include "tests/fuzz/targets.h"
@@ -66,14 +69,51 @@ std::optional<std::string> walk(const std::shared_ptr<const Grammar>& grammar) {
 
 std::vector<ChatTemplate> template_of_each_style() {
   std::vector<ChatTemplate> templates;
-  for (const char* call : {"", "<tool_call>{{ f | tojson }}</tool_call><think>", "[TOOL_CALLS]{# <think> #}",
-                           R"({"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}})",
-                           "[TOOL_CALLS][CALL_ID][ARGS]{{ f }}", "<|channel|> to=functions.{{ f }}"}) {
+  for (const char* call :
+       {"", "<tool_call>{{ f | tojson }}</tool_call><think>", "[TOOL_CALLS]{# <think> #}",
+        R"({"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}})", "[TOOL_CALLS][CALL_ID][ARGS]{{ f }}",
+        "<|channel|> to=functions.{{ f }}", "<tool_call><parameter=text>{{ f }}<think>",
+        "<tool_call>probe<arg_key>text</arg_key>{{ f }}", "<｜DSML｜tool_calls>{{ f }}",
+        "<atem:function_calls><|message|>{{ f }}", "<|tool_call>call:probe{ {{ f }}", "<|tool_call_start|>{{ f }}"}) {
     const std::string source = "{{ tools }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}" +
                                ("{% set f = c.function %}" + std::string(call)) + "{% endfor %}{% endfor %}";
     templates.emplace_back(Model{.documents = {{"chat_template.jinja", source}}}, byte_tokenizer());
   }
   return templates;
+}
+
+// As a server parses a reply, with calls in pieces.
+void parse_reply(const ChatPrompt& prompt, std::string_view text, FunctionRef<void(const Reply&)> take) {
+  ReplyParser parser(prompt, byte_tokenizer());
+  for (const Token token : byte_tokenizer().encode(text)) take(parser.push(token));
+  take(parser.finish());
+}
+
+const app::ServedModel& served_model() {
+  static const Model model = [] {
+    Model described{.documents = {{"config.json", R"({"eos_token_id": 256})"}}};
+    described.config.vocabulary = byte_tokenizer().size();
+    described.config.vocabulary_width = 4;
+    return described;
+  }();
+  static const TokenRules rules(model, byte_tokenizer());
+  static const app::ServedModel served{
+      .rules = rules, .context = 4096, .chat = std::move(template_of_each_style()[1]), .pooling = Pooling::last};
+  return served;
+}
+
+void require_json(std::string_view text) { require(Json::accept(text), "a response is not JSON"); }
+
+std::string respond(const app::Call& call, std::string_view reply) {
+  const std::unique_ptr<app::Responder> responder = call.responder(call.job);
+  std::string written = responder->begin();
+  for (size_t answer = 0; answer < call.job.answers(); ++answer) {
+    const ChatPrompt& prompt = call.job.prompt_of(answer);
+    if (prompt.format)
+      parse_reply(prompt, reply, [&](const Reply& part) { written += responder->add({answer, part}); });
+    written += responder->add({.answer = answer, .ending = Ending()});
+  }
+  return call.stream ? written + responder->finish() : responder->finish();
 }
 
 }  // namespace
@@ -95,6 +135,22 @@ void fuzz_schema(const std::vector<std::string_view>& files) {
   }
 }
 
+void fuzz_gbnf(const std::vector<std::string_view>& files) { walk(compile_gbnf(files[0], byte_tokenizer())); }
+
+void fuzz_request(const std::vector<std::string_view>& files) {
+  const app::Endpoint* endpoint = app::find_endpoint(files[0]);
+  if (endpoint == nullptr || files.size() < 3 || !is_utf8(files[2])) return;
+  try {
+    std::vector<std::string> ignored;
+    const app::Call call = app::read_call(served_model(), *endpoint, files[1], ignored);
+    const std::string written = call.responder ? respond(call, files[2]) : call.response;
+    call.stream ? require(is_utf8(written), "a stream is not UTF-8") : require_json(written);
+  } catch (const app::http::Refusal& refusal) {
+    require_json(app::error_body(endpoint->path, refusal));
+    throw UsageError(refusal.what(), "change the request");
+  }
+}
+
 void fuzz_chat(const std::vector<std::string_view>& files) {
   static const std::vector<ChatTemplate> templates = template_of_each_style();
   if (files.size() < 4 || files[0].empty()) return;
@@ -106,12 +162,10 @@ void fuzz_chat(const std::vector<std::string_view>& files) {
   if (prompt.grammar) walk(prompt.grammar);
 
   if (!is_utf8(files[3])) return;
-  ReplyParser parser(prompt, byte_tokenizer());
-  const auto check = [](const Reply& piece) {
+  parse_reply(prompt, files[3], [](const Reply& piece) {
     require(is_utf8(piece.content) && is_utf8(piece.reasoning), "a reply is not UTF-8");
-  };
-  for (const Token token : byte_tokenizer().encode(files[3])) check(parser.push(token));
-  check(parser.finish());
+    for (const ToolCall& call : piece.calls) require_json(call.arguments);
+  });
 }
 
 }  // namespace hotrow::test

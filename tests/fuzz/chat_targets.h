@@ -9,7 +9,11 @@ namespace hotrow::test {
 void fuzz_template(const std::vector<std::string_view>& files);
 // A JSON Schema.
 void fuzz_schema(const std::vector<std::string_view>& files);
-// A digit that picks a template, messages, tools, and the text of a reply.
+// A GBNF grammar.
+void fuzz_gbnf(const std::vector<std::string_view>& files);
+// A byte that picks a template, messages, tools, and the text of a reply.
 void fuzz_chat(const std::vector<std::string_view>& files);
+// An endpoint's path, a request's body, and the text of a reply.
+void fuzz_request(const std::vector<std::string_view>& files);
 
 }  // namespace hotrow::test

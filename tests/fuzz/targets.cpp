@@ -257,7 +257,8 @@ void fuzz_packed(const Files& files) {
 std::string run_fuzz_target(std::string_view name, std::string_view input) {
   static const std::map<std::string_view, void (*)(const Files&)> targets = {
       {"gguf", fuzz_gguf},   {"folder", fuzz_folder},     {"packed", fuzz_packed}, {"tokenizer", fuzz_tokenizer},
-      {"torch", fuzz_torch}, {"template", fuzz_template}, {"schema", fuzz_schema}, {"chat", fuzz_chat}};
+      {"torch", fuzz_torch}, {"template", fuzz_template}, {"schema", fuzz_schema}, {"chat", fuzz_chat},
+      {"gbnf", fuzz_gbnf},   {"request", fuzz_request}};
   require(targets.contains(name), "there is no such fuzz target");
   try {
     targets.at(name)(split_files(input));

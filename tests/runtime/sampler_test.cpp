@@ -37,6 +37,21 @@ TEST_CASE("draws follow the softmax at the given temperature") {
   CHECK(draws_in_proportion({.temperature = 0.5f, .top_p = 1}, {4, 16, 1, 9}));
 }
 
+// The entropy is 1.28, and the surprises are 1.61, 0.92, 2.30 and 1.20.
+TEST_CASE("typical keeps the tokens whose surprise is nearest to the entropy") {
+  CHECK(draws_in_proportion({.temperature = 1, .top_p = 1, .typical_p = 0.2F}, {0, 0, 0, 3}));
+  CHECK(draws_in_proportion({.temperature = 1, .top_p = 1, .typical_p = 0.45F}, {2, 0, 0, 3}));
+}
+
+TEST_CASE("XTC drops all but the least of the tokens over its threshold, as often as it is told") {
+  SamplerOptions options{.temperature = 1, .top_p = 1, .xtc_probability = 1, .xtc_threshold = 0.15F};
+  CHECK(draws_in_proportion(options, {2, 0, 1, 0}));
+  options.xtc_probability = 0.5F;
+  CHECK(draws_in_proportion(options, {0.1 + 1.0 / 3, 0.2, 0.05 + 1.0 / 6, 0.15}));
+  options.xtc_threshold = 0.35F;
+  CHECK(draws_in_proportion(options, {2, 4, 1, 3}));
+}
+
 TEST_CASE("each filter keeps the likeliest tokens, and at least one") {
   CHECK(draws_in_proportion({.temperature = 1, .top_k = 2}, {0, 4, 0, 3}));
   CHECK(draws_in_proportion({.temperature = 1, .top_p = 0.75f}, {2, 4, 0, 3}));

@@ -3,7 +3,7 @@
 //   "template"  Jinja source in place of the model's own; with "context", it is rendered with just those variables
 //   "messages"  and the other fields of a ChatRequest: gives "text" and "tokens"
 //   "reply"     tokens to parse: gives "reply", and "allowed" if the request has a grammar
-//   "walks"     how many random answers to draw under the request's grammar, or under "schema"
+//   "walks"     how many random answers to draw under the request's grammar, or under "schema" or the GBNF of "grammar"
 #include <fmt/ranges.h>
 
 #include <cmath>
@@ -15,6 +15,7 @@
 #include "runtime/chat/openai_format.h"
 #include "runtime/chat/reply_parser.h"
 #include "runtime/constraint/constraint.h"
+#include "runtime/constraint/gbnf.h"
 #include "runtime/constraint/schema_rule.h"
 #include "runtime/loading/model_folder.h"
 #include "runtime/model/documents.h"
@@ -68,6 +69,8 @@ class Probe {
       if (const OrderedJson* source = find_member(test, "template"))
         model.documents["chat_template.jinja"] = string_in(*source);
       prompt = ChatTemplate(model, tokenizer_).prepare(request_of(test));
+    } else if (find_member(test, "grammar") != nullptr) {
+      prompt.grammar = compile_gbnf(text_of(test, "grammar"), tokenizer_);
     } else {
       prompt.grammar = compile_parsed_schema(*find_member(test, "schema"));
     }
