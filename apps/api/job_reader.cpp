@@ -53,6 +53,14 @@ constexpr SamplerStep sampler_steps[] = {
      [](SamplerOptions& all) { all.temperature = 1; }},
 };
 
+ToolChoice read_tool_mode(Fields& owner, const char* name) {
+  const std::string mode = owner.string(name);
+  if (mode == "auto") return ToolChoice::automatic;
+  if (mode == "none") return ToolChoice::none;
+  if (mode == "required") return ToolChoice::required;
+  owner.refuse(name, "must be auto, none or required");
+}
+
 }  // namespace
 
 void JobReader::read_window(const char* name, size_t& window) {
@@ -279,12 +287,11 @@ void JobReader::add_prompt(const char* name, ChatPrompt prompt) {
   job.prompts.push_back(std::move(prompt));
 }
 
-ToolChoice read_tool_mode(Fields& owner, const char* name) {
-  const std::string mode = owner.string(name);
-  if (mode == "auto") return ToolChoice::automatic;
-  if (mode == "none") return ToolChoice::none;
-  if (mode == "required") return ToolChoice::required;
-  owner.refuse(name, "must be auto, none or required");
+bool read_plain_tool_choice(Fields& fields, ChatRequest& request) {
+  request.parallel_tool_calls = fields.flag("parallel_tool_calls", true);
+  const OrderedJson* given = fields.find("tool_choice");
+  if (given != nullptr && given->is_string()) request.tool_choice = read_tool_mode(fields, "tool_choice");
+  return given == nullptr || given->is_string();
 }
 
 void restrict_tools(Fields allowed, ChatRequest& request) {

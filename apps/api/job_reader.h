@@ -52,7 +52,8 @@ class JobReader {
   Fields& fields_;
 };
 
-ToolChoice read_tool_mode(Fields& owner, const char* name);
+// What OpenAI's two APIs share. False if `tool_choice` is neither absent nor a word.
+bool read_plain_tool_choice(Fields& fields, ChatRequest& request);
 // For OpenAI's `allowed_tools`: keeps those of the request's tools that it lists.
 void restrict_tools(Fields allowed, ChatRequest& request);
 // From its parts in an API that does not nest them as templates expect.

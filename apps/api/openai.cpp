@@ -18,13 +18,7 @@ ChoiceStyle read_choices(JobReader& reader, Fields& fields) {
 void read_chat_tools(Fields& fields, ChatRequest& request) {
   const OrderedJson* tools = fields.find("tools", JsonType::array);
   if (tools != nullptr) request.tools = read_openai_tools(*tools);
-  request.parallel_tool_calls = fields.flag("parallel_tool_calls", true);
-  const OrderedJson* given = fields.find("tool_choice");
-  if (given == nullptr) return;
-  if (given->is_string()) {
-    request.tool_choice = read_tool_mode(fields, "tool_choice");
-    return;
-  }
+  if (read_plain_tool_choice(fields, request)) return;
   Fields choice = fields.object("tool_choice");
   const std::string type = choice.string("type");
   if (type == "allowed_tools") return restrict_tools(choice.object("allowed_tools"), request);

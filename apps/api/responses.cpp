@@ -94,13 +94,7 @@ void add_tools(Fields& owner, const std::string& space, ChatRequest& request, To
 }
 
 void read_response_tool_choice(Fields& fields, ChatRequest& request) {
-  request.parallel_tool_calls = fields.flag("parallel_tool_calls", true);
-  const OrderedJson* given = fields.find("tool_choice");
-  if (given == nullptr) return;
-  if (given->is_string()) {
-    request.tool_choice = read_tool_mode(fields, "tool_choice");
-    return;
-  }
+  if (read_plain_tool_choice(fields, request)) return;
   Fields choice = fields.object("tool_choice");
   const std::string type = choice.string("type");
   if (type == "allowed_tools") return restrict_tools(choice, request);
