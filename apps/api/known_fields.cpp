@@ -13,7 +13,7 @@ std::map<std::string_view, KnownField> list_known_fields() {
     for (const std::string_view name : names) fields[name] = {.is_hint = true};
   };
   const auto add = [&](Names names, std::string_view off, std::string_view advice) {
-    for (const std::string_view name : names) fields[name] = {.off = parse_ordered_json(off, name), .advice = advice};
+    for (const std::string_view name : names) fields[name] = {.off = off, .advice = advice};
   };
   // OpenAI
   add_hints({"user", "metadata", "client_metadata", "safety_identifier", "service_tier", "prediction", "store",
@@ -102,7 +102,8 @@ bool KnownField::accepts(const OrderedJson& value) const {
   const bool is_empty = value.is_string() ? string_in(value).empty() : value.empty();
   // An empty object asks for a search with the usual options.
   const bool asks_by_presence = this == &known_fields().at("web_search_options");
-  return is_hint || (is_empty && !asks_by_presence) || std::ranges::count(off, value) > 0;
+  return is_hint || (is_empty && !asks_by_presence) ||
+         std::ranges::count(parse_ordered_json(off, "a known field"), value) > 0;
 }
 
 const std::map<std::string_view, KnownField>& known_fields() {
