@@ -69,11 +69,12 @@ struct HostWork {
       attends |= gpu::CacheMemory::is_visitor(layout, placement, spec.index);
       for (const ProductSpec& product : spec.products) {
         if (model.matrices(product).empty()) {  // predicted neurons
-          dense.weights += static_cast<double>(product.weights());
+          dense.weights += static_cast<double>(product.uses_per_token * product.weights());
         } else if (!product.routed) {
           dense.add(product, model.matrices(product).front(), placed.rows[product].front());
         }
       }
+      if (model.layers[spec.index].neurons) continue;
       for (size_t index = 0; spec.has_router() && index < spec.router().experts; ++index) {
         if (placed.is_resident(spec, index)) continue;
         Expert expert{.frequency = use_frequency(model.matrices(spec.gate_up())[index])};

@@ -112,7 +112,7 @@ def test_a_full_context_forgets_the_oldest_exchanges_and_says_so(talker):
 def test_wrong_input_names_its_cause(hotrow, talker, tiny_llama):
     assert "has no chat template" in hotrow.error("chat", "-m", tiny_llama, "--exact", "-p", "a")
     hotrow("chat", "-m", tiny_llama, *GREEDY, "-p", "a", "-n", 1, "--chat-template", talker / "chat_template.jinja")
-    assert '"not"' in hotrow.error("chat", "-m", "missing", "--json-schema", '{"not": {}}', status=2)
+    assert '"not"' in hotrow.error("chat", "-m", "missing", "--json-schema", '{"not": {"const": 1}}', status=2)
     assert "not UTF-8" in piped(talker, b"\xe9\n", status=2)[1]
 
 

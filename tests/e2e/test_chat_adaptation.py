@@ -145,7 +145,7 @@ def test_a_schema_holds_for_the_prefill_and_the_rest_together(folder):
     for template in [HERMES, STYLES["harmony"][0]]:
         walks = ask(folder, template, [user("Hello"), assistant('{"a": 1')], schema=schema, walks=20)["walks"]
         assert {json.loads('{"a": 1' + walk["content"])["a"] for walk in walks} == {10, 11}
-    assert "not the start of JSON" in ask(folder, HERMES, [user("Hello"), assistant('{"b"')], schema=schema)["error"]
+    assert "not the start of" in ask(folder, HERMES, [user("Hello"), assistant('{"b"')], schema=schema)["error"]
 
 
 @pytest.mark.parametrize("style", STYLES)

@@ -10,7 +10,7 @@ from cli import BINARY
 from gguf_conversion import convert
 from gguf_files import Gguf
 from logits import hotrow_logits, token_kl, transformers_logits
-from mtp_files import MtpBlock
+from mtp_files import MtpBlock, StreamsBlock
 from serving import Server
 from tiny_models import byte_tokenizer, save
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -44,7 +44,8 @@ def test_the_text_part_of_a_multimodal_folder_matches(assert_matches, tmp_path, 
     model = AutoModelForImageTextToText.from_config(config)
     model.model.language_model.load_state_dict(text.model.state_dict())
     model.lm_head.load_state_dict(text.lm_head.state_dict())
-    assert_matches(MtpBlock(text).add_to_folder(save(model, tmp_path)), model.eval())
+    block = (StreamsBlock if name == "qwen4_exp_text" else MtpBlock)(text)
+    assert_matches(block.add_to_folder(save(model, tmp_path)), model.eval())
 
 
 def test_a_gguf_matches_with_merged_tensors_listed_layers_and_an_mtp_block(assert_matches, tmp_path):
