@@ -77,3 +77,19 @@ def test_the_page_asks_for_a_key_and_shows_only_that_keys_activity(shared_hotrow
 def test_the_page_can_be_turned_off(shared_hotrow, scripted):
     with Server(shared_hotrow, "-m", scripted, "--no-webui") as server:
         assert [server(path).status for path in ("/", "/activity")] == [404, 404]
+
+
+@pytest.mark.parametrize("name", ["llama", "granitemoe"])
+def test_a_split_shows_what_each_device_holds_and_reads(shared_hotrow, packed_variant, gpu, browser, name):
+    model = packed_variant(name)
+    for flags, env in (([], None), (["-ngl", 1, "--device", "cuda"], gpu)):
+        with Server(shared_hotrow, "-m", model, "-c", 64, *flags, env=env) as server:
+            server("/activity")
+            server("/completion", {"prompt": "Hi", "n_predict": 20, "ignore_eos": True})
+            view = server("/activity").json
+            browser.open(server.url)
+            eventually(lambda: "GPU" in browser.text("#reads"))
+        held = [share for layer in view["layers"] for share in layer["on_gpu"]]
+        assert view["cpu_bytes"] > 0 and (view["gpu_bytes"] > 0) == (max(held) > 0) == bool(flags)
+        assert 0 < max(view["layers"][0]["heat"]) <= 100
+        assert browser.complaints() == []

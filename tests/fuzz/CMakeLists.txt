@@ -6,6 +6,7 @@ if(HOTROW_FUZZ)
   get_target_property(libraries hotrow_runtime LINK_LIBRARIES)
   set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS -Wno-pass-failed) # "omp simd" under sanitizers
   target_include_directories(fuzzer PRIVATE ${PROJECT_SOURCE_DIR})
+  target_compile_definitions(fuzzer PRIVATE HOTROW_VERSION="${PROJECT_VERSION}")
   target_link_libraries(fuzzer PRIVATE ${libraries} -fsanitize=fuzzer)
 else()
   add_executable(fuzz_smoke smoke.cpp fuzzer.cpp targets.cpp chat_targets.cpp)
