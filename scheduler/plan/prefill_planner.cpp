@@ -113,15 +113,14 @@ struct HostWork {
   bool attends = false;
 };
 
-double gpu_seconds(const Model& model, size_t tokens, const MachineRates& rates) {
-  return static_cast<double>(tokens * model.config.active_layer_weights()) /
-         (gpu_products_for_each_byte * rates.gpu_bytes_per_second);
+double gpu_seconds(double products, const MachineRates& rates) {
+  return products / (gpu_products_for_each_byte * rates.gpu_bytes_per_second);
 }
 
 double usual_request_seconds(const Model& model, const Plan& plan, const MachineRates& rates) {
   const size_t context = plan.placement.capacity.context, prompt = std::min(usual_prompt, context);
   const size_t batch = Batch::first_part(prompt, plan.placement.largest_batch());
-  const double on_gpu = gpu_seconds(model, batch, rates);
+  const double on_gpu = gpu_seconds(static_cast<double>(batch * model.config.active_layer_weights()), rates);
   const double on_host = HostWork(model, plan.placement).streamed_seconds(batch, rates);
   const CostModel costs{.cpu_bytes_per_second = rates.cpu_bytes_per_second,
                         .gpu_bytes_per_second = rates.gpu_bytes_per_second};
@@ -217,14 +216,23 @@ std::optional<Plan> plan_with_prefill(const Model& model, const PlanRequest& req
   return plain;
 }
 
+double prefill_products(const ModelConfig& config, size_t tokens) {
+  size_t products = config.active_layer_weights();
+  for (const LayerSpec& layer : config.specs) {
+    const AttentionSpec& attention = layer.attention();
+    const size_t seen = tokens / 2 - attention.first_seen(tokens / 2);
+    products += 4 * seen * attention.heads * (attention.head_size + attention.value_size());
+  }
+  return static_cast<double>(products);
+}
+
 double prefill_rate(const Model& model, const Placement& placement, size_t batch, const MachineRates& rates) {
-  const auto tokens = static_cast<double>(batch);
-  if (placement.first_gpu_layer == model.config.layers)
-    return rates.cpu_products_per_second / static_cast<double>(model.config.active_layer_weights());
+  const double tokens = static_cast<double>(batch), products = prefill_products(model.config, batch);
+  if (placement.first_gpu_layer == model.config.layers) return rates.cpu_products_per_second / products;
   const HostWork work(model, placement);
   const double on_host = std::min(model.largest_rank() == 0 ? work.streamed_seconds(batch, rates) : INFINITY,
                                   work.unstreamed_seconds(batch, rates));
-  return tokens / std::max(gpu_seconds(model, batch, rates), on_host);
+  return tokens / std::max(gpu_seconds(tokens * products, rates), on_host);
 }
 
 }  // namespace hotrow

@@ -12,6 +12,8 @@ namespace hotrow {
 std::optional<Plan> plan_with_prefill(const Model& model, const PlanRequest& request, gpu::PrefillPath& path,
                                       FunctionRef<MachineRates()> find_rates);
 
+// Of int8 weights, for each token of a prompt that long. Attention's products in float count as four each.
+double prefill_products(const ModelConfig& config, size_t tokens);
 // Tokens a second for a prompt that is taken in batches of that size, by the faster of streaming and not.
 double prefill_rate(const Model& model, const Placement& placement, size_t batch, const MachineRates& rates);
 

@@ -8,6 +8,7 @@
 #include "runtime/base/units.h"
 #include "scheduler/observe/comparison.h"
 #include "scheduler/observe/watched_steps.h"
+#include "scheduler/plan/prefill_planner.h"
 
 namespace hotrow {
 namespace {
@@ -186,7 +187,7 @@ double measure_prefill_products(cpu::Team& team, const Model& model, std::span<c
     WatchedSteps(device, unwatched).run({prompt, 0}, timed.layers);
     fastest = std::min(fastest, now_seconds() - start);
   }
-  return static_cast<double>(timed.active_layer_weights() * prompt.size()) / fastest;
+  return prefill_products(timed, prompt.size()) * static_cast<double>(prompt.size()) / fastest;
 }
 
 bool has_quality_dial(const Model& model) { return model.packing || model.largest_rank() > 0; }

@@ -44,7 +44,7 @@ size_t layers_to_time(const ModelConfig& config);
 void measure_cpu_rates(cpu::Team& team, const Model& model, std::span<const Token> tokens, size_t position,
                        CostModel& costs);
 
-// Of weights by tokens, with all else that those layers do for a prompt.
+// prefill_products() a second, on those layers.
 double measure_prefill_products(cpu::Team& team, const Model& model, std::span<const Token> tokens);
 
 // One setting of the dial between speed and quality.

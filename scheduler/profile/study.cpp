@@ -128,6 +128,9 @@ class Researcher {
     study_.costs = costs_for([&] { return timed.emplace(make_model()); });
     study_.cpu_products_per_second = timed ? measure_prefill_products(team_, *timed, timing_tokens_)
                                            : usual_cpu_products_for_each_byte * study_.costs.cpu_bytes_per_second;
+    CostModel deep = study_.costs;
+    if (timed) measure_cpu_rates(team_, *timed, timing_tokens_, study_.capacity.context - 1, deep);
+    deep_cache_bytes_per_second_ = deep.cpu_cache_bytes_per_second;
   }
 
   void sketch() {
@@ -235,18 +238,20 @@ class Researcher {
 
   void predict_other_speeds(Outcome& result, const CostModel& costs) const {
     const Model& model = study_.model;
-    const auto at = [&](size_t position) {
+    const auto at = [&](size_t position, const CostModel& its_costs) {
       Workload workload = study_.workload;
       workload.position = position;
-      return Plan{forecast(model, result.placement, workload, costs), result.placement};
+      return Plan{forecast(model, result.placement, workload, its_costs), result.placement};
     };
-    result.deep_rate = 1 / at(study_.capacity.context - 1).seconds;
+    CostModel deep = costs;
+    deep.cpu_cache_bytes_per_second = deep_cache_bytes_per_second_;
+    result.deep_rate = 1 / at(study_.capacity.context - 1, deep).seconds;
     result.prefill_rate =
         prefill_rate(model, result.placement, prompt_tokens(),
                      {study_.cpu_products_per_second, costs.cpu_bytes_per_second, costs.gpu_bytes_per_second});
 
     // Clients share the weights, but each reads its own cache.
-    const Plan weights = at(0);
+    const Plan weights = at(0, costs);
     const auto clients = static_cast<double>(request_.clients);
     result.parallel_rate = clients / (pass_seconds(model, &weights, request_.clients, costs) +
                                       clients * (result.forecast.seconds - weights.seconds));
@@ -395,6 +400,7 @@ class Researcher {
   std::vector<Token> timing_tokens_;
   std::vector<std::vector<Token>> sample_;  // the text's first tokens, for measuring quality
   size_t sample_tokens_ = 0;
+  double deep_cache_bytes_per_second_ = 0;  // a short cache is read at half that rate, for its fixed costs
 };
 
 }  // namespace
