@@ -98,16 +98,15 @@ Service::Service(const ServedModel& served, Access access, serving::Queue& queue
 void Service::check_source(Visit& visit) const {
   const std::string_view authority = visit.exchange.header("Host").value_or("");
   const std::string host = without_port(authority);
-  const bool is_own = std::ranges::any_of(own_names, [&](std::string_view name) { return boost::iequals(host, name); });
-  if (!is_own && !http::is_ip_address(host) && !lists(access_.hosts, host)) {
+  const auto is_host = [&](std::string_view name) { return boost::iequals(host, name); };
+  const bool is_named = std::ranges::any_of(own_names, is_host) || http::is_ip_address(host) ||
+                        std::ranges::any_of(access_.hosts, is_host);
+  if (!is_named && !lists(access_.hosts, host)) {
     throw Refusal(403, fmt::format("the Host \"{:.200}\" is not allowed; start the server with --allow-host", host));
   }
   const auto origin = visit.exchange.header("Origin");
   if (!origin) return;
   // The server's own page. With any Host allowed, a rebound name would look the same.
-  const bool is_named =
-      is_own || http::is_ip_address(host) ||
-      std::ranges::any_of(access_.hosts, [&](const std::string& name) { return boost::iequals(name, host); });
   if (page_ && is_named && origin->ends_with(fmt::format("://{}", authority))) return;
   if (!lists(access_.origins, *origin)) {
     throw Refusal(403,

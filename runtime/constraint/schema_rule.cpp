@@ -74,7 +74,7 @@ class Compiler {
     for (const Schema::List* choice : {&schema->any_of, &schema->one_of}) {
       if (!choice->empty()) add_once(demands.choices, choice);
     }
-    if (!schema->one_of.empty() && is_strict_) exclusive_.insert(&schema->one_of);
+    if (!schema->one_of.empty() && is_strict()) exclusive_.insert(&schema->one_of);
     for (const Schema* part : schema->all_of) add(demands, part);
   }
 
@@ -202,6 +202,8 @@ class Compiler {
     return values;
   }
 
+  bool is_strict() const { return strictness_ == Strictness::strict; }
+
   const Quotes& quotes_for(const Demands& demands) const {
     return demands.has(member_string_) ? *members_->string : syntax_.quotes();
   }
@@ -238,7 +240,7 @@ class Compiler {
     if (std::none_of(demands.parts.begin(), demands.parts.end(), describes)) return true;
     if (const std::optional<double> number = number_in(value)) return number_range(demands).contains(*number);
     if (type != Types::string) {
-      if (!is_strict_) return true;
+      if (!is_strict()) return true;
       throw UsageError(
           "the schema's \"enum\" or \"const\" of arrays or objects cannot be enforced together with "
           "keywords for their items or properties",
@@ -277,7 +279,7 @@ class Compiler {
       try {
         if (keyword) narrow(language_of(*keyword, builder_));
       } catch (const UsageError&) {
-        if (is_strict_) throw;
+        if (is_strict()) throw;
       }
     };
     for (const Schema* part : demands.parts) {
@@ -397,7 +399,7 @@ class Compiler {
     }
     const Demands of_name = inside(demands, [](const Schema& part) { return part.names; });
     if (of_name.parts.empty() && of_name.choices.empty()) return names;
-    if (!of_name.choices.empty() && is_strict_)
+    if (!of_name.choices.empty() && is_strict())
       throw UsageError("the schema's \"propertyNames\" cannot be enforced with alternatives",
                        "use one pattern or enum");
     if ((of_name.types() & Types::string) == 0) return {};
@@ -477,7 +479,6 @@ class Compiler {
   JsonSyntax& syntax_;
   GrammarBuilder& builder_;
   Strictness strictness_;
-  bool is_strict_ = strictness_ == Strictness::strict;
   const MemberSyntax* members_;
   // These limit a value's types, and tell where it stands.
   Schema outermost_;

@@ -126,8 +126,8 @@ class Researcher {
   void find_cpu_rates(FunctionRef<Model()> make_model) {
     std::optional<Model> timed;
     study_.costs = costs_for([&] { return timed.emplace(make_model()); });
-    study_.cpu_products_per_second = timed ? measure_prefill_products(team_, *timed, timing_tokens_)
-                                           : usual_cpu_products_for_each_byte * study_.costs.cpu_bytes_per_second;
+    cpu_products_per_second_ = timed ? measure_prefill_products(team_, *timed, timing_tokens_)
+                                     : usual_cpu_products_for_each_byte * study_.costs.cpu_bytes_per_second;
     CostModel deep = study_.costs;
     if (timed) measure_cpu_rates(team_, *timed, timing_tokens_, study_.capacity.context - 1, deep);
     deep_cache_bytes_per_second_ = deep.cpu_cache_bytes_per_second;
@@ -248,7 +248,7 @@ class Researcher {
     result.deep_rate = 1 / at(study_.capacity.context - 1, deep).seconds;
     result.prefill_rate =
         prefill_rate(model, result.placement, prompt_tokens(),
-                     {study_.cpu_products_per_second, costs.cpu_bytes_per_second, costs.gpu_bytes_per_second});
+                     {cpu_products_per_second_, costs.cpu_bytes_per_second, costs.gpu_bytes_per_second});
 
     // Clients share the weights, but each reads its own cache.
     const Plan weights = at(0, costs);
@@ -385,8 +385,7 @@ class Researcher {
     }
     list.push_back(
         fmt::format("A prompt has {} tokens and is one batch. Drafts cost what an MTP head's do, and two in three are "
-                    "right. Of {} of "
-                    "RAM, other programs take {}.",
+                    "right. Of {} of RAM, other programs take {}.",
                     prompt_tokens(), format_bytes(study_.ram), format_bytes(study_.ram - usable_ram(study_.ram))));
   }
 
@@ -400,6 +399,7 @@ class Researcher {
   std::vector<Token> timing_tokens_;
   std::vector<std::vector<Token>> sample_;  // the text's first tokens, for measuring quality
   size_t sample_tokens_ = 0;
+  double cpu_products_per_second_ = 0;      // in prefill
   double deep_cache_bytes_per_second_ = 0;  // a short cache is read at half that rate, for its fixed costs
 };
 

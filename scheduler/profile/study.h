@@ -66,7 +66,6 @@ struct Study {
   Capacity capacity;
   Workload workload;
   CostModel costs;
-  double cpu_products_per_second = 0;  // in prefill
   bool cpu_measured = false;
   uint64_t ram = 0;
   std::optional<double> bits_that_fit;  // if the chosen split does not fit and a smaller pack would
