@@ -14,6 +14,10 @@ namespace {
 constexpr float least_stake = 0.05F;
 // An expert sees few tokens, and other text favours other experts. So its figures move this far towards its peers'.
 constexpr float stake_shrinkage = 0.5F, frequency_shrinkage = 0.8F;
+// A text's first token becomes its attention sink by way of the first layers, and a router makes that a switch: for a
+// few tokens, small errors there lose the sink and the whole text. Calibration's gradients meet too few first tokens to
+// show it, so in a model with routers the first layer's stakes gain this factor, and each next layer's a part of that.
+constexpr float sink_path_gain = 7, sink_path_decay = 0.25F;
 // A vocabulary's fine plane grows in this many steps.
 constexpr uint32_t table_steps = 32;
 
@@ -66,6 +70,10 @@ std::vector<float> relative_stakes(const ProductSpec& product, const Survey& sur
   return stakes;
 }
 
+float sink_path_factor(const ModelConfig& config, size_t layer) {
+  return config.has_router() ? 1 + sink_path_gain * std::pow(sink_path_decay, static_cast<float>(layer)) : 1;
+}
+
 std::vector<float> means_of_runs(std::span<const float> energies, float factor) {
   std::vector<float> means;
   for (size_t first = 0; first < energies.size(); first += codes::run_step) {
@@ -109,7 +117,7 @@ Allocator::Allocator(cpu::Team& team, const ModelConfig& config, const Survey& s
       const std::vector<float> stakes = relative_stakes(spec, survey, usual);
       for (size_t expert = 0; expert < spec.matrices; ++expert) {
         const SurveyedMatrix found = survey.matrix(spec, expert);
-        const float stake = stakes[expert];
+        const float stake = stakes[expert] * sink_path_factor(config, layer.index);
         PackedMatrix::Header header = packed_view<PackedMatrix>(found.constants).header;
         header.energy_unit /= stake;
         product.experts.push_back({header, means_of_runs(found.energies, stake),
