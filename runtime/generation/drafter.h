@@ -22,6 +22,8 @@ class Drafter {
   virtual std::optional<DraftToken> propose(std::span<const Token> text, size_t drafted) = 0;
   // Of each proposal, in passes of one token.
   virtual float cost() const { return 0; }
+  // In the same unit: of taking in what it has missed of a text of this size, which its next proposal would do first.
+  virtual float catch_up_cost(size_t /*text_size*/) const { return 0; }
   // What to expect of a proposal, before paying for it.
   virtual float usual_chance() const { return 1; }
   // In place of a draft that was not worth starting.

@@ -32,6 +32,10 @@ FollowedBackend::FollowedBackend(Backend& model, size_t vocabulary, Backend& dra
 
 uint64_t FollowedBackend::host_bytes() const { return hidden_ ? HiddenStates::bytes(cache().layout(), width_) : 0; }
 
+size_t FollowedBackend::backlog(size_t sequence, size_t text_size) const {
+  return entries_for(text_size) - std::min(entries_for(text_size), settled_[sequence]);
+}
+
 void FollowedBackend::run_for_hidden_states(const Batch& batch) {
   Batch with_hidden = batch;
   with_hidden.hidden = hidden_rows_.span().first(batch.tokens.size() * width_);

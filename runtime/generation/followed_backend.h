@@ -18,6 +18,7 @@ class FollowedBackend final : public DraftedBackend {
   size_t fork(size_t sequence, size_t source, size_t length) override;
   // Empty if the drafter has no room, or is still far behind.
   std::span<const float> draft_logits(size_t sequence, std::span<const Token> text, size_t drafted) override;
+  size_t backlog(size_t sequence, size_t text_size) const override;
   uint64_t host_bytes() const override;
 
  private:

@@ -9,6 +9,7 @@ constexpr float first_usual_chance = 0.85F;  // as in code. It is a hope, since 
 constexpr float hit_learning_rate = 1.F / 24;
 // A drafter that is not worth asking learns nothing. So hope comes back, until it is tried again.
 constexpr float recovery_rate = 1.F / 64;
+constexpr float batched_token_steps = 0.2F;  // what a token costs the drafter in a batch
 
 }  // namespace
 
@@ -36,6 +37,12 @@ std::optional<DraftToken> ModelDrafter::propose(std::span<const Token> text, siz
   last_draft_[drafted] = {choice.token, level};
   last_size_ = drafted + 1;
   return DraftToken{choice.token, hit_rates_[level]};
+}
+
+// The last pass's tokens are part of a usual step.
+float ModelDrafter::catch_up_cost(size_t text_size) const {
+  const size_t backlog = backend_.backlog(answer_.sequence, text_size);
+  return step_cost_ * batched_token_steps * static_cast<float>(backlog - std::min(backlog, longest_pass + 1));
 }
 
 void ModelDrafter::skip() { usual_chance_ += recovery_rate * std::max(0.F, first_usual_chance - usual_chance_); }

@@ -12,6 +12,7 @@ class ModelDrafter final : public Drafter {
 
   std::optional<DraftToken> propose(std::span<const Token> text, size_t drafted) override;
   float cost() const override { return step_cost_; }
+  float catch_up_cost(size_t text_size) const override;
   float usual_chance() const override { return usual_chance_; }
   void skip() override;
 

@@ -59,14 +59,20 @@ class Speculator {
     float gain = 0;    // the draft's expected tokens, less those that the time for checking it would give otherwise
   };
 
+  struct Source {
+    std::unique_ptr<Drafter> drafter;
+    float forgone_gain = 0;  // since it fell behind
+  };
+
   float time_of(float cost) const;
   float tokens_for_time() const;
   float checking_time(size_t size) const;
-  bool promises_more(const Drafter& drafter, size_t drafted, float tokens, float all_accepted, const Draft& best) const;
+  float promised_gain(const Drafter& drafter, size_t drafted, float tokens, float all_accepted) const;
+  bool is_worth_catching_up(Source& source, const Draft& best) const;
   // Replaces `best` if it does better. Returns the time that it took.
-  float try_drafter(Drafter& drafter, Draft& best);
+  float try_drafter(Source& source, Draft& best);
 
-  std::vector<std::unique_ptr<Drafter>> drafters_;
+  std::vector<Source> sources_;
   PassCosts costs_{};
   std::vector<Token> text_;  // the history, and then the draft under way
   PassSetting setting_;

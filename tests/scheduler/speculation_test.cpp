@@ -125,6 +125,30 @@ TEST_CASE("text that does not repeat, gets next to no drafts, and a dear batch n
   CHECK(CopyRig().run(speculate_by_lookup(linear_costs(0.98F)), 300).ending.draft_tokens == 0);
 }
 
+TEST_CASE("a drafter that has fallen behind is asked once going without it has cost as much as catching up") {
+  struct Behind final : Drafter {
+    explicit Behind(float cost) : left(cost) {}
+    std::optional<DraftToken> propose(std::span<const Token> /*text*/, size_t /*drafted*/) override {
+      left = 0;
+      return DraftToken{1, 1};
+    }
+    float catch_up_cost(size_t /*text_size*/) const override { return left; }
+    float left;
+  };
+  const auto passes_without_drafts = [](float cost) {
+    Sampler sampler({}, copier_vocabulary, {});
+    const auto make = [cost](const DraftedAnswer&) { return std::make_unique<Behind>(cost); };
+    Speculator speculator({{make}, linear_costs(0)}, {1, 0, sampler}, 100);
+    Tokens text{1};
+    while (speculator.next_pass(text, {.room = 2}).size() == 1) text.push_back(1);
+    text.insert(text.end(), {1, 1});
+    CHECK(speculator.next_pass(text, {.room = 2}).size() == 2);
+    return text.size() - 3;
+  };
+  CHECK(passes_without_drafts(0) == 0);
+  CHECK(passes_without_drafts(15) == 16);  // each would have gained a token, and costs carry a margin of a tenth
+}
+
 TEST_CASE("the chance of a draft token follows how its like have fared") {
   const auto chance_after = [](bool fourth_repeats) {
     Tokens text;
