@@ -146,44 +146,6 @@ void Device::run(const Batch& batch) {
   if (!batch.logits.empty()) predict();
 }
 
-void Device::give_hidden_states() {
-  const size_t count = batch_.hidden_tokens();
-  if (count == 0) return;
-  const RowsView hidden{batch_.hidden.data(), batch_.hidden_floats};
-  const RowsView states = config_.streams.count > 1 ? last_residuals(count) : head_inputs(count);
-  if (config_.is_assistant()) {
-    traffic_.other_bytes += stored_.multiply(model_.assistant_out, token_uses(states, hidden, count));
-    return;
-  }
-  for (size_t token = 0; token < count; ++token) std::copy_n(states[token], batch_.hidden_floats, hidden[token]);
-}
-
-// After a GPU's fault, a sequence is rebuilt from its tokens alone.
-void Device::join_hidden_states(const MtpInput& input) {
-  const size_t tokens = batch_.tokens.size(), width = config_.width;
-  for (size_t first = 0; first < config_.residual_floats(); first += width) {  // each stream has the embedding
-    const RowsView stream = RowsView(residual_).from_column(first);
-    const Norm hidden_norm{&input.hidden_norm[first], nullptr, width, config_.norm_epsilon};
-    for_each_token(tokens, [&](size_t token, size_t /*thread*/) {
-      float* hidden = joined_[token] + width;
-      team_.kernels().normalize(stream[token], norm_of(input.embedding_norm, {}), joined_[token]);
-      if (batch_.earlier_hidden.empty()) {
-        std::fill_n(hidden, width, 0.F);
-      } else {
-        team_.kernels().normalize(&batch_.earlier_hidden[token * batch_.hidden_floats + first], hidden_norm, hidden);
-      }
-    });
-    traffic_.other_bytes += stored_.multiply(input.projection, token_uses(joined_, stream, tokens));
-  }
-}
-
-void Device::project_assisted_states() {
-  const size_t tokens = batch_.tokens.size();
-  for (size_t token = 0; token < tokens; ++token)
-    token_uses_[token] = {&batch_.earlier_hidden[token * model_.assistant_in.inputs], residual_[token]};
-  traffic_.other_bytes += stored_.multiply(model_.assistant_in, std::span(token_uses_).first(tokens));
-}
-
 void Device::keep_last_tokens(size_t count) {
   const size_t first = batch_.tokens.size() - count;
   if (first == 0) return;
@@ -317,39 +279,6 @@ void Device::multiply_share(const ProductSpec& product, const Handover& handover
   if (observer_ != nullptr) observer_->observe_outputs(product, handover);
 }
 
-void Device::multiply_experts(size_t layer, const ExpertHandover& handover, FunctionRef<bool(size_t)> is_ours) {
-  const LayerSpec& spec = config_.specs[layer];
-  const size_t per_token = spec.router().used, width = spec.down().outputs;
-  if (observer_ != nullptr) observer_->observe_choices(layer, handover.choices);
-  taken_uses_.clear();
-  for (uint32_t use = 0; use < handover.choices.size(); ++use) {
-    if (!is_ours(handover.choices[use].expert)) continue;
-    choices_[taken_uses_.size()] = handover.choices[use];
-    taken_uses_.push_back(use);
-  }
-  const auto multiply_taken = [&](const ProductSpec& product) {
-    const auto use_at = [&](size_t index) {
-      const size_t use = taken_uses_[index], token = use / per_token;
-      return MatrixUse{.input = product.from == Port::neurons ? neuron_rows(product)[index] : handover.inputs[token],
-                       .output = outputs_of(product)[index],
-                       .weight = choices_[index].weight,
-                       .sink = handover.sinks[token],
-                       .price = price_of(product, choices_[index].expert),
-                       .replay = replay_of(product, use)};
-    };
-    multiply_groups(product, list_.group(model_.matrices(product), {}, choices_, taken_uses_.size(), use_at));
-  };
-  multiply_taken(spec.gate_up());
-  activate_uses(spec.gate_up(), taken_uses_.size());
-  multiply_taken(spec.down());
-  for_each_token(batch_.tokens.size(), [&](size_t token, size_t /*thread*/) {
-    std::fill_n(handover.sums[token], width, 0.F);
-    const size_t first = std::ranges::lower_bound(taken_uses_, token * per_token) - taken_uses_.begin();
-    for (size_t index = first; index < taken_uses_.size() && taken_uses_[index] / per_token == token; ++index)
-      team_.kernels().add_scaled(handover.sums[token], branch_[index], choices_[index].weight, width);
-  });
-}
-
 RowsView Device::neuron_rows(const ProductSpec& product) const {
   const ProductSpec& gate_up = config_.specs[product.layer].gate_up(product.ffn);
   return {neuron_sums_[product.ffn].data(), neuron_stride(config_, gate_up)};
@@ -381,30 +310,6 @@ void Device::multiply(const ProductSpec& product) {
 float Device::weight_of(const ProductSpec& product, size_t use) const {
   if (product.routed) return choices_[use].weight;
   return config_.specs[product.layer].ffn_of(product).has_output_gate ? shared_weights_[use] : 1;
-}
-
-// Into routed_. With expert norms, the shared expert's product then adds both to the residual.
-void Device::sum_experts(const ProductSpec& down) {
-  const Kernels& kernels = team_.kernels();
-  const size_t per_token = down.uses_per_token;
-  for_each_token(batch_.tokens.size(), [&](size_t token, size_t /*thread*/) {
-    std::fill_n(routed_[token], down.outputs, 0.F);
-    for (size_t use = token * per_token; use < (token + 1) * per_token; ++use) {
-      kernels.add_scaled(routed_[token], branch_[use], choices_[use].weight, down.outputs);
-    }
-    if (!config_.specs[down.layer].has_expert_norms) return;
-    kernels.normalize(routed_[token], norm_of(down.layer, Vector::experts_out_norm), routed_[token]);
-  });
-}
-
-void Device::add_latent_experts(const ProductSpec& down) {
-  const size_t tokens = batch_.tokens.size();
-  sum_experts(down);
-  traffic_.other_bytes +=
-      stored_.multiply(model_.layers[down.layer].expert_latents.up, token_uses(routed_, branch_, tokens));
-  for_each_token(tokens, [&](size_t token, size_t /*thread*/) {
-    add_to_residual(token, branch_[token], 1, {0, config_.width});
-  });
 }
 
 void Device::add_to_residual(size_t token, const float* branch, float weight, IndexRange columns) const {
@@ -477,51 +382,6 @@ void Device::mix(size_t layer, RowsView inputs, RowsView outputs) {
                  config_.specs[layer].mixer);
 }
 
-void Device::choose_nudged(size_t layer, const float* logits, uint32_t* experts) const {
-  const LayerSpec& spec = config_.specs[layer];
-  const RouterRule rule = spec.router();
-  const float nudge = priced_ != nullptr ? priced_->nudge_in(spec, batch_.reading) : 0;
-  std::array<float, max_experts> nudged;
-  for (size_t expert = 0; nudge > 0 && expert < rule.experts; ++expert)
-    nudged[expert] = logits[expert] + (priced_->layers[layer].is_resident(spec, expert) ? nudge : 0);
-  choose_experts(rule, nudge > 0 ? nudged.data() : logits, model_.layers[layer].vectors[Vector::selection_bias],
-                 experts);
-}
-
-void Device::route(size_t layer) {
-  const RouterRule rule = config_.specs[layer].router();
-  const Layer& weights = model_.layers[layer];
-  const std::vector<float>& bias = weights.vectors[Vector::router_bias];
-  const std::vector<float>& shared_gate = weights.vectors[Vector::shared_gate];
-  const size_t tokens = batch_.tokens.size();
-  const std::vector<float>& expert_scales = weights.vectors[Vector::expert_scale];
-  const bool own_norms = config_.specs[layer].has_expert_norms;
-  const auto normalize_with = [&](Vector weight) {
-    for_each_token(tokens, [&](size_t token, size_t /*thread*/) {
-      team_.kernels().normalize(residual_[token], norm_of(layer, weight), routed_[token]);
-    });
-  };
-  if (own_norms) normalize_with(Vector::router_norm);
-  traffic_.other_bytes += stored_.multiply(weights.router, token_uses(own_norms ? routed_ : normed_, branch_, tokens));
-  if (own_norms) normalize_with(Vector::experts_norm);
-  if (config_.specs[layer].expert_latent_size() > 0) {
-    traffic_.other_bytes += stored_.multiply(weights.expert_latents.down, token_uses(normed_, routed_, tokens));
-  }
-  for_each_token(tokens, [&](size_t token, size_t /*thread*/) {
-    float* logits = branch_[token];
-    team_.kernels().add_scaled(logits, bias.data(), 1, bias.size());
-    std::array<uint32_t, max_experts_used> experts;
-    choose_nudged(layer, logits, experts.data());
-    if (replay_ != nullptr) std::copy_n(&replay_->experts()[replay_->experts_at(layer)], rule.used, experts.begin());
-    weight_experts(rule, logits, experts.data(), &choices_[token * rule.used]);
-    for (size_t use = token * rule.used; !expert_scales.empty() && use < (token + 1) * rule.used; ++use) {
-      choices_[use].weight *= expert_scales[choices_[use].expert];
-    }
-    if (!shared_gate.empty()) shared_weights_[token] = weight_shared_expert(shared_gate, normed_[token]);
-  });
-  if (observer_ != nullptr) observer_->observe_choices(layer, std::span(choices_).first(tokens * rule.used));
-}
-
 void Device::activate(const ProductSpec& gate_up) {
   const LayerSpec& spec = config_.specs[gate_up.layer];
   if (spec.takes_embedding(gate_up)) {
@@ -537,86 +397,6 @@ void Device::activate_uses(const ProductSpec& gate_up, size_t uses) {
   for_each_slice(team_, uses, neurons, 2, [&](size_t use, size_t first, size_t count) {
     team_.kernels().activate(config_.neuron, sums[use] + first, sums[use] + neurons + first, count);
   });
-}
-
-void Device::predict_neurons(size_t layer) {
-  const NeuronFfn& ffn = *model_.layers[layer].neurons;
-  const size_t tokens = batch_.tokens.size();
-  traffic_.layer_bytes += stored_.multiply(ffn.reduce, token_uses(ffn.trained ? residual_ : normed_, branch_, tokens));
-  if (ffn.trained) {
-    for_each_token(tokens, [&](size_t token, size_t /*thread*/) {
-      team_.kernels().activate({.activation = Activation::relu, .gated = false}, branch_[token], nullptr, ffn.rank());
-    });
-  }
-  for (size_t index = 0; index < config_.specs[layer].ffns.size(); ++index) {
-    traffic_.layer_bytes += neurons_.score(ffn, neuron_work(layer, index, branch_), always_gemm());
-  }
-}
-
-NeuronWork Device::neuron_work(size_t layer, size_t ffn, RowsView inputs) const {
-  const LayerSpec& spec = config_.specs[layer];
-  return {.layer = spec,
-          .ffn = ffn,
-          .tokens = batch_.tokens.size(),
-          .choices = choices_,
-          .rows = {.inputs = inputs, .scores = neuron_rows(spec.gate_up(ffn)), .sums = branch_}};
-}
-
-void Device::show_scores(size_t layer, std::span<const NeuronWork> ffns) {
-  std::vector<float> scores(config_.specs[layer].all_neurons());
-  for (size_t token = 0; token < batch_.tokens.size(); ++token) {
-    std::ranges::fill(scores, -INFINITY);
-    for (const NeuronWork& work : ffns) {
-      const size_t per_token = work.uses() / work.tokens;
-      for (size_t index = token * per_token; index < (token + 1) * per_token; ++index) {
-        const NeuronUse use = work.use(index);
-        std::copy_n(use.scores, use.count, &scores[use.first]);
-      }
-    }
-    observer_->observe_neurons(layer, {ffns.front().rows.inputs[token], config_.width}, scores);
-  }
-}
-
-NeuronBatching Device::neuron_batching() const {
-  if (batch_.reading != Reading::every_row) return NeuronBatching::never;
-  return always_gemm() ? NeuronBatching::always : NeuronBatching::where_faster;
-}
-
-void Device::multiply_neurons(size_t layer, const NeuronHandover& handover, std::span<const uint32_t> on_gpu) {
-  const LayerSpec& spec = config_.specs[layer];
-  std::ranges::copy(handover.choices, choices_.begin());
-  std::array both = {neuron_work(layer, 0, handover.inputs), neuron_work(layer, spec.ffns.size() - 1, handover.inputs)};
-  for (NeuronWork& work : both) work.rows.scores = handover.scores[work.ffn];
-  const std::span<const NeuronWork> ffns = std::span(both).first(spec.ffns.size());
-  if (observer_ != nullptr) show_scores(layer, ffns);
-  for (size_t token = 0; token < batch_.tokens.size(); ++token) std::fill_n(handover.sums[token], config_.width, 0.F);
-  for (const NeuronWork& work : ffns) {
-    const ProductSpec& down = spec.down(work.ffn);
-    work.leave_out(on_gpu);
-    // A batch would read the GPU's rows too.
-    traffic_.layer_bytes += neurons_.multiply(*model_.layers[layer].neurons, work,
-                                              on_gpu.empty() ? neuron_batching() : NeuronBatching::never);
-    for_each_token(work.tokens, [&](size_t token, size_t /*thread*/) {
-      for (size_t use = token * down.uses_per_token; use < (token + 1) * down.uses_per_token; ++use)
-        team_.kernels().add_scaled(handover.sums[token], branch_[use], weight_of(down, use), config_.width);
-    });
-  }
-}
-
-void Device::add_neurons(size_t layer) {
-  const LayerSpec& spec = config_.specs[layer];
-  const NeuronFfn& ffn = *model_.layers[layer].neurons;
-  const std::array both = {neuron_work(layer, 0, normed_), neuron_work(layer, spec.ffns.size() - 1, normed_)};
-  const std::span<const NeuronWork> ffns = std::span(both).first(spec.ffns.size());
-  if (observer_ != nullptr) show_scores(layer, ffns);
-  for (const NeuronWork& work : ffns) {
-    const ProductSpec& down = spec.down(work.ffn);
-    traffic_.layer_bytes += neurons_.multiply(ffn, work, neuron_batching());
-    for (size_t token = 0; !down.routed && token < work.tokens; ++token) {
-      team_.kernels().add_scaled(branch_[token], ffn.down.bias.data(), 1, ffn.down.bias.size());
-    }
-    add_branch(down);
-  }
 }
 
 RowsView Device::head_inputs(size_t count) {
