@@ -49,7 +49,6 @@ struct Avx2 {
     const __m128i fields = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7) & _mm_set1_epi16(~0x4000);
     return _mm256_cvtph_ps(fields | (_mm_add_epi16(fields, _mm_set1_epi16(0x80)) & _mm_set1_epi16(0x4000))) * 256;
   }
-  static I widen(const uint16_t* from) { return _mm256_cvtepu16_epi32(load_128(from)); }
   static I widen_signed(const uint8_t* from) {
     return _mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from)));
   }
@@ -60,7 +59,6 @@ struct Avx2 {
   static void store_halves(Half* to, F values) {
     _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }
-  static F gather(const float* from, I indices) { return _mm256_i32gather_ps(from, indices, 4); }
 
   static F fma(F a, F b, F sum) { return _mm256_fmadd_ps(a, b, sum); }
   static F max(F a, F b) { return _mm256_max_ps(a, b); }
@@ -176,9 +174,9 @@ struct Avx2 {
     asm("" : "+x"(total));
     return total;
   }
-  // Each lane gets the two 16-bit sums of its run of 2, 4 or 8 lanes.
-  static I run_sums(I unsigned_bytes, I signed_bytes, size_t run) {
-    I sums = _mm256_maddubs_epi16(unsigned_bytes, signed_bytes);
+  // Each lane gets the two 16-bit sums of the signed bytes in its run of 2, 4 or 8 lanes.
+  static I run_sums(I bytes, size_t run) {
+    I sums = _mm256_maddubs_epi16(broadcast_byte(1), bytes);
     sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0xB1));
     if (run >= 4) sums = _mm256_add_epi16(sums, _mm256_shuffle_epi32(sums, 0x4E));
     return run < 8 ? sums : _mm256_add_epi16(sums, _mm256_permute2x128_si256(sums, sums, 1));

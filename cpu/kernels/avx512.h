@@ -34,7 +34,6 @@ struct Avx512 {
     return _mm512_cvtph_ps(fields | (_mm256_add_epi16(fields, _mm256_set1_epi16(0x80)) & _mm256_set1_epi16(0x4000))) *
            256;
   }
-  static I widen(const uint16_t* from) { return _mm512_cvtepu16_epi32(load_256(from)); }
   static I widen_signed(const uint8_t* from) { return _mm512_cvtepi8_epi32(load_128(from)); }
   static I signed_nibbles(I bytes, bool high) {
     return high ? _mm512_srai_epi32(bytes, 4) : _mm512_srai_epi32(_mm512_slli_epi32(bytes, 28), 28);
@@ -42,7 +41,6 @@ struct Avx512 {
   static void store_halves(Half* to, F values) {
     _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
   }
-  static F gather(const float* from, I indices) { return _mm512_i32gather_ps(indices, from, 4); }
 
   static F fma(F a, F b, F sum) { return _mm512_fmadd_ps(a, b, sum); }
   static F max(F a, F b) { return _mm512_max_ps(a, b); }

@@ -252,9 +252,7 @@ struct Kernels {
   // sums[token, codes::tile] += blocks[token] * tile, for token_step tokens.
   void (*multiply_tile)(const WeightTile& tile, TileShape shape, const CoefficientBlock* blocks, float* sums);
 
-  // Overwrites `values`.
-  void (*rotate)(const Rotation& rotation, float* values, float* out);
-  // Its two steps, which threads can share. The second writes some columns of some blocks, in multiples of codes::unit.
+  // The two steps of rotate(). The second writes some columns of some blocks, in multiples of codes::unit.
   void (*hadamard_blocks)(float* values, size_t blocks, size_t block);
   void (*mix_blocks)(const Rotation& rotation, const float* values, IndexRange blocks, IndexRange columns, float* out);
   void (*finish)(const Finish& finish, const float* x, float* out);
@@ -295,6 +293,12 @@ struct Kernels {
   float (*divergence)(const float* p, float p_total, const float* q, float q_total, size_t count);
   // The wrapping sum of `count` words, a multiple of 64: the plain read that measures memory bandwidth.
   uint32_t (*sum)(const uint32_t* words, size_t count);
+
+  // Overwrites `values`.
+  void rotate(const Rotation& rotation, float* values, float* out) const {
+    hadamard_blocks(values, rotation.blocks, rotation.block);
+    mix_blocks(rotation, values, {0, rotation.blocks}, {0, rotation.block}, out);
+  }
 };
 
 extern const Kernels scalar_kernels;

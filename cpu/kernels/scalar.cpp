@@ -149,11 +149,6 @@ void mix_blocks(const Rotation& rotation, const float* values, IndexRange blocks
   }
 }
 
-void rotate(const Rotation& rotation, float* values, float* out) {
-  hadamard_blocks(values, rotation.blocks, rotation.block);
-  mix_blocks(rotation, values, {0, rotation.blocks}, {0, rotation.block}, out);
-}
-
 void finish(const Finish& task, const float* x, float* out) {
   for (size_t n = 0; n < task.length; ++n) {
     out[n] = task.rotated[n] * to_float(task.scale[n]) + task.offset[n];
@@ -376,7 +371,6 @@ const Kernels scalar_kernels = {
     quantize_block,
     unpack_tile,
     multiply_tile,
-    rotate,
     hadamard_blocks,
     mix_blocks,
     finish,

@@ -62,12 +62,6 @@ void mix_blocks(const Rotation& rotation, const float* values, IndexRange wanted
 }
 
 template <class V>
-void rotate(const Rotation& rotation, float* values, float* out) {
-  hadamard_blocks<V>(values, rotation.blocks, rotation.block);
-  mix_blocks<V>(rotation, values, {0, rotation.blocks}, {0, rotation.block}, out);
-}
-
-template <class V>
 void finish(const Finish& shared, const float* x, float* out) {
   const Finish task = shared;  // a local copy, which stores cannot alias
   constexpr size_t vectors = codes::unit / V::lanes;

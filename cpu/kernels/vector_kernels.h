@@ -25,7 +25,6 @@ constexpr Kernels vector_kernels(const char* name, const char* description, cons
           quantize_block<V>,
           unpack_tile<V>,
           multiply_tile<V>,
-          rotate<V>,
           hadamard_blocks<V>,
           mix_blocks<V>,
           finish<V>,

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "cpu/kernels/vector_levels.h"
 
 // Selection, and one token's int8 products over packed rows.
@@ -45,13 +47,21 @@ HOTROW_INLINE Quantized quantize_first(const float* values, size_t count, int8_t
   return quantize<V>(loaded, out);
 }
 
+// On Zen 5, the gather instruction takes twice as long as these loads.
+template <class V, size_t... Lanes>
+HOTROW_INLINE typename V::F gather(const float* from, const uint16_t* indices, size_t count,
+                                   std::index_sequence<Lanes...> /*lanes*/) {
+  return typename V::F{from[indices[Lanes < count ? Lanes : 0]]...};
+}
+
 template <class V>
 void coefficients(const float* x, RowInputs rows, float* out) {
-  for_each_vector<V>(rows.count, [&](size_t first, size_t count) {
-    const auto inputs = V::gather(x, widen_first<V>(rows.input + first, count));
-    V::store(out + first,
-             (inputs - widen_first<V>(rows.mean + first, count)) * widen_first<V>(rows.scale + first, count));
-  });
+  for_each_vector<V>(
+      rows.count, [&](size_t first, size_t count) __attribute__((always_inline)) {
+        const auto inputs = gather<V>(x, rows.input + first, count, std::make_index_sequence<V::lanes>());
+        V::store(out + first,
+                 (inputs - widen_first<V>(rows.mean + first, count)) * widen_first<V>(rows.scale + first, count));
+      });
 }
 
 template <class V>

@@ -19,7 +19,7 @@ HOTROW_INLINE uint8_t safe_run(const int8_t* values, int greatest) {
     HOTROW_UNROLL
     for (size_t first = 0; first < block_rows; first += 4 * V::lanes) {
       const auto sizes = V::abs_bytes(V::load_ints(values + first, V::lanes));
-      largest = V::max_words(largest, V::run_sums(V::broadcast_byte(1), sizes, run));
+      largest = V::max_words(largest, V::run_sums(sizes, run));
     }
     if (!V::any_word_over(largest, INT16_MAX / greatest)) return static_cast<uint8_t>(run);
   }
@@ -151,7 +151,7 @@ requires(!V::vnni) void multiply_tile(const WeightTile& tile, TileShape shape, c
     HOTROW_UNROLL
     for (size_t quad = 0; quad < block_rows / 4; quad += V::lanes) {
       const auto values = V::load_ints(blocks[t].values + 4 * quad, V::lanes);
-      const auto sums_of_values = V::run_sums(V::broadcast_byte(1), values, run);
+      const auto sums_of_values = V::run_sums(values, run);
       V::store_ints(&starts[t][quad], V::multiply_words(sums_of_values, V::broadcast_word(-tile.level_offset)),
                     V::lanes);
     }

@@ -18,6 +18,11 @@ void prefetch_tile(CodeRows tiles, size_t row) {
   if (tiles.code == codes::coarse3) __builtin_prefetch(start + codes::tile * 3 / 8 - 1, 0, 2);
 }
 
+// A batch's outputs are larger than the caches.
+void prefetch_outputs(const float* first, size_t count) {
+  for (size_t i = 0; i < count; i += 64 / sizeof(float)) __builtin_prefetch(first + i, 0, 2);
+}
+
 // Turns the sums of rows, which the use's output holds, into that output. Returns the bytes read.
 size_t finish_use(const Kernels& kernels, const Product& product, const MatrixUse& use, float* scratch) {
   const PackedMatrix& matrix = product.packed();
@@ -111,6 +116,10 @@ void BatchedProducts::multiply_strip(const Product& product, const Plan& plan, s
     return std::pair(of(block.planes == Block::fine ? codes::fine : codes::coarse),
                      block.planes == Block::merged ? of(codes::fine) : CodeRows{});
   };
+  if (plan.blocks.empty()) {
+    for (const MatrixUse& use : product.uses) std::fill_n(use.output + first_output, outputs, 0.F);
+    return;
+  }
   float* sums = scratch.sums.data();
   std::fill_n(sums, plan.padded_uses * codes::tile, 0.F);
   const size_t prefetches_per_step = divide_up(block_rows, plan.padded_uses / token_step);
@@ -127,12 +136,14 @@ void BatchedProducts::multiply_strip(const Product& product, const Plan& plan, s
         prefetch_tile(next_plane, row);
         if (next.planes == Block::merged) prefetch_tile(next_fine, row);
       }
+      // The last block delivers the sums while they are in the first cache, to lines that arrive meanwhile.
+      const size_t finished = &block == &next ? std::min(use + token_step, product.uses.size()) : 0;
+      for (size_t u = use; u < finished; ++u) prefetch_outputs(product.uses[u].output + first_output, outputs);
       team_.kernels().multiply_tile(scratch.tile[0], shape, plan.coefficients + b * plan.padded_uses + use,
                                     sums + use * codes::tile);
+      for (size_t u = use; u < finished; ++u)
+        std::copy_n(sums + u * codes::tile, outputs, product.uses[u].output + first_output);
     }
-  }
-  for (size_t use = 0; use < product.uses.size(); ++use) {
-    std::copy_n(sums + use * codes::tile, outputs, product.uses[use].output + first_output);
   }
 }
 
