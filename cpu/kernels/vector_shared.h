@@ -38,7 +38,7 @@ struct LevelTile {
 };
 
 // Fetches the next group at the pace of the work on this one, but row after row, which memory serves far faster than
-// columns.
+// columns. On Zen 5, a hint for the second cache alone can halve the speed.
 struct RowPrefetcher {
   const uint8_t* const* row;
   const uint8_t* const* end;
@@ -49,7 +49,7 @@ struct RowPrefetcher {
   HOTROW_INLINE void fetch() {
     if (row == end) return;
     HOTROW_UNROLL
-    for (size_t line = 0; line < Lines; ++line) __builtin_prefetch(*row + byte + 64 * line, 0, 2);
+    for (size_t line = 0; line < Lines; ++line) __builtin_prefetch(*row + byte + 64 * line);
     if ((byte += 64 * Lines) < row_bytes) return;
     byte = 0;
     ++row;
