@@ -35,12 +35,14 @@ def leave_weights_in_file() -> None:
 
 
 class Worker:
-    def __init__(self, gguf: str, threads: int, context: int, cache: str = "f16", mapped: bool = False) -> None:
+    def __init__(
+        self, gguf: str, threads: int, context: int, cache: str = "f16", mapped: bool = False, switches: str = ""
+    ) -> None:
         self.python_bytes = peak_bytes()  # not counted against llama.cpp
         self.launched = time.perf_counter()
         cache_type = getattr(llama_cpp, f"GGML_TYPE_{cache.upper()}")
         # A mapped file would count twice, beside its repacked copy. One that does not fit can have no such copy.
-        if mapped:
+        if mapped or "--no-repack" in switches:
             leave_weights_in_file()
         self.model = llama_cpp.Llama(
             gguf,
@@ -48,7 +50,7 @@ class Worker:
             n_batch=CHUNK,
             n_threads=threads,
             n_threads_batch=threads,
-            flash_attn=True,
+            flash_attn="-fa off" not in switches,
             type_k=cache_type,
             type_v=cache_type,
             use_mmap=mapped,

@@ -2,24 +2,23 @@
 
 import argparse
 import json
-import math
 import os
 import re
-import shlex
 import shutil
+import sys
 import time
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from importlib.metadata import version
 from itertools import cycle, islice
 from pathlib import Path
+from statistics import fmean
 from tempfile import TemporaryDirectory
-from typing import Any
 
-from .programs import IK_FLAGS, Hotrow, IkLlamaCpp, LlamaCpp, Program, Sample, describe_machine
+from .programs import Hotrow, IkLlamaCpp, LlamaCpp, Program, Sample, describe_machine
 from .reference import Reference
 from .results import (
     AS_STORED,
+    AVX2,
     BASELINE,
     CHUNK,
     DEEP_TOKENS,
@@ -28,17 +27,19 @@ from .results import (
     HOTROW,
     IK,
     LLAMA_CPP,
-    REPACKED,
-    SAME_SIZE,
+    NATIVE,
+    WRONG_KL,
     Results,
     Row,
     Speed,
 )
-from .work import Failure, derived, remembered, run, say, stamp, surviving
+from .work import derived, remembered, run, say, stamp, surviving
 
-PEER_TYPES = (BASELINE, "Q3_K_M", "IQ4_XS", "Q5_K_M", "Q8_0")
-OTHER_BUDGETS = ("0.025", "0.1")
-DEEP_ROWS = ((HOTROW, DEFAULT), (LLAMA_CPP, BASELINE), (IK, REPACKED))
+OTHER_TYPES, OTHER_BUDGETS = ("Q3_K_M", "Q5_K_M"), ("0.025", "0.1")
+# Each is the fastest for some figure. Both peers have flash attention on by default.
+LLAMA_SWITCHES = ("", "--no-repack")
+IK_SWITCHES = ("-mqkv -muge", "-mqkv -muge -rtr")  # merged q, k and v; merged up and gate; repacked weights
+HOTROW_FLAGS = {NATIVE: (), AVX2: ("--isa", "avx2")}
 
 
 @dataclass
@@ -58,19 +59,21 @@ class Comparison:
     def path(self, suffix: str) -> Path:
         return Path(self.options.work, f"{self.hotrow.file.name}.{suffix}")
 
+    def reference(self, name: str, text: str, count: int) -> Reference:
+        file, logits = Path(getattr(self.options, text)[0]), self.path(f"{name}.logits")
+        reference = Reference(file, self.hotrow.chunks(file, count), logits)
+        save = partial(self.hotrow.on(self.hotrow.file, "--exact").save_logits, file, count, logits)
+        remembered(logits, {"model": stamp(self.hotrow.file), "tokens": reference.chunks}, save, logits)
+        return reference
+
     @cached_property
     def references(self) -> dict[str, Reference]:
-        references = {}
-        for name in ("prose", "code"):
-            text, count, logits = Path(getattr(self.options, name)[0]), self.options.chunks, self.path(f"{name}.logits")
-            references[name] = Reference(text, self.hotrow.chunks(text, count), logits)
-            save = partial(self.hotrow.on(self.hotrow.file, "--exact").save_logits, text, count, logits)
-            remembered(logits, {"model": stamp(self.hotrow.file), "tokens": references[name].chunks}, save, logits)
-        return references
+        whole = {text: self.reference(text, text, self.options.chunks) for text in ("prose", "code")}
+        return whole | {"check": self.reference("check", "prose", 1)}
 
     def gguf(self, kind: str) -> Path:
         tools, threads = self.options.llama_tools, self.options.threads
-        imatrix = [] if kind == "Q8_0" else [self.imatrix()]  # Q8_0's rounding makes no use of one
+        imatrix = [] if kind == "Q8_0" else [self.imatrix()]  # Q8_0 only serves to make it
         flags = ["--imatrix", *imatrix] if imatrix else []
         return derived(
             self.path(f"{kind}.gguf"),
@@ -85,81 +88,87 @@ class Comparison:
             self.path("imatrix.gguf"), [model, text], lambda path: run(*line, "-c", CHUNK, "--no-ppl", "-o", path)
         )
 
-    def add(self, row: Row, program: Program, scored: bool = True) -> None:
-        row.file_bytes = program.file.stat().st_size
-        for name, reference in self.references.items() if scored else ():
-            key: dict[str, object] = {
-                "file": stamp(program.file),
-                "program": program.identity(),
-                "reference": stamp(reference.logits),
-            }
-            with TemporaryDirectory(dir=self.options.work) as folder:
-                score = partial(program.kl, reference, Path(folder, "logits"))
-                row.kl[name] = remembered(self.path(re.sub(r"[^\w.]+", "-", f"{row.name}.{name}.kl")), key, score)
-        say(f"{row.name}: {row.file_bytes} bytes" + "".join(f", KL {kl:.4f} on {on}" for on, kl in row.kl.items()))
-        self.entries.append(Entry(row, program))
+    def kl(self, row: Row, program: Program, text: str) -> float:
+        reference = self.references[text]
+        key: dict[str, object] = {
+            "file": stamp(program.file),
+            "program": program.identity(),
+            "reference": stamp(reference.logits),
+        }
+        with TemporaryDirectory(dir=self.options.work) as folder:
+            score = partial(program.kl, reference, Path(folder, "logits"))
+            return float(remembered(self.path(re.sub(r"[^\w.]+", "-", f"{row.name}.{text}.kl")), key, score))
+
+    def add(self, row: Row, program: Program) -> None:
+        """A program's first right setting on a file is scored. The others are only checked, and take its KL."""
+        with surviving(row.name, self.failures):
+            row.file_bytes = program.file.stat().st_size
+            row.wrong = self.kl(row, program, "check") > WRONG_KL
+            rows = (entry.row for entry in self.entries)
+            scored = [other.kl for other in rows if (other.program, other.file) == (row.program, row.file) and other.kl]
+            if not row.wrong:
+                row.kl = scored[0] if scored else {text: self.kl(row, program, text) for text in ("prose", "code")}
+            say(f"{row.name}: {row.file_bytes} bytes, {'wrong output' if row.wrong else f'KL {row.kl}'}")
+            self.entries.append(Entry(row, program))
 
     def add_peers(self) -> None:
         tokens = list(islice(cycle(self.hotrow.tokens(self.hotrow.text)), DEPTH + DEEP_TOKENS))
-        for kind in PEER_TYPES:
-            with surviving((row := Row(LLAMA_CPP, kind)).name, self.failures):
-                self.add(row, peer := LlamaCpp(self.options.threads, self.gguf(kind), tokens))
-                if kind == BASELINE:
-                    peer.saved_context()
-        for setting, switches in ((REPACKED, (*IK_FLAGS, "-rtr")), (BASELINE, IK_FLAGS)):
-            with surviving((row := Row(IK, setting)).name, self.failures):
-                self.add(row, IkLlamaCpp(self.options.ik, self.options.threads, self.gguf(BASELINE), switches))
+        threads, baseline = self.options.threads, self.gguf(BASELINE)
+        builds = {NATIVE: (Path(sys.executable), self.options.ik), AVX2: self.options.avx2}
+        for build, (python, ik) in builds.items():
+            for switches in LLAMA_SWITCHES:
+                self.add(
+                    Row(LLAMA_CPP, BASELINE, switches, build), LlamaCpp(threads, baseline, tokens, switches, python)
+                )
+            for switches in IK_SWITCHES:
+                self.add(Row(IK, BASELINE, switches, build), IkLlamaCpp(ik, threads, baseline, switches))
+        for kind in OTHER_TYPES:
+            self.add(Row(LLAMA_CPP, kind), LlamaCpp(threads, self.gguf(kind), tokens))
+        LlamaCpp(threads, baseline, tokens).saved_context()
 
-    def pack(self, setting: str, name: str, *flags: str) -> Any:
-        """Adds a pack's row, and returns what `hotrow pack` said of it."""
+    def pack(self, name: str, *flags: str) -> tuple[Path, float | None]:
+        """The file, and the seconds that it took if it reused no work."""
         file, work = self.path(f"{name}.hotrow"), self.path("packing")
 
-        def write() -> dict[str, Any]:
+        def write() -> float | None:
             start, fresh = time.monotonic(), not work.exists()
             file.unlink(missing_ok=True)
-            report: dict[str, Any] = self.hotrow("pack", "-o", file, "--work", work, *flags)
-            return report | {"seconds": time.monotonic() - start if fresh else None}
+            self.hotrow("pack", "-o", file, "--work", work, *flags)
+            return time.monotonic() - start if fresh else None
 
-        key: dict[str, object] = {"model": stamp(self.hotrow.file), "flags": list(flags)}
         maker = self.path(f"{name}.hotrow.maker")
         if not self.options.keep_packs and (not maker.exists() or maker.read_text() != self.hotrow.identity()):
             file.unlink(missing_ok=True)
             maker.write_text(self.hotrow.identity())
-        report = remembered(file, key, write, file)
-        if setting == SAME_SIZE and report["bytes"] > self.gguf(BASELINE).stat().st_size:
-            raise Failure(f"{file} is larger than the {BASELINE} file")
-        self.add(
-            Row(HOTROW, setting, pack_flags=shlex.join(flags), pack_seconds=report["seconds"]), self.hotrow.on(file)
-        )
-        return report
+        return file, remembered(file, {"model": stamp(self.hotrow.file), "flags": list(flags)}, write, file)
 
     def add_hotrow(self) -> None:
         shutil.rmtree(self.path("packing"), ignore_errors=True)  # another build may have left it
         try:
-            default = self.pack(DEFAULT, "default")
-            with surviving(f"{HOTROW}, {SAME_SIZE}", self.failures):
-                bits = default["bits_stored_per_weight"] * self.gguf(BASELINE).stat().st_size / default["bytes"]
-                extra = shlex.split(self.options.same_size_flags)
-                self.pack(SAME_SIZE, "same-size", "--bits", str(math.floor(bits * 1000) / 1000), *extra)
+            default, seconds = self.pack("default")
+            for build, flags in HOTROW_FLAGS.items():
+                self.add(Row(HOTROW, DEFAULT, build=build, pack_seconds=seconds), self.hotrow.on(default, *flags))
+                self.add(Row(HOTROW, AS_STORED, build=build), self.hotrow.on(self.gguf(BASELINE), *flags))
             for budget in OTHER_BUDGETS:
-                with surviving(f"{HOTROW}, --max-kl {budget}", self.failures):
-                    self.pack(f"--max-kl {budget}", f"kl{budget}", "--max-kl", budget)
+                with surviving((row := Row(HOTROW, f"--max-kl {budget}")).name, self.failures):
+                    self.add(row, self.hotrow.on(self.pack(f"kl{budget}", "--max-kl", budget)[0]))
         finally:
             shutil.rmtree(self.path("packing"), ignore_errors=True)
-        with surviving((row := Row(HOTROW, AS_STORED)).name, self.failures):
-            self.add(row, self.hotrow.on(self.gguf(BASELINE)))
-        if self.machine["isa"].startswith("avx512"):
-            avx2 = self.hotrow.on(self.path("default.hotrow"), "--isa", "avx2")
-            self.add(Row(HOTROW, f"{DEFAULT}, --isa avx2"), avx2, scored=False)
 
-    @cached_property
-    def machine(self) -> Any:
-        return self.hotrow.on(self.path("default.hotrow")).bench(1, 1, 1)
+    def time_deep(self, timed: list[Entry]) -> None:
+        """hotrow's default, and each peer's setting that decodes fastest on the baseline."""
+        for program in (HOTROW, LLAMA_CPP, IK):
+            own = [entry for entry in timed if (entry.row.program, entry.row.build) == (program, NATIVE)]
+            if own := [entry for entry in own if entry.row.file in (DEFAULT, BASELINE) and not entry.row.wrong]:
+                best = max(own, key=lambda entry: entry.row.speed["decode"].mean)
+                with surviving(f"{best.row.name}, after {DEPTH:,} tokens", self.failures):
+                    best.row.speed["deep"] = best.program.time_deep(self.options.rounds)
+                    say(f"after {DEPTH} tokens: {best.row.name}: decode {best.row.speed['deep'].mean:.1f}")
 
     def time(self) -> Results:
         os.sync()  # or writing back would share the cores
         # The rows that the ratios compare take their turns side by side, since a machine's speed drifts.
-        turns = sorted(self.entries, key=lambda e: e.row.setting not in (DEFAULT, SAME_SIZE, BASELINE, REPACKED))
+        turns = sorted(self.entries, key=lambda entry: (entry.row.file not in (DEFAULT, BASELINE), entry.row.build))
         for index in range(self.options.rounds):
             for entry in turns:
                 with surviving(f"{entry.row.name}, in round {index + 1}", self.failures):
@@ -173,15 +182,13 @@ class Comparison:
             row.speed["prefill"] = Speed.of([sample.prefill for sample in entry.samples])
             row.speed["decode"] = Speed.of([sample.decode for sample in entry.samples])
             row.peak_bytes = max(sample.peak_bytes for sample in entry.samples)
-            if (row.program, row.setting) in DEEP_ROWS:
-                with surviving(f"{row.name}, after {DEPTH:,} tokens", self.failures):
-                    row.speed["deep"] = entry.program.time_deep(self.options.rounds)
-                    say(f"after {DEPTH} tokens: {row.name}: decode {row.speed['deep'].mean:.1f}")
+            row.read_share = fmean(sample.read_share for sample in entry.samples)
+        self.time_deep(timed)
         return Results(
             model=self.hotrow.file.name,
-            machine=describe_machine(self.machine),
-            peers=f"llama.cpp is llama-cpp-python {version('llama-cpp-python')}, and ik_llama.cpp runs with "
-            f"`{' '.join(IK_FLAGS)}`",
+            has_experts="num_experts_per_tok" in (self.hotrow.file / "config.json").read_text(),
+            machine=describe_machine(self.hotrow.on(self.path("default.hotrow")).bench(1, 1, 1)),
+            llama_version=LlamaCpp(self.options.threads, self.f16, []).identity(),
             rounds=self.options.rounds,
             chunks=self.options.chunks,
             texts={name: getattr(self.options, name)[1] for name in ("prose", "code", "calibration")},
@@ -191,11 +198,11 @@ class Comparison:
 
 
 def measure_bandwidth(options: argparse.Namespace) -> str:
-    """`hotrow bench` on a generated pack of 8B shape, as JSON."""
+    """`hotrow bench` on a generated pack of 8B shape, with each build's kernels, as JSON."""
     say("timing a generated pack of 8B shape")
     with TemporaryDirectory(dir=options.work) as folder:
         run(options.generator, file := Path(folder, "8b.hotrow"))
+        hotrow = Hotrow(options.hotrow, options.threads, file, Path(options.prose[0]))
         # The prefill reads every row, so that decode takes no page faults.
-        report = Hotrow(options.hotrow, options.threads, file, Path(options.prose[0])).bench(16, 16, options.rounds)
-    say(f"decode reads {report['decode_gb_s']:.1f} of {report['stream_gb_s']:.1f} GB/s")
-    return json.dumps(report | {"machine": describe_machine(report)}, indent=1)
+        reports = [hotrow.on(file, *flags).bench(16, 16, options.rounds) for flags in HOTROW_FLAGS.values()]
+    return json.dumps([report | {"machine": describe_machine(report)} for report in reports], indent=1)

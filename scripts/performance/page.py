@@ -6,17 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from .results import (
+    AVX2,
     BASELINE,
     CHUNK,
     DECODE_TOKENS,
-    DEFAULT,
     DEPTH,
     HOTROW,
     IK,
     LLAMA_CPP,
+    NATIVE,
     PREFILL_TOKENS,
-    REPACKED,
-    SAME_SIZE,
     SCORED,
     Results,
     Row,
@@ -62,45 +61,44 @@ MEMORY = Column("Memory, MiB", lambda row: row.peak_bytes / 2**20, 0)
 
 @dataclass
 class Goal:
-    setting: str  # hotrow's
+    """For the default pack's figure, divided by the best of the peers' on the baseline."""
+
     column: Column
-    peer: str | None  # whose figure divides hotrow's; None for hotrow's itself
     bound: float
-    peer_setting: str = BASELINE
+    build: str = NATIVE
+    peer: str | None = None  # None for both
+    with_experts: float | None = None  # the bound, if it differs
 
     def cells(self, models: Sequence[Results]) -> list[str]:
-        over = f"{self.peer}, {self.peer_setting}" if self.peer else ""
         bound = f"{'≥' if self.column.more_is_better else '≤'} {self.bound:g}"
-        return [self.setting, self.column.title, over, bound, *map(self._outcome, models)]
+        bound += f", or {self.with_experts:g} with experts" if self.with_experts else ""
+        return [self.column.title, self.build, self.peer or "the best peer", bound, *map(self._outcome, models)]
 
     def _outcome(self, results: Results) -> str:
-        row, peer = results.find(HOTROW, self.setting), results.find(self.peer or "", self.peer_setting)
-        ours = self.column.value(row) if row else None
-        theirs = 1 if self.peer is None else self.column.value(peer) if peer else None
+        row = results.default(self.build)
+        peers = [peer for peer in results.baselines(self.build) if self.peer in (None, peer.program)]
+        if not peers:
+            return "no right output"
+        best = max(peers, key=lambda peer: (self.column.value(peer) is not None, self.column.merit(peer)))
+        ours, theirs = self.column.value(row) if row else None, self.column.value(best)
         if ours is None or not theirs:
             return "not measured"
-        value = ours / theirs
-        text = f"{value:.2f}" if self.peer else f"{value:.{self.column.digits}f}"
-        met = value >= self.bound if self.column.more_is_better else value <= self.bound
-        return verdict(text, met) + (" (its output is wrong)" if peer and peer.wrong else "")
+        ratio, bound = ours / theirs, self.with_experts if results.has_experts and self.with_experts else self.bound
+        return verdict(f"{ratio:.2f}", ratio >= bound if self.column.more_is_better else ratio <= bound)
 
 
 GOALS = (
-    Goal(DEFAULT, DECODE, LLAMA_CPP, 1.5),
-    Goal(DEFAULT, PREFILL, LLAMA_CPP, 1.8),
-    Goal(DEFAULT, DECODE, IK, 1.1, REPACKED),
-    Goal(DEFAULT, PREFILL, IK, 1.1, REPACKED),
-    Goal(DEFAULT, DECODE, IK, 1.1),
-    Goal(DEFAULT, PREFILL, IK, 1.1),
-    Goal(DEFAULT, DEEP, LLAMA_CPP, 1.2),
-    Goal(DEFAULT, PROSE, None, 0.05),
-    Goal(DEFAULT, CODE, None, 0.05),
-    Goal(SAME_SIZE, FILE, LLAMA_CPP, 1),
-    Goal(SAME_SIZE, PROSE, LLAMA_CPP, 1),
-    Goal(SAME_SIZE, CODE, LLAMA_CPP, 1),
-    Goal(SAME_SIZE, DECODE, LLAMA_CPP, 1.3),
+    Goal(FILE, 1),
+    Goal(PROSE, 1),
+    Goal(CODE, 1),
+    Goal(DECODE, 1.6, with_experts=2),
+    Goal(DEEP, 1.6),
+    Goal(PREFILL, 2),
+    Goal(DECODE, 1.6, AVX2, with_experts=2),
+    Goal(PREFILL, 2, AVX2, LLAMA_CPP),
+    Goal(PREFILL, 1.3, AVX2, IK),
 )
-BANDWIDTH_GOAL = 0.7
+BANDWIDTH_GOAL = 0.85
 
 
 def verdict(text: str, met: bool) -> str:
@@ -117,37 +115,38 @@ def table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 
 def in_order(results: Results) -> list[Row]:
-    """hotrow first, and each program's rows from the best KL to the worst."""
+    """By build, hotrow first, and each program's rows from the best KL to the worst."""
     programs = [HOTROW, LLAMA_CPP, IK]
-    return sorted(results.rows, key=lambda row: (programs.index(row.program), row.kl.get("prose", float("inf"))))
+    return sorted(
+        results.rows, key=lambda row: (row.build == AVX2, programs.index(row.program), row.kl.get("prose", 0))
+    )
 
 
 def model_section(results: Results) -> Iterator[str]:
     yield f"## {results.model}"
     columns = (PREFILL, DECODE, DEEP, PROSE, CODE, FILE, MEMORY)
     yield table(
-        ["Program", "Setting", *(column.title for column in columns)],
-        [[row.program, row.setting, *(column.cell(row) for column in columns)] for row in in_order(results)],
+        ["Build", "Program", "Setting", *(column.title for column in columns)],
+        [[row.build, row.program, row.setting, *(column.cell(row) for column in columns)] for row in in_order(results)],
     )
     notes = [f"Measured on {results.machine}."]
-    if (default := results.find(HOTROW, DEFAULT)) and default.pack_seconds:
+    if (default := results.default(NATIVE)) and default.pack_seconds:
         notes.append(f"The default pack took {default.pack_seconds:.0f} s to make.")
-    if same_size := results.find(HOTROW, SAME_SIZE):
-        notes.append(f"The pack of {SAME_SIZE} is `{same_size.pack_flags}`.")
-    if any(not row.kl for row in results.rows):
-        notes.append("KL was not measured with `--isa avx2`, and the peers beside that row use AVX-512.")
-    if wrong := [row.name for row in results.rows if row.wrong]:
-        notes.append(f"""**These give wrong output on this model**, so they are not plotted, and their speeds are only
-            a guide: {"; ".join(wrong)}.""")
+    if any(row.wrong for row in results.rows):
+        notes.append("**The rows without a KL give wrong output on this model**, so nothing is compared with them.")
     if results.failures:
         notes.append(f"**These failed:** {'; '.join(results.failures)}.")
     yield paragraph(" ".join(notes))
 
 
 def losses(results: Results) -> Iterator[list[str]]:
-    for ours in (row for row in in_order(results) if row.program == HOTROW and row.kl):
-        peers = [row for row in results.rows if row.program != HOTROW]
-        equals = [peer for peer in peers if any(peer.kl[text] <= kl for text, kl in ours.kl.items())]
+    for ours in (row for row in in_order(results) if row.program == HOTROW and not row.wrong):
+        peers = [row for row in results.rows if row.program != HOTROW and row.build == ours.build and not row.wrong]
+        equals = [
+            peer
+            for peer in peers
+            if peer.file_bytes == ours.file_bytes or any(peer.kl[text] <= kl for text, kl in ours.kl.items())
+        ]
         for column in (PREFILL, DECODE, DEEP, FILE, MEMORY):
             rivals = [peer for peer in equals if None not in (column.value(peer), column.value(ours))]
             if rivals and column.merit(best := max(rivals, key=column.merit)) > column.merit(ours):
@@ -157,8 +156,8 @@ def losses(results: Results) -> Iterator[list[str]]:
 
 def losses_section(models: Sequence[Results]) -> Iterator[str]:
     yield "## Where hotrow loses"
-    yield paragraph("""Each column in which a peer wins while its KL is as low as hotrow's, on prose or on code, with
-        the best such peer.""")
+    yield paragraph("""Each column in which a peer of the same build wins, on the same file or with a KL as low as
+        hotrow's on prose or on code. The best such peer is named.""")
     for results in models:
         yield f"### On {results.model}"
         rows = list(losses(results))
@@ -166,31 +165,40 @@ def losses_section(models: Sequence[Results]) -> Iterator[str]:
         yield table(titles, rows) if rows else "No such peer wins a column."
 
 
-def bandwidth_section(report: Any) -> Iterator[str]:
-    yield "## Bandwidth at 8B"
-    if report is None:
-        yield "Not measured."
-        return
-    share = report["decode_gb_s"] / report["stream_gb_s"]
-    yield paragraph(f"""A generated pack of Llama 3 8B's shape, on {report["machine"]}. Its weights are random, so it
-        has no KL. The goal is for decode to read at {BANDWIDTH_GOAL:.0%} of the speed of a plain read.""")
-    figures = [f"{report['decode_tok_s']:.1f} ± {report['decode_tok_s_deviation']:.1f}"]
-    figures += [f"{report[name]:.1f}" for name in ("bits_read_per_weight", "decode_gb_s", "stream_gb_s")]
-    titles = ["Decode", "Bits read for each weight", "Decode, GB/s", "A plain read, GB/s", "Share"]
-    yield table(titles, [[*figures, verdict(f"{share:.0%}", share >= BANDWIDTH_GOAL)]])
+def bandwidth_section(models: Sequence[Results], generated: Sequence[Any]) -> Iterator[str]:
+    yield "## Bandwidth"
+    machine = f", on {generated[0]['machine']}" if generated else ""
+    yield paragraph(f"""The bytes that the default pack's decode reads in a second, as a share of a plain read by the
+        same threads in the same process. The goal is {BANDWIDTH_GOAL:.0%}. The 8B shape is a generated pack with random
+        weights{machine}.""")
+    shares = {
+        results.model: [row.read_share if (row := results.default(build)) else 0 for build in (NATIVE, AVX2)]
+        for results in models
+    }
+    shares["Llama 3 8B's shape"] = [report["decode_gb_s"] / report["stream_gb_s"] for report in generated] or [0, 0]
+    yield table(
+        ["Model", NATIVE, AVX2],
+        [
+            [name, *(verdict(f"{share:.0%}", share >= BANDWIDTH_GOAL) if share else "not measured" for share in both)]
+            for name, both in shares.items()
+        ],
+    )
 
 
 def method_section(results: Results) -> Iterator[str]:
     yield "## Method"
-    yield paragraph(f"""The programs take turns, warmed up, for {results.rounds} rounds. Both peers are compiled for the
-        CPU and have flash attention and huge pages; {results.peers}. Their files are quantised with an importance
-        matrix from {results.texts["calibration"]}. Memory is the peak resident size in the rounds.""")
+    yield paragraph(f"""The programs take turns, warmed up, for {results.rounds} rounds, and every round counts. Each
+        peer is built once for the CPU and once for AVX2 alone, beside which hotrow runs with `--isa avx2`. Both have
+        flash attention and huge pages; llama.cpp is llama-cpp-python {results.llama_version}. Their files are
+        quantised with an importance matrix from {results.texts["calibration"]}. Memory is the peak resident size in
+        the rounds.""")
     yield paragraph(f"""KL is from the source weights, on the same {results.chunks * SCORED:,} tokens of each text for
         all: the second halves of chunks of {CHUNK}. The prose is {results.texts["prose"]}, and the code is
-        {results.texts["code"]}.""")
+        {results.texts["code"]}. Each program is scored once on each file. Its other settings and builds repeat that
+        figure, and are checked for right output on one chunk.""")
 
 
-def render_page(models: Sequence[Results], bandwidth: Any) -> str:
+def render_page(models: Sequence[Results], bandwidth: Sequence[Any]) -> str:
     parts = [
         "# Performance",
         paragraph("""hotrow beside llama.cpp and ik_llama.cpp. Speeds are tokens a second, ± their standard deviation.
@@ -198,13 +206,15 @@ def render_page(models: Sequence[Results], bandwidth: Any) -> str:
             of this and wrote the page; [Benchmarks](benchmarks.md) says how to run it."""),
         "![Decode speed against KL for each model, with each file's size and peak memory](performance.png)",
         f"## Against {BASELINE}",
+        paragraph(f"""The default pack's figure, divided by a peer's on {BASELINE} at its best setting for that figure.
+            Nothing here uses [drafts](speculation.md#the-gain)."""),
         table(
-            ["hotrow's setting", "Figure", "Divided by that of", "Goal", *(results.model for results in models)],
+            ["Figure", "Build", "Divided by that of", "Goal", *(results.model for results in models)],
             [goal.cells(models) for goal in GOALS],
         ),
         *(part for results in models for part in model_section(results)),
         *losses_section(models),
-        *bandwidth_section(bandwidth),
+        *bandwidth_section(models, bandwidth),
         *method_section(models[0]),
     ]
     return "\n\n".join(parts) + "\n"

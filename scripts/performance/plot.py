@@ -10,10 +10,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter
 from matplotlib.transforms import Bbox
 
-from .results import AS_STORED, HOTROW, IK, LLAMA_CPP, REPACKED, SAME_SIZE, Results, Row
+from .results import AS_STORED, HOTROW, IK, LLAMA_CPP, NATIVE, Results, Row
 
 STYLES = {HOTROW: ("#c43c00", "o"), LLAMA_CPP: ("#1f62a8", "s"), IK: ("#24803c", "D")}  # colour and marker
-OFF_THE_CURVE = (SAME_SIZE, AS_STORED, REPACKED)  # the lines join the settings of --max-kl, and the GGUF types
 
 
 def point_of(row: Row) -> tuple[float, float]:
@@ -28,7 +27,7 @@ def overlap(a: Any, b: Any) -> float:
 def place_label(axes: Any, row: Row, taken: list[Any]) -> None:
     """Puts a row's label at the nearest place that covers nothing in `taken`, and adds it to them."""
     colour = STYLES[row.program][0]
-    text = f"{row.setting}\n{row.file_bytes / 2**20:.0f} / {row.peak_bytes / 2**20:.0f}"
+    text = f"{row.file}\n{row.file_bytes / 2**20:.0f} / {row.peak_bytes / 2**20:.0f}"
     label = axes.annotate(
         text, point_of(row), (0, 0), textcoords="offset points", ha="center", va="center", color=colour, size=9
     )
@@ -59,14 +58,15 @@ def place_label(axes: Any, row: Row, taken: list[Any]) -> None:
 
 
 def draw_panel(axes: Any, results: Results) -> None:
-    rows = sorted((row for row in results.rows if row.kl and not row.wrong), key=point_of)
+    right = sorted((row for row in results.rows if row.build == NATIVE and not row.wrong), key=point_of)
+    rows = list({(row.program, row.file): row for row in right}.values())  # each file's fastest setting
     lines = []
     for program, (colour, marker) in STYLES.items():
         if not (own := [row for row in rows if row.program == program]):
             continue
         deviations = [row.speed["decode"].deviation or 0 for row in own]
         axes.errorbar(*zip(*map(point_of, own), strict=True), deviations, fmt=marker, color=colour, label=program)
-        curve = [point_of(row) for row in own if row.setting not in OFF_THE_CURVE]
+        curve = [point_of(row) for row in own if row.file != AS_STORED]
         lines += axes.plot([x for x, _ in curve], [y for _, y in curve], color=colour, alpha=0.35)
     axes.set_xscale("log")
     axes.margins(x=0.1)

@@ -5,7 +5,6 @@ import re
 import sys
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,8 +14,6 @@ from .work import Failure, digest, pending, remembered, run, stamp
 
 # hotrow asks for huge pages, so the peers get them too. Both hold their weights in memory from malloc.
 PEER_ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-# Merged q, k and v, and merged up and gate. Flash attention and fused experts are on by default.
-IK_FLAGS = ("-mqkv", "-muge")
 
 
 def describe_machine(report: Any) -> str:
@@ -103,16 +100,18 @@ class LlamaCpp:
     threads: int
     file: Path
     tokens: list[int]  # what it is timed on
+    switches: str = ""  # "--no-repack", "-fa off" or both
+    python: Path = Path(sys.executable)  # whose llama-cpp-python runs
 
     def _job(self, name: str, context: int, mapped: bool = False, **arguments: object) -> Any:
         load = {"gguf": str(self.file), "threads": self.threads, "context": context, "mapped": mapped}
-        job = json.dumps({"name": name, "load": load, "arguments": arguments})
+        job = json.dumps({"name": name, "load": load | {"switches": self.switches}, "arguments": arguments})
         environment = PEER_ENVIRONMENT | {"PYTHONPATH": str(Path(__file__).parents[1])}
         worker = f"{__package__}.llama_worker"
-        return json.loads(run(sys.executable, "-m", worker, stdin=job, environment=environment).output)
+        return json.loads(run(self.python, "-m", worker, stdin=job, environment=environment).output)
 
     def identity(self) -> str:
-        return version("llama-cpp-python")
+        return run(self.python, "-c", "import llama_cpp; print(llama_cpp.__version__)").output.strip()
 
     def save_logits(self, chunks: list[list[int]], path: Path) -> None:
         self._job("save_logits", CHUNK, chunks=chunks, path=str(path))
@@ -157,11 +156,11 @@ class IkLlamaCpp:
     folder: Path
     threads: int
     file: Path
-    switches: tuple[str, ...]
+    switches: str
 
     def _bench(self, *flags: object) -> tuple[list[float], int]:
         """Each test's tokens a second, and the peak memory."""
-        switches = [word for flag in self.switches for word in (flag, 1)] + ["-mmp", 0]
+        switches = [word for flag in self.switches.split() for word in (flag, 1)] + ["-mmp", 0]
         line = [self.folder / "llama-bench", "-m", self.file, "-t", self.threads, "-r", 1, "-o", "json", *switches]
         finished = run(*line, *flags, environment=PEER_ENVIRONMENT)
         rates = [float(rate) for rate in re.findall(r'"avg_ts": ([\d.]+)', finished.output)]  # amid its other output
@@ -170,12 +169,13 @@ class IkLlamaCpp:
         return rates, finished.peak_bytes
 
     def identity(self) -> str:
-        return " ".join((digest(self.folder / "llama-perplexity"), *self.switches))
+        return digest(self.folder / "llama-perplexity")
 
     def kl(self, reference: Reference, scratch: Path) -> float:
         reference.write_base(scratch)
         line = [self.folder / "llama-perplexity", "-m", self.file, "-t", self.threads, "-c", CHUNK, "-b", CHUNK]
-        output = run(*line, *self.switches, "--log-disable", "--kl-divergence", "--kl-divergence-base", scratch).output
+        line += [*self.switches.split(), "--log-disable", "--kl-divergence", "--kl-divergence-base", scratch]
+        output = run(*line).output
         if not (found := re.search(r"Mean +KLD: +([\d.]+)", output)):
             raise Failure(f"llama-perplexity gave no KL:\n{output}")
         return float(found[1])

@@ -12,8 +12,9 @@ SCORED = CHUNK // 2 - 1
 
 HOTROW, LLAMA_CPP, IK = "hotrow", "llama.cpp", "ik_llama.cpp"
 BASELINE = "Q4_K_M"
-DEFAULT, SAME_SIZE, AS_STORED = "default", f"{BASELINE}'s size", f"{BASELINE} as stored"
-REPACKED = f"{BASELINE}, -rtr"  # ik_llama.cpp runs with and without it, since it can slow prefill down
+DEFAULT, AS_STORED = "default", f"{BASELINE} as stored"
+NATIVE, AVX2 = "native", "AVX2"  # the instructions that all three programs are held to
+WRONG_KL = 2  # beyond what rounding costs: the program does not compute this model
 
 
 @dataclass
@@ -30,40 +31,47 @@ class Speed:
 
 @dataclass
 class Row:
-    """One program on one file."""
+    """One program on one file, with one setting."""
 
     program: str
-    setting: str
+    file: str  # a GGUF type, or how hotrow packed the model
+    switches: str = ""
+    build: str = NATIVE
+    wrong: bool = False
     file_bytes: int = 0
     peak_bytes: int = 0
-    kl: dict[str, float] = field(default_factory=dict)  # on "prose" and "code"; empty if not scored
+    kl: dict[str, float] = field(default_factory=dict)  # on "prose" and "code"; empty if wrong
     speed: dict[str, Speed] = field(default_factory=dict)  # "prefill", "decode", and for some "deep"
-    pack_flags: str = ""
+    read_share: float = 0  # hotrow's decode, of a plain read in the same process
     pack_seconds: float | None = None  # only for a pack that reused no work
 
     @property
-    def name(self) -> str:
-        return f"{self.program}, {self.setting}"
+    def setting(self) -> str:
+        return f"{self.file}, {self.switches}" if self.switches else self.file
 
     @property
-    def wrong(self) -> bool:
-        """Its KL is beyond what rounding costs: the program does not compute this model."""
-        return self.kl.get("prose", 0) > 2
+    def name(self) -> str:
+        return f"{self.program}, {self.setting}" + (f", {AVX2}" if self.build == AVX2 else "")
 
 
 @dataclass
 class Results:
     model: str
+    has_experts: bool
     machine: str
-    peers: str  # their versions and flags
+    llama_version: str
     rounds: int
     chunks: int
     texts: dict[str, str]  # what "prose", "code" and "calibration" are
     rows: list[Row]
     failures: list[str]  # what could not be measured
 
-    def find(self, program: str, setting: str) -> Row | None:
-        return next((row for row in self.rows if (row.program, row.setting) == (program, setting)), None)
+    def default(self, build: str) -> Row | None:
+        return next((row for row in self.rows if (row.file, row.build) == (DEFAULT, build)), None)
+
+    def baselines(self, build: str) -> list[Row]:
+        """The peers that give right output on the baseline's file."""
+        return [row for row in self.rows if (row.file, row.build) == (BASELINE, build) and not row.wrong]
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1)
