@@ -13,6 +13,7 @@
 namespace hotrow {
 namespace {
 
+constexpr float never = -std::numeric_limits<float>::infinity();
 constexpr size_t max_piece_bytes = 1024;
 constexpr size_t max_marked_bytes = max_piece_bytes + 2;  // with a control token's marks
 constexpr size_t max_kept_masks = 64;
@@ -33,13 +34,14 @@ class TokenSet {
 
   // Returns whether any logit is left.
   bool mask(std::span<float> logits) const {
-    constexpr float never = -std::numeric_limits<float>::infinity();
     bool any = false;
     for (size_t first = 0; first < logits.size(); first += bits) {
       const uint64_t word = first / bits < words_.size() ? words_[first / bits] : 0;
+      const size_t end = std::min(first + bits, logits.size());
       any |= word == UINT64_MAX;
-      if (word == UINT64_MAX) continue;
-      for (size_t i = first; i < std::min(first + bits, logits.size()); ++i) {
+      if (word == 0) std::fill(&logits[first], logits.data() + end, never);
+      if (word == 0 || word == UINT64_MAX) continue;
+      for (size_t i = first; i < end; ++i) {
         const bool allowed = (word >> (i - first) & 1) != 0;
         any |= allowed;
         logits[i] = allowed ? logits[i] : never;
@@ -65,11 +67,7 @@ TokenTrie::TokenTrie(const Tokenizer& tokenizer, std::vector<Token> end_tokens)
   std::erase_if(end_tokens_, [&](Token token) { return !tokenizer.has_token(token); });
   std::vector<std::pair<std::string, Token>> pieces;
   for (Token token = 0; static_cast<size_t>(token) < tokenizer.size(); ++token) {
-    const std::string_view piece = tokenizer.piece(token);
-    if (piece.empty() || piece.size() > max_piece_bytes) continue;
-    if (piece.find(control_start) != piece.npos || piece.find(control_end) != piece.npos) continue;
-    if (std::find(end_tokens_.begin(), end_tokens_.end(), token) != end_tokens_.end()) continue;
-    pieces.emplace_back(marked_piece(tokenizer, token), token);
+    if (holds(token)) pieces.emplace_back(marked_piece(tokenizer, token), token);
   }
   std::sort(pieces.begin(), pieces.end());
 
@@ -91,6 +89,15 @@ TokenTrie::TokenTrie(const Tokenizer& tokenizer, std::vector<Token> end_tokens)
     nodes_.back().token = token;
   }
   close_below(0);
+}
+
+bool TokenTrie::ends_answer(Token token) const { return std::ranges::find(end_tokens_, token) != end_tokens_.end(); }
+
+bool TokenTrie::holds(Token token) const {
+  if (!tokenizer_->has_token(token) || ends_answer(token)) return false;
+  const std::string_view piece = tokenizer_->piece(token);
+  if (piece.empty() || piece.size() > max_piece_bytes) return false;
+  return piece.find(control_start) == piece.npos && piece.find(control_end) == piece.npos;
 }
 
 struct Constraint::State {
@@ -121,13 +128,43 @@ struct Constraint::State {
 
   size_t spare_work() const { return matcher.allowance() - std::min(matcher.allowance(), reserved_work); }
 
-  // The same, with only `work` of the allowance.
-  std::optional<TokenSet> find_allowed(size_t max_bytes, size_t work) {
+  // Gives the search only `work` of the allowance.
+  template <class Search>
+  auto within(size_t work, Search search) {
     const size_t kept = matcher.allowance() - work;
     matcher.set_allowance(work);
-    std::optional<TokenSet> allowed = find_allowed(max_bytes);
+    auto found = search();
     matcher.set_allowance(matcher.allowance() + kept);
-    return allowed;
+    return found;
+  }
+
+  std::optional<TokenSet> find_allowed(size_t max_bytes, size_t work) {
+    return within(work, [&] { return find_allowed(max_bytes); });
+  }
+
+  // It may be dead or unknown.
+  Matcher::Position position_after(Token token) {
+    if (trie.ends_answer(token)) return matcher.can_end(position) ? position : Matcher::dead;
+    if (!trie.holds(token)) return Matcher::dead;
+    Matcher::Position next = position;
+    for (const char byte : marked_piece(*trie.tokenizer_, token)) {
+      next = matcher.next(next, byte);
+      if (next == Matcher::dead || next == Matcher::unknown) break;
+    }
+    return next;
+  }
+
+  // Returns whether enough are left. In a text of counted length each token meets a new position, where nearly the
+  // whole trie would have to be walked.
+  bool mask_shortlist(std::span<float> logits, Shortlist shortlist) {
+    size_t allowed = 0;
+    for (const Token token : shortlist.tokens) {
+      const Matcher::Position next = position_after(token);
+      if (next == Matcher::unknown) return false;
+      if (next == Matcher::dead) logits[token] = never;
+      allowed += static_cast<size_t>(next != Matcher::dead);
+    }
+    return allowed >= shortlist.needed;
   }
 
   // Tokens up to the length that the allowance covers. Short ones can spell whatever long ones can.
@@ -149,13 +186,14 @@ struct Constraint::State {
   }
 
   // Returns whether any logit is left.
-  bool mask(std::span<float> logits) {
+  bool mask(std::span<float> logits, Shortlist shortlist) {
     matcher.set_allowance(std::min(matcher.allowance() + work_for_a_token, Matcher::max_allowance));
     if (matcher.is_crowded()) {
       position = matcher.forget_all_but(position);
       masks.clear();
     }
     if (const auto known = masks.find(position); known != masks.end()) return known->second.mask(logits);
+    if (within(spare_work() / 4, [&] { return mask_shortlist(logits, shortlist); })) return true;
     std::optional<TokenSet> allowed = find_allowed(max_marked_bytes, spare_work() / 2);
     if (!allowed) return find_short_allowed().mask(logits);
     if (masks.size() == max_kept_masks) masks.clear();
@@ -174,24 +212,18 @@ Constraint::Constraint(Constraint&&) noexcept = default;
 Constraint& Constraint::operator=(Constraint&&) noexcept = default;
 Constraint::~Constraint() = default;
 
-void Constraint::mask(std::span<float> logits) {
-  if (state_->mask(logits)) return;
+void Constraint::mask(std::span<float> logits, Shortlist shortlist) {
+  if (state_->mask(logits, shortlist)) return;
   throw UsageError("this model has no token for what the schema needs next",
                    "remove unusual characters from the schema's names and values");
 }
 
 void Constraint::accept(Token token) {
-  State& state = *state_;
-  const std::vector<Token>& ends = state.trie.end_tokens_;
-  if (complete() && std::find(ends.begin(), ends.end(), token) != ends.end()) return;
-  Matcher::Position position = state.position;
-  for (const char byte : marked_piece(*state.trie.tokenizer_, token)) {
-    position = state.matcher.next(position, byte);
-    if (position == Matcher::dead || position == Matcher::unknown) {
-      throw std::logic_error(fmt::format("token {} was sampled against its mask", token));
-    }
+  const Matcher::Position position = state_->position_after(token);
+  if (position == Matcher::dead || position == Matcher::unknown) {
+    throw std::logic_error(fmt::format("token {} was sampled against its mask", token));
   }
-  state.position = position;
+  state_->position = position;
 }
 
 bool Constraint::complete() const { return state_->matcher.can_end(state_->position); }

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "runtime/constraint/shortlist.h"
 #include "runtime/tokenizer/tokenizer.h"
 
 namespace hotrow {
@@ -37,6 +38,9 @@ class TokenTrie {
     uint8_t byte;
   };
 
+  bool ends_answer(Token token) const;
+  bool holds(Token token) const;
+
   const Tokenizer* tokenizer_;
   std::vector<Token> end_tokens_;
   std::vector<Node> nodes_;
@@ -54,7 +58,8 @@ class Constraint {
   // Sets to -infinity the logits[vocabulary] of the tokens that may not come next. End tokens may only once the text
   // is complete. It is an Error if no token is left. The work for each token is bounded: where a grammar is too
   // ambiguous for that, only short tokens are allowed, and at worst only some of its readings are followed.
-  void mask(std::span<float> logits);
+  // If enough of the shortlist are allowed, no other token is tested or masked.
+  void mask(std::span<float> logits, Shortlist shortlist = {});
   // Moves past a token that mask() allowed.
   void accept(Token token);
   // Whether the answer may end here.

@@ -63,7 +63,7 @@ Piece Generation::sample(std::span<float> logits) {
   if (options_.max_tokens == 0) return {.ending = Ending{.reason = StopReason::token_limit}};
   const float normalizer = options_.top_logprobs ? log_sum_exp(logits) : 0;
   std::vector<Logprob> top = top_logprobs(rules_.tokenizer, logits, normalizer, options_.top_logprobs.value_or(0));
-  if (constraint_) constraint_->mask(logits);
+  if (constraint_) constraint_->mask(logits, sampler_.shortlist(logits, tokens_));
   const Token token = sampler_.sample(logits, tokens_);
 
   const Logprob sampled{token, logits[token] - normalizer};

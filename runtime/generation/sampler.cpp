@@ -21,6 +21,7 @@ constexpr float largest = std::numeric_limits<float>::max();
 constexpr size_t max_repeat_last_n = size_t{1} << 24;
 constexpr size_t block = 64;           // scores that are ruled out together
 constexpr size_t rivals_counted = 16;  // in the confidence of a greedy choice
+constexpr size_t longest_shortlist = 512;
 constexpr const char* broken_logits_fix = "the weights may be damaged: download or pack the model again";
 
 template <class Value>
@@ -72,6 +73,7 @@ Sampler::Sampler(const SamplerOptions& options, size_t vocabulary, std::vector<T
   std::erase_if(banned_, [&](Token token) { return static_cast<size_t>(token) >= vocabulary; });
   std::erase_if(options_.biases, [&](TokenBias entry) { return static_cast<size_t>(entry.token) >= vocabulary; });
   candidates_.reserve(vocabulary);
+  shortlist_.reserve(longest_shortlist);
 }
 
 Token Sampler::choose(std::span<const float> logits, std::span<const Token> text, size_t greedy_candidates) {
@@ -104,6 +106,16 @@ Sampler::Choice Sampler::sample_with_confidence(std::span<const float> logits, s
   float total = 0;
   for (const Candidate& candidate : candidates_) total += std::exp((candidate.score - best) * nats);
   return {token, 1 / total};
+}
+
+Shortlist Sampler::shortlist(std::span<const float> logits, std::span<const Token> text) {
+  const size_t needed = options_.temperature == 0 ? 1 : options_.top_k, size = 2 * needed + 8;
+  if (needed == 0 || size > std::min(longest_shortlist, vocabulary_)) return {};
+  score(logits, text);
+  keep_top_k(size, -infinity);
+  shortlist_.clear();
+  for (const Candidate& candidate : candidates_) shortlist_.push_back(candidate.token);
+  return {shortlist_, needed};
 }
 
 void Sampler::score(std::span<const float> logits, std::span<const Token> text) {

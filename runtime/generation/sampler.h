@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "runtime/constraint/shortlist.h"
 #include "runtime/generation/dry_penalty.h"
 #include "runtime/generation/score_histogram.h"
 
@@ -63,6 +64,9 @@ class Sampler {
   };
   Choice sample_with_confidence(std::span<const float> logits, std::span<const Token> text);
 
+  // For a constraint to test, before sample() gets the masked logits. Empty without top-k. Valid until the next call.
+  Shortlist shortlist(std::span<const float> logits, std::span<const Token> text);
+
  private:
   struct Candidate {
     float score;
@@ -98,6 +102,7 @@ class Sampler {
   std::vector<bool> seen_;     // [vocabulary] all false between calls
   std::vector<float> scores_;  // [vocabulary], padded with -infinity to whole blocks
   std::vector<Candidate> candidates_;
+  std::vector<Token> shortlist_;
 };
 
 }  // namespace hotrow
