@@ -50,7 +50,7 @@ class Worker:
             n_batch=CHUNK,
             n_threads=threads,
             n_threads_batch=threads,
-            flash_attn="-fa off" not in switches,
+            flash_attn=True,
             type_k=cache_type,
             type_v=cache_type,
             use_mmap=mapped,

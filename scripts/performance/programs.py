@@ -100,7 +100,7 @@ class LlamaCpp:
     threads: int
     file: Path
     tokens: list[int]  # what it is timed on
-    switches: str = ""  # "--no-repack", "-fa off" or both
+    switches: str = ""  # or "--no-repack"
     python: Path = Path(sys.executable)  # whose llama-cpp-python runs
 
     def _job(self, name: str, context: int, mapped: bool = False, **arguments: object) -> Any:
