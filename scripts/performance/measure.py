@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import cycle, islice
@@ -14,7 +15,7 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
-from .programs import Hotrow, IkLlamaCpp, LlamaCpp, Program, Sample, describe_machine
+from .programs import Hotrow, IkLlamaCpp, LlamaCpp, OtherTokens, Program, Sample, describe_machine
 from .reference import Reference
 from .results import (
     AS_STORED,
@@ -99,6 +100,12 @@ class Comparison:
             score = partial(program.kl, reference, Path(folder, "logits"))
             return float(remembered(self.path(re.sub(r"[^\w.]+", "-", f"{row.name}.{text}.kl")), key, score))
 
+    def score(self, row: Row, program: Program) -> dict[str, float]:
+        kl = {"prose": self.kl(row, program, "prose")}
+        with suppress(OtherTokens):
+            kl["code"] = self.kl(row, program, "code")
+        return kl
+
     def add(self, row: Row, program: Program) -> None:
         """A program's first right setting on a file is scored. The others are only checked, and take its KL."""
         with surviving(row.name, self.failures):
@@ -107,7 +114,7 @@ class Comparison:
             rows = (entry.row for entry in self.entries)
             scored = [other.kl for other in rows if (other.program, other.file) == (row.program, row.file) and other.kl]
             if not row.wrong:
-                row.kl = scored[0] if scored else {text: self.kl(row, program, text) for text in ("prose", "code")}
+                row.kl = scored[0] if scored else self.score(row, program)
             say(f"{row.name}: {row.file_bytes} bytes, {'wrong output' if row.wrong else f'KL {row.kl}'}")
             self.entries.append(Entry(row, program))
 
@@ -201,7 +208,7 @@ def measure_bandwidth(options: argparse.Namespace) -> str:
     """`hotrow bench` on a generated pack of 8B shape, with each build's kernels, as JSON."""
     say("timing a generated pack of 8B shape")
     with TemporaryDirectory(dir=options.work) as folder:
-        run(options.generator, file := Path(folder, "8b.hotrow"))
+        run(options.generator, "8b", 0, file := Path(folder, "8b.hotrow"))
         hotrow = Hotrow(options.hotrow, options.threads, file, Path(options.prose[0]))
         # The prefill reads every row, so that decode takes no page faults.
         reports = [hotrow.on(file, *flags).bench(16, 16, options.rounds) for flags in HOTROW_FLAGS.values()]

@@ -134,6 +134,8 @@ def model_section(results: Results) -> Iterator[str]:
         notes.append(f"The default pack took {default.pack_seconds:.0f} s to make.")
     if any(row.wrong for row in results.rows):
         notes.append("**The rows without a KL give wrong output on this model**, so nothing is compared with them.")
+    if any(row.kl.keys() == {"prose"} for row in results.rows):
+        notes.append("The GGUF file splits the code into other tokens, so hotrow is not scored on that as stored.")
     if results.failures:
         notes.append(f"**These failed:** {'; '.join(results.failures)}.")
     yield paragraph(" ".join(notes))
@@ -150,7 +152,7 @@ def losses(results: Results) -> Iterator[list[str]]:
         for column in (PREFILL, DECODE, DEEP, FILE, MEMORY):
             rivals = [peer for peer in equals if None not in (column.value(peer), column.value(ours))]
             if rivals and column.merit(best := max(rivals, key=column.merit)) > column.merit(ours):
-                kls = "; ".join(f"{kl.cell(ours)} against {kl.cell(best)}" for kl in (PROSE, CODE))
+                kls = "; ".join(f"{kl.cell(ours)} against {kl.cell(best)}" for kl in (PROSE, CODE) if kl.value(ours))
                 yield [ours.setting, column.title, column.cell(ours), column.cell(best), best.name, kls]
 
 

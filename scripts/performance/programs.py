@@ -23,6 +23,10 @@ def describe_machine(report: Any) -> str:
     return f"{report['cpu']} (family {family}, model {model}), {threads}, with hotrow's {report['isa']} kernels"
 
 
+class OtherTokens(Failure):
+    """A GGUF file's rules for splitting text can differ from its source's."""
+
+
 @dataclass
 class Sample:
     prefill: float  # tokens a second
@@ -81,7 +85,7 @@ class Hotrow:
 
     def kl(self, reference: Reference, scratch: Path) -> float:
         if self.chunks(reference.text, len(reference.chunks)) != reference.chunks:
-            raise Failure(f"{self.file} does not give the source's tokens\n  fix: give a GGUF of the same model")
+            raise OtherTokens(f"{self.file} does not give the source's tokens\n  fix: give a GGUF of the same model")
         self.save_logits(reference.text, len(reference.chunks), scratch)
         return reference.kl_of(scratch)
 
