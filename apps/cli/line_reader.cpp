@@ -31,6 +31,19 @@ const char* show_prompt(EditLine* editor) {
   return *is_in_block ? ". " : "> ";
 }
 
+// As a signal, Ctrl-C would go unnoticed if it came between two reads, and then discard the next line.
+void take_ctrl_c_as_key(EditLine* editor) {
+  constexpr auto name = "discard-line";
+  const auto discard = [](EditLine* /*editor*/, int /*key*/) -> unsigned char {
+    Interruption::note();
+    return CC_EOF;
+  };
+  el_set(editor, EL_ADDFN, name, "Discard the line", +discard);
+  el_set(editor, EL_SETTY, "-d", "-intr", "intr=", nullptr);  // now, and when it rereads the settings
+  el_set(editor, EL_BIND, "^C", name, nullptr);
+  el_set(editor, EL_BIND, "-a", "^C", name, nullptr);  // in vi's command mode
+}
+
 // What is typed may be private, so only its owner can read the file.
 File open_history(const Path& path) {
   const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
@@ -45,7 +58,7 @@ File open_history(const Path& path) {
 Interruption::Interruption(Calls calls) {
   happened_ = false;
   struct sigaction action {};
-  action.sa_handler = [](int /*signal*/) { happened_ = true; };
+  action.sa_handler = [](int /*signal*/) { note(); };
   action.sa_flags = calls == Calls::go_on ? SA_RESTART : 0;
   sigaction(SIGINT, &action, &before_);
 }
@@ -68,6 +81,7 @@ LineReader::LineReader(const Path& history_path) {
   el_set(editor_.get(), EL_BIND, "^W", "ed-delete-prev-word", nullptr);
   el_set(editor_.get(), EL_BIND, "\\e[3~", "ed-delete-next-char", nullptr);
   el_source(editor_.get(), nullptr);  // ~/.editrc
+  take_ctrl_c_as_key(editor_.get());
   if (history_path.empty()) return;
   history_file_.emplace(open_history(history_path));
   std::istringstream earlier(read_file(history_path, 64 * MiB));

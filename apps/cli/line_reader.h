@@ -23,6 +23,7 @@ class Interruption {
   ~Interruption() { sigaction(SIGINT, &before_, nullptr); }
 
   bool happened() const { return happened_; }
+  static void note() { happened_ = true; }
 
  private:
   static inline std::atomic<bool> happened_;

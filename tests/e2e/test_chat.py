@@ -145,6 +145,7 @@ def test_ctrl_c_stops_the_answer_and_not_the_program(talker):
         terminal.expect(rb"\nstopped\r\n\[prompt")
         terminal.type("unwanted")
         terminal.expect(b"unwanted")
+        assert termios.tcgetattr(terminal.screen)[6][termios.VINTR] == b"\0"  # a signal could fall between two reads
         os.write(terminal.screen, b"\x03")
         terminal.type("/exit\r")
         assert terminal.process.wait(60) == 0
