@@ -38,7 +38,7 @@ IndexRange part_of(size_t size, size_t part, size_t parts, size_t step) {
 
 void for_each_slice(Team& team, size_t rows, size_t length, size_t arrays,
                     FunctionRef<void(size_t row, size_t first, size_t count)> action) {
-  constexpr size_t usual_run = 8, line_floats = 16;
+  constexpr size_t usual_run = 8;
   const size_t tasks = std::max(divide_up(rows, usual_run), tasks_for_floats(arrays * rows * length, team.threads()));
   const size_t padded = round_up(length, line_floats);
   team.run(tasks, [&](size_t task, size_t /*thread*/) {

@@ -12,6 +12,8 @@
 // Every CPU kernel, as a table with one instance for each ISA. scalar.cpp is the reference.
 namespace hotrow::cpu {
 
+constexpr size_t line_floats = 64 / sizeof(float);  // in a cache line
+
 // How far a kernel may run past the last element of a list that it writes or pads.
 constexpr size_t list_slack = 16;
 

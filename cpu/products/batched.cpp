@@ -18,11 +18,6 @@ void prefetch_tile(CodeRows tiles, size_t row) {
   if (tiles.code == codes::coarse3) __builtin_prefetch(start + codes::tile * 3 / 8 - 1, 0, 2);
 }
 
-// A batch's outputs are larger than the caches.
-void prefetch_outputs(const float* first, size_t count) {
-  for (size_t i = 0; i < count; i += 64 / sizeof(float)) __builtin_prefetch(first + i, 0, 2);
-}
-
 // Turns the sums of rows, which the use's output holds, into that output. Returns the bytes read.
 size_t finish_use(const Kernels& kernels, const Product& product, const MatrixUse& use, float* scratch) {
   const PackedMatrix& matrix = product.packed();
@@ -138,7 +133,7 @@ void BatchedProducts::multiply_strip(const Product& product, const Plan& plan, s
       }
       // The last block delivers the sums while they are in the first cache, to lines that arrive meanwhile.
       const size_t finished = &block == &next ? std::min(use + token_step, product.uses.size()) : 0;
-      for (size_t u = use; u < finished; ++u) prefetch_outputs(product.uses[u].output + first_output, outputs);
+      for (size_t u = use; u < finished; ++u) prefetch_floats(product.uses[u].output + first_output, outputs);
       team_.kernels().multiply_tile(scratch.tile[0], shape, plan.coefficients + b * plan.padded_uses + use,
                                     sums + use * codes::tile);
       for (size_t u = use; u < finished; ++u)

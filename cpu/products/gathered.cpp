@@ -19,8 +19,7 @@ void prefetch(const RowInputs& rows) {
 
 // Other cores have written it. With many parts, each needs too few of its lines.
 void prefetch_input(const float* input, size_t count, size_t parts) {
-  constexpr size_t line_floats = 64 / sizeof(float);
-  for (size_t i = 0; parts <= line_floats && i < count; i += line_floats) __builtin_prefetch(input + i);
+  if (parts <= line_floats) prefetch_floats(input, count);
 }
 
 // A part's first rows are nearly always read, and no earlier pass prefetches them. They can arrive while it selects.

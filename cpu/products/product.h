@@ -57,4 +57,8 @@ inline Finish finish_of(const PackedMatrix& matrix, const float* rotated, IndexR
           .length = outputs.end - first};
 }
 
+inline void prefetch_floats(const float* first, size_t count) {
+  for (size_t i = 0; i < count; i += line_floats) __builtin_prefetch(first + i);
+}
+
 }  // namespace hotrow::cpu
