@@ -49,8 +49,11 @@ float Speculator::promised_gain(const Drafter& drafter, size_t drafted, float to
 // without it has cost as much as catching up would. That loses at most twice what foresight would.
 bool Speculator::is_worth_catching_up(Source& source, const Draft& best) const {
   const float price = tokens_for_time() * time_of(source.drafter->catch_up_cost(text_.size()));
-  const float gain = std::max(0.F, promised_gain(*source.drafter, 0, 1, 1) - best.gain);
-  source.forgone_gain = price > 0 ? source.forgone_gain + gain : 0;
+  if (price > 0) {
+    source.forgone_gain += std::max(0.F, promised_gain(*source.drafter, 0, 1, 1) - best.gain);
+  } else {
+    source.forgone_gain = 0;
+  }
   return source.forgone_gain >= price;
 }
 

@@ -110,10 +110,9 @@ class Comparison:
         """A program's first right setting on a file is scored. The others are only checked, and take its KL."""
         with surviving(row.name, self.failures):
             row.file_bytes = program.file.stat().st_size
-            row.wrong = self.kl(row, program, "check") > WRONG_KL
             rows = (entry.row for entry in self.entries)
             scored = [other.kl for other in rows if (other.program, other.file) == (row.program, row.file) and other.kl]
-            if not row.wrong:
+            if self.kl(row, program, "check") <= WRONG_KL:
                 row.kl = scored[0] if scored else self.score(row, program)
             say(f"{row.name}: {row.file_bytes} bytes, {'wrong output' if row.wrong else f'KL {row.kl}'}")
             self.entries.append(Entry(row, program))

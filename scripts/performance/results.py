@@ -37,13 +37,17 @@ class Row:
     file: str  # a GGUF type, or how hotrow packed the model
     switches: str = ""
     build: str = NATIVE
-    wrong: bool = False
     file_bytes: int = 0
     peak_bytes: int = 0
     kl: dict[str, float] = field(default_factory=dict)  # on "prose" and "code"; empty if wrong
     speed: dict[str, Speed] = field(default_factory=dict)  # "prefill", "decode", and for some "deep"
     read_share: float = 0  # hotrow's decode, of a plain read in the same process
     pack_seconds: float | None = None  # only for a pack that reused no work
+
+    @property
+    def wrong(self) -> bool:
+        """A program that fails its check is not scored."""
+        return not self.kl
 
     @property
     def setting(self) -> str:
