@@ -254,9 +254,9 @@ struct Kernels {
   // sums[token, codes::tile] += blocks[token] * tile, for token_step tokens.
   void (*multiply_tile)(const WeightTile& tile, TileShape shape, const CoefficientBlock* blocks, float* sums);
 
-  // The two steps of rotate(). The second writes some columns of some blocks, in multiples of codes::unit.
+  // The two steps of rotate(). The second writes some columns of some pairs of blocks, in multiples of codes::unit.
   void (*hadamard_blocks)(float* values, size_t blocks, size_t block);
-  void (*mix_blocks)(const Rotation& rotation, const float* values, IndexRange blocks, IndexRange columns, float* out);
+  void (*mix_blocks)(const Rotation& rotation, const float* values, IndexRange pairs, IndexRange columns, float* out);
   void (*finish)(const Finish& finish, const float* x, float* out);
 
   // dots[i] = the dot product of x with level + level_offset of row rows[i], laid out in halves, with 4 or 2 bits.
@@ -299,7 +299,7 @@ struct Kernels {
   // Overwrites `values`.
   void rotate(const Rotation& rotation, float* values, float* out) const {
     hadamard_blocks(values, rotation.blocks, rotation.block);
-    mix_blocks(rotation, values, {0, rotation.blocks}, {0, rotation.block}, out);
+    mix_blocks(rotation, values, {0, rotation.pairs()}, {0, rotation.block}, out);
   }
 };
 

@@ -138,8 +138,9 @@ void hadamard_blocks(float* values, size_t blocks, size_t block) {
   }
 }
 
-void mix_blocks(const Rotation& rotation, const float* values, IndexRange blocks, IndexRange columns, float* out) {
-  for (size_t to = blocks.first; to < blocks.end; ++to) {
+void mix_blocks(const Rotation& rotation, const float* values, IndexRange pairs, IndexRange columns, float* out) {
+  for (size_t to = 0; to < rotation.blocks; ++to) {
+    if (const size_t pair = std::min(to, rotation.blocks - to); pair < pairs.first || pair >= pairs.end) continue;
     std::fill(out + to * rotation.block + columns.first, out + to * rotation.block + columns.end, 0.F);
     for (size_t from = 0; from < rotation.blocks; ++from) {
       for (size_t i = columns.first; i < columns.end; ++i) {

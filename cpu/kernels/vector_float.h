@@ -41,23 +41,49 @@ void hadamard_blocks(float* values, size_t blocks, size_t block) {
   for (size_t b = 0; b < blocks; ++b) hadamard<V>(values + b * block, block);
 }
 
-template <class V>
-void mix_blocks(const Rotation& rotation, const float* values, IndexRange wanted, IndexRange columns, float* out) {
-  const size_t block = rotation.block, blocks = rotation.blocks;
-  constexpr size_t vectors = codes::unit / V::lanes;
-  for (size_t i = columns.first; i < columns.end; i += codes::unit) {
-    for (size_t to = wanted.first; to < wanted.end; ++to) {
-      typename V::F sums[vectors] = {};
-      for (size_t from = 0; from < blocks; ++from) {
-        const auto weight = V::broadcast(rotation.mixer[to * blocks + from]);
-        HOTROW_UNROLL
-        for (size_t v = 0; v < vectors; ++v) {
-          sums[v] = V::fma(weight, V::load(values + from * block + i + v * V::lanes), sums[v]);
-        }
-      }
+// Two vectors of each block of `Pairs` pairs.
+template <class V, size_t Pairs>
+HOTROW_INLINE void mix_pairs(const Rotation& rotation, size_t first_pair, const float* values, float* out) {
+  const size_t block = rotation.block, pairs = rotation.pairs();
+  typename V::F cosines[Pairs][2] = {}, sines[Pairs][2] = {};
+  for (size_t from = 0; from < pairs; ++from) {
+    const Rotation::PairWeights* weights = rotation.pair_mixer + first_pair * pairs + from;
+    HOTROW_UNROLL
+    for (size_t v = 0; v < 2; ++v) {
+      const auto own = V::load(values + from * block + v * V::lanes);
+      const auto mirrored = V::load(values + rotation.mirror(from) * block + v * V::lanes);
       HOTROW_UNROLL
-      for (size_t v = 0; v < vectors; ++v) V::store(out + to * block + i + v * V::lanes, sums[v]);
+      for (size_t p = 0; p < Pairs; ++p) {
+        cosines[p][v] = V::fma(V::broadcast(weights[p * pairs].of_sum), own + mirrored, cosines[p][v]);
+        sines[p][v] = V::fma(V::broadcast(weights[p * pairs].of_difference), own - mirrored, sines[p][v]);
+      }
     }
+  }
+  HOTROW_UNROLL
+  for (size_t p = 0; p < Pairs; ++p) {
+    HOTROW_UNROLL
+    for (size_t v = 0; v < 2; ++v) {
+      V::store(out + (first_pair + p) * block + v * V::lanes, cosines[p][v] + sines[p][v]);
+      V::store(out + rotation.mirror(first_pair + p) * block + v * V::lanes, cosines[p][v] - sines[p][v]);
+    }
+  }
+}
+
+template <class V>
+void mix_blocks(const Rotation& shared, const float* values, IndexRange pairs, IndexRange columns, float* out) {
+  const Rotation rotation = shared;  // a local copy, which stores cannot alias
+  if (rotation.blocks == 1) {
+    const auto weight = V::broadcast(rotation.mixer[0]);
+    for (size_t i = columns.first; pairs.first < pairs.end && i < columns.end; i += V::lanes)
+      V::store(out + i, V::load(values + i) * weight);
+    return;
+  }
+  constexpr size_t most_pairs = V::registers / 8;
+  for (size_t i = columns.first; i < columns.end; i += 2 * V::lanes) {
+    size_t pair = pairs.first;
+    for (; pair + most_pairs <= pairs.end; pair += most_pairs)
+      mix_pairs<V, most_pairs>(rotation, pair, values + i, out + i);
+    for (; pair < pairs.end; ++pair) mix_pairs<V, 1>(rotation, pair, values + i, out + i);
   }
 }
 

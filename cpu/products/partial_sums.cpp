@@ -69,26 +69,30 @@ void PartialSums::add_parts(const Use& use, IndexRange outputs) const {
 }
 
 // The rotation's second step, and the scales.
-void PartialSums::mix_blocks(const Use& use, IndexRange blocks, IndexRange columns, size_t thread) const {
+void PartialSums::mix_blocks(const Use& use, IndexRange pairs, IndexRange columns, size_t thread) const {
   const PackedMatrix& matrix = use.product.packed();
   float* output = use.use.output;
-  team_.kernels().mix_blocks(matrix.rotation, use.parts[0], blocks, columns,
+  team_.kernels().mix_blocks(matrix.rotation, use.parts[0], pairs, columns,
                              use.product.gpu_finishes ? output : rotated_[thread]);
   if (use.product.gpu_finishes) return;
-  team_.note_shared_floats((blocks.end - blocks.first) * (columns.end - columns.first));
-  for (size_t block = blocks.first; block < blocks.end; ++block) {
+  const auto finish_block = [&](size_t block) {
+    team_.note_shared_floats(columns.end - columns.first);
     const size_t start = block * matrix.rotation.block;
     Finish finish = finish_of(matrix, rotated_[thread], {start + columns.first, start + columns.end});
     finish.offset = output + start + columns.first;
     finish.exact_rows = 0;
     team_.kernels().finish(finish, nullptr, output + start + columns.first);
+  };
+  for (size_t pair = pairs.first; pair < pairs.end; ++pair) {
+    finish_block(pair);
+    if (pair > 0) finish_block(matrix.rotation.mirror(pair));
   }
 }
 
 void PartialSums::rotate_and_finish(const Use& use, size_t thread) const {
   const Rotation& rotation = use.product.packed().rotation;
   team_.kernels().hadamard_blocks(use.parts[0], rotation.blocks, rotation.block);
-  mix_blocks(use, {0, rotation.blocks}, {0, rotation.block}, thread);
+  mix_blocks(use, {0, rotation.pairs()}, {0, rotation.block}, thread);
 }
 
 void PartialSums::add_in_slices() {
@@ -116,7 +120,7 @@ void PartialSums::rotate_in_slices() {
   team_.run(uses * across * down, [&](size_t task, size_t thread) {
     const IndexRange columns = part_of(rotation.block, task % across, across, codes::unit);
     team_.note_shared_floats(rotation.blocks * (columns.end - columns.first));
-    mix_blocks(use_at(task / across / down), part_of(rotation.blocks, task / across % down, down, 1), columns, thread);
+    mix_blocks(use_at(task / across / down), part_of(rotation.pairs(), task / across % down, down, 1), columns, thread);
   });
 }
 

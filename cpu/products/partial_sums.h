@@ -39,7 +39,7 @@ class PartialSums {
   RowsView sums_from(size_t use) const { return {sums_[use * division_.row_parts], RowsView(sums_).stride}; }
   Use use_at(size_t index) const;
   void add_parts(const Use& use, IndexRange outputs) const;
-  void mix_blocks(const Use& use, IndexRange blocks, IndexRange columns, size_t thread) const;
+  void mix_blocks(const Use& use, IndexRange pairs, IndexRange columns, size_t thread) const;
   void rotate_and_finish(const Use& use, size_t thread) const;
   void add_in_slices();
   void rotate_in_slices();

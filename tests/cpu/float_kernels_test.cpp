@@ -12,7 +12,7 @@ namespace {
 using namespace cpu;
 
 // Odd and even numbers of Hadamard stages, with and without an odd factor.
-constexpr size_t row_lengths[] = {64, 128, 192, 256, 512, 576, 640, 2048, 3072};
+constexpr size_t row_lengths[] = {64, 128, 192, 256, 512, 576, 640, 2048, 3072, 43 * 128};
 
 Floats rotated(const Kernels& kernels, Floats values) {
   Floats out(values.size(), NAN);
