@@ -135,21 +135,25 @@ Traffic Device::traffic() const {
 void Device::run(const Batch& batch) {
   begin(batch);
   embed();
-  const size_t stateless = config_.first_stateless_layer();
-  run_layers(model_, *this, 0, stateless);
-  if (batch.logits.empty() && batch.hidden.empty()) return;
-  // Fewer tokens can take other kernels, which round differently.
-  if (stateless < config_.layers && !batch.batch_invariant)
-    keep_last_tokens(std::max(batch.logits.size() / config_.vocabulary, batch.hidden_tokens()));
-  run_layers(model_, *this, stateless, config_.layers);
+  const StepIndex stateless = first_stateless_step(config_);
+  run_steps(model_, *this, {}, stateless);
+  if (batch.reading == Reading::every_row && observer_ == nullptr) {
+    const size_t wanted = std::max(batch.logits.size() / config_.vocabulary, batch.hidden_tokens());
+    if (wanted == 0) return;
+    keep_last_tokens(std::max(wanted, least_gemm_uses));  // fewer would take other kernels, which round differently
+  }
+  run_steps(model_, *this, stateless, {config_.layers});
   give_hidden_states();
   if (!batch.logits.empty()) predict();
 }
 
 void Device::keep_last_tokens(size_t count) {
+  if (count >= batch_.tokens.size()) return;
   const size_t first = batch_.tokens.size() - count;
-  if (first == 0) return;
-  for (size_t token = 0; token < count; ++token) std::ranges::copy(residual(first + token), residual_[token]);
+  for (size_t token = 0; token < count; ++token) {
+    std::ranges::copy(residual(first + token), residual_[token]);
+    sinks_[token] = sinks_[first + token];
+  }
   batch_.tokens = batch_.tokens.last(count);
   batch_.position += first;
   if (!batch_.places.empty()) batch_.places = batch_.places.last(count);

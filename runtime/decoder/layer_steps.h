@@ -25,4 +25,15 @@ class LayerSteps {
 // Takes the layers from `first` to before `end` through their steps: for every device, format and batch size.
 void run_layers(const Model& model, LayerSteps& steps, size_t first, size_t end);
 
+struct StepIndex {
+  size_t layer = 0;
+  size_t step = 0;
+};
+
+void run_steps(const Model& model, LayerSteps& steps, StepIndex first, StepIndex end);
+
+// The steps from this one on keep nothing of a token, and need only its residual. So a prompt's earlier tokens can
+// stop here, usually before the last FFN.
+StepIndex first_stateless_step(const ModelConfig& config);
+
 }  // namespace hotrow

@@ -187,6 +187,26 @@ TEST_CASE("prefill gives exactly the same logits however it is cut, which a serv
   }
 }
 
+TEST_CASE("a prompt's earlier tokens skip the last FFN, which changes nothing of its logits") {
+  for (const Specimen& specimen : specimens()) {
+    const Model& model = specimen.packed;
+    cpu::Team team(cpu::choose_kernels("auto"), 1);
+    cpu::Device device(team, model, text_length, text_length);
+    const std::vector<Token> tokens = random_tokens(text_length, 256, 1);
+    const auto last_logits_and_bytes = [&](size_t predictions) {
+      std::vector<float> logits(predictions * model.config.vocabulary);
+      const Traffic before = device.traffic();
+      Decoder(model.config, device).feed(tokens, Reading::every_row, logits);
+      logits.erase(logits.begin(), logits.end() - static_cast<ptrdiff_t>(model.config.vocabulary));
+      return std::pair(logits, (device.traffic() - before).layer_bytes);
+    };
+    const auto all = last_logits_and_bytes(text_length), last = last_logits_and_bytes(1);
+    INFO(specimen.name);
+    CHECK(relative_error(last.first, all.first) < 1e-6);
+    if (!model.config.specs.back().parallel_branches) CHECK(last.second < all.second);
+  }
+}
+
 TEST_CASE("a run on several threads repeats exactly") {
   for (const Specimen& specimen : specimens()) {
     const Setting setting{.batch = 1, .threads = 3};
