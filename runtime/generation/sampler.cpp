@@ -3,14 +3,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <limits>
 #include <numeric>
 #include <utility>
 
 #include "runtime/base/error.h"
-#include "runtime/base/hash.h"
 #include "runtime/base/units.h"
 
 namespace hotrow {
@@ -37,10 +35,12 @@ bool any_above(const float* scores, float threshold) {  // scores[block]
   return at_most != block;
 }
 
-double uniform(uint64_t bits) { return (static_cast<double>(bits >> 12) + 0.5) * 0x1p-52; }
-
-// At least the Gumbel noise of those bits, since -log(u) exceeds 1 - u.
-float noise_bound(uint64_t bits) { return static_cast<float>(std::countl_one(bits) + 1) * 0.6932F; }
+float greatest(const float* scores) {  // scores[block]
+  float peak = -infinity;
+#pragma omp simd reduction(max : peak)
+  for (size_t i = 0; i < block; ++i) peak = scores[i] > peak ? scores[i] : peak;
+  return peak;
+}
 
 }  // namespace
 
@@ -82,21 +82,23 @@ Token Sampler::choose(std::span<const float> logits, std::span<const Token> text
   }
   const bool greedy = options_.temperature == 0;
   score(logits, text);
-  const size_t top_k = greedy ? greedy_candidates : options_.top_k;
-  std::optional<ScoreHistogram> whole;
-  if (top_k == 0 || top_k >= vocabulary_) {
-    whole = keep_within_reach();
-  } else {
-    keep_top_k(top_k, -infinity);
-  }
+  const bool has_top_k = greedy || (options_.top_k > 0 && static_cast<size_t>(options_.top_k) < vocabulary_);
+  keep_top_k(greedy ? greedy_candidates : has_top_k ? options_.top_k : 1, -infinity);
   if (candidates_.empty()) throw Error("the model gave no allowed token a finite logit", broken_logits_fix);
-  if (!greedy) {
-    if (options_.typical_p < 1) keep_typical(std::exchange(whole, std::nullopt));
-    keep_top_p_and_min_p(whole);
-    exclude_top_choices(text.size());
-    add_noise(text.size());
-  }
+  if (!greedy) filter_and_add_noise(has_top_k, TokenNoise(options_.seed, text.size()));
   return std::min_element(candidates_.begin(), candidates_.end())->token;
+}
+
+void Sampler::filter_and_add_noise(bool has_top_k, const TokenNoise& noise) {
+  constexpr Token no_token = -1;
+  const bool excludes = noise.uniform(no_token) < options_.xtc_probability;
+  const bool filters = has_top_k || excludes || options_.typical_p < 1 || options_.top_p < 1 || options_.min_p > 0;
+  if (!filters) return add_noise_to_all(noise);
+  std::optional<ScoreHistogram> whole = has_top_k ? std::nullopt : keep_within_reach();
+  if (options_.typical_p < 1) keep_typical(std::exchange(whole, std::nullopt));
+  keep_top_p_and_min_p(whole);
+  if (excludes) exclude_top_choices();
+  add_noise(noise);
 }
 
 Sampler::Choice Sampler::sample_with_confidence(std::span<const float> logits, std::span<const Token> text) {
@@ -168,8 +170,6 @@ void Sampler::keep_top_k(size_t k, float floor) {
 
 // Without top-k, only the tokens that the next filter could keep become candidates.
 std::optional<ScoreHistogram> Sampler::keep_within_reach() {
-  keep_top_k(1, -infinity);
-  if (candidates_.empty()) return std::nullopt;
   const float best = candidates_.front().score;
   std::optional<ScoreHistogram> whole;
   float floor = std::nextafter(best + std::log(options_.min_p), -infinity);
@@ -223,14 +223,7 @@ void Sampler::keep_top_p_and_min_p(const std::optional<ScoreHistogram>& whole) {
   candidates_.resize(kept);
 }
 
-uint64_t Sampler::random_bits(size_t position, Token token) const {
-  const uint64_t key[] = {options_.seed, position, static_cast<uint64_t>(token)};
-  return hash_bytes(std::as_bytes(std::span(key)));
-}
-
-void Sampler::exclude_top_choices(size_t position) {
-  constexpr Token no_token = -1;
-  if (options_.xtc_probability == 0 || uniform(random_bits(position, no_token)) >= options_.xtc_probability) return;
+void Sampler::exclude_top_choices() {
   const float best = std::min_element(candidates_.begin(), candidates_.end())->score;
   const double least = options_.xtc_threshold * total_weight(best);
   const auto unlikely = std::partition(candidates_.begin(), candidates_.end(), [&](const Candidate& candidate) {
@@ -241,19 +234,24 @@ void Sampler::exclude_top_choices(size_t position) {
   candidates_.erase(candidates_.begin(), unlikely - 1);
 }
 
-// A token that is sure to lose by far keeps the bound on its noise, which spares two logarithms.
-void Sampler::add_noise(size_t position) {
-  constexpr float far = 6;
+void Sampler::add_noise(const TokenNoise& noise) {
   std::iter_swap(candidates_.begin(), std::min_element(candidates_.begin(), candidates_.end()));
-  const float best = candidates_.front().score;
-  float leading = -infinity;
-  for (Candidate& candidate : candidates_) {
-    const uint64_t bits = random_bits(position, candidate.token);
-    const float plain = (candidate.score - best) / options_.temperature;
-    candidate.score = plain + noise_bound(bits);
-    if (candidate.score < leading - far) continue;
-    candidate.score = plain + static_cast<float>(-std::log(-std::log(uniform(bits))));
-    leading = std::max(leading, candidate.score);
+  GumbelRace race(noise, candidates_.front().score, options_.temperature);
+  for (Candidate& candidate : candidates_) candidate.score = race.enter(candidate.token, candidate.score);
+}
+
+// With no filter, every token is a candidate. Only those that come near the lead are kept.
+void Sampler::add_noise_to_all(const TokenNoise& noise) {
+  const Candidate best = candidates_.front();
+  GumbelRace race(noise, best.score, options_.temperature);
+  race.enter(best.token, best.score);
+  candidates_.clear();
+  for (size_t start = 0; start < scores_.size(); start += block) {
+    const uint64_t least_bits = race.least_bits_to_contend(greatest(&scores_[start]));
+    for (auto token = static_cast<Token>(start); token < static_cast<Token>(start + block); ++token) {
+      if (noise.bits(token) >= least_bits && scores_[token] > -infinity)
+        candidates_.push_back({race.enter(token, scores_[token]), token});
+    }
   }
 }
 

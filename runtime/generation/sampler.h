@@ -7,6 +7,7 @@
 
 #include "runtime/constraint/shortlist.h"
 #include "runtime/generation/dry_penalty.h"
+#include "runtime/generation/gumbel_noise.h"
 #include "runtime/generation/score_histogram.h"
 
 namespace hotrow {
@@ -82,14 +83,16 @@ class Sampler {
   void score(std::span<const float> logits, std::span<const Token> text);
   void penalise_answer(std::span<const Token> answer);
   void keep_top_k(size_t k, float floor);
+  // The candidates are those of top-k, or without it the best token.
+  void filter_and_add_noise(bool has_top_k, const TokenNoise& noise);
   std::optional<ScoreHistogram> keep_within_reach();
   double total_weight(float best) const;
   // `whole` is given if the candidates stand for the whole vocabulary.
   void keep_typical(const std::optional<ScoreHistogram>& whole);
   void keep_top_p_and_min_p(const std::optional<ScoreHistogram>& whole);
-  void exclude_top_choices(size_t position);
-  uint64_t random_bits(size_t position, Token token) const;
-  void add_noise(size_t position);
+  void exclude_top_choices();
+  void add_noise(const TokenNoise& noise);
+  void add_noise_to_all(const TokenNoise& noise);
   bool is_penalised(Token token) const {
     return static_cast<size_t>(token) < vocabulary_ && token != options_.unpenalised;
   }

@@ -37,6 +37,16 @@ TEST_CASE("draws follow the softmax at the given temperature") {
   CHECK(draws_in_proportion({.temperature = 0.5f, .top_p = 1}, {4, 16, 1, 9}));
 }
 
+TEST_CASE("equal tokens of a large vocabulary are drawn equally often") {
+  constexpr size_t vocabulary = 500, each = 40;
+  std::vector<double> counts(vocabulary);
+  const SamplerOptions unfiltered{.temperature = 1, .top_k = 0, .top_p = 1, .min_p = 0};
+  for (const Token token : draws(unfiltered, std::vector<float>(vocabulary), vocabulary * each)) ++counts[token];
+  double chi_square = 0;
+  for (const double count : counts) chi_square += (count - each) * (count - each) / each;
+  CHECK(std::abs(chi_square - vocabulary) < 4 * std::sqrt(2 * vocabulary));
+}
+
 // The entropy is 1.28, and the surprises are 1.61, 0.92, 2.30 and 1.20.
 TEST_CASE("typical keeps the tokens whose surprise is nearest to the entropy") {
   CHECK(draws_in_proportion({.temperature = 1, .top_p = 1, .typical_p = 0.2F}, {0, 0, 0, 3}));
@@ -85,14 +95,17 @@ TEST_CASE("top-k finds exactly the best of a large ragged vocabulary") {
 // One token is banned, so a top-k of one fewer than all keeps the same ones, and sorts them.
 TEST_CASE("without top-k, each filter draws what it does when all tokens are sorted") {
   constexpr int vocabulary = 3001;
-  const SamplerOptions filters[] = {{.top_p = 0.9F, .min_p = 0},
+  const SamplerOptions filters[] = {{.top_p = 1, .min_p = 0},
+                                    {.top_p = 0.9F, .min_p = 0},
                                     {.top_p = 0.999F, .min_p = 0.0001F},
                                     {.top_p = 1, .min_p = 0.01F},
                                     {.top_p = 0, .min_p = 1},
                                     {.top_p = 0.8F, .min_p = 0, .typical_p = 0.3F},
                                     {.top_p = 1, .min_p = 0.2F, .typical_p = 0.95F}};
-  for (SamplerOptions options : filters) {
-    options.temperature = 30;  // so that the last tokens to be kept are drawn too
+  for (const SamplerOptions& given : filters) {
+    const bool filters_none = &given == &filters[0];
+    SamplerOptions options = given;
+    options.temperature = filters_none ? 1 : 30;  // so that the last tokens to be kept are drawn too
     options.top_k = 0;
     Sampler whole(options, vocabulary, {7});
     options.top_k = vocabulary - 1;
