@@ -12,6 +12,10 @@
 namespace hotrow::cpu {
 namespace {
 
+// How far ahead a run of rows is prefetched: what a core reads during one wait for memory. The hardware's prefetcher
+// stops at each page, and cannot guess a listed row.
+constexpr size_t prefetch_bytes = 8192;
+
 HOTROW_INLINE size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
 // For a head's part of a later token. Tokens lie pages apart, where the hardware's prefetcher does not follow.

@@ -175,7 +175,7 @@ void dot_rows_of(CodeRows plane, const uint32_t* rows, size_t size, const int8_t
   static constexpr int8_t words_twice[16] = {0, 1, 2, 3, 0, 1, 2, 3, 4, 5, 6, 7, 4, 5, 6, 7};
   static constexpr int8_t even_word_shifts[16] = {4, 0, 0, 0, 0, 0, 0, 0, 4};
   const auto earlier_bytes = V::byte_table(byte_before);
-  const size_t rows_ahead = 1 + 4096 / plane.row_bytes, half = 4 * plane.row_bytes / Bits;
+  const size_t rows_ahead = 1 + prefetch_bytes / plane.row_bytes, half = 4 * plane.row_bytes / Bits;
   for (size_t i = 0; i < size; ++i) {
     const uint8_t* row = plane.codes + rows[i] * plane.row_bytes;
     const uint8_t* later_row = plane.codes + rows[smaller(i + rows_ahead, size - 1)] * plane.row_bytes;

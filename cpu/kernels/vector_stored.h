@@ -69,9 +69,6 @@ HOTROW_INLINE void visit_type(WeightType type, Visit visit) {
   }
 }
 
-// The hardware's prefetcher stops at each page, and cannot guess a listed row.
-constexpr size_t prefetch_bytes = 3072;
-
 HOTROW_INLINE const std::byte* row_at(const StoredRows& rows, size_t i) {
   return rows.data + (rows.list != nullptr ? rows.list[i] : i) * rows.row_bytes;
 }
