@@ -225,7 +225,7 @@ void serve_command(Flags& flags, Arguments arguments, TerminalReporter& reporter
   // An MTP head would take the final states for itself.
   Backend& backend = served.pooling ? engine.plain_backend() : engine.backend();
   const Speculation speculation = served.pooling ? engine.lookup_speculation() : engine.speculation();
-  serving::Batcher batcher(backend, rules, speculation, queue, &activity);
+  serving::Batcher batcher(backend, rules, speculation, queue, &activity, engine.model().config.has_router());
   const PageSource page{activity, device_lines(engine)};
   Service service(served, std::move(access), queue, settings.no_page ? std::nullopt : std::optional(page));
   const StopSignals signals(*server);

@@ -31,12 +31,14 @@ size_t cut(size_t left, size_t most) {
 Batcher::Sequence::Sequence(Queue::Task its_task)
     : task(std::move(its_task)), prefill_size(prompt().size()), readout(job(), prompt()) {}
 
-Batcher::Batcher(Backend& backend, const TokenRules& rules, Speculation speculation, Queue& queue, Activity* activity)
+Batcher::Batcher(Backend& backend, const TokenRules& rules, Speculation speculation, Queue& queue, Activity* activity,
+                 bool has_router)
     : backend_(backend),
       rules_(rules),
       speculation_(std::move(speculation)),
       queue_(queue),
       activity_(activity),
+      has_router_(has_router),
       slots_(backend),
       unsettled_(slots_.size()),
       added_(slots_.size()),
@@ -123,6 +125,11 @@ bool Batcher::pool_holds(const Sequence& joining, const Sequence* leaving) const
   return all.size() == 1 || pages <= divide_up(backend_.cache().layout().capacity.pool_tokens, page_tokens);
 }
 
+// Experts and streamed weights cost nearly as much for few tokens as for many.
+size_t Batcher::longest_prefill() const {
+  return has_router_ || backend_.streams_weights() ? backend_.max_batch() : prefill_alone;
+}
+
 void Batcher::make_room() {
   const auto pages_wanted = [&] {
     size_t pages = 0;
@@ -131,7 +138,7 @@ void Batcher::make_room() {
       // A prompt's first token is decoded in the step that ends its prefill.
       const size_t left = running.tokens().size() - computed(running) + (prefilling(running) ? 1 : 0);
       const size_t drafts = speculation_.is_on() ? longest_pass - 1 : 0;
-      const size_t count = std::min(left, prefill_alone + replay_tokens + 1) + drafts;
+      const size_t count = std::min(left, longest_prefill() + replay_tokens + 1) + drafts;
       pages += backend_.cache().pages_to_append(running.slot, std::min(count, backend_.context() - computed(running)));
     }
     return pages;
@@ -242,8 +249,8 @@ void Batcher::prefill() {
   const auto rest = [&](const Sequence* running) { return running->prefill_size - computed(*running); };
   std::stable_sort(ready.begin(), ready.end(), [&](auto* a, auto* b) { return rest(a) < rest(b); });
   const bool one_is_short = rest(ready.front()) <= prefill_beside_decoding && rest(ready.back()) > prefill_alone;
-  const size_t plain = backend_.streams_weights() ? SIZE_MAX : prefill_alone;
-  const size_t alone = readout == Readout::logprobs ? prefill_beside_decoding : plain;  // logits take much room
+  const bool keeps_logits = readout == Readout::logprobs;  // which take much room
+  const size_t alone = keeps_logits ? prefill_beside_decoding : longest_prefill();
   size_t room = std::min(others_decode || one_is_short ? prefill_beside_decoding : alone, backend_.max_batch());
   for (size_t i = 0; i < ready.size(); ++i) {
     const size_t share = std::max(2 * min_prefill, room / (ready.size() - i));

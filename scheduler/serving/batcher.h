@@ -17,7 +17,7 @@ class Batcher {
  public:
   // `backend`, `rules`, `queue` and any `activity` must outlive it.
   Batcher(Backend& backend, const TokenRules& rules, Speculation speculation, Queue& queue,
-          Activity* activity = nullptr);
+          Activity* activity = nullptr, bool has_router = false);
 
   // Works until the queue is closed. If the backend fails, it closes the queue with that failure and throws it.
   void run();
@@ -86,6 +86,7 @@ class Batcher {
   void add_next(const Sequence& running, size_t count);
   void compute(Batch batch, double start = now_seconds());
   std::span<float> logit_rows(size_t first, size_t count) const;
+  size_t longest_prefill() const;
   size_t advance(Sequence& running, std::span<float> logits);
 
   Backend& backend_;
@@ -93,6 +94,7 @@ class Batcher {
   Speculation speculation_;
   Queue& queue_;
   Activity* activity_;
+  bool has_router_;
   Slots slots_;
   Sequences running_;                          // oldest first
   Sequences waiting_;                          // suspended answers, then the next answer of each job

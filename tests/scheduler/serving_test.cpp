@@ -32,7 +32,8 @@ class HashingBackend final : public Backend {
   explicit HashingBackend(CacheLayout layout) : pages_(std::move(layout)) {}
 
   KvCache& cache() const override { return pages_.cache; }
-  size_t max_batch() const override { return 100; }
+  size_t max_batch() const override { return streams ? 1000 : 100; }
+  bool streams_weights() const override { return streams; }
   Traffic traffic() const override { return {}; }
 
   void run(const Batch& batch) override {
@@ -65,6 +66,7 @@ class HashingBackend final : public Backend {
 
   std::vector<size_t> prefills, decodes;  // the size of each batch
   bool broken = false;
+  bool streams = false;
   bool is_head = false;  // it checks that each hidden state is that of the token before
   size_t letters = 26;
   bool rounds_by_batch = false;  // a decoded position also depends on the other tokens of its batch
@@ -179,6 +181,16 @@ TEST_CASE("when the KV pool is full, answers wait or are computed again, and non
     }
     CHECK(rig.queue.statistics().suspensions > 0);
   }
+}
+
+TEST_CASE("cached pages make room for the whole of a streamed prompt's long batch") {
+  Rig rig(bare_layout({.context = 1000, .sequences = 2, .pool_tokens = 1000}));
+  rig.backend.streams = true;
+  for (const unsigned seed : {1, 2, 3}) {
+    const std::string prompt = random_text(900, seed);
+    CHECK(rig.answer(prompt, 5).text == alone(prompt, 5));
+  }
+  CHECK(rig.backend.prefills == std::vector<size_t>(3, 900));
 }
 
 TEST_CASE("answers to one long prompt run together in a pool that holds it only once") {
