@@ -35,7 +35,7 @@ void PartialSums::start(std::span<const Product> products, const Division& divis
   for (const Product& product : products) first_uses_.push_back(first_uses_.back() + product.uses.size());
   const size_t uses = first_uses_.back(), floats = division.row_parts * products.front().packed().length();
   slices_ = tasks_for_floats(floats, std::max<size_t>(1, team_.threads() / uses));
-  by_last_task_ = slices_ == 1 && uses == products.size();
+  by_last_task_ = slices_ == 1 && (uses == products.size() || products.size() >= 2 * team_.threads());
   for (size_t use = 0; use < uses; ++use)
     unfinished_[use].left.store(by_last_task_ ? division.tasks() : slices_, std::memory_order_relaxed);
 }
@@ -56,9 +56,11 @@ void PartialSums::begin_task(size_t product, size_t task) const {
 
 void PartialSums::end_task(size_t product, size_t thread) {
   if (!by_last_task_ || !unfinished_[product].arrive_last()) return;
-  const Use use = use_at(product);
-  add_parts(use, {0, use.product.packed().length()});
-  rotate_and_finish(use, thread);
+  for (size_t index = first_uses_[product]; index < first_uses_[product + 1]; ++index) {
+    const Use use = use_at(index);
+    add_parts(use, {0, use.product.packed().length()});
+    rotate_and_finish(use, thread);
+  }
 }
 
 void PartialSums::add_parts(const Use& use, IndexRange outputs) const {

@@ -59,7 +59,7 @@ class PartialSums {
   std::span<const Product> products_;
   Division division_;
   size_t slices_ = 1;          // the tasks that add up one use's parts
-  bool by_last_task_ = false;  // it finishes its product, which saves a job
+  bool by_last_task_ = false;  // it finishes all its product's uses, which saves a job
 };
 
 }  // namespace hotrow::cpu
