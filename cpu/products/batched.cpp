@@ -1,13 +1,14 @@
 #include "cpu/products/batched.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "runtime/base/units.h"
 
 namespace hotrow::cpu {
 namespace {
 
-constexpr size_t run_uses = 8;
+constexpr size_t run_uses = 8, least_products_per_thread = 4;
 
 size_t most_blocks(const ProductLimits& limits) { return 2 * divide_up(limits.inputs, block_rows) + 20; }
 
@@ -37,11 +38,14 @@ BatchedProducts::BatchedProducts(Team& team, const ProductLimits& limits)
       coefficients_(most_blocks(limits) * (limits.tokens * limits.uses_per_token + limits.products * token_step)) {
   for (size_t thread = 0; thread < team.threads(); ++thread) {
     scratch_.push_back({Buffer<float>(std::max(limits.inputs + list_slack, limits.length)), Buffer<WeightTile>(1),
-                        Buffer<float>(round_up(limits.tokens, token_step) * codes::tile)});
+                        Buffer<float>(round_up(limits.tokens, token_step) * codes::tile),
+                        Buffer<CoefficientBlock>(
+                            limits.products > 1 ? most_blocks(limits) * round_up(limits.tokens, token_step) : 0)});
   }
   // Plans point into blocks_, so it must never grow.
   blocks_.reserve(limits.products * most_blocks(limits));
   plans_.reserve(limits.products);
+  order_.reserve(limits.products);
   runs_.reserve(limits.tokens * limits.uses_per_token / run_uses + limits.products);
 }
 
@@ -84,9 +88,10 @@ void BatchedProducts::for_each_use(std::span<const Product> products,
   });
 }
 
-uint64_t BatchedProducts::quantize(const Product& product, const Plan& plan, size_t use, Thresholds thresholds,
+uint64_t BatchedProducts::quantize(const Product& product, const Plan& plan, size_t use, float lambda,
                                    Scratch& scratch) const {
   const PackedMatrix& matrix = product.packed();
+  const Thresholds thresholds = thresholds_for(matrix.header, lambda, product.uses[use]);
   team_.kernels().coefficients(product.uses[use].input, row_inputs(matrix, 0, matrix.rows()), scratch.row.data());
   size_t bits_read = 0;
   CoefficientBlock* out = plan.coefficients + use;
@@ -142,13 +147,38 @@ void BatchedProducts::multiply_strip(const Product& product, const Plan& plan, s
   }
 }
 
+// Whether whole products, the busiest first, keep the threads about equally busy. It leaves that order.
+bool BatchedProducts::share_out_whole(std::span<const Product> products) {
+  if (products.size() < least_products_per_thread * team_.threads()) return false;
+  order_.resize(products.size());
+  std::iota(order_.begin(), order_.end(), 0);
+  std::ranges::sort(order_, std::greater(), [&](uint32_t p) { return products[p].uses.size(); });
+  size_t uses = 0;
+  for (const Product& product : products) uses += product.uses.size();
+  return products[order_.front()].uses.size() * team_.threads() <= uses;
+}
+
+uint64_t BatchedProducts::multiply_whole(const Product& product, Plan plan, float lambda, Scratch& scratch) const {
+  plan.coefficients = scratch.coefficients.data();
+  uint64_t bytes = 0;
+  for (size_t use = 0; use < product.uses.size(); ++use) bytes += quantize(product, plan, use, lambda, scratch);
+  for (size_t first = 0; first < product.packed().length(); first += codes::tile)
+    multiply_strip(product, plan, first, scratch);
+  for (const MatrixUse& use : product.uses) bytes += finish_use(team_.kernels(), product, use, scratch.row.data());
+  return bytes;
+}
+
 uint64_t BatchedProducts::multiply(std::span<const Product> products, float lambda, bool merge) {
   plan(products, merge);
   std::atomic<uint64_t> bytes = 0;
+  if (share_out_whole(products)) {  // an expert's coefficients and sums then stay in one core's cache
+    team_.run(products.size(), [&](size_t task, size_t thread) {
+      bytes += multiply_whole(products[order_[task]], plans_[order_[task]], lambda, scratch_[thread]);
+    });
+    return bytes;
+  }
   for_each_use(products, [&](size_t p, size_t use, Scratch& scratch) {
-    const Product& product = products[p];
-    const Thresholds thresholds = thresholds_for(product.packed().header, lambda, product.uses[use]);
-    bytes += quantize(product, plans_[p], use, thresholds, scratch);
+    bytes += quantize(products[p], plans_[p], use, lambda, scratch);
   });
   const size_t strips = divide_up(products.front().packed().length(), codes::tile);
   team_.run(products.size() * strips, [&](size_t task, size_t thread) {

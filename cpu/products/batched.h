@@ -35,7 +35,8 @@ class BatchedProducts {
   struct Scratch {
     Buffer<float> row;  // one token's coefficients, or its rotated outputs
     Buffer<WeightTile> tile;
-    Buffer<float> sums;  // [tokens, codes::tile]
+    Buffer<float> sums;                     // [tokens, codes::tile]
+    Buffer<CoefficientBlock> coefficients;  // of a whole product
   };
   // A few uses of one product.
   struct UseRun {
@@ -46,15 +47,17 @@ class BatchedProducts {
   void plan(std::span<const Product> products, bool merge);
   void add_blocks(const codes::Runs& runs, size_t first_row, size_t end_row, Block::Planes planes);
   void for_each_use(std::span<const Product> products, FunctionRef<void(size_t product, size_t use, Scratch&)> action);
-  uint64_t quantize(const Product& product, const Plan& plan, size_t use, Thresholds thresholds,
-                    Scratch& scratch) const;
+  uint64_t quantize(const Product& product, const Plan& plan, size_t use, float lambda, Scratch& scratch) const;
   void multiply_strip(const Product& product, const Plan& plan, size_t first_output, Scratch& scratch) const;
+  bool share_out_whole(std::span<const Product> products);
+  uint64_t multiply_whole(const Product& product, Plan plan, float lambda, Scratch& scratch) const;
 
   Team& team_;
   std::vector<Scratch> scratch_;  // [threads]
   std::vector<Block> blocks_;
   std::vector<Plan> plans_;
   std::vector<UseRun> runs_;
+  std::vector<uint32_t> order_;  // of products
   Buffer<CoefficientBlock> coefficients_;
 };
 

@@ -183,6 +183,10 @@ TEST_CASE("prefill gives exactly the same logits however it is cut, which a serv
         INFO(specimen.name, model->packing ? ", packed" : "", ", batches of ", batch);
         CHECK((run(*model, {batch, Reading::every_row}).logits == whole.logits));
       }
+      for (const size_t threads : {1, 3}) {  // one takes whole experts, and three take strips of them
+        const Setting setting{.batch = text_length, .reading = Reading::every_row, .threads = threads};
+        CHECK_MESSAGE((run(*model, setting).logits == whole.logits), specimen.name);
+      }
     }
   }
 }
