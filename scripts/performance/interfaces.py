@@ -23,6 +23,7 @@ class Question:
     settings: dict[str, Any] = field(default_factory=dict)  # by the names of the server's parameters
     schema: dict[str, Any] | None = None
     earlier: tuple[dict[str, str], ...] = ()  # messages
+    caches: bool = True  # whether a server may reuse the start of an earlier prompt
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -104,6 +105,7 @@ PROMPT_COUNT = re.compile(rb'"(?:prompt_tokens|input_tokens|tokens_evaluated)":(
 def endpoint(port: int, path: str) -> Interface:
     def ask(question: Question) -> Timing:
         body = DIALECTS[path](question) | question.settings | {"stream": True, "model": "any"}
+        body["cache_prompt"] = question.caches
         body["ignore_eos"] = question.schema is None and "grammar" not in body
         start, arrivals, pieces, tokens, prompt_tokens = time.perf_counter(), [], [], 0, 0
         with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:

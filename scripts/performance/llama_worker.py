@@ -90,6 +90,9 @@ class Worker:
         self._rate(tokens, CHUNK)
         return time.perf_counter() - self.launched
 
+    def time_prompt(self, tokens: list[int], depth: int) -> tuple[float, float]:
+        return depth / self._rate(tokens[:depth], CHUNK), self._rate(tokens[depth:], 1, depth)
+
     def time_decode(self, tokens: list[int]) -> float:
         self._rate(tokens[:4], 1)
         return self._rate(tokens, 1)
@@ -111,10 +114,12 @@ class Worker:
             draft += pending
         return draft
 
-    def time_answer(self, question: str, tokens: int, draft_gguf: str, most: int, least_chance: float) -> float:
-        """Tokens a second of a greedy answer, with drafts of up to `most` tokens."""
+    def chat_prompts(self, questions: list[str]) -> list[str]:
         formatter = Jinja2ChatFormatter(self.model.metadata["tokenizer.chat_template"], eos_token="", bos_token="")
-        prompt = formatter(messages=[{"role": "user", "content": question}]).prompt
+        return [formatter(messages=[{"role": "user", "content": question}]).prompt for question in questions]
+
+    def time_answer(self, prompt: str, tokens: int, draft_gguf: str, most: int, least_chance: float) -> float:
+        """Tokens a second of a greedy answer, with drafts of up to `most` tokens."""
         text = self.model.tokenize(prompt.encode(), add_bos=False, special=True)
         drafter = Worker(draft_gguf, self.model.n_threads, self.model.n_ctx())
         with contextlib.closing(drafter.model):

@@ -15,7 +15,17 @@ from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
 
-from .programs import Hotrow, IkLlamaCpp, LlamaCpp, OtherTokens, Program, Sample, describe_machine
+from .programs import (
+    IK_SWITCHES,
+    LLAMA_SWITCHES,
+    Hotrow,
+    IkLlamaCpp,
+    LlamaCpp,
+    OtherTokens,
+    Program,
+    Sample,
+    describe_machine,
+)
 from .reference import Reference
 from .results import (
     AS_STORED,
@@ -37,9 +47,6 @@ from .results import (
 from .work import derived, remembered, run, say, stamp, surviving
 
 OTHER_TYPES, OTHER_BUDGETS = ("Q3_K_M", "Q5_K_M"), ("0.025", "0.1")
-# Each is the fastest for some figure. Both peers have flash attention on by default.
-LLAMA_SWITCHES = ("", "--no-repack")
-IK_SWITCHES = ("-mqkv -muge", "-mqkv -muge -rtr")  # merged q, k and v; merged up and gate; repacked weights
 HOTROW_FLAGS = {NATIVE: (), AVX2: ("--isa", "avx2")}
 
 

@@ -3,9 +3,11 @@
 import json
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Protocol
 
 from .reference import Reference
@@ -14,6 +16,9 @@ from .work import Failure, digest, pending, remembered, run, stamp
 
 # hotrow asks for huge pages, so the peers get them too. Both hold their weights in memory from malloc.
 PEER_ENVIRONMENT = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+# Each is the fastest for some figure. Both peers have flash attention on by default.
+LLAMA_SWITCHES = ("", "--no-repack")
+IK_SWITCHES = ("-mqkv -muge", "-mqkv -muge -rtr")  # merged q, k and v; merged up and gate; repacked weights
 
 
 def describe_machine(report: Any) -> str:
@@ -33,6 +38,13 @@ class Sample:
     decode: float
     peak_bytes: int
     read_share: float = 0  # hotrow's decode, of a plain read in the same process
+
+
+@dataclass
+class Drafts:
+    file: Path
+    most: int  # tokens; 0 is no drafts
+    least_chance: float
 
 
 class Program(Protocol):
@@ -132,12 +144,20 @@ class LlamaCpp:
         launch = partial(self._job, "time_launch", len(self.tokens), tokens=self.tokens)
         return min(float(launch(mapped=mapped)) for mapped in (False, True))
 
+    def time_prompt(self, depth: int) -> tuple[float, float]:
+        """Seconds for the first `depth` of its tokens, and tokens a second for the rest."""
+        prefill_s, decode = self._job("time_prompt", len(self.tokens), tokens=self.tokens, depth=depth)
+        return prefill_s, decode
+
     def time_paged_decode(self) -> float:
         return float(self._job("time_decode", len(self.tokens), mapped=True, tokens=self.tokens))
 
-    def time_answer(self, question: str, tokens: int, draft: Path, most: int, least_chance: float) -> float:
-        drafts: dict[str, Any] = {"draft_gguf": str(draft), "most": most, "least_chance": least_chance}
-        return float(self._job("time_answer", CHUNK + tokens, question=question, tokens=tokens, **drafts))
+    def chat_prompts(self, questions: Sequence[str]) -> list[str]:
+        return list(self._job("chat_prompts", CHUNK, questions=questions))
+
+    def time_answer(self, prompt: str, tokens: int, drafts: Drafts) -> float:
+        how: dict[str, Any] = {"draft_gguf": str(drafts.file), "most": drafts.most, "least_chance": drafts.least_chance}
+        return float(self._job("time_answer", CHUNK + tokens, prompt=prompt, tokens=tokens, **how))
 
     def saved_context(self) -> Path:
         """The KV cache after DEPTH tokens, which takes far longer to compute than the decode that is timed."""
@@ -187,6 +207,17 @@ class IkLlamaCpp:
     def time_round(self) -> Sample:
         (prefill, decode), peak_bytes = self._bench("-p", PREFILL_TOKENS, "-n", DECODE_TOKENS)
         return Sample(prefill, decode, peak_bytes)
+
+    def time_answer(self, prompt: str, tokens: int, drafts: Drafts) -> float:
+        line = [self.folder / "llama-cli", "-m", self.file, "-t", self.threads, "-c", CHUNK + tokens, "-n", tokens]
+        line += [*self.switches.split(), "--no-mmap", "--temp", 0, "-p", prompt]
+        if drafts.most > 0:
+            line += ["-md", drafts.file, "--spec-type", f"draft:n_max={drafts.most},p_min={drafts.least_chance}"]
+        with TemporaryDirectory() as folder:  # without a log file, it prints no speed
+            log = run(*line, "--log-file", Path(folder, "llama"), environment=PEER_ENVIRONMENT).log
+        if not (found := re.search(r": +eval time =.* ([\d.]+) tokens per second", log)):
+            raise Failure(f"llama-cli gave no speed:\n{log}")
+        return float(found[1])
 
     def time_deep(self, rounds: int) -> Speed:
         """One sample of as many tokens as the others' rounds, since each sample would prefill again."""

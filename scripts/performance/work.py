@@ -36,6 +36,7 @@ def surviving(what: str, failures: list[str]) -> Iterator[None]:
 @dataclass
 class Finished:
     output: str
+    log: str
     peak_bytes: int  # a child starts from its parent's peak, so this process never holds much
 
 
@@ -52,7 +53,9 @@ def run(*arguments: object, stdin: str = "", environment: dict[str, str] | None 
         if p.returncode != 0:
             last_words = log.read()[-1500:].decode(errors="replace")
             raise Failure(f"{shlex.join(line)} ended with status {p.returncode}\n{last_words}")
-        return Finished(output.read().decode(errors="replace"), usage.ru_maxrss * 1024)
+        return Finished(
+            output.read().decode(errors="replace"), log.read().decode(errors="replace"), usage.ru_maxrss * 1024
+        )
 
 
 def digest(path: Path) -> str:

@@ -1,7 +1,7 @@
 """The sizes of published models, and GGUF files of those shapes with random weights, for timing.
 
 `python published_shapes.py NAME LAYERS FILE [KEY=NUMBER...]` writes one, with its first LAYERS layers and those changes
-to its config. Its types follow Q4_K_M's.
+to its config. Its types follow Q4_K_M's, or with `type=IQ2_XS` are all that one.
 """
 
 import re
@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 import torch
 from gguf_conversion import convert
-from gguf_files import ALWAYS_F32, Gguf, Stored, Type, random_blocks
+from gguf_files import ALWAYS_F32, Gguf, Stored, Type, store
 from tiny_models import weights_of
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -28,6 +28,8 @@ NEMOTRON = {"model_type": "nemotron_h", "max_position_embeddings": 262144}
 QWEN = {"model_type": "qwen3_5_text", "max_position_embeddings": 262144}
 QWEN_EXPERTS = QWEN | {"model_type": "qwen3_5_moe_text", "num_experts": 256, "num_experts_per_tok": 8}
 SHAPES = {
+    "smollm2-1.7b": llama_sizes(24, 2048, 32, 32, 8192)
+    | {"model_type": "llama", "vocab_size": 49152, "tie_word_embeddings": True},
     "qwen3.5-0.8b": llama_sizes(24, 1024, 8, 2, 3584)
     | QWEN
     | {"linear_num_value_heads": 16, "tie_word_embeddings": True},
@@ -126,27 +128,32 @@ def q4_k_m_type(name: str, inputs: int, tied: bool) -> Type:
     return Type.Q8_0 if finer else Type.Q5_0
 
 
-def random_tensor(name: str, shape: tuple[int, ...], tied: bool, random: np.random.Generator) -> np.ndarray | Stored:
+def random_tensor(name: str, shape: tuple[int, ...], kind: Type, random: np.random.Generator) -> np.ndarray | Stored:
     # Faint branches leave the residual close to the token's embedding, so that routers spread their choices.
     rms = shape[-1] ** -0.5 * (0.1 if re.search("ffn_down|ssm_out|attn_output|out_proj", name) else 1)
     if name.endswith(ALWAYS_F32):
         return random.normal(0, rms, shape)
-    kind = q4_k_m_type(name, shape[-1], tied)
     weights, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = random_blocks(kind, (4096, weights), 1 if "token_embd" in name else rms, random).data
+    rms = 1 if "token_embd" in name else rms
+    if weights == 1:
+        return store(random.normal(0, rms, shape), kind, random)
+    blocks = store(random.normal(0, rms, (4096, weights)), kind, random).data
     picks = random.integers(len(blocks), size=np.prod(shape) // weights, dtype=np.uint16)
     return Stored(kind, blocks[picks].reshape(*shape[:-1], shape[-1] // weights * size))
 
 
-def generate(name: str, layers: int, **changes) -> Gguf:
+def generate(name: str, layers: int, only_type: Type | None = None, **changes) -> Gguf:
     content, random = convert(hollow_model(config_of(name, layers, **changes))), np.random.default_rng(0)
     tied = "output.weight" not in content.tensors
     for tensor_name, tensor in content.tensors.items():
         if not isinstance(tensor, Stored) and tensor.ndim > 1:
-            content.tensors[tensor_name] = random_tensor(tensor_name, tensor.shape, tied, random)
+            kind = q4_k_m_type(tensor_name, tensor.shape[-1], tied) if only_type is None else only_type
+            content.tensors[tensor_name] = random_tensor(tensor_name, tensor.shape, kind, random)
     return content
 
 
 if __name__ == "__main__":
-    changes = {key: int(value) for key, value in (change.split("=") for change in sys.argv[4:])}
-    generate(sys.argv[1], int(sys.argv[2]), **changes).save(Path(sys.argv[3]))
+    given = dict(change.split("=") for change in sys.argv[4:])
+    only_type = Type[given.pop("type")] if "type" in given else None
+    changes = {key: int(value) for key, value in given.items()}
+    generate(sys.argv[1], int(sys.argv[2]), only_type, **changes).save(Path(sys.argv[3]))
