@@ -8,7 +8,10 @@ build_packages=(build-essential cmake ninja-build pkg-config ca-certificates lib
 test_packages=(doctest-dev libboost-context-dev python3-venv)
 # Ubuntu has Chromium only as a snap. There the page's tests take Google Chrome if it is installed, or are skipped.
 grep -qsi ubuntu /etc/os-release || test_packages+=(chromium)
-lint_packages=(clang-format clang-tidy libomp-dev)
+# From version 22 on, clang-tidy skips system headers, which halves its time. Debian 12 has it.
+tidy=clang-tidy
+if grep -qs bookworm /etc/os-release; then tidy=clang-tidy-22; fi
+lint_packages=(clang-format "$tidy")
 
 fail() {
   printf 'error: %s\n  fix: %s\n' "$1" "$2" >&2

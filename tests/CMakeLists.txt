@@ -17,11 +17,14 @@ target_link_libraries(tiny_model PUBLIC test_helpers hotrow_scheduler)
 add_library(allocation_counter OBJECT support/allocations.cpp)
 target_include_directories(allocation_counter PRIVATE ${PROJECT_SOURCE_DIR})
 
+add_custom_target(doctests)
+
 # The tests in tests/NAME/ exercise the folder NAME/. Further arguments are libraries that they need.
 function(hotrow_tests name)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${name}/*.cpp)
   add_executable(${name}_tests ${sources})
   target_link_libraries(${name}_tests PRIVATE test_support ${ARGN} hotrow_${name})
+  add_dependencies(doctests ${name}_tests)
   add_test(NAME ${name} COMMAND ${name}_tests)
   set_tests_properties(${name} PROPERTIES TIMEOUT 1200)
 endfunction()

@@ -90,7 +90,7 @@ Call read_text_completion(const ServedModel& served, Fields& fields) {
     style.prompts.push_back(prompt.is_string() ? prompt.get<std::string>() : spell(served.rules.tokenizer, tokens));
     reader.add_prompt("prompt", plain_prompt(std::move(tokens), grammar));
   }
-  return {std::move(job), reader.stream, respond_with<ChoiceResponder>(served, reader.stream, std::move(style))};
+  return {std::move(job), reader.stream, respond_with<ChoiceResponder>(served, reader.stream, style)};
 }
 
 std::string model_body(const std::string& name, std::time_t created) {

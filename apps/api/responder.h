@@ -47,7 +47,7 @@ class Responder {
 
 // What Call::responder holds, for a responder that takes `more` after the usual three.
 template <class Kind, class... More>
-auto respond_with(const ServedModel& served, bool stream, More... more) {
+auto respond_with(const ServedModel& served, bool stream, const More&... more) {
   return [&served, stream, more...](const serving::Job& job) -> std::unique_ptr<Responder> {
     return std::make_unique<Kind>(served, job, stream, more...);
   };

@@ -310,7 +310,7 @@ Call read_response(const ServedModel& served, Fields& fields) {
   ToolOrigins origins;
   reader.add_chat("input", read_response_request(reader, fields, origins));
   return {std::move(reader.job), reader.stream,
-          respond_with<ResponseResponder>(served, reader.stream, std::move(origins), repeated_settings(fields))};
+          respond_with<ResponseResponder>(served, reader.stream, origins, repeated_settings(fields))};
 }
 
 Call count_response_tokens(const ServedModel& served, Fields& fields) {

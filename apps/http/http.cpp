@@ -48,10 +48,10 @@ class TimedSocket {
  public:
   explicit TimedSocket(tcp::socket socket) : socket_(std::move(socket)) {
     error_code ignored;
-    socket_.non_blocking(true, ignored);
-    socket_.set_option(tcp::no_delay(true), ignored);
+    std::ignore = socket_.non_blocking(true, ignored);
+    std::ignore = socket_.set_option(tcp::no_delay(true), ignored);
     // The system's would grow to megabytes, and hide a client that has stopped reading.
-    socket_.set_option(tcp::socket::send_buffer_size(128 << 10), ignored);
+    std::ignore = socket_.set_option(tcp::socket::send_buffer_size(128 << 10), ignored);
   }
 
   void allow(double seconds) {

@@ -50,7 +50,8 @@ struct RowPrefetcher {
     if (row == end) return;
     HOTROW_UNROLL
     for (size_t line = 0; line < Lines; ++line) __builtin_prefetch(*row + byte + 64 * line);
-    if ((byte += 64 * Lines) < row_bytes) return;
+    byte += 64 * Lines;
+    if (byte < row_bytes) return;
     byte = 0;
     ++row;
   }

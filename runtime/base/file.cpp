@@ -179,7 +179,7 @@ std::string environment(const char* name) {
 }
 
 Path user_cache_folder() {
-  if (const std::string cache = environment("XDG_CACHE_HOME"); !cache.empty()) return cache;
+  if (std::string cache = environment("XDG_CACHE_HOME"); !cache.empty()) return cache;
   if (const std::string home = environment("HOME"); !home.empty()) return Path(home) / ".cache";
   throw Error("there is no cache folder, because neither HOME nor XDG_CACHE_HOME is set", "set one of them");
 }

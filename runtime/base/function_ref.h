@@ -13,6 +13,7 @@ class FunctionRef<Result(Arguments...)> {
  public:
   template <class Callable>
   FunctionRef(const Callable& callable)
+      // NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is given
       : callable_(&callable), call_([](const void* target, Arguments... arguments) -> Result {
           return (*static_cast<const Callable*>(target))(std::forward<Arguments>(arguments)...);
         }) {}

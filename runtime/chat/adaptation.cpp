@@ -241,7 +241,7 @@ Dict with_calls_written(const Dict& message, const TemplateTraits& traits) {
   }
   if (listed) {
     content.append(traits.calls->markers.start);
-    content.append(style == CallStyle::python ? as_python_calls(calls) : jinja::to_json(std::move(calls)));
+    content.append(style == CallStyle::python ? as_python_calls(calls) : jinja::to_json(calls));
     content.append(traits.calls->markers.end);
   }
   return make_message(role_of(message), std::move(content));

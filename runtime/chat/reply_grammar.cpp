@@ -231,6 +231,7 @@ class ReplyGrammar {
   void add_block_start(StateId from, uint32_t limit = 0) {
     if (syntax().addresses_parts) {
       std::vector<std::string> headers;
+      headers.reserve(format_.calls.tools.size());
       for (const auto& [name, types] : format_.calls.tools) headers.push_back(" to=" + name + format_.messages.message);
       from = after_any(from, headers);
     }

@@ -30,7 +30,8 @@ StateId GrammarBuilder::add_state() {
 }
 
 void GrammarBuilder::spend(size_t steps) {
-  if ((steps_ += steps) <= max_steps) return;
+  steps_ += steps;
+  if (steps_ <= max_steps) return;
   throw UsageError(fmt::format("the {} is too large: it needs more than {} steps to compile", name_, max_steps),
                    size_fix);
 }

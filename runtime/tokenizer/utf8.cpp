@@ -14,9 +14,8 @@ Character first_character(std::string_view text) {
 }
 
 Character last_character(std::string_view text) {
-  size_t start = text.size();
-  while (start > 0 && is_continuation_byte(text[--start])) {
-  }
+  size_t start = text.empty() ? 0 : text.size() - 1;
+  while (start > 0 && is_continuation_byte(text[start])) --start;
   return first_character(text.substr(start));
 }
 

@@ -56,6 +56,7 @@ std::vector<float> random_floats(size_t count, unsigned seed, float deviation) {
 
 std::vector<WeightType> all_weight_types() {
   std::vector<WeightType> types;
+  types.reserve(weight_types);
   for (uint32_t type = 0; type < weight_types; ++type) types.push_back(static_cast<WeightType>(type));
   return types;
 }

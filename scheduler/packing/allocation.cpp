@@ -96,6 +96,7 @@ std::vector<double> shares_of_rarest(std::span<const float> shares) {
   std::ranges::sort(rising);
   const double all = std::reduce(rising.begin(), rising.end(), 0.0);
   std::vector<double> sums;
+  sums.reserve(table_steps);
   for (uint32_t step = 0; step < table_steps; ++step)
     sums.push_back(std::reduce(rising.begin(), rising.begin() + tokens_in_steps(rising.size(), step), 0.0) / all);
   return sums;

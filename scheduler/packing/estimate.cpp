@@ -34,6 +34,7 @@ double dense_products_per_second(cpu::Team& team) {
   const std::vector<BFloat> weights(size * size, to_bfloat(1));
   const Rows inputs(tokens, size), outputs(tokens, size);
   std::vector<MatrixUse> uses;
+  uses.reserve(tokens);
   for (size_t token = 0; token < tokens; ++token) uses.push_back({inputs[token], outputs[token]});
   double fastest = INFINITY;
   for (int repeat = 0; repeat < 10; ++repeat) {

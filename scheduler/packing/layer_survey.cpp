@@ -55,6 +55,7 @@ void survey_product(cpu::Device& source, const ProductSpec& product, std::span<I
   for (size_t expert = 0; expert < samples.size(); ++expert) {
     const auto& matrix = std::get<SourceMatrix>(model.matrices(product)[expert]);
     std::vector<size_t> parts;
+    parts.reserve(matrix.parts.size());
     for (const SourceMatrix::Part& part : matrix.parts) parts.push_back(part.weights.outputs);
     std::vector<float> importance = sensitivity.importance(product, expert, parts);
     if (product.to == Port::mixer) protect_indexer(model.config.specs[product.layer].attention(), importance);

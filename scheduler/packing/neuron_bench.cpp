@@ -71,6 +71,7 @@ cpu::NeuronWork FfnInputs::work(size_t ffn, RowsView scores, RowsView sums) cons
 
 std::vector<Rows> FfnInputs::multiply(FunctionRef<SourceMatrix::Part(const Group&)> part_of, RowsView inputs) const {
   std::vector<Rows> outputs;
+  outputs.reserve(spec_.ffns.size());
   for (size_t ffn = 0; ffn < spec_.ffns.size(); ++ffn) {
     outputs.emplace_back(tokens() * spec_.down(ffn).uses_per_token, spec_.ffns[ffn].neurons);
   }

@@ -196,6 +196,7 @@ TEST_CASE("unpack_tile and multiply_tile match the reference for each code, and 
           const auto tile = std::make_unique<WeightTile>();
           kernels.unpack_tile(plane, fine, {rows, outputs}, *tile);
           std::vector<uint8_t> levels;
+          levels.reserve(rows * outputs);
           for (size_t i = 0; i < rows * outputs; ++i) {
             levels.push_back(tile->values[i / outputs / 4][i % outputs][i / outputs % 4]);
           }

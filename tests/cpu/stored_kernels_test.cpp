@@ -39,6 +39,7 @@ Floats product(const Kernels& kernels, const SourceMatrix& matrix, const Floats&
   const size_t width = matrix.parts.front().weights.inputs, tokens = inputs.size() / width;
   Floats outputs(tokens * matrix.outputs());
   std::vector<MatrixUse> uses;
+  uses.reserve(tokens);
   for (size_t t = 0; t < tokens; ++t) uses.push_back({&inputs[t * width], &outputs[t * matrix.outputs()]});
   Team team(kernels, 1);
   const Matrix variant = matrix;

@@ -95,6 +95,7 @@ class Probe {
     for (const Token token : tokens) reply.append(parser.push(token));
     reply.append(parser.finish());
     std::vector<std::string> calls;
+    calls.reserve(reply.calls.size());
     for (const ToolCall& call : reply.calls) calls.push_back(fmt::format("[\"{}\", {}]", call.name, call.arguments));
     return fmt::format(R"({{"content": {}, "reasoning": {}, "calls": [{}]}})", quote_json(reply.content),
                        quote_json(reply.reasoning), fmt::join(calls, ", "));
