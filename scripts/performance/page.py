@@ -169,7 +169,8 @@ def losses_section(models: Sequence[Results]) -> Iterator[str]:
 
 def bandwidth_section(models: Sequence[Results], generated: Sequence[Any]) -> Iterator[str]:
     yield "## Bandwidth"
-    machine = f", on {generated[0]['machine']}" if generated else ""
+    reads = " and ".join(f"{report['stream_gb_s']:.0f}" for report in generated)
+    machine = f", on {generated[0]['machine']}. Its two plain reads gave {reads} GB/s" if generated else ""
     yield paragraph(f"""The bytes that the default pack's decode reads in a second, as a share of a plain read by the
         same threads in the same process. The goal is {BANDWIDTH_GOAL:.0%}. The 8B shape is a generated pack with random
         weights{machine}.""")
@@ -205,7 +206,8 @@ def render_page(models: Sequence[Results], bandwidth: Sequence[Any]) -> str:
         "# Performance",
         paragraph("""hotrow beside llama.cpp and ik_llama.cpp. Speeds are tokens a second, ± their standard deviation.
             KL is the divergence from the source weights; lower is better. `scripts/performance-page` measured all
-            of this and wrote the page; [Benchmarks](benchmarks.md) says how to run it."""),
+            of this and wrote the page; [Benchmarks](benchmarks.md) says how to run it, and
+            [how far to trust a ratio](benchmarks.md#reading-the-spread)."""),
         "![Decode speed against KL for each model, with each file's size and peak memory](performance.png)",
         f"## Against {BASELINE}",
         paragraph(f"""The default pack's figure, divided by a peer's on {BASELINE} at its best setting for that figure.
